@@ -1,0 +1,73 @@
+// The contract between a launcher and the framework that calls it.
+//
+// A launcher is a tvm::ffi::Function called as `launcher(host, arguments...)`. `host` is a
+// tff::Host* passed as an opaque pointer. Each argument is None, a bool, an int, a float or a
+// DLTensor* that has strides, whose `data` is the start of its storage and whose `byte_offset`
+// leads to its first element. Arguments that are the same tensor pass the same DLTensor*.
+//
+// Ownership: the host owns every tensor, in numbered slots. The tensor arguments fill the first
+// slots, in order. Pointers and spans passed to a method are valid until it returns.
+// Threading: a host serves one call on one thread. A launcher serves any number at once.
+// Failure: any method may throw. The exception reaches the launcher's caller unchanged, and the
+// host frees whatever its slots still hold.
+#ifndef TFF_HOST_H_
+#define TFF_HOST_H_
+
+#include <dlpack/dlpack.h>
+#include <tvm/ffi/any.h>
+
+#include <cstdint>
+#include <span>
+
+namespace tff {
+
+struct Layout {
+  DLDataType dtype;
+  DLDevice device;
+  std::span<const int64_t> sizes;
+  std::span<const int64_t> strides;
+};
+
+inline constexpr int64_t kNoPlan = -1;
+
+// Why a launcher did not run a call. It has had no side effect.
+struct Miss {
+  // What a plan for this call must be installed under.
+  std::span<const int64_t> key;
+  // The sizes, strides, offsets and scalars that a plan's expressions read.
+  std::span<const int64_t> inputs;
+  // The plan whose guards hold, if it leaves the call to the host or the host only asked.
+  int64_t plan_id;
+};
+
+class Host {
+ public:
+  // Whatever besides the arguments decides which plan is right, such as the host's global modes.
+  virtual std::span<const int64_t> Context() = 0;
+  // True to learn, through Decline, which plan serves the call without running it.
+  virtual bool OnlyAsking() = 0;
+  virtual void Decline(const Miss& miss) = 0;
+
+  virtual void* Stream(DLDevice device) = 0;
+
+  virtual void ReserveSlots(int count) = 0;
+  virtual void Allocate(int slot, const Layout& layout) = 0;
+  // `byte_offset` counts from the first element of `base`, whose dtype may be another.
+  virtual void View(int slot, int base, const Layout& layout, int64_t byte_offset) = 0;
+  // Gives a tensor that a call produced the strides that later steps assume.
+  virtual void Conform(int slot, const Layout& layout) = 0;
+  virtual void* Data(int slot) = 0;
+  virtual void Release(int slot) = 0;
+
+  virtual void ReturnTensor(int slot) = 0;
+  virtual void ReturnScalar(tvm::ffi::AnyView value) = 0;
+  // Turns the last `count` returned tensors into one list.
+  virtual void GroupReturned(int count) = 0;
+
+ protected:
+  ~Host() = default;
+};
+
+}  // namespace tff
+
+#endif  // TFF_HOST_H_

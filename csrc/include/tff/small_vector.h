@@ -1,0 +1,61 @@
+#ifndef TFF_SMALL_VECTOR_H_
+#define TFF_SMALL_VECTOR_H_
+
+#include <cstddef>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+#include <span>
+#include <type_traits>
+
+namespace tff {
+
+// A vector of plain values that touches the heap only beyond `kInline` elements.
+template <typename T, size_t kInline>
+class SmallVector {
+  static_assert(std::is_trivially_destructible_v<T>);
+
+ public:
+  SmallVector() {}
+  explicit SmallVector(size_t size) { resize(size); }
+  SmallVector(const SmallVector&) = delete;
+  SmallVector& operator=(const SmallVector&) = delete;
+  ~SmallVector() {
+    if (capacity_ != kInline) std::free(data_);
+  }
+
+  // New elements are left uninitialised.
+  void resize(size_t size) {
+    if (size > capacity_) Grow(size);
+    size_ = size;
+  }
+  void push_back(const T& value) {
+    if (size_ == capacity_) Grow(size_ + 1);
+    new (data_ + size_++) T(value);
+  }
+
+  size_t size() const { return size_; }
+  T* data() { return data_; }
+  T& operator[](size_t index) { return data_[index]; }
+  T& back() { return data_[size_ - 1]; }
+  std::span<const T> span() const { return {data_, size_}; }
+
+ private:
+  [[gnu::noinline]] void Grow(size_t needed) {
+    void* grown = std::malloc(2 * needed * sizeof(T));
+    if (grown == nullptr) throw std::bad_alloc();
+    std::memcpy(grown, data_, size_ * sizeof(T));
+    if (capacity_ != kInline) std::free(data_);
+    data_ = static_cast<T*>(grown);
+    capacity_ = 2 * needed;
+  }
+
+  alignas(T) std::byte inline_[kInline * sizeof(T)];
+  T* data_ = reinterpret_cast<T*>(inline_);
+  size_t size_ = 0;
+  size_t capacity_ = kInline;
+};
+
+}  // namespace tff
+
+#endif  // TFF_SMALL_VECTOR_H_

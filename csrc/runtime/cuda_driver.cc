@@ -1,0 +1,162 @@
+#include "cuda_driver.h"
+
+#include <dlfcn.h>
+
+namespace tff {
+namespace {
+
+// The few parts of the driver's stable ABI that we use, so that building needs no cuda.h.
+constexpr int kDeviceMaxSharedOptIn = 97;
+constexpr int kFunctionStaticSharedBytes = 1;
+constexpr int kFunctionMaxDynamicSharedBytes = 8;
+constexpr int kFunctionNonPortableClusterSize = 14;
+constexpr int kCachePreferShared = 1;
+constexpr int kLaunchCooperative = 2;
+constexpr int kLaunchClusterDimension = 4;
+constexpr int kLaunchClusterScheduling = 5;
+constexpr int kLaunchProgrammaticSerialization = 6;
+constexpr unsigned kClusterSpread = 1;
+constexpr unsigned kSharedBytesWithoutOptIn = 48 * 1024;
+constexpr int kLargestPortableCluster = 8;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) unsigned value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+void* Symbol(const char* name) {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  void* symbol = library == nullptr ? nullptr : dlsym(library, name);
+  if (symbol == nullptr) {
+    TVM_FFI_THROW(RuntimeError) << "cannot load " << name << " from libcuda.so.1. Install an "
+                                << "NVIDIA driver that supports CUDA 12 or later.";
+  }
+  return symbol;
+}
+
+[[noreturn]] void Fail(const char* call, int status, const std::string& kernel) {
+  const char* text = nullptr;
+  reinterpret_cast<int (*)(int, const char**)>(Symbol("cuGetErrorString"))(status, &text);
+  TVM_FFI_THROW(RuntimeError) << call << " failed for kernel " << kernel << ": "
+                              << (text != nullptr ? text : "unknown error") << " (CUDA error "
+                              << status << ")";
+  __builtin_unreachable();
+}
+
+template <typename... Args>
+class Entry {
+ public:
+  explicit Entry(const char* name)
+      : name_(name), function_(reinterpret_cast<int (*)(Args...)>(Symbol(name))) {}
+
+  int Unchecked(Args... args) const { return function_(args...); }
+  void operator()(const std::string& kernel, Args... args) const {
+    if (const int status = function_(args...)) Fail(name_, status, kernel);
+  }
+
+ private:
+  const char* name_;
+  int (*function_)(Args...);
+};
+
+struct Driver {
+  Entry<unsigned> init{"cuInit"};
+  Entry<int*, int> get_device{"cuDeviceGet"};
+  Entry<int*, int, int> get_device_attribute{"cuDeviceGetAttribute"};
+  Entry<void**, int> retain_context{"cuDevicePrimaryCtxRetain"};
+  Entry<void**> get_context{"cuCtxGetCurrent"};
+  Entry<void*> set_context{"cuCtxSetCurrent"};
+  Entry<void**, const void*> load_module{"cuModuleLoadData"};
+  Entry<void**, void*, const char*> get_function{"cuModuleGetFunction"};
+  Entry<int*, int, void*> get_function_attribute{"cuFuncGetAttribute"};
+  Entry<void*, int, int> set_function_attribute{"cuFuncSetAttribute"};
+  Entry<void*, int> set_cache_config{"cuFuncSetCacheConfig"};
+  Entry<const LaunchConfig*, void*, void**, void**> launch{"cuLaunchKernelEx"};
+};
+
+const Driver& Cuda() {
+  static const Driver driver;
+  return driver;
+}
+
+// Makes a context current. A thread that had none keeps it, as after a CUDA runtime call.
+class ContextScope {
+ public:
+  ContextScope(void* context, const std::string& kernel) {
+    void* current = nullptr;
+    Cuda().get_context(kernel, &current);
+    if (current == context) return;
+    Cuda().set_context(kernel, context);
+    previous_ = current;
+  }
+  ~ContextScope() {
+    if (previous_ != nullptr) Cuda().set_context.Unchecked(previous_);
+  }
+
+ private:
+  void* previous_ = nullptr;
+};
+
+}  // namespace
+
+CudaFunction::CudaFunction(const Record& variant, int device)
+    : name_(Field<ffi::String>(variant, "name")),
+      threads_(32 * Field<int>(variant, "num_warps")),
+      shared_bytes_(Field<int>(variant, "shared_bytes")),
+      cluster_size_(Field<int>(variant, "num_ctas")),
+      cooperative_(Field<bool>(variant, "cooperative")),
+      dependent_launch_(Field<bool>(variant, "dependent_launch")) {
+  const Driver& cuda = Cuda();
+  int handle = 0;
+  cuda.init(name_, 0);
+  cuda.get_device(name_, &handle, device);
+  cuda.retain_context(name_, &context_, handle);
+  ContextScope scope(context_, name_);
+
+  void* module = nullptr;
+  cuda.load_module(name_, &module, Field<ffi::Bytes>(variant, "cubin").data());
+  cuda.get_function(name_, &function_, module, name_.c_str());
+  if (shared_bytes_ > kSharedBytesWithoutOptIn) {
+    int available = 0;
+    int taken = 0;
+    cuda.get_device_attribute(name_, &available, kDeviceMaxSharedOptIn, handle);
+    cuda.get_function_attribute(name_, &taken, kFunctionStaticSharedBytes, function_);
+    cuda.set_cache_config(name_, function_, kCachePreferShared);
+    cuda.set_function_attribute(name_, function_, kFunctionMaxDynamicSharedBytes,
+                                available - taken);
+  }
+  if (cluster_size_ > kLargestPortableCluster) {
+    cuda.set_function_attribute(name_, function_, kFunctionNonPortableClusterSize, 1);
+  }
+}
+
+void CudaFunction::Launch(const Grid& grid, void* stream, void** parameters) const {
+  LaunchAttribute attributes[4];
+  unsigned count = 0;
+  if (dependent_launch_) attributes[count++] = {kLaunchProgrammaticSerialization, {1}};
+  if (cooperative_) attributes[count++] = {kLaunchCooperative, {1}};
+  if (cluster_size_ != 1) {
+    attributes[count++] = {kLaunchClusterDimension, {static_cast<unsigned>(cluster_size_), 1, 1}};
+    attributes[count++] = {kLaunchClusterScheduling, {kClusterSpread}};
+  }
+  const LaunchConfig config{{static_cast<unsigned>(grid[0] * cluster_size_),
+                             static_cast<unsigned>(grid[1]), static_cast<unsigned>(grid[2])},
+                            {threads_, 1, 1},
+                            shared_bytes_,
+                            stream,
+                            attributes,
+                            count};
+  ContextScope scope(context_, name_);
+  Cuda().launch(name_, &config, function_, parameters, nullptr);
+}
+
+}  // namespace tff

@@ -1,0 +1,38 @@
+#ifndef TFF_RUNTIME_CUDA_DRIVER_H_
+#define TFF_RUNTIME_CUDA_DRIVER_H_
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "record.h"
+
+namespace tff {
+
+using Grid = std::array<int64_t, 3>;
+
+// A cubin's entry point, loaded on one device. It is never unloaded: a captured CUDA graph may
+// outlive every plan.
+class CudaFunction {
+ public:
+  CudaFunction(const Record& variant, int device);
+
+  // `grid` counts Triton programs, and must be positive and within CUDA's limits.
+  void Launch(const Grid& grid, void* stream, void** parameters) const;
+
+  int blocks_per_program() const { return cluster_size_; }
+
+ private:
+  std::string name_;
+  unsigned threads_;
+  unsigned shared_bytes_;
+  int cluster_size_;
+  bool cooperative_;
+  bool dependent_launch_;
+  void* context_ = nullptr;
+  void* function_ = nullptr;
+};
+
+}  // namespace tff
+
+#endif  // TFF_RUNTIME_CUDA_DRIVER_H_

@@ -1,0 +1,69 @@
+// The runtime's functions in TVM-FFI's global registry.
+#include <tvm/ffi/reflection/registry.h>
+
+#include "kernel.h"
+#include "launcher.h"
+
+namespace tff {
+namespace {
+
+using Words = ffi::Array<int64_t>;
+
+std::vector<KernelArgument> ReadKernelArguments(const ffi::Array<Words>& triples) {
+  std::vector<KernelArgument> arguments;
+  for (const Words& triple : triples) {
+    arguments.push_back(
+        {static_cast<KernelArgument::Kind>(triple[0]), static_cast<int32_t>(triple[1]), triple[2]});
+  }
+  return arguments;
+}
+
+Words VariantKey(KernelRef kernel, DLDevice device, ffi::Array<Words> arguments) {
+  Kernel::Key key;
+  kernel->MakeKey(device, ReadKernelArguments(arguments), key);
+  return Words(key.span().begin(), key.span().end());
+}
+
+void LoadVariant(KernelRef kernel, DLDevice device, ffi::Array<Words> arguments,
+                 ffi::Function compile) {
+  kernel->Resolve(device, ReadKernelArguments(arguments), compile);
+}
+
+// Every register of a plan's program, or nothing if a guard fails.
+ffi::Optional<Words> Evaluate(Record plan, Words inputs) {
+  Registers registers;
+  for (int64_t input : inputs) registers.push_back(input);
+  TVM_FFI_ICHECK_EQ(Field<size_t>(plan, "input_count"), registers.size());
+  if (!Program(plan).Run(registers)) return std::nullopt;
+  return Words(registers.span().begin(), registers.span().end());
+}
+
+ffi::Function AsFunction(LauncherRef launcher) {
+  return ffi::Function::FromPacked(
+      [launcher](ffi::PackedArgs arguments, ffi::Any*) { launcher->Call(arguments); });
+}
+
+void Install(LauncherRef launcher, Words key, Record plan) {
+  launcher->Install(std::vector<int64_t>(key.begin(), key.end()), plan);
+}
+
+}  // namespace
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  ffi::reflection::ObjectDef<Kernel>();
+  ffi::reflection::ObjectDef<Launcher>();
+  ffi::reflection::GlobalDef()
+      .def("tff.kernel.create",
+           [](ffi::Array<Record> rules) { return KernelRef(ffi::make_object<Kernel>(rules)); })
+      .def("tff.kernel.variant_key", VariantKey)
+      .def("tff.kernel.load_variant", LoadVariant)
+      .def("tff.plan.evaluate", Evaluate)
+      .def("tff.launcher.create", [] { return LauncherRef(ffi::make_object<Launcher>()); })
+      .def("tff.launcher.as_function", AsFunction)
+      .def("tff.launcher.install", Install)
+      .def("tff.launcher.forget_plans", [](LauncherRef launcher) { launcher->ForgetPlans(); })
+      .def("tff.launcher.native_calls",
+           [](LauncherRef launcher) { return launcher->native_calls(); });
+}
+
+}  // namespace tff

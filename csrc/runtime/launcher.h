@@ -1,0 +1,50 @@
+#ifndef TFF_RUNTIME_LAUNCHER_H_
+#define TFF_RUNTIME_LAUNCHER_H_
+
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/object.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "plan.h"
+#include "table.h"
+
+namespace tff {
+
+// The plans of one host function. Every method may be called from any thread.
+class Launcher : public ffi::Object {
+ public:
+  Launcher() : plans_(new Table<Plan>) {}
+  ~Launcher() { delete plans_.load(); }
+
+  // Runs the plan that serves a call, or declines it. See tff/host.h for the arguments.
+  void Call(ffi::PackedArgs arguments);
+
+  void Install(std::span<const int64_t> key, const Record& plan);
+  void ForgetPlans();
+  int64_t native_calls() const { return native_calls_.load(std::memory_order_relaxed); }
+
+  static constexpr bool _type_mutable = true;
+  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("tff.Launcher", Launcher, ffi::Object);
+
+ private:
+  std::atomic<Table<Plan>*> plans_;
+  std::atomic<int64_t> native_calls_ = 0;
+
+  // Forgotten plans wait here until ForgetPlans finds no call in flight.
+  std::atomic<int> users_ = 0;
+  std::mutex retired_mutex_;
+  std::vector<std::unique_ptr<Table<Plan>>> retired_;
+};
+
+class LauncherRef : public ffi::ObjectRef {
+ public:
+  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NULLABLE(LauncherRef, ffi::ObjectRef, Launcher);
+};
+
+}  // namespace tff
+
+#endif  // TFF_RUNTIME_LAUNCHER_H_

@@ -1,0 +1,252 @@
+#include "plan.h"
+
+#include <tvm/ffi/dtype.h>
+
+#include <bit>
+#include <string>
+
+#include "kernel.h"
+
+namespace tff {
+namespace {
+
+// A layout whose sizes and strides are in registers.
+class LayoutTemplate {
+ public:
+  explicit LayoutTemplate(const Record& record)
+      : dtype_(Field<DLDataType>(record, "dtype")),
+        device_(Field<DLDevice>(record, "device")),
+        sizes_then_strides_(ListField<int>(record, "sizes")),
+        rank_(sizes_then_strides_.size()) {
+    for (int stride : ListField<int>(record, "strides")) sizes_then_strides_.push_back(stride);
+  }
+
+  template <typename Use>
+  void With(const int64_t* registers, Use&& use) const {
+    SmallVector<int64_t, 16> values;
+    for (int index : sizes_then_strides_) values.push_back(registers[index]);
+    use(Layout{dtype_, device_, values.span().first(rank_), values.span().subspan(rank_)});
+  }
+
+ private:
+  DLDataType dtype_;
+  DLDevice device_;
+  std::vector<int> sizes_then_strides_;
+  size_t rank_;
+};
+
+// A tensor's slot or a scalar's register, as a call or the result sees it.
+struct Operand {
+  enum Kind { kNone, kTensor, kInt, kFloat, kBool };
+
+  explicit Operand(const Record& record)
+      : kind(EnumField<Kind>(record, "type",
+                             {{"none", kNone},
+                              {"tensor", kTensor},
+                              {"int", kInt},
+                              {"float", kFloat},
+                              {"bool", kBool}})),
+        index(Field<int>(record, "index")) {}
+
+  ffi::AnyView Value(const int64_t* registers) const {
+    switch (kind) {
+      case kTensor:
+        return index;
+      case kInt:
+        return registers[index];
+      case kFloat:
+        return std::bit_cast<double>(registers[index]);
+      case kBool:
+        return registers[index] != 0;
+      default:
+        return nullptr;
+    }
+  }
+
+  Kind kind;
+  int index;
+};
+
+// Allocates a slot's tensor, or conforms the one that a call left there.
+template <void (Host::*kMethod)(int, const Layout&)>
+class LayoutStep final : public Step {
+ public:
+  explicit LayoutStep(const Record& record) : slot_(Field<int>(record, "slot")), layout_(record) {}
+
+  void Run(Host& host, const int64_t* registers) const override {
+    layout_.With(registers, [&](const Layout& layout) { (host.*kMethod)(slot_, layout); });
+  }
+
+ private:
+  int slot_;
+  LayoutTemplate layout_;
+};
+
+class ViewStep final : public Step {
+ public:
+  explicit ViewStep(const Record& record)
+      : slot_(Field<int>(record, "slot")),
+        base_(Field<int>(record, "base")),
+        offset_(Field<int>(record, "byte_offset")),
+        layout_(record) {}
+
+  void Run(Host& host, const int64_t* registers) const override {
+    layout_.With(registers, [&](const Layout& layout) {
+      host.View(slot_, base_, layout, registers[offset_]);
+    });
+  }
+
+ private:
+  int slot_, base_, offset_;
+  LayoutTemplate layout_;
+};
+
+// Calls `function(host, operands...)`. A tensor is passed as the number of its slot.
+class CallStep final : public Step {
+ public:
+  explicit CallStep(const Record& record) : function_(Field<ffi::Function>(record, "function")) {
+    for (const Record& operand : ListField<Record>(record, "operands")) {
+      operands_.emplace_back(operand);
+    }
+  }
+
+  void Run(Host& host, const int64_t* registers) const override {
+    SmallVector<ffi::AnyView, 32> arguments;
+    arguments.push_back(static_cast<void*>(&host));
+    for (const Operand& operand : operands_) arguments.push_back(operand.Value(registers));
+    ffi::Any ignored;
+    function_.CallPacked(arguments.data(), static_cast<int32_t>(arguments.size()), &ignored);
+  }
+
+ private:
+  ffi::Function function_;
+  std::vector<Operand> operands_;
+};
+
+class LaunchStep final : public Step {
+ public:
+  explicit LaunchStep(const Record& record)
+      : kernel_(Field<KernelRef>(record, "kernel")),
+        compile_(Field<ffi::Function>(record, "compile")),
+        device_(Field<DLDevice>(record, "device")),
+        grid_(ListField<int>(record, "grid")),
+        scratch_slot_(Field<int>(record, "scratch_slot")) {
+    for (const Record& argument : ListField<Record>(record, "arguments")) {
+      sources_.push_back({static_cast<KernelArgument::Kind>(Field<int>(argument, "kind")),
+                          Field<int>(argument, "element_type"), Field<int>(argument, "slot"),
+                          Field<int>(argument, "register"),
+                          Field<ffi::String>(argument, "error_if_written")});
+    }
+  }
+
+  void Run(Host& host, const int64_t* registers) const override {
+    SmallVector<KernelArgument, 48> arguments;
+    for (const Source& source : sources_) {
+      int64_t bits = registers[source.value];
+      if (source.kind == KernelArgument::kPointer) {
+        // An empty tensor has a null address, as in torch, and so have its views.
+        const auto base = reinterpret_cast<int64_t>(host.Data(source.slot));
+        bits = base == 0 ? 0 : base + bits;
+      }
+      arguments.push_back({source.kind, source.element_type, bits});
+    }
+    // A missing variant is compiled here, where Triton would, so no earlier step is repeated.
+    const Variant& variant = kernel_->Resolve(device_, arguments.span(), compile_);
+    for (int index : variant.written()) {
+      const std::string& error = sources_[index].error_if_written;
+      if (!error.empty()) TVM_FFI_THROW(UndeclaredWrite) << error;
+    }
+
+    // The plan's guards keep each extent between zero and CUDA's limit.
+    const Grid grid{registers[grid_[0]], registers[grid_[1]], registers[grid_[2]]};
+    if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return;
+    const int64_t scratch_bytes = variant.ScratchBytes(grid);
+    if (scratch_bytes == 0) {
+      variant.Launch(grid, arguments.span(), nullptr, host.Stream(device_));
+      return;
+    }
+    const int64_t stride = 1;
+    host.Allocate(scratch_slot_, {{kDLUInt, 8, 1}, device_, {&scratch_bytes, 1}, {&stride, 1}});
+    variant.Launch(grid, arguments.span(), host.Data(scratch_slot_), host.Stream(device_));
+    host.Release(scratch_slot_);
+  }
+
+ private:
+  struct Source {
+    KernelArgument::Kind kind;
+    int32_t element_type;
+    int slot;
+    int value;  // the register of a scalar, or of a pointer's distance in bytes from its slot's
+    std::string error_if_written;
+  };
+
+  KernelRef kernel_;
+  ffi::Function compile_;
+  DLDevice device_;
+  std::vector<int> grid_;
+  int scratch_slot_;
+  std::vector<Source> sources_;
+};
+
+// Releases a slot, or groups returned tensors.
+template <void (Host::*kMethod)(int)>
+class CountStep final : public Step {
+ public:
+  explicit CountStep(const Record& record) : value_(Field<int>(record, "value")) {}
+
+  void Run(Host& host, const int64_t*) const override { (host.*kMethod)(value_); }
+
+ private:
+  int value_;
+};
+
+class ReturnStep final : public Step {
+ public:
+  explicit ReturnStep(const Record& record) : operand_(record) {}
+
+  void Run(Host& host, const int64_t* registers) const override {
+    if (operand_.kind == Operand::kTensor) {
+      host.ReturnTensor(operand_.index);
+    } else {
+      host.ReturnScalar(operand_.Value(registers));
+    }
+  }
+
+ private:
+  Operand operand_;
+};
+
+using StepReader = std::unique_ptr<const Step> (*)(const Record&);
+
+template <typename Concrete>
+std::unique_ptr<const Step> Read(const Record& record) {
+  return std::make_unique<Concrete>(record);
+}
+
+}  // namespace
+
+Plan::Plan(const Record& record)
+    : id_(Field<int64_t>(record, "id")),
+      is_native_(Field<bool>(record, "is_native")),
+      slot_count_(Field<int>(record, "slot_count")),
+      program_(record) {
+  for (const Record& step : ListField<Record>(record, "steps")) {
+    const auto read = EnumField<StepReader>(step, "step",
+                                            {{"allocate", Read<LayoutStep<&Host::Allocate>>},
+                                             {"conform", Read<LayoutStep<&Host::Conform>>},
+                                             {"view", Read<ViewStep>},
+                                             {"call", Read<CallStep>},
+                                             {"launch", Read<LaunchStep>},
+                                             {"release", Read<CountStep<&Host::Release>>},
+                                             {"return", Read<ReturnStep>},
+                                             {"group", Read<CountStep<&Host::GroupReturned>>}});
+    steps_.push_back(read(step));
+  }
+}
+
+void Plan::Run(Host& host, const int64_t* registers) const {
+  host.ReserveSlots(slot_count_);
+  for (const auto& step : steps_) step->Run(host, registers);
+}
+
+}  // namespace tff

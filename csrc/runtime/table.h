@@ -1,0 +1,75 @@
+#ifndef TFF_RUNTIME_TABLE_H_
+#define TFF_RUNTIME_TABLE_H_
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace tff {
+
+// A hash multimap that only grows, so that neither readers nor writers take a lock.
+template <typename Value>
+class Table {
+ public:
+  using Key = std::span<const int64_t>;
+
+  Table() = default;
+  Table(const Table&) = delete;
+  Table& operator=(const Table&) = delete;
+  ~Table() {
+    for (auto& bucket : buckets_) {
+      for (Node* node = bucket.load(); node != nullptr;) delete std::exchange(node, node->next);
+    }
+  }
+
+  // The oldest value under `key` that `accept` takes, or null.
+  template <typename Accept>
+  const Value* Find(Key key, Accept&& accept) const {
+    const uint64_t hash = Hash(key);
+    const Node* node = buckets_[hash % kBuckets].load(std::memory_order_acquire);
+    for (; node != nullptr; node = node->next.load(std::memory_order_acquire)) {
+      if (node->hash == hash && std::ranges::equal(node->key, key) && accept(node->value)) {
+        return &node->value;
+      }
+    }
+    return nullptr;
+  }
+
+  const Value& Insert(Key key, Value value) {
+    Node* node = new Node{Hash(key), {key.begin(), key.end()}, std::move(value), nullptr};
+    std::atomic<Node*>* link = &buckets_[node->hash % kBuckets];
+    for (Node* seen = nullptr; !link->compare_exchange_strong(seen, node); seen = nullptr) {
+      link = &seen->next;
+    }
+    return node->value;
+  }
+
+ private:
+  static constexpr size_t kBuckets = 128;
+
+  struct Node {
+    uint64_t hash;
+    std::vector<int64_t> key;
+    Value value;
+    std::atomic<Node*> next;
+  };
+
+  static uint64_t Hash(Key key) {
+    uint64_t hash = 0;
+    for (int64_t word : key) {
+      hash = (hash ^ static_cast<uint64_t>(word)) * 0x9e3779b97f4a7c15;
+      hash ^= hash >> 32;
+    }
+    return hash;
+  }
+
+  std::array<std::atomic<Node*>, kBuckets> buckets_{};
+};
+
+}  // namespace tff
+
+#endif  // TFF_RUNTIME_TABLE_H_

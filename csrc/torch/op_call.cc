@@ -1,0 +1,131 @@
+// Turns a dispatcher op into a function that a plan's call step can run.
+#include <ATen/ScalarOps.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/dtype.h>
+#include <tvm/ffi/reflection/registry.h>
+#include <tvm/ffi/string.h>
+
+#include "torch_host.h"
+
+namespace tff {
+namespace {
+
+// How to build one argument of the op from the step's operands.
+class ArgumentRecipe {
+ public:
+  // `spec` is ["tensor"], ["scalar"], ["text", str], ["device", str], ["dtype", dtype] or ["list",
+  // specs...].
+  ArgumentRecipe(const ffi::Array<ffi::Any>& spec, c10::TypePtr type) {
+    if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+    const auto kind = spec[0].cast<ffi::String>();
+    if (kind == "tensor") {
+      kind_ = kTensor;
+    } else if (kind == "scalar") {
+      kind_ = type->kind() == c10::TypeKind::TensorType ? kNumberAsTensor : kScalar;
+    } else if (kind == "list") {
+      kind_ = kList;
+      item_type_ = type->expectRef<c10::ListType>().getElementType();
+      for (size_t i = 1; i < spec.size(); ++i) {
+        items_.emplace_back(spec[i].cast<ffi::Array<ffi::Any>>(), item_type_);
+      }
+    } else if (kind == "dtype") {
+      constant_ = ToScalarType(spec[1].cast<DLDataType>());
+    } else {
+      const std::string text = spec[1].cast<std::string>();
+      constant_ = kind == "device" ? c10::IValue(c10::Device(text)) : c10::IValue(text);
+    }
+  }
+
+  c10::IValue Build(TorchHost& host, const ffi::AnyView*& operand) const {
+    switch (kind_) {
+      case kTensor:
+        return host.slot(operand++->cast<int>());
+      case kScalar:
+        return ToIValue(*operand++);
+      case kNumberAsTensor: {
+        // As in `x + 2`: a number that takes no part in type promotion.
+        const c10::IValue number = ToIValue(*operand++);
+        if (number.isNone()) return number;
+        return at::native::wrapped_scalar_tensor(number.toScalar());
+      }
+      case kList: {
+        c10::impl::GenericList list(item_type_);
+        for (const ArgumentRecipe& item : items_) list.push_back(item.Build(host, operand));
+        return list;
+      }
+      default:
+        return constant_;
+    }
+  }
+
+ private:
+  enum Kind { kConstant, kTensor, kScalar, kNumberAsTensor, kList };
+
+  Kind kind_ = kConstant;
+  c10::IValue constant_;
+  c10::TypePtr item_type_;
+  std::vector<ArgumentRecipe> items_;
+};
+
+// The operands are the host, the leaves of the arguments, and for each tensor among the results
+// its slot, or None to drop it.
+class OpCall {
+ public:
+  OpCall(const c10::OperatorName& name, const ffi::Array<ffi::Array<ffi::Any>>& specs)
+      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name.name.c_str(),
+                                                           name.overload_name.c_str())),
+        // Keeps `op_` valid if the op is defined again.
+        name_(std::make_shared<c10::RegistrationHandleRAII>(
+            c10::Dispatcher::singleton().registerName(name))) {
+    for (size_t i = 0; i < specs.size(); ++i) {
+      arguments_.emplace_back(specs[i], op_.schema().arguments().at(i).type());
+    }
+  }
+
+  void operator()(ffi::PackedArgs operands, ffi::Any*) const {
+    auto& host = *static_cast<TorchHost*>(static_cast<Host*>(operands[0].cast<void*>()));
+    const ffi::AnyView* operand = operands.data() + 1;
+    torch::jit::Stack stack;
+    stack.reserve(arguments_.size());
+    for (const ArgumentRecipe& argument : arguments_) {
+      stack.push_back(argument.Build(host, operand));
+    }
+    {
+      // The plan already holds the casts that autocast made when it was traced.
+      c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+      at::AutoDispatchBelowADInplaceOrView below_autograd;
+      op_.callBoxed(stack);
+    }
+    const auto store = [&](const c10::IValue& result) {
+      TORCH_CHECK(operand != operands.data() + operands.size(), op_.operator_name(),
+                  " returned more tensors than its fake implementation. Correct that.");
+      const ffi::AnyView slot = *operand++;
+      if (slot != nullptr && result.isTensor()) host.slot(slot.cast<int>()) = result.toTensor();
+    };
+    for (const c10::IValue& result : stack) {
+      if (result.isList()) {
+        for (const c10::IValue& item : result.toListRef()) store(item);
+      } else {
+        store(result);
+      }
+    }
+  }
+
+ private:
+  c10::OperatorHandle op_;
+  std::shared_ptr<c10::RegistrationHandleRAII> name_;
+  std::vector<ArgumentRecipe> arguments_;
+};
+
+ffi::Function BindOp(std::string name, std::string overload,
+                     ffi::Array<ffi::Array<ffi::Any>> specs) {
+  return ffi::Function::FromPacked(OpCall({name, overload}, specs));
+}
+
+}  // namespace
+
+TVM_FFI_STATIC_INIT_BLOCK() { ffi::reflection::GlobalDef().def("tff.torch.bind_op", BindOp); }
+
+}  // namespace tff

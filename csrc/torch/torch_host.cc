@@ -1,0 +1,261 @@
+#include "torch_host.h"
+
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <algorithm>
+#include <bit>
+
+namespace at::autocast {
+// From ATen/autocast_mode.h, which includes every operator's header.
+TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
+}  // namespace at::autocast
+
+namespace tff {
+namespace {
+
+struct TypePair {
+  at::ScalarType torch;
+  DLDataType dlpack;
+};
+
+// Mirrored by torch_triton_ffi/kernel/dlpack.py.
+constexpr TypePair kTypes[] = {
+    {at::kFloat, {kDLFloat, 32, 1}},
+    {at::kBFloat16, {kDLBfloat, 16, 1}},
+    {at::kHalf, {kDLFloat, 16, 1}},
+    {at::kLong, {kDLInt, 64, 1}},
+    {at::kInt, {kDLInt, 32, 1}},
+    {at::kBool, {kDLBool, 8, 1}},
+    {at::kDouble, {kDLFloat, 64, 1}},
+    {at::kShort, {kDLInt, 16, 1}},
+    {at::kChar, {kDLInt, 8, 1}},
+    {at::kByte, {kDLUInt, 8, 1}},
+    {at::kUInt16, {kDLUInt, 16, 1}},
+    {at::kUInt32, {kDLUInt, 32, 1}},
+    {at::kUInt64, {kDLUInt, 64, 1}},
+    {at::kFloat8_e4m3fn, {kDLFloat8_e4m3fn, 8, 1}},
+    {at::kFloat8_e5m2, {kDLFloat8_e5m2, 8, 1}},
+    {at::kComplexFloat, {kDLComplex, 64, 1}},
+    {at::kComplexDouble, {kDLComplex, 128, 1}},
+};
+
+c10::Device ToTorch(DLDevice device) {
+  if (device.device_type == kDLCPU) return c10::Device(c10::kCPU);
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(device.device_id)};
+}
+
+at::IntArrayRef ToTorch(std::span<const int64_t> values) { return {values.data(), values.size()}; }
+
+int64_t Word(c10::Device device) {
+  return static_cast<int64_t>(device.type()) << 16 | (device.index() + 1);
+}
+
+// Every mode of torch's that a host function can branch on, or that changes what its calls do.
+int64_t AmbientState() {
+  const at::Context& context = at::globalContext();
+  const c10::DispatchKeySet excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
+  int64_t state = 0;
+  const auto append = [&](auto value, int bits) {
+    state = state << bits | static_cast<int64_t>(value);
+  };
+  append(c10::GradMode::is_enabled(), 1);
+  append(c10::InferenceMode::is_enabled(), 1);
+  append(c10::get_default_dtype_as_scalartype(), 8);
+  append(excluded.has(c10::DispatchKey::AutocastCUDA), 1);
+  append(excluded.has(c10::DispatchKey::AutocastCPU), 1);
+  append(at::autocast::get_autocast_dtype(c10::kCUDA), 8);
+  append(at::autocast::get_autocast_dtype(c10::kCPU), 8);
+  append(context.deterministicAlgorithms(), 1);
+  append(context.deterministicAlgorithmsWarnOnly(), 1);
+  append(context.deterministicFillUninitializedMemory(), 1);
+  append(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL), 3);
+  append(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV), 3);
+  append(context.float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL), 3);
+  return state;
+}
+
+// The stride of a dimension of size 1 addresses nothing.
+bool AddressesAlike(const at::Tensor& tensor, const Layout& layout) {
+  const at::IntArrayRef strides = tensor.strides();
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    if (layout.sizes[dim] > 1 && strides[dim] != layout.strides[dim]) return tensor.numel() == 0;
+  }
+  return true;
+}
+
+}  // namespace
+
+at::ScalarType ToScalarType(DLDataType dtype) {
+  const auto* found = std::ranges::find(kTypes, std::bit_cast<int32_t>(dtype), [](auto& pair) {
+    return std::bit_cast<int32_t>(pair.dlpack);
+  });
+  TORCH_CHECK(found != std::end(kTypes), "a plan names a dtype that torch does not have");
+  return found->torch;
+}
+
+c10::IValue ToIValue(ffi::AnyView scalar) {
+  switch (scalar.type_index()) {
+    case kTVMFFINone:
+      return {};
+    case kTVMFFIBool:
+      return scalar.cast<bool>();
+    case kTVMFFIFloat:
+      return scalar.cast<double>();
+    default:
+      return scalar.cast<int64_t>();
+  }
+}
+
+TorchHost::TorchHost(bool only_asking) : only_asking_(only_asking) {
+  arguments_.push_back(static_cast<void*>(static_cast<Host*>(this)));
+  context_.push_back(AmbientState());
+}
+
+bool TorchHost::AddTensor(const at::Tensor& tensor) {
+  // Anything else (sparse, nested, lazily negated, a subclass) is more than its memory says.
+  constexpr c10::DispatchKeySet kPlain =
+      c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::CUDA,
+                           c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::AutogradCPU,
+                           c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA});
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  if (!kPlain.isSupersetOf(impl.key_set()) || !impl.has_storage()) return false;
+  const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &TypePair::torch);
+  if (type == std::end(kTypes)) return false;
+  void* storage = const_cast<void*>(impl.unsafe_storage().data());
+  if (storage == nullptr && impl.numel() != 0) return false;
+
+  const c10::Device device = impl.device();
+  if (device.is_cuda() && !tensor_device_) tensor_device_ = device;
+  tensors_.push_back(
+      {storage, device.is_cuda() ? DLDevice{kDLCUDA, device.index()} : DLDevice{kDLCPU, 0},
+       static_cast<int32_t>(impl.dim()), type->dlpack, const_cast<int64_t*>(impl.sizes().data()),
+       const_cast<int64_t*>(impl.strides().data()),
+       static_cast<uint64_t>(impl.storage_offset()) * impl.itemsize()});
+  slots_.push_back(tensor);
+  context_.push_back(impl.requires_grad());
+  // Call fills in the address, once `tensors_` has stopped moving.
+  arguments_.push_back(&tensors_.back());
+  return true;
+}
+
+bool TorchHost::Add(const c10::IValue& argument, bool is_enum) {
+  if (argument.isTensor() && argument.toTensor().defined()) return AddTensor(argument.toTensor());
+  if (argument.isNone() || argument.isTensor()) {
+    arguments_.push_back(nullptr);
+  } else if (argument.isBool()) {
+    arguments_.push_back(argument.toBool());
+  } else if (argument.isDouble()) {
+    arguments_.push_back(argument.toDouble());
+  } else if (argument.isInt() && !is_enum) {
+    arguments_.push_back(argument.toInt());
+  } else {
+    // What follows goes into the context. The placeholder tells it from an omitted optional.
+    arguments_.push_back(true);
+    if (argument.isInt()) {
+      context_.push_back(argument.toInt());
+    } else if (argument.isDevice()) {
+      if (argument.toDevice().is_cuda() && !named_device_) named_device_ = argument.toDevice();
+      context_.push_back(Word(argument.toDevice()));
+    } else if (argument.isString()) {
+      context_.push_back(static_cast<int64_t>(argument.toStringRef().size()));
+      for (char letter : argument.toStringRef()) context_.push_back(letter);
+    } else if (argument.isList()) {
+      context_.push_back(static_cast<int64_t>(argument.toListRef().size()));
+      return std::ranges::all_of(argument.toListRef(),
+                                 [&](const c10::IValue& item) { return Add(item, is_enum); });
+    } else {
+      return false;
+    }
+  }
+  return true;
+}
+
+void TorchHost::Call(const ffi::Function& launcher, std::optional<c10::Device> current_device) {
+  if (current_device) context_.push_back(Word(*current_device));
+  size_t slot = 0;
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    if (arguments_[i].type_index() != kTVMFFIDLTensorPtr) continue;
+    size_t first = 0;
+    while (!slots_[first].is_same(slots_[slot])) ++first;
+    arguments_[i] = &tensors_[first];
+    ++slot;
+  }
+  ffi::Any ignored;
+  launcher.CallPacked(arguments_.data(), static_cast<int32_t>(arguments_.size()), &ignored);
+}
+
+void TorchHost::Decline(const Miss& miss) {
+  declined_ = Declined{
+      {miss.key.begin(), miss.key.end()}, {miss.inputs.begin(), miss.inputs.end()}, miss.plan_id};
+}
+
+void* TorchHost::Stream(DLDevice device) {
+  if (device.device_type != kDLCUDA) return nullptr;
+  const auto* cuda = c10::impl::getDeviceGuardImpl(c10::kCUDA);
+  return cuda->getStreamNativeHandle(cuda->getStream(ToTorch(device)));
+}
+
+void TorchHost::Allocate(int slot, const Layout& layout) {
+  const c10::Device device = ToTorch(layout.device);
+  const at::ScalarType dtype = ToScalarType(layout.dtype);
+  // The dispatcher costs a microsecond. Its only extras are switching the device, and filling
+  // the memory in deterministic mode.
+  if (device == tensor_device_ && !at::globalContext().deterministicAlgorithms()) {
+    slots_[slot] =
+        at::detail::empty_strided_generic(ToTorch(layout.sizes), ToTorch(layout.strides),
+                                          at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                          c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
+  } else {
+    slots_[slot] = at::empty_strided(ToTorch(layout.sizes), ToTorch(layout.strides),
+                                     at::TensorOptions(device).dtype(dtype));
+  }
+}
+
+void TorchHost::View(int slot, int base, const Layout& layout, int64_t byte_offset) {
+  const at::Tensor& source = slots_[base];
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, c10::Storage(source.storage()), source.key_set(),
+      c10::scalarTypeToTypeMeta(ToScalarType(layout.dtype)));
+  const int64_t start = source.storage_offset() * source.element_size() + byte_offset;
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(ToTorch(layout.sizes), ToTorch(layout.strides),
+                                                    start / view.element_size());
+  slots_[slot] = std::move(view);
+}
+
+void TorchHost::Conform(int slot, const Layout& layout) {
+  const at::Tensor& produced = slots_[slot];
+  TORCH_CHECK(produced.defined() && produced.sizes() == ToTorch(layout.sizes) &&
+                  produced.scalar_type() == ToScalarType(layout.dtype) &&
+                  produced.device() == ToTorch(layout.device),
+              "an op called by a host function did not return the ", ToScalarType(layout.dtype),
+              " tensor of shape ", ToTorch(layout.sizes), " on ", ToTorch(layout.device),
+              " that its fake implementation promised. Correct that op's register_fake.");
+  if (AddressesAlike(produced, layout)) return;
+  const at::Tensor source = std::move(slots_[slot]);
+  Allocate(slot, layout);
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  slots_[slot].copy_(source);
+}
+
+void* TorchHost::Data(int slot) { return slots_[slot].unsafeGetTensorImpl()->mutable_data(); }
+
+void TorchHost::ReturnScalar(ffi::AnyView value) { results_.push_back(ToIValue(value)); }
+
+void TorchHost::GroupReturned(int count) {
+  c10::List<at::Tensor> list;
+  for (auto* item = results_.end() - count; item != results_.end(); ++item) {
+    list.push_back(std::move(*item).toTensor());
+  }
+  results_.pop_back_n(count);
+  results_.emplace_back(std::move(list));
+}
+
+}  // namespace tff

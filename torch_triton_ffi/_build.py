@@ -1,0 +1,179 @@
+"""Finds or builds the native libraries.
+
+Neither libtorch nor TVM-FFI has a stable C++ ABI, so a library's file name carries a key made
+from its sources and from the versions that it was built against. `setup.py` loads this file on
+its own: it must import nothing from the package, nor torch.
+"""
+
+import fcntl
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel has the sources inside the package, and a checkout has them beside it.
+_SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+_FLAGS = (
+    "-std=c++20",
+    "-O2",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffp-contract=off",  # a plan's float arithmetic must round as Python's does
+    "-DNDEBUG",
+    "-Wall",
+    "-Wextra",
+)
+# A compiler that reads torch's headers takes about 1 GB.
+_MAX_JOBS = 8
+
+
+class BuildError(RuntimeError):
+    """A native library could not be built."""
+
+
+@dataclass(frozen=True)
+class Library:
+    """One native library, built from `csrc/<name>`."""
+
+    name: str
+    built_against: tuple[str, ...]
+    include_dirs: tuple[Path, ...]
+    link_with: tuple[Path, ...]
+
+    @functools.cached_property
+    def file_name(self) -> str:
+        digest = hashlib.sha256(repr((self.built_against, _FLAGS)).encode())
+        for folder in (self.name, "include/tff"):
+            for source in sorted((_SOURCES / folder).iterdir()):
+                if source.suffix in (".cc", ".h"):
+                    digest.update(source.name.encode() + source.read_bytes())
+        return f"tff_{self.name}-{digest.hexdigest()[:16]}.so"
+
+    def find(self) -> Path | None:
+        candidates = (folder / self.file_name for folder in (_PACKAGE / "lib", cache_dir()))
+        return next((path for path in candidates if os.path.isfile(path)), None)
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("TFF_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(caches, "torch_triton_ffi").absolute()
+
+
+def _package_dir(name: str) -> Path:
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        raise BuildError(f"the package {name} is not installed")
+    return Path(spec.origin).parent
+
+
+def runtime_library() -> Library:
+    tvm_ffi = _package_dir("tvm_ffi")
+    return Library(
+        "runtime",
+        (sysconfig.get_platform(), importlib.metadata.version("apache-tvm-ffi")),
+        (tvm_ffi / "include",),
+        (tvm_ffi / "lib/libtvm_ffi.so",),
+    )
+
+
+def torch_library() -> Library:
+    runtime, torch = runtime_library(), _package_dir("torch")
+    # version.py names the release, the commit and the CUDA version.
+    torch_build = (torch / "version.py").read_text()
+    return Library(
+        "torch",
+        (*runtime.built_against, sysconfig.get_config_var("SOABI"), torch_build),
+        (
+            *runtime.include_dirs,
+            torch / "include",
+            torch / "include/torch/csrc/api/include",
+            Path(sysconfig.get_path("include")),
+        ),
+        (
+            *runtime.link_with,
+            *(torch / f"lib/lib{name}.so" for name in ("c10", "torch_cpu", "torch_python")),
+        ),
+    )
+
+
+def _compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    if shutil.which(command[0]) is None:
+        raise BuildError(
+            f"the C++ compiler {command[0]!r} was not found. Install g++ 11 or later, or set CXX."
+        )
+    return command + shlex.split(os.environ.get("CXXFLAGS", ""))
+
+
+def _run(command: Sequence[str]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode != 0:
+        raise BuildError(
+            "the build needs a C++20 compiler and Python's headers, and this command failed:\n"
+            f"{shlex.join(command)}\n{done.stderr[-4000:]}"
+        )
+
+
+def compile_into(folder: Path, libraries: Sequence[Library]) -> None:
+    """Builds `libraries`. Each appears in `folder` whole or not at all."""
+    compiler = _compiler()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as scratch:
+        compiles, links = [], []
+        # The torch bridge's files take longest, so they start first.
+        for library in sorted(libraries, key=lambda library: library.name != "torch"):
+            includes = [f"-I{_SOURCES / 'include'}"]
+            includes += [f"-isystem{path}" for path in library.include_dirs]
+            objects = []
+            for source in sorted((_SOURCES / library.name).glob("*.cc")):
+                objects.append(f"{scratch}/{library.name}-{source.stem}.o")
+                compiles.append([*_FLAGS, *includes, "-c", str(source), "-o", objects[-1]])
+            # No run path: torch and tvm_ffi have loaded these by the time ours is opened.
+            needed = [str(path) for path in library.link_with]
+            output = f"{scratch}/{library.file_name}"
+            links.append(["-shared", *objects, *needed, "-ldl", "-o", output])
+        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_JOBS))
+        try:
+            for stage in (compiles, links):
+                list(pool.map(_run, [compiler + arguments for arguments in stage]))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        for library in libraries:
+            os.replace(f"{scratch}/{library.file_name}", folder / library.file_name)
+
+
+def ensure_built(libraries: Sequence[Library]) -> list[Path]:
+    """The path of each library. Those that are missing are built into the user's cache."""
+    folder = cache_dir()
+    if not all(library.find() for library in libraries):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with open(folder / "build.lock", "w") as lock:
+                # The kernel releases this lock if its holder is killed.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if missing := [library for library in libraries if not library.find()]:
+                    print(
+                        f"torch_triton_ffi: building native code into {folder} (once, about a "
+                        "minute)",
+                        file=sys.stderr,
+                    )
+                    compile_into(folder, missing)
+        except OSError as error:
+            raise BuildError(
+                f"cannot build into {folder}: {error}. Set TFF_CACHE_DIR to a writable folder."
+            ) from error
+    return [library.find() or folder / library.file_name for library in libraries]
