@@ -1,0 +1,12 @@
+"""Triton host functions as torch.library ops that launch from C++.
+
+The names in `__all__` are the whole public API. Every submodule is private.
+"""
+
+from .library.introspect import explain, reset, stats
+from .library.op import op
+from .ops.add import add
+from .ops.softmax import softmax
+
+__version__ = "0.1.0"
+__all__ = ["add", "explain", "op", "reset", "softmax", "stats"]

@@ -1,0 +1,318 @@
+"""Every private torch or Triton name that we touch, and every difference between versions.
+
+Triton, sympy and torch's symbolic shapes are slow to import, so functions import them on use.
+"""
+
+import contextlib
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._library import custom_ops, utils
+from torch._library.triton import set_wrap_triton_enabled
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses import fake_tensor
+from torch.utils import _device
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["OpOverload", "TorchDispatchMode", "set_wrap_triton_enabled"]
+
+_Key = torch._C.DispatchKey
+
+# ---- torch.library ----
+
+
+class CustomOp(custom_ops.CustomOpDef):
+    """What `torch.library.custom_op` returns, with names for the parts that we use."""
+
+    def __init__(
+        self, name: str, schema: str, fn: Callable[..., Any], tags: Sequence[torch.Tag] | None
+    ) -> None:
+        namespace, _, short_name = name.partition("::")
+        super().__init__(namespace, short_name, schema, fn, tags)
+
+    @property
+    def _overload(self) -> OpOverload:
+        return self._opoverload
+
+    def _when_undefined(self, callback: Callable[[], None]) -> None:
+        """Runs `callback` when the op is defined again, or at exit."""
+        self._lib._registration_handles.append(utils.RegistrationHandle(callback))
+
+
+def find_custom_op(op: object) -> object:
+    """The definition behind an op object, overload or `torch.ops` packet, if there is one."""
+    if isinstance(op, OpOverloadPacket):
+        return custom_ops.OPDEFS.get(op._qualified_op_name)
+    if isinstance(op, OpOverload | custom_ops.CustomOpDef):
+        return custom_ops.OPDEFS.get(op._name if isinstance(op, OpOverload) else op._qualname)
+    return None
+
+
+def is_custom_op_defined(name: str) -> bool:
+    return name in custom_ops.OPDEFS
+
+
+def lookup_overload(name: str) -> OpOverload:
+    return utils.lookup_op(name)
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def parse_schema(text: str) -> torch.FunctionSchema:
+    return torch._C.parse_schema(text)
+
+
+def is_written(argument: torch.Argument) -> bool:
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
+def is_enum(argument: Any) -> bool:
+    """Whether the dispatcher boxes this schema argument as an int, although it is no number."""
+    return any(name in str(argument.real_type) for name in ("ScalarType", "Layout", "Format"))
+
+
+def without_dynamo(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return torch._disable_dynamo(fn)  # type: ignore[no-any-return]
+
+
+# ---- torch's thread-local state ----
+
+no_torch_function = torch._C.DisableTorchFunction
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # type: ignore[attr-defined]
+without_dispatch_modes = torch._C._DisableTorchDispatch
+python_dispatcher = torch._C._EnablePythonDispatcher
+
+
+def can_use_dispatch_modes() -> bool:
+    """False where a mode of ours would be ignored, or would share the stack with a stranger."""
+    hidden = torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.Python)
+    return not hidden and torch._C._len_torch_dispatch_stack() == 0
+
+
+@contextlib.contextmanager
+def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """Makes `mode` the only `__torch_function__` in force, even if the caller disabled them."""
+    count = torch._C._len_torch_function_stack()
+    others = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    try:
+        enable = torch._C._EnableTorchFunction()  # type: ignore[attr-defined]
+        with enable, torch._C.DisableTorchFunctionSubclass(), mode:
+            yield
+    finally:
+        for other in reversed(others):
+            torch._C._push_on_torch_function_stack(other)
+
+
+def callers_default_device() -> torch.device | None:
+    """The default device where the op was called. Its mode steps aside while the op runs."""
+    frame: Any = sys._getframe() if _device.CURRENT_DEVICE is not None else None
+    while frame is not None:
+        if frame.f_code is _device.DeviceContext.__torch_function__.__code__:
+            return frame.f_locals["self"].device  # type: ignore[no-any-return]
+        frame = frame.f_back
+    return None
+
+
+def takes_default_device(function: object) -> bool:
+    return function in _device._device_constructors()
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd)
+
+
+def has_autocast_rule(op: OpOverload, device_type: str) -> bool:
+    return op.has_kernel_for_dispatch_key(getattr(_Key, f"Autocast{device_type.upper()}"))
+
+
+def call_composite(op: OpOverload, autocast: Sequence[str], args: Any, kwargs: Any) -> Any:
+    """Runs the C++ decomposition of `op`, with autocast on for the given device types."""
+    with contextlib.ExitStack() as stack:
+        for device_type in autocast:
+            key = getattr(_Key, f"Autocast{device_type.upper()}")
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill a block of memory, in any order of dimensions."""
+    return bool(tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor))
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+# ---- fake tensors and symbolic shapes ----
+
+FakeTensor = fake_tensor.FakeTensor
+DATA_DEPENDENT_ERRORS = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+
+
+def new_shape_env() -> Any:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return ShapeEnv(
+        allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
+    )
+
+
+def new_fake_mode(shape_env: Any) -> fake_tensor.FakeTensorMode:
+    from torch._functorch import config
+
+    # Native code that takes a fake tensor's address must get an error, not a null pointer.
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        mode = fake_tensor.FakeTensorMode(shape_env=shape_env, allow_fallback_kernels=False)
+    mode.cache_enabled = False
+    return mode
+
+
+def new_fake_tensor(
+    mode: fake_tensor.FakeTensorMode,
+    sizes: Sequence[Any],
+    strides: Sequence[Any],
+    offset: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    requires_grad: bool,
+) -> torch.Tensor:
+    """A fake tensor with a storage of its own, made without any guard."""
+    assert mode.shape_env is not None
+    with mode.shape_env.suppress_guards():
+        meta = torch.empty(0, dtype=dtype, device="meta")
+        meta.set_(meta.untyped_storage(), offset, sizes, strides)
+        return mode.fake_tensor_converter.from_meta_and_device(mode, meta, device).requires_grad_(
+            requires_grad
+        )
+
+
+def new_symbol(shape_env: Any, name: str, hint: int | float, *, is_size: bool) -> Any:
+    """A SymInt or SymFloat. Torch assumes that a size is at least 2, and nothing of the others."""
+    from torch._dynamo.source import LocalSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    create = shape_env.create_symbol if is_size else shape_env.create_unspecified_symbol
+    symbol = create(hint, LocalSource(name), DimDynamic.DYNAMIC)
+    wrap = shape_env.create_symfloatnode if isinstance(hint, float) else shape_env.create_symintnode
+    return wrap(symbol, hint=hint)
+
+
+def shape_env_of(value: Any) -> Any:
+    return getattr(value.node, "shape_env", None)
+
+
+def hint_of(value: Any) -> Any:
+    return value.node.hint
+
+
+def sympy_of(value: Any) -> Any:
+    """The expression of a symbolic number. A float's keeps its symbol, which sympy would round."""
+    return value.node._expr if isinstance(value, torch.SymFloat) else value.node.expr
+
+
+def assumptions_of(shape_env: Any) -> list[Any]:
+    """Everything that `shape_env` took for granted, as sympy conditions.
+
+    Its guards alone are not enough: it also narrows ranges and replaces symbols.
+    """
+    import sympy
+
+    conditions = [guard.expr for guard in shape_env.guards]
+    for checks in shape_env.deferred_runtime_asserts.values():
+        conditions += [check.expr for check in checks]
+    for symbol, value in shape_env.replacements.items():
+        conditions.append(sympy.Eq(symbol, value, evaluate=False))
+    for symbol, bounds in shape_env.var_to_range.items():
+        for compare, bound in ((sympy.Ge, bounds.lower), (sympy.Le, bounds.upper)):
+            if isinstance(bound, sympy.Integer | sympy.Float):
+                conditions.append(compare(symbol, bound, evaluate=False))
+    return conditions
+
+
+# ---- Triton ----
+
+
+def triton_interprets() -> bool:
+    from triton import knobs
+
+    return bool(knobs.runtime.interpret)
+
+
+def launchable_classes() -> list[type]:
+    """The classes whose `run` method performs one launch."""
+    import triton
+
+    if triton_interprets():
+        import triton.runtime.interpreter
+    interpreter = sys.modules.get("triton.runtime.interpreter")
+    return [triton.JITFunction, *([interpreter.InterpretedFunction] if interpreter else [])]
+
+
+def as_jit_function(kernel: Any) -> Any:
+    """`kernel`, or what it would have been without TRITON_INTERPRET."""
+    import triton
+
+    if isinstance(kernel, triton.JITFunction):
+        return kernel
+    return triton.JITFunction(kernel.fn, **kernel.kwargs)
+
+
+def is_jit_callable(value: object) -> bool:
+    from triton.runtime.jit import JITCallable
+
+    return isinstance(value, (JITCallable, *launchable_classes()))
+
+
+def has_python_launch_hooks(kernel: Any) -> bool:
+    from triton import knobs
+
+    hooks = (knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook)
+    return bool(
+        kernel.pre_run_hooks
+        or knobs.compilation.instrumentation_mode
+        or any(getattr(hook, "calls", hook) for hook in hooks)
+    )
+
+
+def triton_device_index() -> int:
+    from triton.runtime import driver
+
+    return int(driver.active.get_current_device())
+
+
+def compiled_count(kernel: Any) -> int:
+    return len(kernel.device_caches[triton_device_index()][0])
+
+
+def check_resources(compiled: Any) -> None:
+    """Raises Triton's OutOfResources if the current device cannot run `compiled`."""
+    compiled._init_handles()
+    if getattr(compiled._run, "args", None):  # a failed load leaves a function that raises again
+        compiled._run()
+
+
+@contextlib.contextmanager
+def parsed_ir(compiled: Any) -> Iterator[Any]:
+    """The highest-level MLIR module that Triton kept of `compiled`, or None."""
+    from triton._C.libtriton import ir
+    from triton.compiler import make_backend
+
+    stage = next((name for name in ("ttir", "ttgir") if name in compiled.asm), None)
+    if stage is None:
+        yield None
+        return
+    context = ir.context()
+    ir.load_dialects(context)
+    make_backend(compiled.metadata.target).load_dialects(context)
+    with tempfile.NamedTemporaryFile("w", suffix=".mlir", encoding="utf-8") as file:
+        file.write(compiled.asm[stage])
+        file.flush()
+        yield ir.parse_mlir_module(file.name, context)

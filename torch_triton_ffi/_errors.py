@@ -1,0 +1,66 @@
+"""Reasons to keep a call in Python, each with the user's line that gave rise to it."""
+
+import inspect
+import os
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_SITE = os.path.dirname(os.path.dirname(torch.__file__)) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+
+
+def is_user_file(path: str) -> bool:
+    """Whether `path` can hold host functions, as opposed to the machinery that runs them."""
+    if path.startswith(_PACKAGE):
+        return path.startswith(_PACKAGE + "ops" + os.sep)
+    if any(f"site-packages{os.sep}{name}{os.sep}" in path for name in ("triton", "sympy")):
+        return False
+    if path.startswith(tuple(f"{_SITE}{name}{os.sep}" for name in ("torch", "triton", "sympy"))):
+        return False
+    return not path.startswith((_STDLIB, "<frozen")) or "-packages" in path
+
+
+@dataclass(frozen=True)
+class Reason:
+    text: str
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+
+    @classmethod
+    def at(cls, text: str, frames: Iterable[traceback.FrameSummary]) -> "Reason":
+        """A reason located at the innermost of `frames` that is the user's."""
+        for frame in reversed(list(frames)):
+            if is_user_file(frame.filename):
+                return cls(text, frame.filename, frame.lineno, frame.line)
+        return cls(text)
+
+    @classmethod
+    def of_function(cls, text: str, fn: Callable[..., object]) -> "Reason":
+        """A reason located at the start of `fn`."""
+        code = getattr(inspect.unwrap(fn), "__code__", None)
+        if code is None:
+            return cls(text)
+        return cls.at(text, [traceback.FrameSummary(code.co_filename, code.co_firstlineno, "")])
+
+    def __str__(self) -> str:
+        if self.file is None:
+            return self.text
+        return f"{self.text}\n  at {self.file}:{self.line}: {self.source}"
+
+
+class Refusal(Exception):
+    """The call cannot be planned at the tier being tried."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.reason = Reason.at(text, traceback.extract_stack())
+
+
+class Untraceable(Refusal):
+    """No tier can plan the call."""

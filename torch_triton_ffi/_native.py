@@ -1,0 +1,61 @@
+"""Loads the native libraries, building them first if need be."""
+
+import ctypes
+import functools
+import importlib.util
+import threading
+from types import ModuleType
+from typing import Any
+
+from . import _build
+
+_lock = threading.Lock()
+_bridge: ModuleType | None = None
+_failure: _build.BuildError | None = None
+
+
+@functools.cache
+def libraries() -> tuple[_build.Library, _build.Library]:
+    return _build.runtime_library(), _build.torch_library()
+
+
+def is_built() -> bool:
+    return _bridge is not None or all(library.find() for library in libraries())
+
+
+def bridge() -> ModuleType:
+    """The torch bridge's Python module. Raises BuildError if it cannot be had."""
+    global _bridge, _failure
+    with _lock:
+        if _failure is not None:
+            raise _failure.with_traceback(None)
+        if _bridge is None:
+            try:
+                _bridge = _load()
+            except _build.BuildError as error:
+                _failure = error
+                raise
+        return _bridge
+
+
+def _load() -> ModuleType:
+    # Ours find libtvm_ffi and libtorch only because this import has loaded them.
+    import tvm_ffi  # noqa: F401
+
+    runtime_path, bridge_path = _build.ensure_built(libraries())
+    spec = importlib.util.spec_from_file_location("tff_torch", bridge_path)
+    assert spec is not None
+    try:
+        ctypes.CDLL(str(runtime_path))
+        return importlib.util.module_from_spec(spec)
+    except (OSError, ImportError) as error:
+        raise _build.BuildError(f"{error}. Delete that file to have it built again.") from error
+
+
+@functools.cache
+def function(name: str) -> Any:
+    """A native function, by its name in TVM-FFI's registry less the `tff.` prefix."""
+    import tvm_ffi
+
+    bridge()
+    return tvm_ffi.get_global_func(f"tff.{name}")

@@ -1,0 +1,1 @@
+"""Triton kernels: intercepting their launches, and turning them into native variants."""

@@ -1,0 +1,128 @@
+"""A launch's arguments: bound to the kernel's parameters, and encoded for the runtime."""
+
+import enum
+import struct
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .dlpack import DTYPES
+from .intercept import LaunchRequest
+
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+@dataclass(frozen=True)
+class BoundLaunch:
+    """Every parameter by name, defaults included, and the launch options apart from them."""
+
+    parameters: dict[str, Any]
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, request: LaunchRequest, kernel: Any) -> "BoundLaunch":
+        names = kernel.signature.parameters
+        keywords = {name: value for name, value in request.kwargs.items() if name in names}
+        bound = kernel.signature.bind(*request.args, **keywords)
+        bound.apply_defaults()
+        options = {name: value for name, value in request.kwargs.items() if name not in names}
+        return cls(dict(bound.arguments), options)
+
+    def grid(self, grid: Any) -> tuple[Any, Any, Any]:
+        """Three extents. Like Triton, this ignores any beyond them."""
+        extents = grid(dict(self.parameters)) if callable(grid) else grid
+        count = len(extents)
+        return extents[0], extents[1] if count > 1 else 1, extents[2] if count > 2 else 1
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The items of nested tuples, lists and dicts."""
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+class ArgumentKind(enum.IntEnum):
+    """Numbered as KernelArgument::Kind in csrc/runtime/kernel.h."""
+
+    POINTER = 0
+    INT = 1
+    FLOAT = 2
+    BOOL = 3
+    CONSTANT = 4
+
+
+@dataclass(frozen=True)
+class Address:
+    """All that Triton asks of a tensor in order to choose a variant."""
+
+    dtype: torch.dtype
+    address: int
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def float_to_bits(value: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", value))[0])
+
+
+def bits_to_float(bits: int) -> float:
+    return float(struct.unpack("d", struct.pack("q", bits))[0])
+
+
+def is_number(value: object) -> bool:
+    """Whether a register can hold `value`."""
+    return type(value) in (bool, float) or (type(value) is int and -(2**63) <= value < 2**63)
+
+
+_constants: list[Any] = []
+_constant_numbers: dict[Any, int] = {}
+_constants_lock = threading.Lock()
+
+
+def constant_number(value: Any) -> int:
+    """The number by which the runtime knows a constexpr that only Python can read."""
+    try:
+        key = (type(value), repr(value), value)
+        hash(key)
+    except TypeError:
+        key = (type(value), repr(value), None)
+    with _constants_lock:
+        number = _constant_numbers.setdefault(key, len(_constants))
+        if number == len(_constants):
+            _constants.append(value)
+    return number
+
+
+def encode(value: Any) -> tuple[int, int, int]:
+    """A KernelArgument: kind, element type and bits."""
+    if isinstance(value, Address):
+        return ArgumentKind.POINTER.value, DTYPES.index(value.dtype), value.address
+    if not is_number(value):
+        return ArgumentKind.CONSTANT.value, 0, constant_number(value)
+    if isinstance(value, float):
+        return ArgumentKind.FLOAT.value, 0, float_to_bits(value)
+    return (ArgumentKind.BOOL if isinstance(value, bool) else ArgumentKind.INT).value, 0, int(value)
+
+
+def decode(kind: int, element_type: int, bits: int) -> Any:
+    match kind:
+        case ArgumentKind.POINTER:
+            return Address(DTYPES[element_type], bits)
+        case ArgumentKind.FLOAT:
+            return bits_to_float(bits)
+        case ArgumentKind.BOOL:
+            return bool(bits)
+        case ArgumentKind.CONSTANT:
+            return _constants[bits]
+    return bits

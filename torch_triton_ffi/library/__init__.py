@@ -1,0 +1,1 @@
+"""Registers host functions as torch.library ops."""

@@ -1,0 +1,1 @@
+"""The built-in ops. They use only the public API."""

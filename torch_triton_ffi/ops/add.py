@@ -1,0 +1,134 @@
+"""`tff.add`: elementwise addition with torch's broadcasting and type promotion."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..library.op import op
+
+_DTYPES = (
+    *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+)
+_BLOCK = 1024
+_KERNEL_RANK = 4
+
+
+def reference(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    total = x + y
+    return total if out_dtype is None else total.to(out_dtype)
+
+
+def _is_cpu_scalar(tensor: Tensor) -> bool:
+    return tensor.dim() == 0 and tensor.device.type == "cpu"
+
+
+def _broadcast_shape(x: Tensor, y: Tensor) -> list[int]:
+    shape = []
+    for ours, theirs in itertools.zip_longest(x.shape[::-1], y.shape[::-1], fillvalue=1):
+        if ours != theirs and ours != 1 and theirs != 1:
+            raise RuntimeError(
+                f"tff::add: expected shapes that broadcast, but 'x' has shape {list(x.shape)} and "
+                f"'y' has shape {list(y.shape)}. From the last dimension back, each pair of sizes "
+                "must be equal or include a 1."
+            )
+        shape.append(theirs if ours == 1 else ours)
+    return shape[::-1]
+
+
+def _empty_result(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    for name, tensor in (("x", x), ("y", y)):
+        if tensor.dtype not in _DTYPES or tensor.layout != torch.strided:
+            raise NotImplementedError(
+                f"tff::add: expected '{name}' to be a strided tensor of a real dtype, but got a "
+                f"{tensor.layout} tensor of {tensor.dtype}. Convert it, or use torch.add."
+            )
+    if x.device != y.device and not (_is_cpu_scalar(x) or _is_cpu_scalar(y)):
+        raise RuntimeError(
+            f"tff::add: expected all tensors to be on the same device, but 'x' is on {x.device} "
+            f"and 'y' is on {y.device}. Move them to one device."
+        )
+    promoted = torch.result_type(x, y)
+    dtype = promoted if out_dtype is None else out_dtype
+    if dtype not in _DTYPES or not torch.can_cast(promoted, dtype):
+        raise RuntimeError(
+            f"tff::add: expected an 'out_dtype' that the sum's {promoted} can be cast to, but got "
+            f"{dtype}. Omit it, and convert the result with .to()."
+        )
+    shape = _broadcast_shape(x, y)
+    device = y.device if _is_cpu_scalar(x) else x.device
+    for operand in (x, y):
+        if list(operand.shape) == shape:
+            return torch.empty_like(operand, dtype=dtype, device=device)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _merged_dims(out: Tensor, x: Tensor, y: Tensor) -> list[tuple[int, int, int]]:
+    """(size, x stride, y stride), innermost in `out` first, with adjoining dimensions merged."""
+    dims = [dim for dim in range(out.dim()) if out.shape[dim] != 1]
+    merged: list[tuple[int, int, int]] = []
+    for dim in sorted(dims[::-1], key=out.stride):
+        size, x_stride, y_stride = out.shape[dim], x.stride(dim), y.stride(dim)
+        if merged:
+            inner, inner_x, inner_y = merged[-1]
+            if x_stride == inner * inner_x and y_stride == inner * inner_y:
+                merged[-1] = (inner * size, inner_x, inner_y)
+                continue
+        merged.append((size, x_stride, y_stride))
+    return merged
+
+
+@op("tff::add", mutates_args=())
+def add(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    """`x + y`, converted to `out_dtype` if that is given."""
+    out = _empty_result(x, y, out_dtype)
+    count = out.numel()
+    if count == 0:
+        return out
+    from .kernels import add as kernels
+
+    options = {"SUM_DTYPE": kernels.triton_dtype(torch.result_type(x, y)), "BLOCK": _BLOCK}
+    grid = ((count + _BLOCK - 1) // _BLOCK,)
+    x, y = (operand.to(out.device).expand(out.shape) for operand in (x, y))
+    dims = _merged_dims(out, x, y)
+    if len(dims) > _KERNEL_RANK:
+        x, y = (torch.empty_like(out, dtype=operand.dtype).copy_(operand) for operand in (x, y))
+        dims = []
+    if not dims or (len(dims) == 1 and dims[0][1:] == (1, 1)):
+        kernels.add_flat[grid](x, y, out, count, **options)
+        return out
+    reach = sum((size - 1) * (x_stride + y_stride) for size, x_stride, y_stride in dims)
+    padded = dims + [(1, 0, 0)] * (_KERNEL_RANK - len(dims))
+    kernels.add_strided[grid](
+        x,
+        y,
+        out,
+        count,
+        *itertools.chain(*padded),
+        RANK=len(dims),
+        WIDE=count + reach + _BLOCK >= 2**31,
+        **options,
+    )
+    return out
+
+
+add.register_fake(_empty_result)
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.operands = [(operand.shape, operand.dtype, operand.device) for operand in inputs[:2]]
+    ctx.sum_dtype = torch.result_type(*inputs[:2])
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    grad = grad.to(ctx.sum_dtype)
+    grads = (
+        grad.sum_to_size(shape).to(device, dtype) if needed else None
+        for needed, (shape, dtype, device) in zip(ctx.needs_input_grad, ctx.operands, strict=False)
+    )
+    return *grads, None
+
+
+add.register_autograd(_backward, setup_context=_setup_context)

@@ -1,0 +1,92 @@
+"""Kernels of `tff.add`. Both write `out` densely, in its own memory order."""
+
+import torch
+import triton
+import triton.language as tl
+
+
+def triton_dtype(dtype: torch.dtype) -> tl.dtype:
+    return tl.int1 if dtype == torch.bool else getattr(tl, str(dtype).removeprefix("torch."))
+
+
+@triton.jit
+def _cast(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    # Torch reaches and leaves the 16-bit floats by way of float32.
+    if value.dtype != DTYPE and (DTYPE.primitive_bitwidth == 16 and DTYPE.is_floating()):
+        value = value.to(tl.float32)
+    return value.to(DTYPE)
+
+
+@triton.jit
+def _sum(x: tl.tensor, y: tl.tensor, SUM_DTYPE: tl.constexpr, OUT_DTYPE: tl.constexpr) -> tl.tensor:
+    a, b = _cast(x, SUM_DTYPE), _cast(y, SUM_DTYPE)
+    if tl.int1 == SUM_DTYPE:
+        total = a | b
+    elif SUM_DTYPE.primitive_bitwidth == 16 and SUM_DTYPE.is_floating():
+        total = (a.to(tl.float32) + b.to(tl.float32)).to(SUM_DTYPE)
+    else:
+        total = a + b
+    return _cast(total, OUT_DTYPE)
+
+
+@triton.jit
+def add_flat(
+    x: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    SUM_DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    index = start + tl.arange(0, BLOCK)
+    # A mask would stop the loads from being vectorised whenever `count` is odd.
+    if start + BLOCK <= count:
+        total = _sum(tl.load(x + index), tl.load(y + index), SUM_DTYPE, out.dtype.element_ty)
+        tl.store(out + index, total)
+    else:
+        inside = index < count
+        a, b = tl.load(x + index, mask=inside), tl.load(y + index, mask=inside)
+        tl.store(out + index, _sum(a, b, SUM_DTYPE, out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def add_strided(
+    x: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    size0: tl.tensor,
+    x_stride0: tl.tensor,
+    y_stride0: tl.tensor,
+    size1: tl.tensor,
+    x_stride1: tl.tensor,
+    y_stride1: tl.tensor,
+    size2: tl.tensor,
+    x_stride2: tl.tensor,
+    y_stride2: tl.tensor,
+    size3: tl.tensor,
+    x_stride3: tl.tensor,
+    y_stride3: tl.tensor,
+    RANK: tl.constexpr,
+    WIDE: tl.constexpr,
+    SUM_DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Dimension 0 is the innermost. WIDE asks for 64-bit indices, whose division is slower."""
+    program = tl.program_id(0)
+    if WIDE:
+        program = program.to(tl.int64)
+    index = program * BLOCK + tl.arange(0, BLOCK)
+    sizes = (size0, size1, size2, size3)
+    x_strides = (x_stride0, x_stride1, x_stride2, x_stride3)
+    y_strides = (y_stride0, y_stride1, y_stride2, y_stride3)
+    rest = index
+    for dim in tl.static_range(RANK):
+        position = rest if dim == RANK - 1 else rest % sizes[dim]
+        rest = rest // sizes[dim]
+        x = x + position * x_strides[dim]
+        y = y + position * y_strides[dim]
+    inside = index < count
+    a, b = tl.load(x, mask=inside), tl.load(y, mask=inside)
+    tl.store(out + index, _sum(a, b, SUM_DTYPE, out.dtype.element_ty), mask=inside)

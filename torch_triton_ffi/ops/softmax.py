@@ -1,0 +1,120 @@
+"""`tff.softmax`, and the op that computes its gradient."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..library.op import op
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+# Rows up to this many bytes, as they are accumulated, stay in registers and are read once.
+_RESIDENT_BYTES = 128 * 1024
+_SMALLEST_TILE = 1024
+_LOOPED_TILE = 4096
+_WIDEST_INNER_BLOCK = 64
+
+
+def reference(x: Tensor, dim: int = -1) -> Tensor:
+    return torch.softmax(x, dim)
+
+
+def _empty_result(op_name: str, name: str, x: Tensor, dim: int) -> Tensor:
+    if x.dtype not in _DTYPES or x.layout != torch.strided:
+        raise NotImplementedError(
+            f"{op_name}: expected '{name}' to be a strided float16, bfloat16, float32 or float64 "
+            f"tensor, but got a {x.layout} tensor of {x.dtype}. Convert it with .float()."
+        )
+    rank = max(x.dim(), 1)
+    if not -rank <= dim < rank:
+        raise IndexError(
+            f"{op_name}: expected 'dim' to be in the range [{-rank}, {rank - 1}] for '{name}' of "
+            f"shape {list(x.shape)}, but got {dim}. Pass one of its dimensions."
+        )
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def _launch(resident: Any, looped: Any, dim: int, *tensors: Tensor) -> None:
+    """Launches one of two kernels on contiguous tensors, seen as [outer, width, inner]."""
+    from triton import cdiv, next_power_of_2
+
+    out = tensors[-1]
+    shape = list(out.shape) or [1]
+    dim = int(dim) % len(shape)
+    outer, width, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+    accumulator_bytes = max(out.element_size(), 4)
+    # sym_min and sym_max add no guard, so that one plan serves every width.
+    if inner == 1 and width * accumulator_bytes * (len(tensors) - 1) <= _RESIDENT_BYTES:
+        block = next_power_of_2(width)
+        rows = torch.sym_max(_SMALLEST_TILE // block, 1)
+        warps = torch.sym_min(torch.sym_max(block // 512, 4), 32)
+        resident[(cdiv(outer, rows),)](*tensors, outer, width, rows, block, num_warps=warps)
+        return
+    inner_block = torch.sym_min(next_power_of_2(inner), _WIDEST_INNER_BLOCK)
+    block = torch.sym_min(next_power_of_2(width), _LOOPED_TILE // inner_block)
+    grid = (outer * cdiv(inner, inner_block),)
+    looped[grid](*tensors, width, inner, block, inner_block, num_warps=8)
+
+
+@op("tff::softmax", mutates_args=())
+def softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """The softmax of `x` along `dim`, as a contiguous tensor."""
+    out = _softmax_fake(x, dim)
+    if out.numel() != 0:
+        from .kernels import softmax as kernels
+
+        _launch(kernels.forward_resident, kernels.forward_looped, dim, x.contiguous(), out)
+    return out
+
+
+@op("tff::_softmax_backward", mutates_args=())
+def _softmax_backward(grad: Tensor, probs: Tensor, dim: int) -> Tensor:
+    out = _softmax_backward_fake(grad, probs, dim)
+    if out.numel() != 0:
+        from .kernels import softmax as kernels
+
+        tensors = (grad.contiguous(), probs.contiguous(), out)
+        _launch(kernels.backward_resident, kernels.backward_looped, dim, *tensors)
+    return out
+
+
+@softmax.register_fake
+def _softmax_fake(x: Tensor, dim: int = -1) -> Tensor:
+    return _empty_result("tff::softmax", "x", x, dim)
+
+
+@_softmax_backward.register_fake
+def _softmax_backward_fake(grad: Tensor, probs: Tensor, dim: int) -> Tensor:
+    if grad.shape != probs.shape:
+        raise RuntimeError(
+            f"tff::_softmax_backward: expected 'grad' to have the shape of 'probs', "
+            f"{list(probs.shape)}, but got {list(grad.shape)}. Pass the gradient of that tensor."
+        )
+    return _empty_result("tff::_softmax_backward", "probs", probs, dim)
+
+
+def _save_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(output)
+    ctx.dim = inputs[1]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    return _softmax_backward(grad, *ctx.saved_tensors, ctx.dim), None
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.dim = inputs[2]
+
+
+def _double_backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
+    """Differentiates `probs * (grad - sum(grad * probs))`."""
+    grad, probs = ctx.saved_tensors
+    grad_dot, outer_dot = ((t * probs).sum(ctx.dim, keepdim=True) for t in (grad, outer))
+    by_probs = outer * (grad - grad_dot) - grad * outer_dot
+    return _softmax_backward(outer, probs, ctx.dim), by_probs, None
+
+
+softmax.register_autograd(_backward, setup_context=_save_output)
+_softmax_backward.register_autograd(_double_backward, setup_context=_save_inputs)

@@ -1,0 +1,201 @@
+"""Turns a plan into the record that csrc/runtime/plan.cc reads."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import tvm_ffi
+
+from .. import _compat, _native
+from ..kernel import dlpack
+from ..kernel.arguments import ArgumentKind, bits_to_float, constant_number, float_to_bits
+from ..kernel.variants import native_kernel
+from .expr import Expr, Number, const
+from .steps import (
+    Allocate,
+    Call,
+    Constant,
+    Launch,
+    Layout,
+    Plan,
+    Pointer,
+    Release,
+    Slot,
+    Step,
+    View,
+)
+
+Record = dict[str, Any]
+Evaluator = Callable[[Expr], Number]
+
+_COMMUTATIVE = {"add", "mul", "eq", "ne", "min", "max", "and", "or", "xor"}
+_KINDS = {int: ArgumentKind.INT, float: ArgumentKind.FLOAT, bool: ArgumentKind.BOOL}
+# The numbers by which the dispatcher knows them.
+_ENUMS = {
+    torch.strided: 0,
+    torch.contiguous_format: 0,
+    torch.preserve_format: 1,
+    torch.channels_last: 2,
+    torch.channels_last_3d: 3,
+}
+_NONE = {"type": "none", "index": 0}
+_plan_ids = itertools.count()
+
+
+class _Program:
+    """Gives each distinct computation one register."""
+
+    def __init__(self, input_count: int) -> None:
+        self._input_count = input_count
+        self._by_instruction: dict[tuple[str, tuple[int, ...]], int] = {}
+        self.registers: dict[Expr, int] = {}
+
+    def emit(self, op: str, *operands: int) -> int:
+        instruction = (op, tuple(sorted(operands)) if op in _COMMUTATIVE else operands)
+        fresh = self._input_count + len(self._by_instruction)
+        return self._by_instruction.setdefault(instruction, fresh)
+
+    def register(self, expr: Expr) -> int:
+        if expr not in self.registers:
+            if expr.op == "input":
+                register = int(expr.value)
+            elif expr.op == "const":
+                bits = float_to_bits(expr.value) if expr.type is float else int(expr.value)
+                register = self.emit("const", bits)
+            else:
+                register = self.emit(expr.op, *map(self.register, expr.operands))
+            self.registers[expr] = register
+        return self.registers[expr]
+
+    def instructions(self) -> list[Record]:
+        return [{"op": op, "operands": operands} for op, operands in self._by_instruction]
+
+
+class Assembled:
+    """A plan with its record."""
+
+    def __init__(self, plan: Plan, on_compile: Callable[[], None]) -> None:
+        self.plan = plan
+        self.id = next(_plan_ids)
+        self._on_compile = on_compile
+        self._program = _Program(plan.input_count)
+        for guard in plan.guards:
+            self._program.emit("require", self._program.register(guard))
+        for expr in plan.evaluated:
+            self._program.register(expr)
+        steps = [record for step in plan.steps for record in self._step(step)]
+        steps += [record for result in plan.results for record in self._result(result)]
+        self.record = tvm_ffi.convert(
+            {
+                "id": self.id,
+                "is_native": plan.tier != "python",
+                "input_count": plan.input_count,
+                "slot_count": plan.slot_count + 1,  # the last is for kernels' scratch memory
+                "instructions": self._program.instructions(),
+                "steps": steps,
+            }
+        )
+
+    def evaluate(self, inputs: Sequence[int]) -> Evaluator | None:
+        """The runtime's own values of the plan's expressions, or None if a guard fails."""
+        registers = _native.function("plan.evaluate")(self.record, inputs)
+        if registers is None:
+            return None
+
+        def value_of(expr: Expr) -> Number:
+            bits = registers[self._program.registers[expr]]
+            return bits_to_float(bits) if expr.type is float else expr.type(bits)  # type: ignore[no-any-return]
+
+        return value_of
+
+    def _layout(self, step: str, slot: Slot, layout: Layout) -> Record:
+        return {
+            "step": step,
+            "slot": slot.index,
+            "dtype": dlpack.to_dtype(layout.dtype),
+            "device": dlpack.to_device(layout.device),
+            "sizes": [self._program.register(size) for size in layout.sizes],
+            "strides": [self._program.register(stride) for stride in layout.strides],
+        }
+
+    def _operand(self, value: Slot | Expr | None) -> Record:
+        if isinstance(value, Expr):
+            return {"type": value.type.__name__, "index": self._program.register(value)}
+        return _NONE if value is None else {"type": "tensor", "index": value.index}
+
+    def _step(self, step: Step) -> Iterator[Record]:
+        match step:
+            case Allocate():
+                yield self._layout("allocate", step.slot, step.layout)
+            case View():
+                place = {
+                    "base": step.base.index,
+                    "byte_offset": self._program.register(step.byte_offset),
+                }
+                yield self._layout("view", step.slot, step.layout) | place
+            case Call():
+                yield self._call(step)
+                yield from (self._layout("conform", *result) for result in step.results if result)
+            case Launch():
+                yield self._launch(step)
+            case Release():
+                yield {"step": "release", "value": step.slot.index}
+
+    def _result(self, result: Any) -> Iterator[Record]:
+        if isinstance(result, list):
+            yield from ({"step": "return"} | self._operand(item) for item in result)
+            yield {"step": "group", "value": len(result)}
+        else:
+            yield {"step": "return"} | self._operand(result)
+
+    def _call(self, step: Call) -> Record:
+        operands: list[Record] = []
+        recipes = [self._recipe(argument, operands) for argument in step.arguments]
+        operands += [self._operand(result and result[0]) for result in step.results]
+        schema = _compat.schema_of(step.op)
+        function = _native.function("torch.bind_op")(schema.name, schema.overload_name, recipes)
+        return {"step": "call", "function": function, "operands": operands}
+
+    def _recipe(self, argument: Any, operands: list[Record]) -> list[Any]:
+        """An ArgumentRecipe of csrc/torch/op_call.cc. Appends the operands that it consumes."""
+        if isinstance(argument, list):
+            return ["list", *(self._recipe(item, operands) for item in argument)]
+        if isinstance(argument, Constant):
+            match argument.value:
+                case torch.dtype():
+                    return ["dtype", dlpack.to_dtype(argument.value)]
+                case torch.device():
+                    return ["device", str(argument.value)]
+                case str():
+                    return ["text", argument.value]
+            argument = None if argument.value is None else const(_ENUMS[argument.value])
+        operands.append(self._operand(argument))
+        return ["tensor" if isinstance(argument, Slot) else "scalar"]
+
+    def _launch(self, step: Launch) -> Record:
+        kernel = native_kernel(step.kernel, step.option_names)
+        return {
+            "step": "launch",
+            "kernel": kernel.handle,
+            "compile": kernel.compiler(self._on_compile),
+            "device": dlpack.to_device(step.device),
+            "grid": [self._program.register(extent) for extent in step.grid],
+            "scratch_slot": self.plan.slot_count,
+            "arguments": [self._kernel_argument(value) for value in step.arguments.values()],
+        }
+
+    def _kernel_argument(self, value: Pointer | Expr | Constant) -> Record:
+        record: Record = {"element_type": 0, "slot": 0, "error_if_written": ""}
+        if isinstance(value, Pointer):
+            kind, expr = ArgumentKind.POINTER, value.byte_offset
+            record = {
+                "element_type": dlpack.DTYPES.index(value.dtype),
+                "slot": value.base.index,
+                "error_if_written": value.error_if_written,
+            }
+        elif isinstance(value, Constant):
+            kind, expr = ArgumentKind.CONSTANT, const(constant_number(value.value))
+        else:
+            kind, expr = _KINDS[value.type], value
+        return record | {"kind": kind.value, "register": self._program.register(expr)}

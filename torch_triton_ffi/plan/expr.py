@@ -1,0 +1,55 @@
+"""Expressions over a call's sizes and scalars, with Python's meaning.
+
+The operations are those of csrc/runtime/program.cc.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+
+Number = bool | int | float
+
+_GIVE_BOOL = {"eq", "ne", "lt", "le", "not", "feq", "flt", "fle"}
+_GIVE_FLOAT = {"float", "fadd", "fsub", "fmul", "fdiv", "fpow", "fneg", "fabs"}
+
+
+# Compared by identity: expressions share operands, so a deep comparison can take exponential time.
+@dataclass(frozen=True, eq=False)
+class Expr:
+    op: str
+    type: type
+    operands: tuple["Expr", ...] = ()
+    value: Number = 0  # a constant's value, or an input's register
+    name: str = ""  # an input's name
+
+    def is_constant(self, value: Number) -> bool:
+        return self.op == "const" and self.value == value
+
+
+def const(value: Number) -> Expr:
+    return Expr("const", type(value), value=value)
+
+
+def input_(register: int, name: str, type_: type = int) -> Expr:
+    return Expr("input", type_, value=register, name=name)
+
+
+def apply(op: str, *operands: Expr | Number) -> Expr:
+    exprs = tuple(item if isinstance(item, Expr) else const(item) for item in operands)
+    if op in _GIVE_BOOL:
+        return Expr(op, bool, exprs)
+    if op in ("and", "or", "xor", "select"):
+        same = exprs[-1].type is exprs[-2].type
+        return Expr(op, exprs[-1].type if same else int, exprs)
+    return Expr(op, float if op in _GIVE_FLOAT else int, exprs)
+
+
+def fold(op: str, operands: list[Expr]) -> Expr:
+    return reduce(lambda left, right: apply(op, left, right), operands)
+
+
+def as_float(expr: Expr) -> Expr:
+    if expr.type is float:
+        return expr
+    if expr.op == "const" and abs(expr.value) <= 2**53:
+        return const(float(expr.value))
+    return apply("float", expr)

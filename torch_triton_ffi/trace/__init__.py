@@ -1,0 +1,1 @@
+"""Turns one call of a host function into a plan."""

@@ -1,0 +1,190 @@
+"""Makes symbolic numbers behave as Python's own while a function is traced.
+
+The patches are process-wide but last only for the trace, and touch only its own symbols. Traces
+run one at a time. See Note [Floats stay out of sympy].
+"""
+
+import builtins
+import contextlib
+import math
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+import triton
+
+from .. import _compat
+from .._errors import is_user_file
+from ..plan.expr import apply, as_float
+from .symbols import SYMBOLIC, Symbols
+
+_NUMBERS = (int, float, *SYMBOLIC)
+_ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv", "pow": "fpow"}
+_DIVISIONS = ("floordiv", "mod")
+_COMPARISONS = {"eq": "feq", "ne": "feq", "lt": "flt", "le": "fle", "gt": "flt", "ge": "fle"}
+_UNARY: dict[str, tuple[str, Callable[[float], Any]]] = {
+    "neg": ("fneg", operator.neg),
+    "abs": ("fabs", abs),
+    "floor": ("floor", math.floor),
+    "ceil": ("ceil", math.ceil),
+    "trunc": ("trunc", math.trunc),
+}
+_PLAIN_OF = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+
+
+def _hint(value: Any) -> Any:
+    return _compat.hint_of(value) if isinstance(value, SYMBOLIC) else value
+
+
+def _is_user_frame(depth: int) -> bool:
+    """Whether the user's code is `depth` frames above the caller."""
+    return is_user_file(sys._getframe(depth + 1).f_code.co_filename)
+
+
+def _binary(symbols: Symbols, name: str, left: Any, right: Any) -> Any:
+    """The result of an operation that involves floats, or NotImplemented for one of integers."""
+    if not any(isinstance(value, float | torch.SymFloat) for value in (left, right)):
+        if name in _DIVISIONS and right == 0:  # a guard, in case sympy cancels the division
+            raise ZeroDivisionError("integer division or modulo by zero")
+        if name != "truediv" and not (name == "pow" and right < 0):
+            return NotImplemented
+    compute = getattr(operator, name)
+    try:
+        hint = compute(_hint(left), _hint(right))
+    except ArithmeticError:
+        hint = None
+    if name in _COMPARISONS:
+        operands = [as_float(symbols.lower(value)) for value in (left, right)]
+        test = apply(_COMPARISONS[name], *(operands[::-1] if name in ("gt", "ge") else operands))
+        symbols.require(test if hint != (name == "ne") else apply("not", test))
+        return hint
+    if name not in _ARITHMETIC or not isinstance(hint, float):
+        return compute(symbols.pin(left), symbols.pin(right))
+    expr = apply(_ARITHMETIC[name], *(as_float(symbols.lower(value)) for value in (left, right)))
+    symbols.evaluated.append(expr)
+    return symbols.define(expr, hint)
+
+
+def _number_methods(symbols: Symbols, cls: type) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """Replacement methods. Each may return NotImplemented to have torch's own method run."""
+
+    def binary(name: str, reflected: bool) -> Callable[..., Any]:
+        def method(self: Any, other: Any) -> Any:
+            if not isinstance(other, _NUMBERS):
+                return NotImplemented
+            return _binary(symbols, name, *((other, self) if reflected else (self, other)))
+
+        return method
+
+    def unary(op: str, compute: Callable[[Any], Any]) -> Callable[..., Any]:
+        def method(self: Any) -> Any:
+            expr = apply(op, symbols.lower(self))
+            symbols.evaluated.append(expr)
+            return symbols.define(expr, compute(_hint(self)))
+
+        return method
+
+    def text(self: Any, spec: str = "") -> Any:
+        # Torch prints symbols for its own logs, which must not pin them.
+        return format(symbols.pin(self), spec) if _is_user_frame(2) else NotImplemented
+
+    yield from ((name, text) for name in ("__repr__", "__str__", "__format__"))
+    if cls is torch.SymBool:
+        return
+    for name in (*_ARITHMETIC, *_DIVISIONS, *_COMPARISONS):
+        yield f"__{name}__", binary(name, reflected=False)
+        if name not in _COMPARISONS:
+            yield f"__r{name}__", binary(name, reflected=True)
+    yield "__round__", lambda self, digits=None: round(symbols.pin(self), digits)
+    if cls is torch.SymInt:
+        yield "__sym_float__", unary("float", float)
+    else:
+        yield from ((f"__{name}__", unary(*how)) for name, how in _UNARY.items())
+
+
+def _for_own_symbols(symbols: Symbols, ours: Callable[..., Any], theirs: Any) -> Any:
+    def method(self: Any, *args: Any) -> Any:
+        result = ours(self, *args) if symbols.owns(self) else NotImplemented
+        return theirs(self, *args) if result is NotImplemented and theirs else result
+
+    return method
+
+
+def _user_namespaces(fn: Callable[..., Any]) -> list[dict[str, Any]]:
+    """The globals of `fn`, and of the user's functions that it names, directly or not."""
+    found: dict[int, dict[str, Any]] = {}
+    seen: set[int] = set()
+    pending: list[Any] = [fn]
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, types.FunctionType):
+            for cell in item.__closure__ or ():
+                with contextlib.suppress(ValueError):  # not assigned yet
+                    pending.append(cell.cell_contents)
+            if is_user_file(item.__code__.co_filename):
+                found[id(item.__globals__)] = item.__globals__
+                pending += _named_by(item.__code__, item.__globals__)
+    return list(found.values())
+
+
+def _named_by(code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
+    named = [namespace[name] for name in code.co_names if name in namespace]
+    for holder in [item for item in named if isinstance(item, types.ModuleType | type)]:
+        members = (vars(holder).get(name) for name in code.co_names)
+        named += [getattr(member, "__func__", member) for member in members]
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            named += _named_by(inner, namespace)
+    return named
+
+
+@contextlib.contextmanager
+def faithful_numbers(
+    symbols: Symbols, fn: Callable[..., Any], fake_mode: Any, refuse: Callable[[str], NoReturn]
+) -> Iterator[None]:
+    plain_power_of_2 = triton.next_power_of_2.fn
+
+    def next_power_of_2(n: Any) -> Any:
+        if not (isinstance(n, torch.SymInt) and symbols.owns(n)):
+            return plain_power_of_2(n)
+        expr = apply("next_power_of_2", symbols.lower(n))
+        return symbols.define(expr, plain_power_of_2(_hint(n)))
+
+    def is_traced_tensor(value: Any) -> bool:
+        return type(value) is _compat.FakeTensor and vars(value).get("fake_mode") is fake_mode
+
+    def isinstance_(value: Any, classes: Any) -> bool:
+        if is_traced_tensor(value) and issubclass(torch.nn.Parameter, classes):
+            if not issubclass(torch.Tensor, classes):
+                refuse("it asks whether a tensor is a Parameter")
+        return builtins.isinstance(
+            _PLAIN_OF[type(value)] if symbols.owns(value) else value, classes
+        )
+
+    def missing_attribute(self: Any, name: str) -> NoReturn:
+        if is_traced_tensor(self) and _is_user_frame(1):
+            refuse(f"it looks for the Python attribute '{name}' on a tensor")
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    with contextlib.ExitStack() as patches:
+
+        def patch(target: Any, name: str, value: Any) -> None:
+            patches.enter_context(mock.patch.object(target, name, value, create=True))
+
+        for cls in SYMBOLIC:
+            for name, method in _number_methods(symbols, cls):
+                patch(cls, name, _for_own_symbols(symbols, method, getattr(cls, name, None)))
+        patch(triton.next_power_of_2, "fn", next_power_of_2)
+        patch(_compat.FakeTensor, "__getattr__", missing_attribute)
+        for namespace in _user_namespaces(fn):
+            if "isinstance" not in namespace:
+                namespace["isinstance"] = isinstance_
+                patches.callback(namespace.pop, "isinstance")
+        yield

@@ -1,0 +1,140 @@
+"""Collects a trace's steps, and knows where each fake tensor's memory comes from."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import _compat
+from .._errors import Untraceable
+from ..kernel import dlpack
+from ..plan import expr
+from ..plan.steps import Layout, Slot, Step, View
+from .inputs import Inputs, ScalarInput, TensorInput
+from .symbols import Symbols
+
+
+@dataclass(frozen=True)
+class Root:
+    """A tensor that brings its own storage: an argument, an allocation or an op's result."""
+
+    slot: Slot
+    fake: torch.Tensor
+    # The argument's name, if it is one that the op must not write.
+    read_only_name: str | None = None
+
+
+def _geometry(fake: torch.Tensor) -> list[Any]:
+    """Compares equal only for views that are alike at every size, and adds no guard."""
+    numbers = (*fake.shape, *fake.stride(), fake.storage_offset())
+    return [fake.dtype, *(n if isinstance(n, int) else _compat.sympy_of(n) for n in numbers)]
+
+
+class PlanBuilder:
+    def __init__(self, inputs: Inputs, symbolic_sizes: bool, varying: Collection[str]) -> None:
+        self.inputs = inputs
+        self.symbols = Symbols()
+        self.fake_mode = _compat.new_fake_mode(self.symbols.shape_env)
+        self.steps: list[Step] = []
+        self.slot_count = len(inputs.tensors)
+        self._symbolic_sizes = symbolic_sizes
+        self._roots: dict[int, Root] = {}
+        self._stand_ins: dict[TensorInput | ScalarInput, Any] = {}
+        for scalar in inputs.scalars:
+            value = expr.input_(scalar.register, scalar.name, type(scalar.value))
+            self._stand_ins[scalar] = self._number(value, scalar.value, scalar.name in varying)
+        for tensor in inputs.tensors:
+            same = [other for other in inputs.tensors if other.identity == tensor.identity]
+            if tensor is same[0]:
+                fake = self._fake_input(tensor)
+                protected = None if any(other.writable for other in same) else tensor.name
+                root = Root(Slot(tensor.slot, tensor.name), fake, protected)
+                self._roots[_compat.storage_id(fake)] = root
+                self._stand_ins.update(dict.fromkeys(same, fake))
+
+    def fake_arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        return self.inputs.rebuild(self._stand_ins.__getitem__)
+
+    def _number(self, source: expr.Expr, hint: Any, symbolic: bool, is_size: bool = False) -> Any:
+        if symbolic:
+            return self.symbols.define(source, hint, is_size=is_size)
+        self.symbols.require_same(source, expr.const(hint))
+        return hint
+
+    def _fake_input(self, tensor: TensorInput) -> torch.Tensor:
+        rank, symbolic = len(tensor.sizes), self._symbolic_sizes
+
+        def field(index: int, name: str) -> expr.Expr:
+            return expr.input_(tensor.register + index, f"{tensor.name}.{name}")
+
+        sizes = [
+            self._number(field(dim, f"size({dim})"), size, symbolic, is_size=True)
+            for dim, size in enumerate(tensor.sizes)
+        ]
+        # A stride that spans a whole inner dimension is written as that product, as torch does.
+        strides: list[Any] = [None] * rank
+        spans: dict[int, Any] = {}
+        for dim in sorted(range(rank), key=lambda dim: (tensor.strides[dim], -dim)):
+            source, hint = field(rank + dim, f"stride({dim})"), tensor.strides[dim]
+            if hint > 1 and hint in spans:
+                strides[dim] = spans[hint]
+                self.symbols.require_same(source, self.symbols.lower(strides[dim]))
+            else:
+                strides[dim] = self._number(source, hint, symbolic, is_size=True)
+            spans[hint * max(tensor.sizes[dim], 1)] = strides[dim] * (
+                sizes[dim] if tensor.sizes[dim] else 1
+            )
+        # Even an exact plan serves every offset, unless the function reads it.
+        in_elements = expr.apply("floordiv", field(2 * rank, "byte_offset"), tensor.dtype.itemsize)
+        offset = self.symbols.define(in_elements, tensor.offset)
+        return _compat.new_fake_tensor(
+            self.fake_mode,
+            sizes,
+            strides,
+            offset,
+            tensor.dtype,
+            tensor.device,
+            tensor.requires_grad,
+        )
+
+    def layout_of(self, fake: torch.Tensor) -> Layout:
+        if fake.layout != torch.strided or fake.is_conj() or fake.is_neg():
+            raise Untraceable("it uses a sparse, conjugated or negated tensor")
+        if fake.dtype not in dlpack.DTYPES or fake.device.type not in ("cpu", "cuda"):
+            raise Untraceable(f"it uses a {fake.dtype} tensor on {fake.device}")
+        lower = self.symbols.lower
+        sizes, strides = tuple(map(lower, fake.shape)), tuple(map(lower, fake.stride()))
+        return Layout(fake.dtype, fake.device, sizes, strides)
+
+    def _new_slot(self) -> Slot:
+        self.slot_count += 1
+        return Slot(self.slot_count - 1, f"t{self.slot_count - 1 - len(self.inputs.tensors)}")
+
+    def add_root(self, fake: torch.Tensor) -> tuple[Slot, Layout]:
+        layout, root = self.layout_of(fake), Root(self._new_slot(), fake)
+        self._roots[_compat.storage_id(fake)] = root
+        return root.slot, layout
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return tensor.layout == torch.strided and _compat.storage_id(tensor) in self._roots
+
+    def root_of(self, tensor: torch.Tensor) -> Root:
+        if not self.knows(tensor):
+            raise Untraceable("it uses a tensor that is not one of its arguments")
+        return self._roots[_compat.storage_id(tensor)]
+
+    def byte_offset(self, fake: torch.Tensor) -> expr.Expr:
+        """The distance from the first element of its root."""
+        root = self.root_of(fake).fake
+        start, root_start = (t.storage_offset() * t.dtype.itemsize for t in (fake, root))
+        return self.symbols.lower(start - root_start)
+
+    def slot_of(self, fake: torch.Tensor) -> Slot:
+        """A slot that holds `fake`. A view is made only here, when something needs the tensor."""
+        root = self.root_of(fake)
+        if _geometry(fake) == _geometry(root.fake):
+            return root.slot
+        view = View(self._new_slot(), root.slot, self.layout_of(fake), self.byte_offset(fake))
+        self.steps.append(view)
+        return view.slot

@@ -1,0 +1,128 @@
+"""A call's arguments as the runtime read them, before the host function could change them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..kernel import dlpack
+
+
+@dataclass(frozen=True)
+class TensorInput:
+    name: str
+    slot: int
+    # Its sizes start here. Its strides and its offset in bytes follow, as in launcher.cc.
+    register: int
+    identity: int
+    storage: int
+    writable: bool
+    dtype: torch.dtype
+    device: torch.device
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class ScalarInput:
+    name: str
+    register: int
+    value: int | float
+
+
+class Inputs:
+    """The leaves of one call's arguments. It keeps no tensor alive."""
+
+    def __init__(
+        self, schema: torch.FunctionSchema, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.schema = schema
+        self.tensors: list[TensorInput] = []
+        self.scalars: list[ScalarInput] = []
+        self.register_count = 0
+        self._named_devices: list[torch.device] = []
+        self._args: list[Any] = []
+        self._kwargs: dict[str, Any] = {}
+        for position, formal in enumerate(schema.arguments):
+            if position < len(args):
+                self._args.append(self._read(formal, formal.name, args[position]))
+            elif formal.name in kwargs:
+                self._kwargs[formal.name] = self._read(formal, formal.name, kwargs[formal.name])
+            else:  # the dispatcher drops arguments that equal their defaults
+                self._read(formal, formal.name, formal.default_value)
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the op's kernels run, if it was given anywhere that they can."""
+        devices = [tensor.device for tensor in self.tensors] + self._named_devices
+        found = next((d for d in devices if d.type in dlpack.LAUNCHABLE_DEVICE_TYPES), None)
+        if found is not None and found.type == "cuda" and found.index is None:
+            return torch.device("cuda", torch.cuda.current_device())
+        return found
+
+    def _read(self, formal: torch.Argument, name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._read(formal, f"{name}[{i}]", item) for i, item in enumerate(value)]
+        if (
+            isinstance(value, torch.Tensor)
+            and value.layout == torch.strided
+            and not value.is_nested
+        ):
+            self.tensors.append(
+                TensorInput(
+                    name,
+                    len(self.tensors),
+                    self.register_count,
+                    id(value),
+                    _compat.storage_id(value),
+                    _compat.is_written(formal),
+                    value.dtype,
+                    value.device,
+                    tuple(value.shape),
+                    value.stride(),
+                    int(value.storage_offset()),
+                    value.requires_grad,
+                )
+            )
+            self.register_count += 2 * value.dim() + 1
+            return self.tensors[-1]
+        if type(value) in (int, float) and not _compat.is_enum(formal):
+            self.scalars.append(ScalarInput(name, self.register_count, value))
+            self.register_count += 1
+            return self.scalars[-1]
+        if isinstance(value, torch.device):
+            self._named_devices.append(value)
+        return value
+
+    def rebuild(
+        self, replace: Callable[[TensorInput | ScalarInput], Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The call's args and kwargs, with each tensor and number replaced."""
+
+        def visit(value: Any) -> Any:
+            if isinstance(value, list):
+                return [visit(item) for item in value]
+            return replace(value) if isinstance(value, TensorInput | ScalarInput) else value
+
+        return visit(self._args), {name: visit(value) for name, value in self._kwargs.items()}
+
+    def read_only(self) -> Iterator[TensorInput]:
+        """Tensors whose memory belongs to no argument in `mutates_args`."""
+        writable = {tensor.storage for tensor in self.tensors if tensor.writable}
+        return (tensor for tensor in self.tensors if tensor.storage not in writable)
+
+
+class UndeclaredWrite(RuntimeError):
+    """A host function writes an argument that its op does not declare as mutated."""
+
+
+def undeclared_write_text(op_name: str, writer: str, argument: str) -> str:
+    formal = argument.partition("[")[0]
+    return (
+        f"{op_name}: {writer} writes to argument '{argument}', which is not in mutates_args. "
+        f"Add '{formal}' to mutates_args, or write to a clone of it."
+    )

@@ -1,0 +1,204 @@
+"""Runs a host function for real, checking its launches and noting what it does."""
+
+import operator
+import random
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+
+from .. import _compat
+from ..kernel import dlpack
+from ..kernel.arguments import GRID_LIMITS, Address, BoundLaunch, leaves, tensors_in
+from ..kernel.intercept import LaunchHandler, LaunchRequest, intercept
+from ..kernel.variants import compile_request
+from ..kernel.writes import written_leaves
+from .inputs import Inputs, UndeclaredWrite, undeclared_write_text
+
+
+@dataclass(frozen=True)
+class SeenTensor:
+    """A tensor's metadata. Holding the tensor itself would raise the call's peak memory."""
+
+    storage: StorageWeakRef  # weak, yet it stops the storage's id from being reused
+    pointer: Address
+    device: torch.device
+    byte_offset: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def _seen(value: Any) -> Any:
+    if type(value) in (tuple, list) and tensors_in(value):
+        return [_seen(item) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout != torch.strided or value.is_nested:
+        return None
+    return SeenTensor(
+        StorageWeakRef(value.untyped_storage()),
+        Address(value.dtype, value.data_ptr()),
+        value.device,
+        int(value.storage_offset()) * value.element_size(),
+        tuple(value.shape),
+        value.stride(),
+    )
+
+
+@dataclass(frozen=True)
+class SeenLaunch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SeenCall:
+    """A torch function that gave a tensor or wrote one."""
+
+    name: str
+    # Its number and string arguments, as text so that NaN equals itself.
+    scalars: tuple[str, ...]
+    strides: tuple[int, ...] | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, function: Any, args: Any, kwargs: Any, result: Any) -> "SeenCall | None":
+        name = getattr(function, "__name__", "")
+        if name == "__get__" or not (name == "__setitem__" or tensors_in(result)):
+            return None
+        scalars = []
+        for leaf in leaves((args, kwargs)):
+            for part in (leaf.start, leaf.stop, leaf.step) if isinstance(leaf, slice) else (leaf,):
+                if isinstance(part, torch.SymInt | torch.SymFloat | torch.SymBool):
+                    scalars.append(repr(_compat.hint_of(part)))
+                elif isinstance(part, int | float | str):
+                    scalars.append(repr(part))
+        plain = type(result) is torch.Tensor and result.layout == torch.strided
+        return cls(
+            name, tuple(scalars), result.stride() if plain and not result.is_nested else None
+        )
+
+
+@dataclass
+class Recording:
+    launches: list[SeenLaunch] = field(default_factory=list)
+    calls: list[SeenCall] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
+    drew_random_numbers: bool = False
+
+
+class _CallLog(TorchFunctionMode):
+    """Unlike a dispatch mode, this does not change which kernels torch picks."""
+
+    def __init__(self, calls: list[SeenCall]) -> None:
+        self._calls = calls
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if call := SeenCall.of(func, args, kwargs, result):
+            self._calls.append(call)
+        return result
+
+
+def _random_state(device: torch.device | None) -> list[Any]:
+    state = [random.getstate(), bytes(torch.get_rng_state().tolist())]
+    if numpy := sys.modules.get("numpy"):
+        state.append(
+            [bytes(memoryview(p)) if hasattr(p, "shape") else p for p in numpy.random.get_state()]
+        )
+    if device and device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        state.append(torch.cuda.get_rng_state(device).tolist())
+    return state
+
+
+class RealRun(LaunchHandler):
+    """One call of a host function, whose launches go to Triton once they have been checked."""
+
+    def __init__(self, inputs: Inputs, on_compile: Callable[[], None]) -> None:
+        self._inputs = inputs
+        self._op_name = inputs.schema.name
+        self._on_compile = on_compile
+        self._recording: Recording | None = None
+
+    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with intercept(self):
+            return fn(*args, **kwargs)
+
+    def record(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Recording]:
+        self._recording = recording = Recording()
+        before = _random_state(self._inputs.device)
+        with _compat.only_function_mode(_CallLog(recording.calls)):
+            result = self.call(fn, args, kwargs)
+        recording.drew_random_numbers = _random_state(self._inputs.device) != before
+        recording.results = [_seen(leaf) for leaf in leaves(result)]
+        return result, recording
+
+    def enters(self, wrapper: Any) -> bool:
+        return True
+
+    def launch(self, request: LaunchRequest) -> Any:
+        kernel = request.kernel
+        # Compiling ahead of the launch would run a kernel's pre-run hooks twice.
+        if request.warmup or _compat.as_jit_function(kernel) is not kernel or kernel.pre_run_hooks:
+            return request.forward(grid=request.grid, warmup=request.warmup)
+        with _compat.no_torch_function():
+            for tensor in tensors_in((request.args, request.kwargs)):
+                self._check_device(kernel, tensor.device, tensor)
+            compiled = compile_request(request, self._on_compile)
+            bound = BoundLaunch.of(request, kernel)
+            self._check_writes(kernel, compiled, bound)
+        grid = tuple(map(operator.index, bound.grid(request.grid)))
+        self._check_grid(kernel, grid)
+        if self._recording is not None:
+            with _compat.no_torch_function():
+                arguments = {k: _seen(v) for k, v in (bound.parameters | bound.options).items()}
+            self._recording.launches.append(SeenLaunch(kernel, grid, arguments))
+        return request.forward(grid=grid, warmup=False)
+
+    def _name_on(self, device: torch.device) -> str:
+        name = next((t.name for t in self._inputs.tensors if t.device == device), None)
+        return f"argument '{name}'" if name else "a tensor that the function made"
+
+    def _check_device(self, kernel: Any, device: torch.device, tensor: torch.Tensor) -> None:
+        expected = self._inputs.device
+        if device.type in dlpack.LAUNCHABLE_DEVICE_TYPES:
+            if expected is None or (device.index or 0) == _compat.triton_device_index():
+                return
+        elif tensor.is_pinned():
+            return
+        if expected is None:
+            raise NotImplementedError(
+                f"{self._op_name}: expected a CUDA tensor, but {self._name_on(device)} is on "
+                f"{device}. Move it to a GPU, give the op a kernel with "
+                f"register_kernel('{device.type}'), or set TRITON_INTERPRET=1 before importing "
+                "Triton."
+            )
+        raise RuntimeError(
+            f"{self._op_name}: expected all tensors to be on the same device, but kernel "
+            f"{kernel.__name__} got {self._name_on(device)} on {device} while "
+            f"{self._name_on(expected)} is on {expected}. Move them to one device."
+        )
+
+    def _check_writes(self, kernel: Any, compiled: Any, bound: BoundLaunch) -> None:
+        values = list(leaves(bound.parameters))
+        for position in written_leaves(compiled):
+            if not isinstance(values[position], torch.Tensor):
+                continue
+            storage = _compat.storage_id(values[position])
+            for tensor in self._inputs.read_only():
+                if tensor.storage == storage:
+                    writer = f"kernel {kernel.__name__}"
+                    raise UndeclaredWrite(undeclared_write_text(self._op_name, writer, tensor.name))
+
+    def _check_grid(self, kernel: Any, grid: tuple[int, ...]) -> None:
+        for axis, extent, limit in zip("xyz", grid, GRID_LIMITS, strict=True):
+            if extent > limit and min(grid) > 0:
+                raise RuntimeError(
+                    f"{self._op_name}: kernel {kernel.__name__} has {extent} programs on grid axis "
+                    f"{axis}, but CUDA allows at most {limit}. Give each program more work, or "
+                    "fold the axis into another."
+                )

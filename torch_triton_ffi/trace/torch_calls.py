@@ -1,0 +1,216 @@
+"""Turns the torch ops that a traced function calls into steps."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .. import _compat
+from .._errors import Refusal, Untraceable
+from ..kernel import dlpack
+from ..kernel.arguments import leaves, tensors_in
+from ..plan.steps import Allocate, Call, Constant
+from .builder import PlanBuilder
+from .inputs import UndeclaredWrite, undeclared_write_text
+from .real_run import SeenCall
+from .symbols import SYMBOLIC
+
+aten = torch.ops.aten
+
+_ALLOCATIONS = {
+    aten.empty.memory_format,
+    aten.empty_like.default,
+    aten.empty_permuted.default,
+    aten.empty_strided.default,
+    aten.new_empty.default,
+    aten.new_empty_strided.default,
+}
+_CONSTANT_TYPES = (str, torch.device, torch.memory_format, type(None))
+# What a fake tensor would answer wrongly, or what no guard covers.
+_READS_DATA = {"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"}
+_READS_STATE = {
+    *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "_cdata"),
+    *("__dlpack__", "__cuda_array_interface__", "is_set_to", "is_pinned", "is_shared"),
+    *("grad", "grad_fn", "is_leaf", "_base", "_is_view", "_version", "is_inference"),
+    *("record_stream", "pin_memory", "requires_grad_", "backward"),
+}
+
+Guarded = Callable[[], contextlib.AbstractContextManager[None]]
+
+
+class FunctionWatch(TorchFunctionMode):
+    """Sees Python's calls into torch, including those that never reach the dispatcher."""
+
+    def __init__(self, guarded: Guarded, real_calls: list[SeenCall]) -> None:
+        self.calls: list[SeenCall] = []
+        self.autocast: list[str] = []
+        self._guarded = guarded
+        self._real_calls = real_calls
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self._guarded():
+            self._check(func, args, kwargs)
+            # The dispatcher has switched autocast off by the time it reaches a dispatch mode.
+            self.autocast = [kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
+            result = func(*args, **kwargs)
+            if call := SeenCall.of(func, args, kwargs, result):
+                self.calls.append(call)
+                return self._with_real_strides(result, args)
+        return result
+
+    def _check(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            owner = func.__self__
+            attribute = getattr(owner, "__name__", None) or owner.fget.__name__
+            if name == "__set__":
+                raise Untraceable(f"it assigns to a tensor's {attribute}")
+            name = attribute
+        if name in _READS_DATA:
+            raise Untraceable("it reads a tensor's data")
+        if name in _READS_STATE or kwargs.get("pin_memory"):
+            raise Untraceable(
+                f"it uses a tensor's {name if name in _READS_STATE else 'pin_memory'}"
+            )
+        if kwargs.get("device") is None and _compat.takes_default_device(func):
+            if not (name in ("as_tensor", "asarray") and isinstance(args[0], torch.Tensor)):
+                raise Untraceable(f"torch.{name} depends on the default device; pass it device=")
+
+    def _with_real_strides(self, result: Any, args: Any) -> Any:
+        """Fake and real ops disagree on strides that address nothing, which kernels still get."""
+        if len(self.calls) > len(self._real_calls) or not isinstance(result, torch.Tensor):
+            return result
+        real = self._real_calls[len(self.calls) - 1].strides
+        if real is None or len(real) != result.dim() or any(result is arg for arg in args):
+            return result
+        dims = zip(result.shape, result.stride(), real, strict=True)
+        differing = [size for size, fake, stride in dims if fake != stride]
+        if differing and (result.numel() == 0 or all(size == 1 for size in differing)):
+            return result.as_strided(result.shape, real)
+        return result
+
+
+class OpRecorder(_compat.TorchDispatchMode):
+    """Records composite ops whole, so that a plan calls exactly what the function calls."""
+
+    def __init__(self, builder: PlanBuilder, watch: FunctionWatch, before_step: Callable[[], None]):
+        super().__init__()
+        self._builder = builder
+        self._watch = watch
+        self._before_step = before_step
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default:
+            return func(*args)
+        if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
+            return self._literal(args[0])
+        if self._autocasts_inside(func):
+            with self:
+                return _compat.call_composite(func, self._watch.autocast, args, kwargs)
+        for tensor in tensors_in((args, kwargs)):
+            self._builder.root_of(tensor)
+        if torch.Tag.inplace_view in func.tags:
+            raise Untraceable(f"{func} changes a tensor's shape or strides in place")
+        if torch.Tag.nondeterministic_seeded in func.tags and not _compat.is_composite(func):
+            raise Untraceable("it draws random numbers")
+
+        schema = _compat.schema_of(func)
+        values = [
+            args[i] if i < len(args) else kwargs.get(formal.name, formal.default_value)
+            for i, formal in enumerate(schema.arguments)
+        ]
+        written = tensors_in(
+            [
+                v
+                for formal, v in zip(schema.arguments, values, strict=True)
+                if _compat.is_written(formal)
+            ]
+        )
+        self._check_writes(func, written)
+        shapes = [tensor.shape for tensor in written]
+        result = self._run_fake(func, args, kwargs)
+        if shapes != [tensor.shape for tensor in written]:
+            raise Untraceable(f"{func} resizes its out= argument")
+        self._record(func, values, result, bool(written))
+        return result
+
+    def _autocasts_inside(self, func: Any) -> bool:
+        if all(_compat.has_autocast_rule(func, kind) for kind in self._watch.autocast):
+            return False
+        if func.namespace not in ("aten", "prim"):
+            raise Untraceable(f"it calls {func} under autocast")
+        return _compat.is_composite(func)
+
+    def _literal(self, tensor: torch.Tensor) -> Any:
+        """What `torch.tensor(2.0)` and `x[i] = 2.0` begin with."""
+        if self._builder.knows(tensor):
+            return tensor
+        if isinstance(tensor, _compat.FakeTensor):
+            raise Refusal("it makes a tensor from a size")
+        with _compat.without_dispatch_modes():
+            if tensor.numel() != 1:
+                raise Untraceable("it makes a tensor from Python data")
+            value = tensor.item()
+        options = {"dtype": tensor.dtype, "device": tensor.device}
+        return self.__torch_dispatch__(aten.full.default, (), (list(tensor.shape), value), options)
+
+    def _check_writes(self, func: Any, written: list[torch.Tensor]) -> None:
+        for tensor in written:
+            if name := self._builder.root_of(tensor).read_only_name:
+                op_name = self._builder.inputs.schema.name
+                raise UndeclaredWrite(undeclared_write_text(op_name, str(func), name))
+
+    def _run_fake(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is aten.empty_like.default and self._keeps_strides(args[0], kwargs):
+            options = {k: v for k, v in kwargs.items() if k != "memory_format"}
+            return aten.new_empty_strided(args[0], args[0].shape, args[0].stride(), **options)
+        try:
+            with _compat.python_dispatcher():
+                return func(*args, **kwargs)
+        except _compat.DATA_DEPENDENT_ERRORS:
+            raise Untraceable("it reads a tensor's data") from None
+
+    def _keeps_strides(self, like: torch.Tensor, kwargs: dict[str, Any]) -> bool:
+        """Eager `empty_like` copies a dense tensor's strides. The fake one sorts and rebuilds them."""
+        preserves = kwargs.get("memory_format") in (None, torch.preserve_format)
+        return preserves and _compat.is_dense(like)
+
+    def _record(self, func: Any, values: list[Any], result: Any, writes: bool) -> None:
+        builder = self._builder
+        outputs = list(leaves(result)) if _compat.schema_of(func).returns else []
+        tensors = tensors_in(outputs)
+        if any(not isinstance(output, torch.Tensor | None) for output in outputs):
+            if tensors or writes or func.namespace not in ("aten", "prim"):
+                raise Untraceable(f"{func} returns something other than tensors")
+            return  # a question about metadata, which the guards answer
+        if tensors and not writes and all(map(builder.knows, tensors)):
+            for view in tensors:
+                builder.layout_of(view)
+            # Other views cannot leave their base. This one needs torch's check of its bounds.
+            if func is not aten.as_strided.default:
+                return
+        self._before_step()
+        if func in _ALLOCATIONS:
+            builder.steps.append(Allocate(*builder.add_root(result)))
+            return
+        arguments = tuple(self._argument(func, value) for value in values)
+        results = tuple(
+            None if output is None or builder.knows(output) else builder.add_root(output)
+            for output in outputs
+        )
+        builder.steps.append(Call(func, arguments, results))
+
+    def _argument(self, func: Any, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._builder.slot_of(value)
+        if isinstance(value, list | tuple):
+            return [self._argument(func, item) for item in value]
+        if isinstance(value, (int, float, *SYMBOLIC)):
+            return self._builder.symbols.lower(value)
+        if isinstance(value, _CONSTANT_TYPES) or value in (torch.strided, *dlpack.DTYPES):
+            return Constant(value)
+        raise Untraceable(f"it passes a {type(value).__name__} to {func}")

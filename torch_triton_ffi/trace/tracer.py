@@ -1,0 +1,191 @@
+"""Runs a host function on fake tensors and gives its plan."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NoReturn
+
+import torch
+from triton.runtime import Heuristics
+
+from .. import _compat
+from .._errors import Reason, Refusal, Untraceable
+from ..kernel.arguments import BoundLaunch, leaves, tensors_in
+from ..kernel.intercept import LaunchHandler, LaunchRequest, intercept
+from ..plan.expr import as_float
+from ..plan.steps import Plan, Slot, with_releases
+from .arithmetic import faithful_numbers
+from .builder import PlanBuilder
+from .inputs import Inputs, UndeclaredWrite
+from .launches import LaunchLowering
+from .real_run import SeenCall
+from .torch_calls import FunctionWatch, OpRecorder
+
+
+def _numerics_settings() -> tuple[Any, ...]:
+    """What changes an op's result without showing in its arguments."""
+    cuda = torch.backends.cuda
+    return (
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        cuda.matmul.fp32_precision,
+        cuda.matmul.allow_fp16_reduced_precision_reduction,
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        torch.backends.cudnn.enabled,
+        torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+    )
+
+
+class _CompiledKernelStandIn:
+    """What a traced launch returns."""
+
+    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
+        self._refuse = refuse
+
+    def __getattr__(self, name: object) -> NoReturn:
+        self._refuse("it uses the compiled kernel that a launch returns")
+
+    __getitem__ = __getattr__
+
+
+class Tracer(LaunchHandler):
+    """One attempt at one tier. `varying` names the scalar arguments to treat as symbolic."""
+
+    def __init__(self, inputs: Inputs, *, symbolic: bool, varying: Collection[str] = ()) -> None:
+        self._symbolic = symbolic
+        with _compat.below_autograd():
+            self._builder = PlanBuilder(inputs, symbolic, varying)
+        # With no GPU among the arguments, a plan is only ever shown.
+        devices = (tensor.device for tensor in inputs.tensors)
+        self._device = inputs.device or next(devices, torch.device("cpu"))
+        self._first_error: Exception | None = None
+        self.calls: list[SeenCall] = []
+
+    def trace(self, fn: Callable[..., Any], real_calls: list[SeenCall]) -> Plan:
+        """Raises Refusal or UndeclaredWrite."""
+        builder = self._builder
+        with contextlib.suppress(Exception), self._guarded(), _compat.below_autograd():
+            results = self._results(self._run(fn, [] if self._symbolic else real_calls))
+            guards = builder.symbols.guards()
+        # The function may have caught the error, and gone down a path that real calls never take.
+        if self._first_error is not None:
+            raise self._first_error
+        arguments = {Slot(tensor.slot, tensor.name) for tensor in builder.inputs.tensors}
+        returned = {slot for slot in leaves(results) if isinstance(slot, Slot)}
+        return Plan(
+            "symbolic" if self._symbolic else "exact",
+            builder.inputs.register_count,
+            guards,
+            evaluated=tuple(builder.symbols.evaluated),
+            slot_count=builder.slot_count,
+            steps=with_releases(builder.steps, arguments | returned),
+            results=results,
+        )
+
+    def python_plan(self, reason: Reason) -> Plan:
+        """A plan that leaves to Python the calls which take the path traced so far."""
+        try:
+            guards = self._builder.symbols.guards()
+        except Refusal:
+            guards = ()
+        return Plan("python", self._builder.inputs.register_count, guards, reason)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._first_error = self._first_error or _as_refusal(error)
+            raise
+
+    def _refuse(self, text: str) -> NoReturn:
+        with self._guarded():
+            raise Untraceable(text)
+
+    def _run(self, fn: Callable[..., Any], real_calls: list[SeenCall]) -> Any:
+        builder = self._builder
+        args, kwargs = builder.fake_arguments()
+        watch = FunctionWatch(self._guarded, real_calls)
+        self.calls = watch.calls
+        with contextlib.ExitStack() as stack:
+            if self._device.type == "cuda":
+                # On a stream of our own, a switch to any other shows, even to the caller's.
+                stack.enter_context(torch.cuda.Stream(self._device))
+            self._entry_state = self._state()
+            stack.enter_context(intercept(self))
+            stack.enter_context(
+                faithful_numbers(builder.symbols, fn, builder.fake_mode, self._refuse)
+            )
+            stack.enter_context(builder.fake_mode)
+            stack.enter_context(OpRecorder(builder, watch, self._check_state))
+            stack.enter_context(_compat.only_function_mode(watch))
+            return fn(*args, **kwargs)
+
+    def _state(self) -> tuple[Any, tuple[Any, ...]]:
+        stream = torch.cuda.current_stream() if self._device.type == "cuda" else None
+        return stream, _numerics_settings()
+
+    def _check_state(self) -> None:
+        stream, settings = self._state()
+        if stream != self._entry_state[0]:
+            raise Untraceable("it switches the CUDA stream or device")
+        if settings != self._entry_state[1]:
+            raise Untraceable("it changes one of torch's global settings")
+
+    def enters(self, wrapper: Any) -> bool:
+        if type(wrapper) is not Heuristics:
+            self._refuse(f"it launches a kernel through {type(wrapper).__name__}")
+        inner = wrapper.fn
+        return _compat.is_jit_callable(inner) or self.enters(inner)
+
+    def launch(self, request: LaunchRequest) -> Any:
+        with self._guarded():
+            if request.warmup:
+                raise Untraceable("it calls a kernel's warmup")
+            kernel = _compat.as_jit_function(request.kernel)
+            bound = BoundLaunch.of(request, kernel)
+            grid = bound.grid(request.grid)
+            self._check_state()
+            with _compat.no_torch_function():
+                step = LaunchLowering(self._builder, kernel, self._device).step(bound, grid)
+            self._builder.steps.append(step)
+        return _CompiledKernelStandIn(self._refuse)
+
+    def _results(self, returned: Any) -> tuple[Any, ...]:
+        builder = self._builder
+        types = [str(result.type) for result in builder.inputs.schema.returns]
+        values = [returned] if len(types) == 1 else list(returned or ())
+        slots = [builder.root_of(tensor).slot for tensor in tensors_in(values)]
+        if len(set(slots)) < len(slots) or any(
+            s.index < len(builder.inputs.tensors) for s in slots
+        ):
+            raise Untraceable("a result shares memory with an argument or with another result")
+        return tuple(self._result(value, type_) for value, type_ in zip(values, types, strict=True))
+
+    def _result(self, value: Any, type_: str) -> Any:
+        if type_ in ("Tensor", "Optional[Tensor]") and isinstance(value, torch.Tensor | None):
+            return None if value is None else self._builder.slot_of(value)
+        if type_ == "List[Tensor]":
+            return [self._builder.slot_of(item) for item in value]
+        if type_ in ("int", "float", "bool", "number"):
+            number = self._builder.symbols.lower(value)
+            if type_ == "float":
+                return as_float(number)
+            if type_ in ("number", number.type.__name__):
+                return number
+        raise Untraceable(f"it returns a {type(value).__name__} where its schema has {type_}")
+
+
+def _as_refusal(error: Exception) -> Exception:
+    if isinstance(error, Refusal | UndeclaredWrite):
+        return error
+    first_line = str(error).partition("\n")[0]
+    refusal = Refusal(f"tracing it raised {type(error).__name__}: {first_line}")
+    frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
+    refusal.reason = Reason.at(str(refusal), frames)
+    refusal.__cause__ = error
+    return refusal

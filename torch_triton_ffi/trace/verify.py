@@ -1,0 +1,104 @@
+"""Checks that a plan, as the runtime evaluates it, does what the real call did."""
+
+from typing import Any
+
+from .._errors import Refusal
+from ..kernel.arguments import float_to_bits, leaves
+from ..plan.assemble import Evaluator
+from ..plan.expr import Expr
+from ..plan.steps import Allocate, Call, Constant, Launch, Layout, Plan, Pointer, Slot, View
+from .inputs import Inputs
+from .real_run import Recording, SeenCall, SeenLaunch, SeenTensor
+
+_ADVICE = "; a host function must depend only on its arguments"
+
+
+def _expect(holds: bool, what: str) -> None:
+    if not holds:
+        raise Refusal(f"its trace and its real run differ in {what}{_ADVICE}")
+
+
+def _same_number(planned: Any, real: Any) -> bool:
+    if isinstance(planned, float):
+        return isinstance(real, int | float) and float_to_bits(planned) == float_to_bits(real)
+    return (
+        isinstance(real, int)
+        and planned == real
+        and (type(planned) is bool) == (type(real) is bool)
+    )
+
+
+class _Verifier:
+    def __init__(self, plan: Plan, value_of: Evaluator, inputs: Inputs) -> None:
+        self._value_of = value_of
+        # The real storage and offset of each root. Those of temporaries are learnt on first sight.
+        self._places = {t.slot: (t.storage, t.offset * t.dtype.itemsize) for t in inputs.tensors}
+        self._views = {step.slot: step for step in plan.steps if isinstance(step, View)}
+        self._layouts = {s.slot: s.layout for s in plan.steps if isinstance(s, Allocate | View)}
+        for step in plan.steps:
+            if isinstance(step, Call):
+                self._layouts.update(result for result in step.results if result)
+
+    def _same_place(self, base: Slot, byte_offset: int, real: SeenTensor) -> bool:
+        place = (real.storage.cdata, real.byte_offset - byte_offset)
+        if base.index not in self._places and place[0] in dict(self._places.values()):
+            return False
+        return self._places.setdefault(base.index, place) == place
+
+    def _same_layout(self, layout: Layout, real: SeenTensor) -> bool:
+        sizes = tuple(map(self._value_of, layout.sizes))
+        if (layout.dtype, layout.device, sizes) != (real.pointer.dtype, real.device, real.sizes):
+            return False
+        dims = zip(sizes, map(self._value_of, layout.strides), real.strides, strict=True)
+        return 0 in sizes or all(size == 1 or ours == theirs for size, ours, theirs in dims)
+
+    def same(self, planned: Any, real: Any) -> bool:
+        if isinstance(planned, Expr):
+            return _same_number(self._value_of(planned), real)
+        if isinstance(planned, Constant):
+            return type(planned.value) is type(real) and bool(planned.value == real)
+        if planned is None or not isinstance(real, SeenTensor):
+            return planned is real
+        if isinstance(planned, Pointer):
+            offset = int(self._value_of(planned.byte_offset))
+            return planned.dtype == real.pointer.dtype and self._same_place(
+                planned.base, offset, real
+            )
+        view = self._views.get(planned)
+        base, offset = (view.base, int(self._value_of(view.byte_offset))) if view else (planned, 0)
+        return self._same_layout(self._layouts[planned], real) and self._same_place(
+            base, offset, real
+        )
+
+    def check_launch(self, step: Launch, real: SeenLaunch) -> None:
+        name = f"kernel {step.kernel.__name__}"
+        _expect(step.kernel is real.kernel, f"whether they launch {name}")
+        _expect(tuple(map(self._value_of, step.grid)) == real.grid, f"the grid of {name}")
+        _expect(list(step.arguments) == list(real.arguments), f"the options of {name}")
+        for parameter, value in step.arguments.items():
+            _expect(self.same(value, real.arguments[parameter]), f"'{parameter}' of {name}")
+
+
+def verify(
+    plan: Plan, value_of: Evaluator, inputs: Inputs, calls: list[SeenCall], real: Recording
+) -> list[tuple[Launch, list[Any]]]:
+    """Each launch with the values that it had. Raises Refusal at the first difference."""
+    verifier = _Verifier(plan, value_of, inputs)
+    launches = [step for step in plan.steps if isinstance(step, Launch)]
+    _expect(len(launches) == len(real.launches), "the number of launches")
+    checked = []
+    for step, seen in zip(launches, real.launches, strict=True):
+        verifier.check_launch(step, seen)
+        values = [
+            value_of(planned) if isinstance(planned, Expr) else getattr(value, "pointer", value)
+            for planned, value in zip(step.arguments.values(), seen.arguments.values(), strict=True)
+        ]
+        checked.append((step, values))
+    for traced, seen_call in zip(calls, real.calls, strict=False):
+        _expect(traced == seen_call, f"their call of {seen_call.name}")
+    _expect(len(calls) == len(real.calls), "the number of torch calls")
+    planned_results = list(leaves(plan.results)) if plan.results else [None]
+    _expect(len(planned_results) == len(real.results), "the number of results")
+    for position, pair in enumerate(zip(planned_results, real.results, strict=True)):
+        _expect(verifier.same(*pair), f"result {position}")
+    return checked
