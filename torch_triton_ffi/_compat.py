@@ -77,7 +77,7 @@ def is_enum(argument: Any) -> bool:
 
 
 def without_dynamo(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return torch._disable_dynamo(fn)  # type: ignore[no-any-return]
+    return torch._disable_dynamo(fn)  # type: ignore[attr-defined, no-any-return]
 
 
 # ---- torch's thread-local state ----
@@ -110,7 +110,7 @@ def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None
 
 def callers_default_device() -> torch.device | None:
     """The default device where the op was called. Its mode steps aside while the op runs."""
-    frame: Any = sys._getframe() if _device.CURRENT_DEVICE is not None else None
+    frame: Any = sys._getframe()
     while frame is not None:
         if frame.f_code is _device.DeviceContext.__torch_function__.__code__:
             return frame.f_locals["self"].device  # type: ignore[no-any-return]
@@ -145,7 +145,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 # ---- fake tensors and symbolic shapes ----

@@ -154,7 +154,7 @@ class LaunchStep final : public Step {
     const Variant& variant = kernel_->Resolve(device_, arguments.span(), compile_);
     for (int index : variant.written()) {
       const std::string& error = sources_[index].error_if_written;
-      if (!error.empty()) TVM_FFI_THROW(UndeclaredWrite) << error;
+      if (!error.empty()) TVM_FFI_THROW(SchemaViolation) << error;
     }
 
     // The plan's guards keep each extent between zero and CUDA's limit.

@@ -96,13 +96,13 @@ class Op(_compat.CustomOp):
         keys += [
             key for kind, key in _DISPATCH_KEYS.items() if self._is_served_by_host_function(kind)
         ]
-        if any(map(_compat.is_written, schema.arguments)):
-            if not any(result.alias_info for result in schema.returns):
-                keys.append("ADInplaceOrView")
+        writes = any(map(_compat.is_written, schema.arguments))
+        if writes and not any(result.alias_info for result in schema.returns):
+            keys.append("ADInplaceOrView")
         # With no tensor there is no backend key, so the call is caught on its way down.
-        if not any("Tensor" in str(argument.type) for argument in schema.arguments):
-            if "CUDA" in keys and not self._user_device_types:
-                keys.append("BackendSelect")
+        takes_tensors = any("Tensor" in str(argument.type) for argument in schema.arguments)
+        if not takes_tensors and "CUDA" in keys and not self._user_device_types:
+            keys.append("BackendSelect")
         return keys
 
     def _go_native(self) -> None:

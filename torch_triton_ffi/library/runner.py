@@ -15,7 +15,7 @@ from .._errors import Reason
 from ..kernel.variants import take_compile_error
 from ..plan.printing import format_plan
 from ..plan.steps import Plan
-from ..trace.inputs import Inputs, UndeclaredWrite
+from ..trace.inputs import Inputs, SchemaViolation
 from ..trace.real_run import RealRun
 from .plan_cache import Key, PlanCache
 
@@ -138,8 +138,8 @@ class Runner:
         return self.cache
 
     def _native_error(self, kind: str, message: str) -> BaseException:
-        if kind == "UndeclaredWrite":
-            return UndeclaredWrite(message)
+        if kind == "SchemaViolation":
+            return SchemaViolation(message)
         return take_compile_error() or RuntimeError(f"{self._name}: {message}")
 
     def _python_plan(self, why: str) -> Plan:
@@ -167,8 +167,11 @@ class Runner:
         return run.call(under_default_device(self._fn), call.args, call.kwargs)
 
     def _run_python(self, call: _Call, plan: Plan) -> Any:
-        self._report(call, plan)
-        return self._run(call)
+        if call.explaining or self._strict:
+            self._report(call, plan)
+        result = self._run(call)
+        self._report(call, plan)  # afterwards, so that a call which raises does not also warn
+        return result
 
     def _run_off_gpu(self, call: _Call, why: str) -> Any:
         """No launch could be native, so this is no fall-back to warn of."""

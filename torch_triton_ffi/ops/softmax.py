@@ -79,12 +79,10 @@ def _softmax_backward(grad: Tensor, probs: Tensor, dim: int) -> Tensor:
     return out
 
 
-@softmax.register_fake
 def _softmax_fake(x: Tensor, dim: int = -1) -> Tensor:
     return _empty_result("tff::softmax", "x", x, dim)
 
 
-@_softmax_backward.register_fake
 def _softmax_backward_fake(grad: Tensor, probs: Tensor, dim: int) -> Tensor:
     if grad.shape != probs.shape:
         raise RuntimeError(
@@ -116,5 +114,7 @@ def _double_backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
     return _softmax_backward(outer, probs, ctx.dim), by_probs, None
 
 
+softmax.register_fake(_softmax_fake)
 softmax.register_autograd(_backward, setup_context=_save_output)
+_softmax_backward.register_fake(_softmax_backward_fake)
 _softmax_backward.register_autograd(_double_backward, setup_context=_save_inputs)

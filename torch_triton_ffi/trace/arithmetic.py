@@ -161,9 +161,10 @@ def faithful_numbers(
         return type(value) is _compat.FakeTensor and vars(value).get("fake_mode") is fake_mode
 
     def isinstance_(value: Any, classes: Any) -> bool:
-        if is_traced_tensor(value) and issubclass(torch.nn.Parameter, classes):
-            if not issubclass(torch.Tensor, classes):
-                refuse("it asks whether a tensor is a Parameter")
+        if is_traced_tensor(value) and issubclass(torch.nn.Parameter, classes) != issubclass(
+            torch.Tensor, classes
+        ):
+            refuse("it asks whether a tensor is a Parameter")
         return builtins.isinstance(
             _PLAIN_OF[type(value)] if symbols.owns(value) else value, classes
         )

@@ -116,8 +116,8 @@ class Inputs:
         return (tensor for tensor in self.tensors if tensor.storage not in writable)
 
 
-class UndeclaredWrite(RuntimeError):
-    """A host function writes an argument that its op does not declare as mutated."""
+class SchemaViolation(RuntimeError):
+    """A host function writes or returns memory in a way that its schema does not declare."""
 
 
 def undeclared_write_text(op_name: str, writer: str, argument: str) -> str:

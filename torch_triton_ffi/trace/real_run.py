@@ -17,7 +17,7 @@ from ..kernel.arguments import GRID_LIMITS, Address, BoundLaunch, leaves, tensor
 from ..kernel.intercept import LaunchHandler, LaunchRequest, intercept
 from ..kernel.variants import compile_request
 from ..kernel.writes import written_leaves
-from .inputs import Inputs, UndeclaredWrite, undeclared_write_text
+from .inputs import Inputs, SchemaViolation, undeclared_write_text
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ class RealRun(LaunchHandler):
             for tensor in self._inputs.read_only():
                 if tensor.storage == storage:
                     writer = f"kernel {kernel.__name__}"
-                    raise UndeclaredWrite(undeclared_write_text(self._op_name, writer, tensor.name))
+                    raise SchemaViolation(undeclared_write_text(self._op_name, writer, tensor.name))
 
     def _check_grid(self, kernel: Any, grid: tuple[int, ...]) -> None:
         for axis, extent, limit in zip("xyz", grid, GRID_LIMITS, strict=True):

@@ -1,6 +1,5 @@
 """The symbols of one trace, and their translation from sympy into plan expressions."""
 
-import math
 from typing import Any
 
 import sympy
@@ -52,9 +51,9 @@ class Symbols:
         self._float_hints: dict[Any, float] = {}
 
     def define(self, expr: Expr, hint: int | float, *, is_size: bool = False) -> Any:
-        """A symbolic number that stands for `expr`, or `hint` itself where torch needs a constant."""
+        """A symbolic number that stands for `expr`, or `hint` where torch needs a constant."""
         if isinstance(hint, float):
-            is_constant = hint == 0 or not math.isfinite(hint)
+            is_constant = repr(hint) in ("-0.0", "inf", "-inf", "nan")
         else:
             is_constant = is_size and hint < 2
         if is_constant:

@@ -13,7 +13,7 @@ from ..kernel import dlpack
 from ..kernel.arguments import leaves, tensors_in
 from ..plan.steps import Allocate, Call, Constant
 from .builder import PlanBuilder
-from .inputs import UndeclaredWrite, undeclared_write_text
+from .inputs import SchemaViolation, undeclared_write_text
 from .real_run import SeenCall
 from .symbols import SYMBOLIC
 
@@ -76,8 +76,7 @@ class FunctionWatch(TorchFunctionMode):
                 f"it uses a tensor's {name if name in _READS_STATE else 'pin_memory'}"
             )
         if kwargs.get("device") is None and _compat.takes_default_device(func):
-            if not (name in ("as_tensor", "asarray") and isinstance(args[0], torch.Tensor)):
-                raise Untraceable(f"torch.{name} depends on the default device; pass it device=")
+            raise Untraceable(f"torch.{name} depends on the default device; pass it device=")
 
     def _with_real_strides(self, result: Any, args: Any) -> Any:
         """Fake and real ops disagree on strides that address nothing, which kernels still get."""
@@ -96,7 +95,9 @@ class FunctionWatch(TorchFunctionMode):
 class OpRecorder(_compat.TorchDispatchMode):
     """Records composite ops whole, so that a plan calls exactly what the function calls."""
 
-    def __init__(self, builder: PlanBuilder, watch: FunctionWatch, before_step: Callable[[], None]):
+    def __init__(
+        self, builder: PlanBuilder, watch: FunctionWatch, before_step: Callable[[], None]
+    ) -> None:
         super().__init__()
         self._builder = builder
         self._watch = watch
@@ -106,6 +107,8 @@ class OpRecorder(_compat.TorchDispatchMode):
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
             return func(*args)
+        if func is aten.detach_.default:
+            return args[0]
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._literal(args[0])
         if self._autocasts_inside(func):
@@ -113,6 +116,8 @@ class OpRecorder(_compat.TorchDispatchMode):
                 return _compat.call_composite(func, self._watch.autocast, args, kwargs)
         for tensor in tensors_in((args, kwargs)):
             self._builder.root_of(tensor)
+        if func is aten.item.default or torch.Tag.data_dependent_output in func.tags:
+            raise Untraceable("it reads a tensor's data")
         if torch.Tag.inplace_view in func.tags:
             raise Untraceable(f"{func} changes a tensor's shape or strides in place")
         if torch.Tag.nondeterministic_seeded in func.tags and not _compat.is_composite(func):
@@ -162,7 +167,7 @@ class OpRecorder(_compat.TorchDispatchMode):
         for tensor in written:
             if name := self._builder.root_of(tensor).read_only_name:
                 op_name = self._builder.inputs.schema.name
-                raise UndeclaredWrite(undeclared_write_text(op_name, str(func), name))
+                raise SchemaViolation(undeclared_write_text(op_name, str(func), name))
 
     def _run_fake(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten.empty_like.default and self._keeps_strides(args[0], kwargs):
@@ -175,7 +180,7 @@ class OpRecorder(_compat.TorchDispatchMode):
             raise Untraceable("it reads a tensor's data") from None
 
     def _keeps_strides(self, like: torch.Tensor, kwargs: dict[str, Any]) -> bool:
-        """Eager `empty_like` copies a dense tensor's strides. The fake one sorts and rebuilds them."""
+        """Eager `empty_like` copies a dense tensor's strides. The fake one rebuilds them."""
         preserves = kwargs.get("memory_format") in (None, torch.preserve_format)
         return preserves and _compat.is_dense(like)
 

@@ -16,7 +16,7 @@ from ..plan.expr import as_float
 from ..plan.steps import Plan, Slot, with_releases
 from .arithmetic import faithful_numbers
 from .builder import PlanBuilder
-from .inputs import Inputs, UndeclaredWrite
+from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .real_run import SeenCall
 from .torch_calls import FunctionWatch, OpRecorder
@@ -66,7 +66,7 @@ class Tracer(LaunchHandler):
         self.calls: list[SeenCall] = []
 
     def trace(self, fn: Callable[..., Any], real_calls: list[SeenCall]) -> Plan:
-        """Raises Refusal or UndeclaredWrite."""
+        """Raises Refusal or SchemaViolation."""
         builder = self._builder
         with contextlib.suppress(Exception), self._guarded(), _compat.below_autograd():
             results = self._results(self._run(fn, [] if self._symbolic else real_calls))
@@ -163,7 +163,13 @@ class Tracer(LaunchHandler):
         if len(set(slots)) < len(slots) or any(
             s.index < len(builder.inputs.tensors) for s in slots
         ):
-            raise Untraceable("a result shares memory with an argument or with another result")
+            schema = builder.inputs.schema
+            if any(result.alias_info for result in schema.returns):
+                raise Untraceable("a result is a view of an argument")
+            raise SchemaViolation(
+                f"{schema.name}: expected new tensors as results, but one aliases an argument or "
+                "another result. Return a clone of it."
+            )
         return tuple(self._result(value, type_) for value, type_ in zip(values, types, strict=True))
 
     def _result(self, value: Any, type_: str) -> Any:
@@ -181,7 +187,7 @@ class Tracer(LaunchHandler):
 
 
 def _as_refusal(error: Exception) -> Exception:
-    if isinstance(error, Refusal | UndeclaredWrite):
+    if isinstance(error, Refusal | SchemaViolation):
         return error
     first_line = str(error).partition("\n")[0]
     refusal = Refusal(f"tracing it raised {type(error).__name__}: {first_line}")

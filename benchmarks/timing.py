@@ -1,0 +1,50 @@
+"""The two ways in which the benchmarks take a time."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+BATCHES = 41
+CALLS = 200
+
+Batch = Callable[[], object]
+
+
+def batch_of(statement: str, **names: object) -> Batch:
+    """A function that runs `statement` CALLS times, with no wrapper frame around each."""
+    exec(f"def batch():\n    for _ in range({CALLS}):\n        {statement}", names)
+    return names["batch"]  # type: ignore[return-value]
+
+
+def host_microseconds(batches: dict[str, Batch]) -> dict[str, float]:
+    """Median host time a call. The cases take turns, and the GPU's queue is drained in between."""
+    samples: dict[str, list[float]] = {name: [] for name in batches}
+    for batch in batches.values():
+        batch()
+    gc.collect()
+    for _ in range(BATCHES):
+        for name, batch in batches.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            batch()
+            samples[name].append((time.perf_counter() - start) / CALLS * 1e6)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def gpu_microseconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Median time between CUDA events around 10 calls, for calls that outlast their launch."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(BATCHES):
+        for name, call in calls.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            call()  # keeps the GPU busy, so that the first event waits for no launch
+            start.record()
+            for _ in range(10):
+                call()
+            end.record()
+            end.synchronize()
+            samples[name].append(start.elapsed_time(end) * 100)
+    return {name: statistics.median(times) for name, times in samples.items()}

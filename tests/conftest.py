@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+import torch_triton_ffi as tff
+
+from helpers import HAS_GPU
+from stand_in import StandIn
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("stand_in") and HAS_GPU:
+        pytest.skip("the real driver is in use")
+
+
+@pytest.fixture(scope="session")
+def _stand_in(tmp_path_factory):
+    return None if HAS_GPU else StandIn(tmp_path_factory.mktemp("libcuda"))
+
+
+@pytest.fixture(autouse=True)
+def driver(_stand_in):
+    """The stand-in driver, or None on a GPU. Every test starts with no plans."""
+    torch.manual_seed(0)
+    tff.reset()
+    yield _stand_in
+    if _stand_in:
+        errors, _stand_in.errors = _stand_in.errors, []
+        _stand_in.launches.clear()
+        _stand_in.executes = True
+        if errors:
+            raise errors[0]

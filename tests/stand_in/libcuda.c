@@ -1,0 +1,144 @@
+/* A stand-in for the CUDA driver, compiled against the real cuda.h. It keeps contexts and
+ * modules as the driver does, and passes each launch to a Python callback. */
+#include <cuda.h>
+#include <elf.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct CUctx_st {
+  int device;
+};
+struct CUmod_st {
+  char* image;
+  size_t size;
+  CUcontext context;
+  int unloaded;
+};
+struct CUfunc_st {
+  CUmodule module;
+  int max_dynamic_shared;
+};
+
+typedef int (*LaunchCallback)(const char* image, size_t size, int device, const unsigned* shape,
+                              void* stream, const unsigned* attributes, void** parameters);
+
+static const int kSharedOptIn = 232448;
+static struct CUctx_st contexts[2] = {{0}, {1}};
+static _Thread_local CUcontext current;
+LaunchCallback on_launch;
+_Atomic long launch_count;
+
+CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
+
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  *text = "refused by the stand-in driver";
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  *device = ordinal;
+  return ordinal < 2 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  *value = attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN ? kSharedOptIn : 1;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  *context = &contexts[device];
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = current;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  current = context;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  if (current == NULL) return CUDA_ERROR_INVALID_CONTEXT;
+  *device = current->device;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  if (current == NULL) return CUDA_ERROR_INVALID_CONTEXT;
+  const Elf64_Ehdr* elf = image;
+  const size_t sections = elf->e_shoff + (size_t)elf->e_shnum * elf->e_shentsize;
+  const size_t segments = elf->e_phoff + (size_t)elf->e_phnum * elf->e_phentsize;
+  const size_t size = sections > segments ? sections : segments;
+  *module = malloc(sizeof **module);
+  **module = (struct CUmod_st){memcpy(malloc(size), image, size), size, current, 0};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+  module->unloaded = 1;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  if (!memmem(module->image, module->size, name, strlen(name) + 1)) return CUDA_ERROR_NOT_FOUND;
+  *function = malloc(sizeof **function);
+  **function = (struct CUfunc_st){module, 48 * 1024};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
+  *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
+    function->max_dynamic_shared = value;
+    return CUDA_SUCCESS;
+  }
+  return attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+             ? CUDA_SUCCESS
+             : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return CUDA_SUCCESS; }
+
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr pointer) {
+  *(CUdeviceptr*)value = pointer;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void** extra) {
+  const CUmodule module = function->module;
+  if (current != module->context) return CUDA_ERROR_INVALID_CONTEXT;
+  if (module->unloaded) return CUDA_ERROR_INVALID_HANDLE;
+  if (config->gridDimY > 65535 || config->gridDimZ > 65535 ||
+      config->sharedMemBytes > (unsigned)function->max_dynamic_shared) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  ++launch_count;
+  if (on_launch == NULL) return CUDA_SUCCESS;
+  unsigned attributes[16] = {0}; /* the first word of each, by its id */
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    if (config->attrs[i].id < 16)
+      memcpy(&attributes[config->attrs[i].id], &config->attrs[i].value, 4);
+  }
+  const unsigned shape[] = {config->gridDimX,      config->gridDimY,  config->gridDimZ,
+                            config->blockDimX,     config->blockDimY, config->blockDimZ,
+                            config->sharedMemBytes};
+  return on_launch(module->image, module->size, current->device, shape, config->hStream, attributes,
+                   parameters);
+}
+
+/* Triton links against these, and no test reaches them. */
+CUresult cuCtxGetLimit(size_t* value, CUlimit limit) { return CUDA_ERROR_NOT_SUPPORTED; }
+CUresult cuCtxSetLimit(CUlimit limit, size_t value) { return CUDA_ERROR_NOT_SUPPORTED; }
+CUresult cuDriverGetVersion(int* version) { return CUDA_ERROR_NOT_SUPPORTED; }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}

@@ -1,0 +1,237 @@
+"""What cannot be planned runs as Python, gives the right answer and says why."""
+
+import functools
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+import torch_triton_ffi as tff
+from torch_triton_ffi.library import plan_cache
+
+from helpers import DEVICE, assert_identical, check, define, falls_back, randn
+from kernels import affine, affine_kernel, launch_affine, stored
+
+_captured = functools.cache(lambda: torch.ones(8, device=DEVICE))
+
+
+@triton.jit
+def _pair_kernel(pair):
+    tl.store(pair[1], tl.load(pair[0]))
+
+
+def _through_a_tuple(x):
+    out = x.new_empty(1)
+    _pair_kernel[(1,)]((x, out))
+    return out
+
+
+def _swallows_the_error(x):
+    try:
+        factor = x[0].item()
+    except Exception:
+        factor = 1.0
+    return affine(x, factor)
+
+
+def _reads_the_compiled_kernel(x):
+    out = torch.empty_like(x)
+    compiled = affine_kernel[(1,)](x, None, out, 1.0, 8, BLOCK=1024)
+    return out * compiled.metadata.num_warps
+
+
+def _changes_a_setting(x):
+    with torch.backends.cudnn.flags(enabled=not torch.backends.cudnn.enabled):
+        return x * 2
+
+
+BODIES = {
+    "item": (lambda x: affine(x, x[0].item()), "reads a tensor's data"),
+    "tolist": (lambda x: affine(x, x.tolist()[0]), "reads a tensor's data"),
+    "branch": (lambda x: affine(x, 2.0 if x[0] > 0 else 3.0), "reads a tensor's data"),
+    "mask": (lambda x: affine(x[x > 0]), "reads a tensor's data"),
+    "swallowed": (_swallows_the_error, "reads a tensor's data"),
+    "data_ptr": (lambda x: stored(x, x.data_ptr() % 64), "data_ptr"),
+    "captured": (lambda x: affine(x, 1.0, _captured()), "not one of its arguments"),
+    "attribute": (lambda x: affine(x, getattr(x, "factor", 2.0)), "attribute 'factor'"),
+    "parameter": (lambda x: affine(x, 1.0 + isinstance(x, torch.nn.Parameter)), "Parameter"),
+    "in-place view": (lambda x: affine(x).unsqueeze_(0), "shape or strides in place"),
+    "python data": (lambda x: x[:2] * torch.tensor([1, 2], device=x.device), "from Python data"),
+    "tuple": (_through_a_tuple, "passes a tuple as 'pair'"),
+    "compiled kernel": (_reads_the_compiled_kernel, "compiled kernel"),
+    "setting": (_changes_a_setting, "global settings"),
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_falls_back_once_with_the_users_line(name):
+    body, reason = BODIES[name]
+    _captured.cache_clear()
+
+    @define
+    def op(x: Tensor) -> Tensor:
+        return body(x)
+
+    with falls_back(op, reason) as caught:
+        for _ in range(4):
+            x = randn(8)
+            assert_identical(op(x), body(x))
+    assert caught.pop(RuntimeWarning).filename.endswith(("test_fallback.py", "kernels.py"))
+    assert (tff.stats(op).traces, tff.stats(op).python_calls) == (1, 4)
+    assert reason in tff.explain(op, x)
+
+
+def test_explain_quotes_the_line():
+    @define
+    def peeks(x: Tensor) -> Tensor:
+        return affine(x, x.max().item())
+
+    line = peeks.__wrapped__.__code__.co_firstlineno + 2
+    assert f"{__file__}:{line}: return affine(x, x.max().item())" in tff.explain(peeks, randn(3))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: random.random(),
+        lambda x: float(np.random.rand()),
+        lambda x: torch.rand((), device=x.device),
+    ],
+    ids=["python", "numpy", "torch"],
+)
+def test_random_numbers_are_never_frozen(draw):
+    @define
+    def noisy(x: Tensor) -> Tensor:
+        return x * draw(x)
+
+    x = randn(1)
+    with falls_back(noisy, "random numbers"):
+        assert len({noisy(x).item() for _ in range(4)}) == 4
+
+
+@pytest.mark.parametrize("use", [stored, lambda x, n: x.new_full((1,), n)], ids=["kernel", "aten"])
+def test_a_function_that_is_not_pure_fails_verification(use):
+    counter = itertools.count(2)
+
+    @define
+    def counts(x: Tensor) -> Tensor:
+        return use(x, next(counter))
+
+    with falls_back(counts, "trace and its real run differ"):
+        assert len({counts(randn(1)).item() for _ in range(3)}) == 3
+
+
+def test_only_the_branch_that_reads_data_falls_back():
+    @define
+    def sometimes(x: Tensor) -> Tensor:
+        return affine(x, x[0].item() if x.numel() > 10 else 2.0)
+
+    with falls_back(sometimes, "data"):
+        sometimes(randn(20))
+    check(sometimes, randn(5))
+
+
+def test_a_size_used_as_a_key_gets_an_exact_plan_and_leaves_no_symbol_behind():
+    blocks = {}
+
+    @define
+    def cached(x: Tensor) -> Tensor:
+        return stored(x, blocks.setdefault(x.numel(), x.numel() * 2))
+
+    assert [check(cached, randn(n)).item() for n in (5, 6)] == [10, 12]
+    assert "for these sizes only" in tff.explain(cached, randn(5))
+    assert {type(item) for pair in blocks.items() for item in pair} == {int}
+
+
+def test_plans_are_capped(monkeypatch):
+    monkeypatch.setattr(plan_cache, "MAX_PLANS_PER_KEY", 3)
+
+    @define
+    def pinned(x: Tensor) -> int:
+        return len(range(x.numel()))
+
+    with falls_back(pinned, "limit of plans"):
+        assert [pinned(randn(n)) for n in range(2, 9)] == list(range(2, 9))
+    assert tff.stats(pinned).traces == 3
+    check(pinned, randn(3))
+
+
+def test_autotuned_kernels_are_not_tuned_by_a_trace():
+    benchmarked = []
+
+    def bench(call, quantiles):
+        benchmarked.append(call())
+        return [len(benchmarked)] * 3
+
+    configs = [triton.Config({"BLOCK": block}) for block in (64, 1024)]
+    tuned = triton.autotune(configs, key=["count"], do_bench=bench)(affine_kernel)
+
+    @define
+    def doubles(x: Tensor) -> Tensor:
+        out, n = torch.empty_like(x), x.numel()
+        tuned[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, None, out, 2.0, n)
+        return out
+
+    x = randn(100)
+    assert doubles(torch.empty(7, device="meta")).shape == (7,)
+    with falls_back(doubles, "Autotuner"):
+        assert_identical([doubles(x), doubles(x)], [x * 2] * 2)
+    assert len(benchmarked) == 2
+
+
+def test_launch_hooks_see_every_launch():
+    op, seen = define(affine), []
+    triton.knobs.runtime.launch_enter_hook.add(seen.append)
+    try:
+        with falls_back(op, "hook"):
+            for _ in range(3):
+                op(randn(4))
+    finally:
+        triton.knobs.runtime.launch_enter_hook.remove(seen.append)
+    assert len(seen) == 3
+
+
+def test_strict_raises_in_place_of_falling_back():
+    @define(strict=True)
+    def peeks(x: Tensor) -> Tensor:
+        return affine(x, x[0].item() if x.dim() == 1 else 2.0)
+
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"(?s)peeks.*strict=True.*reads.*test_fallback\.py"):
+            peeks(randn(3))
+    check(peeks, randn(3, 2))
+
+
+def test_tracing_leaves_torch_and_triton_as_they_were():
+    def patched():
+        return dict(vars(torch.SymInt)), dict(vars(torch.SymFloat)), triton.next_power_of_2.fn
+
+    check(define(affine), randn(3))
+    before = patched()
+    check(define(affine), randn(3))
+    assert patched() == before
+    assert "isinstance" not in affine.__globals__
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stream", [torch.cuda.Stream, torch.cuda.default_stream])
+def test_a_stream_switch_is_never_frozen(stream):
+    other = stream()
+
+    @define
+    def elsewhere(x: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        other.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(other):
+            launch_affine(x, out, 2.0)
+        torch.cuda.current_stream().wait_stream(other)
+        return out
+
+    x = randn(9)
+    with falls_back(elsewhere, "stream"):
+        assert_identical([elsewhere(x), elsewhere(x)], [x * 2] * 2)

@@ -1,0 +1,233 @@
+"""`tff.op` as a torch.library op."""
+
+import contextlib
+import gc
+import sys
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_triton_ffi as tff
+
+from helpers import DEVICE, assert_identical, check, define, packet, randn, warm_call
+from kernels import affine, differentiable_affine, row_sum
+
+
+def test_the_schema_comes_from_annotations():
+    op = tff.op("test::annotated", affine, mutates_args=())
+    schema = "test::annotated(Tensor x, float factor=2., Tensor? bias=None) -> Tensor"
+    assert str(torch.ops.test.annotated.default._schema) == schema
+    assert (op.__name__, repr(op)) == ("affine", "<tff.op test::annotated>")
+
+
+def test_an_explicit_schema_and_tags():
+    op = define(row_sum, schema="(Tensor matrix) -> Tensor", tags=[torch.Tag.needs_exact_strides])
+    x = randn(3, 4)
+    torch.testing.assert_close(warm_call(op, matrix=x), x.sum(1))
+    assert torch.Tag.needs_exact_strides in packet(op).default.tags
+
+
+@pytest.mark.parametrize(
+    "name, fn, options, error, message",
+    [
+        ("kept", affine, {}, ValueError, "namespace::name"),
+        ("test::kept(); x", affine, {}, ValueError, "namespace::name"),
+        ("test::kept", lambda x: x, {}, ValueError, "test::kept.*annotation"),
+        ("test::kept", 3, {}, TypeError, "test::kept.*host function"),
+        ("test::kept", affine, {"mutates_args": ["y"]}, ValueError, "test::kept.*'y'"),
+        ("test::kept", affine, {"mutates_args": "x"}, ValueError, r"mutates_args=\('x',\)"),
+        ("test::kept", affine, {"schema": "(Tensor(a!) x) -> ()"}, ValueError, "Make them agree"),
+        ("test::kept", affine, {"device_types": "gpu"}, ValueError, "test::kept.*'gpu'"),
+    ],
+)
+def test_a_bad_definition_leaves_the_old_one_in_place(name, fn, options, error, message):
+    kept = tff.op("test::kept", affine, mutates_args=())
+    with pytest.raises(error, match=message):
+        tff.op(name, fn, **{"mutates_args": ()} | options)
+    check(kept, randn(3))
+
+
+def test_defining_a_name_again_replaces_the_op():
+    x = randn(3, 4)
+    old = tff.op("test::replaced", affine, mutates_args=())
+    check(old, x)
+    new = tff.op("test::replaced", row_sum, mutates_args=())
+    expected = check(new, x)
+    assert_identical([torch.ops.test.replaced(x), old(x)], [expected] * 2)
+    torch.library.custom_op("test::replaced", affine, mutates_args=())
+    assert_identical(torch.ops.test.replaced(x), x * 2)
+
+
+def _python_frames(call):
+    frames = []
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return frames[1:]
+
+
+def test_a_warm_call_runs_no_python(driver):
+    op, x, leaf = differentiable_affine(), randn(4, 5), randn(4, 5, requires_grad=True)
+    cases = [
+        (lambda: op(x, factor=3), True, []),
+        (lambda: op(leaf), False, []),
+        (lambda: tff.add(x, x, out_dtype=torch.float16), True, []),
+        (lambda: tff.softmax(x), True, []),
+        (lambda: torch.ops.tff.add(x, x), True, ["__call__"]),
+    ]
+    for call, grad_enabled, expected in cases:
+        with torch.set_grad_enabled(grad_enabled):
+            call()
+            with driver.silent() if driver else contextlib.nullcontext():
+                assert _python_frames(call) == expected
+
+
+def test_gradients():
+    op, x = differentiable_affine(), randn(4, 5, requires_grad=True)
+    grad = randn(5, 4).t()
+    for _ in range(2):
+        assert_identical(torch.autograd.grad(op(x, 3.0), x, grad)[0], grad * 3)
+    assert tff.stats(op).native_calls == 2
+
+
+def test_backward_without_a_formula_says_so():
+    with pytest.raises(RuntimeError, match="register_autograd"):
+        warm_call(define(affine), randn(3, requires_grad=True)).sum().backward()
+
+
+def test_forward_mode_raises_rather_than_drop_the_tangent():
+    op, x = define(affine), randn(3)
+    check(op, x)
+    with (
+        forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match="'x' has a forward-mode"),
+    ):
+        op(forward_ad.make_dual(x, x))
+
+
+def test_the_derived_fake_launches_nothing():
+    op = define(row_sum)
+    with FakeTensorMode():
+        assert op(torch.empty(3, 9, device=DEVICE)).shape == (3,)
+    assert op(torch.empty(5, 9, device="meta")).shape == (5,)
+    assert dict(tff.stats(op)) == dict.fromkeys(
+        ["native_calls", "python_calls", "traces", "compiles"], 0
+    )
+
+
+def test_returning_an_input_is_an_error():
+    @define
+    def same(x: Tensor) -> Tensor:
+        return x.view(-1)
+
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="(?s)test::same.*alias.*clone"):
+            same(randn(3))
+
+
+def test_a_registered_kernel_replaces_the_host_function():
+    for device_types in (None, DEVICE):
+        op, x = define(affine, device_types=device_types), randn(3)
+        check(op, x)
+        op.register_kernel(DEVICE)(lambda x, factor=2.0, bias=None: x + 100)
+        assert_identical(op(x), x + 100)
+        assert "register_kernel" in tff.explain(op, x)
+
+
+def test_modes_and_subclasses_see_the_op():
+    op, x, seen = define(affine), randn(3), []
+
+    class FunctionMode(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    class DispatchMode(TorchDispatchMode):
+        __torch_dispatch__ = FunctionMode.__torch_function__
+
+    class Subclass(Tensor):
+        pass
+
+    for mode in (FunctionMode, DispatchMode):
+        tff.reset()
+        seen.clear()
+        with mode():
+            results = [op(x), op(x)]
+        assert seen == [packet(op).default] * 2
+        assert tff.stats(op).native_calls == 1
+        assert_identical(results, [x * 2] * 2)
+    assert type(warm_call(op, x.as_subclass(Subclass))) is Subclass
+
+
+def test_vmap_falls_back_to_a_loop():
+    op, x = define(affine), randn(3, 4)
+    assert_identical(torch.vmap(op)(x), x * 2)
+    assert tff.stats(op).native_calls == 2
+
+
+def test_stats_and_reset():
+    op, x = define(affine), randn(3)
+    for _ in range(3):
+        op(x)
+    tff.explain(packet(op), x)
+    stats = tff.stats(packet(op).default)
+    assert (stats.native_calls, stats["python_calls"], stats.traces) == (2, 1, 1)
+    tff.reset()
+    op(x)
+    assert dict(tff.stats(op)) == {"native_calls": 0, "python_calls": 1, "traces": 1, "compiles": 0}
+    with pytest.raises(TypeError, match="tff.stats: expected an op made by tff.op"):
+        tff.stats(torch.ops.aten.add)
+
+
+def test_no_tensor_is_kept_alive():
+    @define
+    def chain(x: Tensor) -> Tensor:
+        return affine(affine(x).t())
+
+    gc.disable()
+    try:
+        for _ in ("cold", "warm"):
+            x = randn(4, 4)
+            out = chain(x)
+            references = [weakref.ref(t.untyped_storage()) for t in (x, out)]
+            del x, out
+            assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+    assert tff.stats(chain).native_calls == 1
+
+
+def test_threads_miss_together_and_survive_resets(driver):
+    op, x = define(affine), randn(2000)
+    barrier, results = threading.Barrier(8), []
+    if driver:  # the interpreter is not thread-safe
+        driver.executes = False
+
+    def work(calls):
+        barrier.wait()
+        for n in range(2, 2 + calls):
+            out = op(x[:n])
+            results.append(out.shape == (n,) and (bool(driver) or torch.equal(out, x[:n] * 2)))
+
+    def run(calls, meanwhile):
+        threads = [threading.Thread(target=work, args=(calls,)) for _ in range(8)]
+        for thread in threads:
+            thread.start()
+        meanwhile()
+        for thread in threads:
+            thread.join()
+
+    run(20, lambda: None)
+    stats = tff.stats(op)
+    assert (stats.traces, stats.native_calls + stats.python_calls) == (1, 160)
+    run(200, lambda: [tff.reset() for _ in range(200)])
+    assert results == [True] * (160 + 1600)
