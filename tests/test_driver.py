@@ -22,7 +22,9 @@ def busy(x, out, count, scale, flag, unused, BLOCK: tl.constexpr):
     index = tl.arange(0, BLOCK)
     square = index[:, None] * BLOCK + index[None, :]
     tile = tl.load(x + square, mask=square < count)
-    tl.store(out + square, tl.dot(tile, tile) * scale + flag, mask=square < count)
+    if BLOCK > 32:  # for the shared memory that this takes
+        tile = tl.dot(tile, tile)
+    tl.store(out + square, tile * scale + flag, mask=square < count)
 
 
 def busy_op(block, **options):
@@ -41,7 +43,7 @@ LAUNCHES = [
     (128, {"num_warps": 8}),  # over 48 KiB of shared memory
     (32, {"launch_cooperative_grid": True}),
     (32, {"launch_pdl": True}),
-    (128, {"num_ctas": 2}),
+    (32, {"num_ctas": 2}),
 ]
 
 

@@ -40,21 +40,25 @@ _READS_STATE = {
 Guarded = Callable[[], contextlib.AbstractContextManager[None]]
 
 
+def _autocast_device_types() -> list[str]:
+    return [kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
+
+
 class FunctionWatch(TorchFunctionMode):
     """Sees Python's calls into torch, including those that never reach the dispatcher."""
 
     def __init__(self, guarded: Guarded, real_calls: list[SeenCall]) -> None:
         self.calls: list[SeenCall] = []
-        self.autocast: list[str] = []
-        self._guarded = guarded
+        self.autocast = _autocast_device_types()
+        self.guarded = guarded
         self._real_calls = real_calls
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with self._guarded():
+        with self.guarded():
             self._check(func, args, kwargs)
             # The dispatcher has switched autocast off by the time it reaches a dispatch mode.
-            self.autocast = [kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
+            self.autocast = _autocast_device_types()
             result = func(*args, **kwargs)
             if call := SeenCall.of(func, args, kwargs, result):
                 self.calls.append(call)
@@ -104,7 +108,10 @@ class OpRecorder(_compat.TorchDispatchMode):
         self._before_step = before_step
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with self._watch.guarded(), _compat.no_torch_function():
+            return self._dispatch(func, args, kwargs or {})
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is torch.ops.prim.device.default:
             return func(*args)
         if func is aten.detach_.default:
@@ -161,7 +168,7 @@ class OpRecorder(_compat.TorchDispatchMode):
                 raise Untraceable("it makes a tensor from Python data")
             value = tensor.item()
         options = {"dtype": tensor.dtype, "device": tensor.device}
-        return self.__torch_dispatch__(aten.full.default, (), (list(tensor.shape), value), options)
+        return self._dispatch(aten.full.default, (list(tensor.shape), value), options)
 
     def _check_writes(self, func: Any, written: list[torch.Tensor]) -> None:
         for tensor in written:
