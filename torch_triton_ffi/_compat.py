@@ -96,12 +96,15 @@ def can_use_dispatch_modes() -> bool:
 
 @contextlib.contextmanager
 def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
-    """Makes `mode` the only `__torch_function__` in force, even if the caller disabled them."""
+    """Makes `mode` the only function mode, and in force even if the caller disabled them."""
     count = torch._C._len_torch_function_stack()
     others = [torch._C._pop_torch_function_stack() for _ in range(count)]
     try:
-        enable = torch._C._EnableTorchFunction()  # type: ignore[attr-defined]
-        with enable, torch._C.DisableTorchFunctionSubclass(), mode:
+        with contextlib.ExitStack() as stack:
+            if not torch._C._is_torch_function_enabled():
+                stack.enter_context(torch._C._EnableTorchFunction())  # type: ignore[attr-defined]
+                stack.enter_context(torch._C.DisableTorchFunctionSubclass())
+            stack.enter_context(mode)
             yield
     finally:
         for other in reversed(others):
