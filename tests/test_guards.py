@@ -231,8 +231,8 @@ def test_autocast():
     def project(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         with torch.autocast(DEVICE, enabled=False):
             exact = x @ w
-        # `inner` has no autocast rule, but what it decomposes into has.
-        return affine(x @ w), exact, torch.inner(x, w)
+        # `matrix_power` has no autocast rule, but what it decomposes into has.
+        return affine(x @ w), exact, torch.linalg.matrix_power(w, 2)
 
     x, w = randn(4, 8), randn(8, 8)
     assert check(project, x, w)[0].dtype == torch.float32

@@ -65,10 +65,16 @@ class BackendKernel final : public c10::OperatorKernel {
     for (size_t i = 0; i < is_enum_.size(); ++i) {
       supported &= host.Add((*stack)[first + i], is_enum_[i]);
     }
-    const c10::OptionalDeviceGuard device_guard(host.accelerator());
+    // A guard costs several calls into CUDA, even if it changes nothing.
+    c10::OptionalDeviceGuard device_guard;
+    std::optional<c10::Device> device = host.accelerator();
+    if (device && *device != c10::impl::getDeviceGuardImpl(device->type())->getDevice()) {
+      device_guard.reset_device(*device);
+      device = device_guard.current_device();
+    }
     if (!supported) return CallPython({"unsupported"}, op, keys, stack);
     try {
-      host.Call(launcher_, device_guard.current_device());
+      host.Call(launcher_, device);
     } catch (const ffi::Error& error) {
       return CallPython({"error", error.kind(), error.message()}, op, keys, stack);
     }

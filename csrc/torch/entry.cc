@@ -150,6 +150,12 @@ class Caller {
       return PyObject_Vectorcall(overload_.ptr(), arguments, flags, keywords);
     }
     {
+      // When C++ drops its last reference to a tensor, torch takes the GIL to release the Python
+      // object. These make that happen here, with the GIL held, rather than inside the kernel.
+      c10::SmallVector<at::Tensor, 8> held;
+      for (const c10::IValue& argument : stack) {
+        if (argument.isTensor()) held.push_back(argument.toTensor());
+      }
       py::gil_scoped_release no_gil;
       op_.callBoxed(stack);
     }

@@ -76,9 +76,14 @@ int64_t AmbientState() {
   append(context.deterministicAlgorithms(), 1);
   append(context.deterministicAlgorithmsWarnOnly(), 1);
   append(context.deterministicFillUninitializedMemory(), 1);
-  append(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL), 3);
+  const auto matmul = context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
+  append(matmul, 3);
   append(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV), 3);
-  append(context.float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL), 3);
+  // Only this tells the matmul precision "high" from "medium". Each lookup is a few hash probes.
+  append(matmul == at::Float32Precision::TF32 &&
+             context.float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL) ==
+                 at::Float32Precision::BF16,
+         1);
   return state;
 }
 
