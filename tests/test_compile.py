@@ -90,3 +90,18 @@ def test_opcheck():
     x, y = randn(3, 8, requires_grad=True), randn(8, requires_grad=True)
     for op, args in ((tff.add, (x, y)), (tff.softmax, (x, 0)), (differentiable_affine(), (x, 0.5))):
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+def test_a_derived_fake_sees_sizes_as_ints_and_may_hash_them():
+    @define
+    def per_row(x: Tensor) -> Tensor:
+        rows, width = x.shape
+        assert width in {8, 16}
+        return row_sum(x)[: rows if isinstance(rows, int) else 1]
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(
+        lambda x: per_row(x).shape[0], fullgraph=True, dynamic=True, backend=counter
+    )
+    assert [compiled(randn(rows, 8)) for rows in (5, 6, 30)] == [5, 6, 30]
+    assert counter.frame_count == 1

@@ -124,10 +124,10 @@ def test_a_launch_uses_its_own_devices_context_and_restores_the_current_one(driv
 def test_a_driver_error_names_the_op_and_the_kernel(driver):
     op, x = define(affine), randn(40)
     check(op, x)
-    known, driver._cubins = driver._cubins, {}
+    known, driver._kernels = driver._kernels, {}
     with pytest.raises(RuntimeError, match="test::affine.*cuLaunchKernelEx.*affine_kernel.*719"):
         op(x)
-    driver._cubins, driver.errors = known, []
+    driver._kernels, driver.errors = known, []
     check(op, x)
 
 

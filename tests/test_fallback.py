@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch import Tensor
 
 import torch_triton_ffi as tff
 from torch_triton_ffi.library import plan_cache
+from torch_triton_ffi.trace.real_run import RealRun
 
 from helpers import DEVICE, assert_identical, check, define, falls_back, randn
 from kernels import affine, affine_kernel, launch_affine, stored
@@ -136,7 +138,7 @@ def test_only_the_branch_that_reads_data_falls_back():
     check(sometimes, randn(5))
 
 
-def test_a_size_used_as_a_key_gets_an_exact_plan_and_leaves_no_symbol_behind():
+def test_a_size_used_as_a_key_is_pinned_and_leaves_no_symbol_behind():
     blocks = {}
 
     @define
@@ -144,7 +146,7 @@ def test_a_size_used_as_a_key_gets_an_exact_plan_and_leaves_no_symbol_behind():
         return stored(x, blocks.setdefault(x.numel(), x.numel() * 2))
 
     assert [check(cached, randn(n)).item() for n in (5, 6)] == [10, 12]
-    assert "for these sizes only" in tff.explain(cached, randn(5))
+    assert "x.size(0) == 5" in tff.explain(cached, randn(5))
     assert {type(item) for pair in blocks.items() for item in pair} == {int}
 
 
@@ -165,7 +167,9 @@ def test_autotuned_kernels_are_not_tuned_by_a_trace():
     benchmarked = []
 
     def bench(call, quantiles):
-        benchmarked.append(call())
+        call()
+        with mock.patch.object(RealRun, "launch", side_effect=AssertionError("a check was timed")):
+            benchmarked.append(call())
         return [len(benchmarked)] * 3
 
     configs = [triton.Config({"BLOCK": block}) for block in (64, 1024)]
@@ -221,17 +225,93 @@ def test_tracing_leaves_torch_and_triton_as_they_were():
 @pytest.mark.gpu
 @pytest.mark.parametrize("stream", [torch.cuda.Stream, torch.cuda.default_stream])
 def test_a_stream_switch_is_never_frozen(stream):
-    other = stream()
+    other = torch.Stream(stream_id=stream().stream_id, device_index=0, device_type=1)
 
     @define
     def elsewhere(x: Tensor) -> Tensor:
         out = torch.empty_like(x)
-        other.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(other):
+        with other:
             launch_affine(x, out, 2.0)
-        torch.cuda.current_stream().wait_stream(other)
         return out
 
     x = randn(9)
-    with falls_back(elsewhere, "stream"):
-        assert_identical([elsewhere(x), elsewhere(x)], [x * 2] * 2)
+    torch.cuda.synchronize()
+    with falls_back(elsewhere, "switches the CUDA stream"):
+        results = [elsewhere(x), elsewhere(x)]
+    torch.cuda.synchronize()
+    assert_identical(results, [x * 2] * 2)
+
+
+@pytest.mark.parametrize(
+    "fake", [lambda x: (x, x + 0), lambda x: (x + 0,) * 2], ids=["input", "twice"]
+)
+def test_another_ops_fake_is_not_believed_about_aliases(fake):
+    @torch.library.custom_op("test::sloppy", mutates_args=())
+    def sloppy(x: Tensor) -> tuple[Tensor, Tensor]:
+        return -x, x * 3
+
+    sloppy.register_fake(fake)
+
+    @define
+    def op(x: Tensor) -> Tensor:
+        return torch.add(*sloppy(x))
+
+    x = randn(4)
+    with falls_back(op, "test.sloppy"):
+        assert_identical([op(x), op(x)], [x * 3 - x] * 2)
+
+
+def test_a_call_out_of_range_leaves_other_calls_native():
+    @define
+    def shrinks(x: Tensor) -> Tensor:
+        out = torch.zeros_like(x)
+        affine_kernel[(x.numel() - 5,)](x, None, out, 2.0, x.numel(), BLOCK=1024)
+        return out
+
+    with falls_back(shrinks, "outside the range"):
+        assert not shrinks(randn(3)).any()
+    check(shrinks, randn(6))
+
+
+@pytest.mark.parametrize("once", [lambda: random.random(), lambda: torch.ones(1, device="cpu")])
+def test_what_only_the_first_call_does_is_forgiven(once):
+    once = functools.cache(once)
+
+    @define
+    def op(x: Tensor) -> Tensor:
+        once()
+        return affine(x)
+
+    with falls_back(op, ""):
+        op(randn(3))
+    check(op, randn(3))
+
+
+def test_a_trace_that_fails_on_symbols_gives_an_exact_plan():
+    @define
+    def op(x: Tensor) -> Tensor:
+        return stored(x, x.numel().bit_count())
+
+    assert [check(op, randn(n)).item() for n in (7, 8)] == [3, 1]
+    assert "for these sizes only: tracing it raised" in tff.explain(op, randn(7))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "wait",
+    [
+        torch.cuda.synchronize,
+        torch.cuda.is_current_stream_capturing,
+        lambda: torch.cuda.current_stream().synchronize(),
+        lambda: torch.cuda.Event().record(),
+    ],
+)
+def test_synchronisation_is_never_dropped(wait):
+    @define
+    def waits(x: Tensor) -> Tensor:
+        wait()
+        return affine(x)
+
+    x = randn(3)
+    with falls_back(waits, "synchronisation"):
+        assert_identical([waits(x), waits(x)], [x * 2] * 2)

@@ -151,6 +151,7 @@ def _is_large(n):
         lambda n: {12: 5}.get(n, 6) + sum(range(n)) + divmod(n, 5)[1],
         lambda n: (n << 2) + (n >> 1) + (n & 6) + (n | 9) + abs(20 - n) + 2 ** (n % 5),
         lambda n: triton.next_power_of_2(n - 13) + triton.cdiv(-n, 5),
+        lambda n: -(n // 2 // -8) * 1000 - triton.cdiv(n, 4) // -2 + n // 3 % -4,
     ],
 )
 def test_python_builtins_see_a_size_as_an_int(compute):
@@ -158,7 +159,7 @@ def test_python_builtins_see_a_size_as_an_int(compute):
     def computes(x: Tensor) -> int:
         return compute(x.shape[0])
 
-    for n in (12, 13, 99, 256, 1000):
+    for n in (12, 13, 33, 99, 256, 1000):
         assert check(computes, randn(n)) == compute(n)
 
 
@@ -169,6 +170,7 @@ def _random_expression(rng, depth):
     forms = [f"({left} {sign} {right})" for sign in ("+", "-", "*", "//", "%", "-", "//")]
     forms += [f"{name}({left}, {right})" for name in ("min", "max", "triton.cdiv")]
     forms += [f"({left} if {left} {sign} {right} else -{right})" for sign in ("<", "==")]
+    forms += [f"({left} // {rng.randint(2, 5)} // {rng.randint(-5, -2)})"]
     forms += [f"triton.next_power_of_2({left})", f"math.floor({left} / {right} * 1.5)"]
     return rng.choice(forms)
 
@@ -301,3 +303,24 @@ def test_mixed_devices_name_both_arguments():
     ):
         op(x, 1.0, x.cpu())
     check(op, x, 1.0, x + 1)
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x, f: f * 2 if f else 1.0,
+        lambda x, f: sum(divmod(x.shape[0], 3)) + sum(divmod(100, x.shape[0])),
+        lambda x, f: 1 if (x.shape[0] > 4) == (x.shape[1] > 4) else 2,
+        lambda x, f: x.nbytes,
+        lambda x, f: x.shape[0] if x.shape[1] in {8, 16} else 0,
+        lambda x, f: {16: 1, 32: 2}[triton.next_power_of_2(x.shape[0])],
+    ],
+)
+def test_common_idioms_need_no_trace_for_each_value(compute):
+    @define
+    def computes(x: Tensor, f: float) -> float:
+        return compute(x, f) + 0.0
+
+    for rows in range(9, 17):
+        check(computes, randn(rows, 8), rows / 4)
+    assert tff.stats(computes).traces <= 2

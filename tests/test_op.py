@@ -188,10 +188,16 @@ def test_stats_and_reset():
         tff.stats(torch.ops.aten.add)
 
 
-def test_no_tensor_is_kept_alive():
+@pytest.mark.filterwarnings("ignore:.*runs as Python")
+@pytest.mark.parametrize(
+    "factor, native_calls",
+    [(lambda x: 2, 1), (lambda x: {4: 2}[x.shape[0]], 1), (lambda x: x.sum().item(), 0)],
+    ids=["first trace", "later trace", "fall-back"],
+)
+def test_no_tensor_is_kept_alive(factor, native_calls):
     @define
     def chain(x: Tensor) -> Tensor:
-        return affine(affine(x).t())
+        return affine(affine(x).t(), factor(x))
 
     gc.disable()
     try:
@@ -203,7 +209,7 @@ def test_no_tensor_is_kept_alive():
             assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
-    assert tff.stats(chain).native_calls == 1
+    assert tff.stats(chain).native_calls == native_calls
 
 
 def test_threads_miss_together_and_survive_resets(driver):

@@ -14,7 +14,7 @@ from triton.runtime.jit import create_function_from_signature
 import torch_triton_ffi as tff
 from torch_triton_ffi import _native
 from torch_triton_ffi.kernel import dlpack
-from torch_triton_ffi.kernel.arguments import Address, encode
+from torch_triton_ffi.kernel.arguments import Address, CallForm, encode
 from torch_triton_ffi.kernel.variants import describe, native_kernel
 
 from helpers import assert_identical, check, define, natively, randn, warm_call
@@ -109,7 +109,10 @@ def _bind(backend, values):
 
 def test_variant_choice_is_that_of_tritons_binder():
     rng, backend = random.Random(0), make_backend(GPUTarget("cuda", 90, 32))
-    handle, device = native_kernel(every_rule, ()).handle, dlpack.to_device(torch.device("cuda", 0))
+    handle, device = (
+        native_kernel(every_rule, CallForm(9, ())).handle,
+        dlpack.to_device(torch.device("cuda", 0)),
+    )
     ours_of, theirs_of, shared = {}, {}, 0
     values = _generated_arguments(rng)
     for _ in range(4000):
@@ -176,3 +179,21 @@ def test_dtype_string_and_function_constexprs():
 
     x = randn(1).fill_(2.5)
     assert [check(constants, x, mode).item() for mode in ("on", "no", "on")] == [-2, 2, -2]
+
+
+def test_parameters_named_like_launch_options_stay_parameters():
+    @triton.jit
+    def report(grid, num_warps: tl.constexpr, num_stages: tl.constexpr = 7):
+        tl.store(grid, num_warps)
+
+    @define
+    def op(x: Tensor) -> Tensor:
+        out = x.new_empty(1)
+        report[(1,)](out, x.numel())
+        return out
+
+    op(randn(2))
+    with natively(op):
+        assert op(randn(16)).item() == 16
+    options = [kernel.metadata for kernel in report.device_caches[0][0].values()]
+    assert [(used.num_warps, used.num_stages) for used in options] == [(4, 3)] * 2

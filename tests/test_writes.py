@@ -102,8 +102,17 @@ def test_an_undeclared_write_by_a_torch_op():
     def clears(xs: list[Tensor]) -> Tensor:
         return affine(xs[1][1:].zero_())
 
-    with pytest.raises(RuntimeError, match=r"zero_.* writes to argument 'xs\[1\]'.*Add 'xs'"):
-        clears([randn(3), randn(3)])
+    xs = [randn(3), randn(3)]
+    with pytest.raises(RuntimeError, match=r"zero_ writes to argument 'xs\[1\]'.*Add 'xs'"):
+        clears(xs)
+    assert xs[1].all()
+
+    @define
+    def activates(x: Tensor) -> Tensor:
+        return affine(torch.nn.functional.relu(x, inplace=True))
+
+    with pytest.raises(RuntimeError, match="relu_.* writes to argument 'x'"):
+        activates(randn(3))
 
 
 def _scale_into(x: Tensor, out: Tensor) -> None:

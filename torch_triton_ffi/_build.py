@@ -29,6 +29,7 @@ _FLAGS = (
     "-std=c++20",
     "-O2",
     "-fPIC",
+    "-fno-plt",
     "-fvisibility=hidden",
     "-ffp-contract=off",  # a plan's float arithmetic must round as Python's does
     "-DNDEBUG",

@@ -125,6 +125,18 @@ def takes_default_device(function: object) -> bool:
     return function in _device._device_constructors()
 
 
+def cuda_synchronisation_points() -> list[tuple[Any, str]]:
+    """The attributes through which Python orders, waits for or asks about CUDA work."""
+    names = {
+        torch._C: "_cuda_synchronize _cuda_getCurrentStream _accelerator_synchronizeDevice",
+        torch.cuda.graphs: "_cuda_isCurrentStreamCapturing",
+        torch.cuda.Stream: "wait_event wait_stream record_event synchronize query",
+        torch.cuda.Event: "record wait synchronize query",
+    }
+    points = [(target, name) for target, listed in names.items() for name in listed.split()]
+    return [point for point in points if hasattr(*point)]  # a CPU build has fewer
+
+
 def is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd)
 
@@ -221,6 +233,11 @@ def sympy_of(value: Any) -> Any:
     return value.node._expr if isinstance(value, torch.SymFloat) else value.node.expr
 
 
+def symbols_in(value: Any) -> set[Any]:
+    """The symbols that `value` was computed from, including any replaced since."""
+    return set(value.node._expr.free_symbols)
+
+
 def assumptions_of(shape_env: Any) -> list[Any]:
     """Everything that `shape_env` took for granted, as sympy conditions.
 
@@ -272,6 +289,13 @@ def is_jit_callable(value: object) -> bool:
     from triton.runtime.jit import JITCallable
 
     return isinstance(value, (JITCallable, *launchable_classes()))
+
+
+def wrap_autotuner_benchmark(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wraps the method that times one config."""
+    from triton.runtime import Autotuner
+
+    Autotuner._bench = wrap(Autotuner._bench)
 
 
 def has_python_launch_hooks(kernel: Any) -> bool:

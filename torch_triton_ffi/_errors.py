@@ -57,10 +57,18 @@ class Reason:
 class Refusal(Exception):
     """The call cannot be planned at the tier being tried."""
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self.reason = Reason.at(text, traceback.extract_stack())
+    def __init__(self, why: str | Reason) -> None:
+        self.reason = Reason.at(why, traceback.extract_stack()) if isinstance(why, str) else why
+        super().__init__(self.reason.text)
 
 
 class Untraceable(Refusal):
     """No tier can plan the call."""
+
+
+class Mismatch(Refusal):
+    """The trace and the real call differ, perhaps only because that call filled a cache."""
+
+
+class OutOfRange(Refusal):
+    """A plan's own guards reject the very call that it was traced for."""

@@ -8,6 +8,7 @@ that it was sent. Like a GPU, it fails if they break what the variant was compil
 import contextlib
 import ctypes
 import dataclasses
+import itertools
 import os
 import re
 import struct
@@ -30,8 +31,8 @@ _FORMATS = {
 }
 _Words = ctypes.POINTER(ctypes.c_uint)
 _Callback = ctypes.CFUNCTYPE(
-    *(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, _Words, ctypes.c_void_p),
-    *(_Words, ctypes.POINTER(ctypes.c_void_p)),
+    *(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, _Words),
+    *(ctypes.c_void_p, _Words, ctypes.POINTER(ctypes.c_void_p)),
 )
 _LAUNCH_FAILED = 719
 
@@ -85,7 +86,8 @@ class StandIn:
         self.executes = True
         self.launches = []
         self.errors = []
-        self._cubins = {}
+        self._kernels = {}
+        self._tags = itertools.count()
         self._lock = threading.Lock()
         self._callback = _Callback(self._on_launch)
         self._listen(self._callback)
@@ -106,7 +108,9 @@ class StandIn:
         load = CompiledKernel._init_handles
 
         def remember_and_load(compiled):
-            self._cubins[compiled.asm["cubin"]] = compiled
+            tag = next(self._tags)
+            self._kernels[tag] = compiled
+            self.library.tag_next_module(tag)
             load(compiled)
 
         CompiledKernel._init_handles = remember_and_load
@@ -124,9 +128,10 @@ class StandIn:
         finally:
             self._listen(self._callback)
 
-    def _on_launch(self, image, size, device, shape, stream, attributes, parameters):
+    def _on_launch(self, image, size, tag, device, shape, stream, attributes, parameters):
         try:
-            compiled = self._cubins[ctypes.string_at(image, size)]
+            compiled = self._kernels[tag]
+            assert ctypes.string_at(image, size) == compiled.asm["cubin"]
             sizes = ptx_parameter_sizes(compiled)
             launch = SentLaunch(
                 compiled,

@@ -14,20 +14,26 @@ struct CUmod_st {
   size_t size;
   CUcontext context;
   int unloaded;
+  int tag;
 };
 struct CUfunc_st {
   CUmodule module;
   int max_dynamic_shared;
 };
 
-typedef int (*LaunchCallback)(const char* image, size_t size, int device, const unsigned* shape,
-                              void* stream, const unsigned* attributes, void** parameters);
+typedef int (*LaunchCallback)(const char* image, size_t size, int tag, int device,
+                              const unsigned* shape, void* stream, const unsigned* attributes,
+                              void** parameters);
 
 static const int kSharedOptIn = 232448;
 static struct CUctx_st contexts[2] = {{0}, {1}};
 static _Thread_local CUcontext current;
 LaunchCallback on_launch;
 _Atomic long launch_count;
+
+/* Tells which kernel the next module is: different variants can have the same cubin. */
+static _Thread_local int next_tag;
+void tag_next_module(int tag) { next_tag = tag; }
 
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
 
@@ -74,7 +80,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   const size_t segments = elf->e_phoff + (size_t)elf->e_phnum * elf->e_phentsize;
   const size_t size = sections > segments ? sections : segments;
   *module = malloc(sizeof **module);
-  **module = (struct CUmod_st){memcpy(malloc(size), image, size), size, current, 0};
+  **module = (struct CUmod_st){memcpy(malloc(size), image, size), size, current, 0, next_tag};
   return CUDA_SUCCESS;
 }
 
@@ -131,8 +137,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   const unsigned shape[] = {config->gridDimX,      config->gridDimY,  config->gridDimZ,
                             config->blockDimX,     config->blockDimY, config->blockDimZ,
                             config->sharedMemBytes};
-  return on_launch(module->image, module->size, current->device, shape, config->hStream, attributes,
-                   parameters);
+  return on_launch(module->image, module->size, module->tag, current->device, shape,
+                   config->hStream, attributes, parameters);
 }
 
 /* Triton links against these, and no test reaches them. */

@@ -16,11 +16,20 @@ GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 @dataclass(frozen=True)
+class CallForm:
+    """How a launch was written. A parameter named `num_warps` is an option only as a keyword."""
+
+    positional_count: int
+    keywords: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class BoundLaunch:
     """Every parameter by name, defaults included, and the launch options apart from them."""
 
     parameters: dict[str, Any]
     options: dict[str, Any]
+    form: CallForm
 
     @classmethod
     def of(cls, request: LaunchRequest, kernel: Any) -> "BoundLaunch":
@@ -29,7 +38,9 @@ class BoundLaunch:
         bound = kernel.signature.bind(*request.args, **keywords)
         bound.apply_defaults()
         options = {name: value for name, value in request.kwargs.items() if name not in names}
-        return cls(dict(bound.arguments), options)
+        return cls(
+            dict(bound.arguments), options, CallForm(len(request.args), tuple(request.kwargs))
+        )
 
     def grid(self, grid: Any) -> tuple[Any, Any, Any]:
         """Three extents. Like Triton, this ignores any beyond them."""

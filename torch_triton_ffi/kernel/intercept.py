@@ -71,6 +71,31 @@ def _hook_wrapper(method: Callable[..., Any], skipped: Any) -> Callable[..., Any
     return hooked
 
 
+class _FirstLaunchOnly(LaunchHandler):
+    def __init__(self, handler: LaunchHandler) -> None:
+        self._handler = handler
+
+    def launch(self, request: LaunchRequest) -> Any:
+        _state.handler = None
+        return self._handler.launch(request)
+
+    def enters(self, wrapper: Any) -> bool:
+        return self._handler.enters(wrapper)
+
+
+def _hook_benchmark(benchmark: Callable[..., Any]) -> Callable[..., Any]:
+    """An autotuner must time its kernel, and not our checks of it."""
+
+    @functools.wraps(benchmark)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        if _state.handler is None:
+            return benchmark(*args, **kwargs)
+        with intercept(_FirstLaunchOnly(_state.handler)), _compat.no_torch_function():
+            return benchmark(*args, **kwargs)
+
+    return hooked
+
+
 def _install_hooks() -> None:
     from triton.runtime import Autotuner, KernelInterface
 
@@ -79,6 +104,7 @@ def _install_hooks() -> None:
             # Libraries subclass Autotuner and replace its `run`, so subscripts are watched too.
             KernelInterface.__getitem__ = _hook_wrapper(KernelInterface.__getitem__, _skip)
             Autotuner.run = _hook_wrapper(Autotuner.run, None)
+            _compat.wrap_autotuner_benchmark(_hook_benchmark)
         for cls in set(_compat.launchable_classes()) - _hooked:
             cls.run = _hook_launch(cls.run)  # type: ignore[attr-defined]
             _hooked.add(cls)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
-from .arguments import decode, encode
+from .arguments import CallForm, decode, encode
 from .dlpack import to_device
 from .intercept import LaunchRequest
 from .writes import written_leaves
@@ -71,13 +71,15 @@ def describe(compiled: Any) -> dict[str, Any]:
 
 
 class NativeKernel:
-    """The runtime's variants of one Triton kernel, launched with one set of option names.
+    """The runtime's variants of one Triton kernel, for launches of one form.
 
-    Its arguments are the kernel's parameters followed by those options.
+    Its arguments are the kernel's parameters followed by the launch options.
     """
 
-    def __init__(self, kernel: Any, option_names: tuple[str, ...]) -> None:
+    def __init__(self, kernel: Any, form: CallForm) -> None:
         self._kernel = kernel
+        self._form = form
+        option_names = [name for name in form.keywords if name not in kernel.arg_names]
         self._names = (*kernel.arg_names, *option_names)
         rules = [
             {
@@ -96,9 +98,10 @@ class NativeKernel:
         def compile_variant(device: Any, arguments: Sequence[Sequence[int]]) -> dict[str, Any]:
             try:
                 values = [decode(*argument) for argument in arguments]
-                keywords = dict(zip(self._names, values, strict=True))
-                # Triton's cache is keyed on the order of the options, which this keeps.
-                request = LaunchRequest(self._kernel, None, True, (), keywords)
+                by_name = dict(zip(self._names, values, strict=True))
+                args = tuple(values[: self._form.positional_count])
+                keywords = {name: by_name[name] for name in self._form.keywords}
+                request = LaunchRequest(self._kernel, None, True, args, keywords)
                 compiled = compile_request(request, on_compile)
                 _compat.check_resources(compiled)
                 return describe(compiled)
@@ -123,11 +126,11 @@ class NativeKernel:
             take_compile_error()
 
 
-_kernels: dict[tuple[int, str, tuple[str, ...]], NativeKernel] = {}
+_kernels: dict[tuple[int, str, CallForm], NativeKernel] = {}
 
 
-def native_kernel(kernel: Any, option_names: tuple[str, ...]) -> NativeKernel:
-    key = (id(kernel), kernel.cache_key, option_names)
+def native_kernel(kernel: Any, form: CallForm) -> NativeKernel:
+    key = (id(kernel), kernel.cache_key, form)
     if key not in _kernels:
-        _kernels[key] = NativeKernel(kernel, option_names)
+        _kernels[key] = NativeKernel(kernel, form)
     return _kernels[key]

@@ -12,8 +12,8 @@ import torch
 
 from .. import _compat, _native
 from .._build import BuildError
-from ..kernel.intercept import LaunchHandler, intercept
-from .runner import Runner, under_default_device
+from .fake import call_without_launching
+from .runner import Runner
 
 DeviceTypes = str | Sequence[str] | None
 
@@ -59,7 +59,7 @@ class Op(_compat.CustomOp):
         for device_type in self._host_device_types:
             super().register_kernel(device_type, python_kernel)
         if _compat.schema_of(self._overload).returns:  # torch supplies the fake of any other op
-            self.register_fake(functools.partial(_call_without_launching, fn))
+            self.register_fake(functools.partial(call_without_launching, fn))
         self._when_undefined(functools.partial(self._retire, name))
         defined_ops.add(self)
         if _native.is_built():
@@ -127,11 +127,6 @@ class Op(_compat.CustomOp):
             self._retired_entry = self._entry  # it keeps this object's overload from dangling
             self._entry = lambda *args, **kwargs: _compat.lookup_overload(name)(*args, **kwargs)
         defined_ops.discard(self)
-
-
-def _call_without_launching(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with intercept(LaunchHandler()):
-        return under_default_device(fn)(*args, **kwargs)
 
 
 @overload

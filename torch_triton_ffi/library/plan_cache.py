@@ -29,6 +29,8 @@ class PlanCache:
         self._lock = threading.RLock()
         self._by_key: dict[Key, list[Assembled]] = {}
         self._by_id: dict[int, Plan] = {}
+        # Keys whose first fall-back was not installed, so that the next call is traced again.
+        self._doubted: set[Key] = set()
         self._first_scalars: dict[str, tuple[type, int]] = {}
         self._varying: set[str] = set()
 
@@ -58,7 +60,10 @@ class PlanCache:
                 if known.evaluate(registers):
                     return known.plan, False
             varying = self._varying_scalars(inputs)
-            made = make_plan(self._fn, inputs, registers, varying, real, self._on_compile)
+            made, doubtful = make_plan(self._fn, inputs, registers, varying, real, self._on_compile)
+            if doubtful and key not in self._doubted:
+                self._doubted.add(key)
+                return made.plan, True
             self._by_key.setdefault(key, []).append(made)
             self._by_id[made.id] = made.plan
             _native.function("launcher.install")(self._launcher, key, made.record)
@@ -76,5 +81,11 @@ class PlanCache:
     def clear(self) -> None:
         with self._lock:
             _native.function("launcher.forget_plans")(self._launcher)
-            for known in (self._by_key, self._by_id, self._first_scalars, self._varying):
+            for known in (
+                self._by_key,
+                self._by_id,
+                self._doubted,
+                self._first_scalars,
+                self._varying,
+            ):
                 known.clear()

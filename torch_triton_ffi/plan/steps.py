@@ -8,7 +8,7 @@ import torch
 
 from .._compat import OpOverload
 from .._errors import Reason
-from ..kernel.arguments import leaves
+from ..kernel.arguments import CallForm, leaves
 from .expr import Expr
 
 
@@ -77,10 +77,7 @@ class Launch:
     grid: tuple[Expr, ...]
     # The kernel's parameters, and then the launch options.
     arguments: dict[str, Pointer | Expr | Constant]
-
-    @property
-    def option_names(self) -> tuple[str, ...]:
-        return tuple(self.arguments)[len(self.kernel.params) :]
+    form: CallForm
 
 
 @dataclass(frozen=True)

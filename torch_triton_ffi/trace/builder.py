@@ -32,18 +32,18 @@ def _geometry(fake: torch.Tensor) -> list[Any]:
 
 
 class PlanBuilder:
-    def __init__(self, inputs: Inputs, symbolic_sizes: bool, varying: Collection[str]) -> None:
+    def __init__(self, inputs: Inputs, symbolic: bool, constants: Collection[str]) -> None:
         self.inputs = inputs
-        self.symbols = Symbols()
+        self.symbols = Symbols(constants)
         self.fake_mode = _compat.new_fake_mode(self.symbols.shape_env)
         self.steps: list[Step] = []
         self.slot_count = len(inputs.tensors)
-        self._symbolic_sizes = symbolic_sizes
+        self._symbolic = symbolic
         self._roots: dict[int, Root] = {}
         self._stand_ins: dict[TensorInput | ScalarInput, Any] = {}
         for scalar in inputs.scalars:
             value = expr.input_(scalar.register, scalar.name, type(scalar.value))
-            self._stand_ins[scalar] = self._number(value, scalar.value, scalar.name in varying)
+            self._stand_ins[scalar] = self._number(value, scalar.value)
         for tensor in inputs.tensors:
             same = [other for other in inputs.tensors if other.identity == tensor.identity]
             if tensor is same[0]:
@@ -56,20 +56,20 @@ class PlanBuilder:
     def fake_arguments(self) -> tuple[list[Any], dict[str, Any]]:
         return self.inputs.rebuild(self._stand_ins.__getitem__)
 
-    def _number(self, source: expr.Expr, hint: Any, symbolic: bool, is_size: bool = False) -> Any:
-        if symbolic:
+    def _number(self, source: expr.Expr, hint: Any, is_size: bool = False) -> Any:
+        if self._symbolic:
             return self.symbols.define(source, hint, is_size=is_size)
         self.symbols.require_same(source, expr.const(hint))
         return hint
 
     def _fake_input(self, tensor: TensorInput) -> torch.Tensor:
-        rank, symbolic = len(tensor.sizes), self._symbolic_sizes
+        rank = len(tensor.sizes)
 
         def field(index: int, name: str) -> expr.Expr:
             return expr.input_(tensor.register + index, f"{tensor.name}.{name}")
 
         sizes = [
-            self._number(field(dim, f"size({dim})"), size, symbolic, is_size=True)
+            self._number(field(dim, f"size({dim})"), size, is_size=True)
             for dim, size in enumerate(tensor.sizes)
         ]
         # A stride that spans a whole inner dimension is written as that product, as torch does.
@@ -81,7 +81,7 @@ class PlanBuilder:
                 strides[dim] = spans[hint]
                 self.symbols.require_same(source, self.symbols.lower(strides[dim]))
             else:
-                strides[dim] = self._number(source, hint, symbolic, is_size=True)
+                strides[dim] = self._number(source, hint, is_size=True)
             spans[hint * max(tensor.sizes[dim], 1)] = strides[dim] * (
                 sizes[dim] if tensor.sizes[dim] else 1
             )

@@ -41,7 +41,7 @@ class LaunchLowering:
             self._bounded(self._symbols.lower(extent), 0, limit)
             for extent, limit in zip(grid, limits, strict=True)
         )
-        return Launch(self._kernel, self._device, extents, arguments)
+        return Launch(self._kernel, self._device, extents, arguments, bound.form)
 
     def _unsupported(self, name: str, what: str) -> Untraceable:
         return Untraceable(f"it passes {what} as '{name}' of kernel {self._kernel.__name__}")

@@ -3,12 +3,13 @@
 import dataclasses
 import threading
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from .._errors import Reason, Refusal, Untraceable
+from .._errors import Mismatch, OutOfRange, Reason, Refusal, Untraceable
 from ..kernel.variants import native_kernel
 from ..plan.assemble import Assembled
+from ..plan.expr import Expr, apply, input_
 from ..plan.steps import Plan
 from .inputs import Inputs
 from .real_run import Recording
@@ -19,23 +20,46 @@ from .verify import verify
 _one_at_a_time = threading.RLock()
 
 
-def _best_tier(inputs: Inputs, varying: Collection[str], attempt: Callable[[Tracer], Plan]) -> Plan:
-    tiers = [(True, varying), *([(True, ())] if varying else []), (False, ())]
-    failures: list[tuple[Tracer, Reason]] = []
+def _tracers(inputs: Inputs, varying: Collection[str]) -> Iterator[Tracer]:
+    """Ever less general attempts. Each is asked for only if the one before has failed."""
+    scalars = {scalar.name for scalar in inputs.scalars}
+    constants = scalars - set(varying)
+    while True:
+        yield (tracer := Tracer(inputs, symbolic=True, constants=constants))
+        more = (tracer.hashed - constants) or (scalars - constants)
+        if not more:
+            break
+        constants = constants | more
+    yield Tracer(inputs, symbolic=False, constants=())
+
+
+def _best_tier(
+    fn: Callable[..., Any],
+    inputs: Inputs,
+    varying: Collection[str],
+    attempt: Callable[[Tracer], Plan],
+) -> tuple[Plan, type[Refusal] | None]:
+    """The first plan that `attempt` gives, or else a Python plan and the kind of refusal."""
+    first = reason = kind = None
     with _one_at_a_time, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the real run has given them already
-        for symbolic, names in tiers:
-            tracer = Tracer(inputs, symbolic=symbolic, varying=names)
+        for tracer in _tracers(inputs, varying):
+            first = first or tracer
             try:
                 plan = attempt(tracer)
             except Refusal as refusal:
-                failures.append((tracer, refusal.reason))
-                if isinstance(refusal, Untraceable):
+                reason, kind = refusal.reason, type(refusal)
+                if issubclass(kind, Mismatch | OutOfRange):  # found after the function returned
+                    reason = Reason.of_function(reason.text, fn)
+                if kind is Untraceable:
                     break
             else:
-                return plan if symbolic else dataclasses.replace(plan, reason=failures[-1][1])
+                return dataclasses.replace(
+                    plan, reason=reason if plan.tier == "exact" else None
+                ), None
+        assert first is not None and reason is not None
         # The most general guards, so that one failure stands for every call like it.
-        return failures[0][0].python_plan(failures[-1][1])
+        return first.python_plan(reason), kind
 
 
 def make_plan(
@@ -45,34 +69,41 @@ def make_plan(
     varying: Collection[str],
     real: Recording,
     on_compile: Callable[[], None],
-) -> Assembled:
-    """A plan whose guards hold for `registers`, the call's inputs as the runtime read them."""
+) -> tuple[Assembled, bool]:
+    """A plan for the call whose inputs the runtime read as `registers`.
 
-    def unguarded(reason: Reason | None) -> Assembled:
-        return Assembled(Plan("python", len(registers), (), reason), on_compile)
+    With it comes whether it is a fall-back that a second look might avoid.
+    """
+
+    def in_python(reason: Reason | None, guards: tuple[Expr, ...] = ()) -> Assembled:
+        return Assembled(Plan("python", len(registers), guards, reason), on_compile)
 
     def attempt(tracer: Tracer) -> Plan:
         plan = tracer.trace(fn, real.calls)
         try:
             value_of = Assembled(plan, on_compile).evaluate(registers)
             if value_of is None:
-                raise Refusal("its grid or one of its numbers is outside the range of plans")
+                raise OutOfRange("its grid or one of its numbers is outside the range of plans")
             for step, values in verify(plan, value_of, inputs, tracer.calls, real):
-                native_kernel(step.kernel, step.option_names).load(step.device, values, on_compile)
+                native_kernel(step.kernel, step.form).load(step.device, values, on_compile)
         except Refusal:
             raise
         except Exception as error:
             raise Refusal(f"preparing its plan raised {type(error).__name__}: {error}") from error
         return plan
 
-    if real.drew_random_numbers:
-        return unguarded(Reason.of_function("it draws random numbers", fn))
+    if real.drew_random_numbers:  # unless another thread did
+        return in_python(Reason.of_function("it draws random numbers", fn)), True
     if inputs.register_count != len(registers):
-        return unguarded(Reason.of_function("plans cannot take its arguments", fn))
-    assembled = Assembled(_best_tier(inputs, varying, attempt), on_compile)
-    return assembled if assembled.evaluate(registers) else unguarded(assembled.plan.reason)
+        return in_python(Reason.of_function("plans cannot take its arguments", fn)), False
+    plan, refusal = _best_tier(fn, inputs, varying, attempt)
+    assembled = Assembled(plan, on_compile)
+    if refusal is OutOfRange or not assembled.evaluate(registers):
+        this_call = (apply("eq", input_(i, ""), bits) for i, bits in enumerate(registers))
+        return in_python(plan.reason, tuple(this_call)), False
+    return assembled, refusal is Mismatch
 
 
 def preview_plan(fn: Callable[..., Any], inputs: Inputs) -> Plan:
     """The plan for a call that cannot run natively here. No real call has confirmed it."""
-    return _best_tier(inputs, (), lambda tracer: tracer.trace(fn, []))
+    return _best_tier(fn, inputs, (), lambda tracer: tracer.trace(fn, []))[0]

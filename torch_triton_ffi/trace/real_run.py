@@ -1,5 +1,6 @@
 """Runs a host function for real, checking its launches and noting what it does."""
 
+import functools
 import operator
 import random
 import sys
@@ -91,14 +92,27 @@ class Recording:
     drew_random_numbers: bool = False
 
 
+@functools.cache
+def _writes_first_argument(name: str) -> bool:
+    """By torch's naming. The trace finds other writes from their schemas, but only afterwards."""
+    if name.startswith("__") or not name.endswith("_") or name == "requires_grad_":
+        return name == "__setitem__"
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return bool(overloads) and not any(torch.Tag.inplace_view in op.tags for op in overloads)
+
+
 class _CallLog(TorchFunctionMode):
     """Unlike a dispatch mode, this does not change which kernels torch picks."""
 
-    def __init__(self, calls: list[SeenCall]) -> None:
+    def __init__(self, calls: list[SeenCall], check_write: Callable[[str, Any], None]) -> None:
         self._calls = calls
+        self._check_write = check_write
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        self._check_write(name, args[:1] if _writes_first_argument(name) else kwargs.get("out"))
+        result = func(*args, **kwargs)
         if call := SeenCall.of(func, args, kwargs, result):
             self._calls.append(call)
         return result
@@ -123,6 +137,7 @@ class RealRun(LaunchHandler):
         self._op_name = inputs.schema.name
         self._on_compile = on_compile
         self._recording: Recording | None = None
+        self._random_state: list[Any] = []
 
     def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with intercept(self):
@@ -130,10 +145,10 @@ class RealRun(LaunchHandler):
 
     def record(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Recording]:
         self._recording = recording = Recording()
-        before = _random_state(self._inputs.device)
-        with _compat.only_function_mode(_CallLog(recording.calls)):
+        self._random_state = _random_state(self._inputs.device)
+        with _compat.only_function_mode(_CallLog(recording.calls, self._check_write)):
             result = self.call(fn, args, kwargs)
-        recording.drew_random_numbers = _random_state(self._inputs.device) != before
+        recording.drew_random_numbers |= _random_state(self._inputs.device) != self._random_state
         recording.results = [_seen(leaf) for leaf in leaves(result)]
         return result, recording
 
@@ -141,6 +156,18 @@ class RealRun(LaunchHandler):
         return True
 
     def launch(self, request: LaunchRequest) -> Any:
+        if self._recording is None:
+            return self._checked_launch(request)
+        # Compiling takes seconds, in which other threads may well draw random numbers.
+        with _compat.no_torch_function():
+            state = _random_state(self._inputs.device)
+        self._recording.drew_random_numbers |= state != self._random_state
+        compiled = self._checked_launch(request)
+        with _compat.no_torch_function():
+            self._random_state = _random_state(self._inputs.device)
+        return compiled
+
+    def _checked_launch(self, request: LaunchRequest) -> Any:
         kernel = request.kernel
         # Compiling ahead of the launch would run a kernel's pre-run hooks twice.
         if request.warmup or _compat.as_jit_function(kernel) is not kernel or kernel.pre_run_hooks:
@@ -150,7 +177,9 @@ class RealRun(LaunchHandler):
                 self._check_device(kernel, tensor.device, tensor)
             compiled = compile_request(request, self._on_compile)
             bound = BoundLaunch.of(request, kernel)
-            self._check_writes(kernel, compiled, bound)
+            values = list(leaves(bound.parameters))
+            written = [values[position] for position in written_leaves(compiled)]
+            self._check_write(f"kernel {kernel.__name__}", written)
         grid = tuple(map(operator.index, bound.grid(request.grid)))
         self._check_grid(kernel, grid)
         if self._recording is not None:
@@ -183,15 +212,11 @@ class RealRun(LaunchHandler):
             f"{self._name_on(expected)} is on {expected}. Move them to one device."
         )
 
-    def _check_writes(self, kernel: Any, compiled: Any, bound: BoundLaunch) -> None:
-        values = list(leaves(bound.parameters))
-        for position in written_leaves(compiled):
-            if not isinstance(values[position], torch.Tensor):
-                continue
-            storage = _compat.storage_id(values[position])
+    def _check_write(self, writer: str, target: Any) -> None:
+        for written in tensors_in(target):
+            storage = _compat.storage_id(written) if written.layout == torch.strided else None
             for tensor in self._inputs.read_only():
                 if tensor.storage == storage:
-                    writer = f"kernel {kernel.__name__}"
                     raise SchemaViolation(undeclared_write_text(self._op_name, writer, tensor.name))
 
     def _check_grid(self, kernel: Any, grid: tuple[int, ...]) -> None:

@@ -1,5 +1,6 @@
 """The symbols of one trace, and their translation from sympy into plan expressions."""
 
+from collections.abc import Collection
 from typing import Any
 
 import sympy
@@ -39,11 +40,14 @@ class Symbols:
     """Note [Floats stay out of sympy]
 
     Sympy reorders float arithmetic and knows neither NaN nor -0.0. So each float value is a bare
-    symbol, and arithmetic.py defines it here by an expression in the written order. A float that
+    symbol, and patches.py defines it here by an expression in the written order. A float that
     sympy reasons about all the same is pinned to its traced value.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, constants: Collection[str]) -> None:
+        # Symbols go by the name of their input, or else of the operation that defines them.
+        self._constants = constants
+        self.hashed: set[str] = set()
         self.shape_env = _compat.new_shape_env()
         self.evaluated: list[Expr] = []
         self._guards: list[Expr] = []
@@ -56,7 +60,7 @@ class Symbols:
             is_constant = repr(hint) in ("-0.0", "inf", "-inf", "nan")
         else:
             is_constant = is_size and hint < 2
-        if is_constant:
+        if is_constant or (expr.name or expr.op) in self._constants:
             self.require_same(expr, const(hint))
             return hint
         value = _compat.new_symbol(self.shape_env, f"v{len(self._lowered)}", hint, is_size=is_size)
@@ -64,6 +68,11 @@ class Symbols:
         if isinstance(hint, float):
             self._float_hints[_compat.sympy_of(value)] = hint
         return value
+
+    def note_hashed(self, value: Any) -> None:
+        """Names the symbols that another trace must keep constant for `value` to be an int."""
+        sources = (self._lowered[symbol] for symbol in _compat.symbols_in(value))
+        self.hashed.update(source.name or source.op for source in sources)
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, SYMBOLIC) and _compat.shape_env_of(value) is self.shape_env

@@ -59,6 +59,8 @@ class FunctionWatch(TorchFunctionMode):
             self._check(func, args, kwargs)
             # The dispatcher has switched autocast off by the time it reaches a dispatch mode.
             self.autocast = _autocast_device_types()
+            if func == torch.Tensor.nbytes.__get__:  # type: ignore[attr-defined]
+                return args[0].numel() * args[0].element_size()
             result = func(*args, **kwargs)
             if call := SeenCall.of(func, args, kwargs, result):
                 self.calls.append(call)
@@ -195,16 +197,20 @@ class OpRecorder(_compat.TorchDispatchMode):
         builder = self._builder
         outputs = list(leaves(result)) if _compat.schema_of(func).returns else []
         tensors = tensors_in(outputs)
+        for tensor in tensors:
+            builder.layout_of(tensor)  # refuses what no plan can hold
         if any(not isinstance(output, torch.Tensor | None) for output in outputs):
             if tensors or writes or func.namespace not in ("aten", "prim"):
                 raise Untraceable(f"{func} returns something other than tensors")
             return  # a question about metadata, which the guards answer
-        if tensors and not writes and all(map(builder.knows, tensors)):
-            for view in tensors:
-                builder.layout_of(view)
-            # Other views cannot leave their base. This one needs torch's check of its bounds.
-            if func is not aten.as_strided.default:
-                return
+        fresh = [_compat.storage_id(tensor) for tensor in tensors if not builder.knows(tensor)]
+        # Fakes are often written as `lambda x: x`, so only torch's own are believed about views.
+        believed = len(fresh) == len(tensors) or func.namespace in ("aten", "prim")
+        if len(set(fresh)) < len(fresh) or not believed:
+            raise Untraceable(f"the fake of {func} returns a tensor that is not new")
+        # A view needs no step, except that as_strided needs torch to check its bounds.
+        if tensors and not writes and not fresh and func is not aten.as_strided.default:
+            return
         self._before_step()
         if func in _ALLOCATIONS:
             builder.steps.append(Allocate(*builder.add_root(result)))

@@ -1,6 +1,7 @@
 """Runs a host function on fake tensors and gives its plan."""
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
@@ -14,10 +15,10 @@ from ..kernel.arguments import BoundLaunch, leaves, tensors_in
 from ..kernel.intercept import LaunchHandler, LaunchRequest, intercept
 from ..plan.expr import as_float
 from ..plan.steps import Plan, Slot, with_releases
-from .arithmetic import faithful_numbers
 from .builder import PlanBuilder
 from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
+from .patches import tracing_patches
 from .real_run import SeenCall
 from .torch_calls import FunctionWatch, OpRecorder
 
@@ -53,16 +54,17 @@ class _CompiledKernelStandIn:
 
 
 class Tracer(LaunchHandler):
-    """One attempt at one tier. `varying` names the scalar arguments to treat as symbolic."""
+    """One attempt at one tier. `constants` names the numbers that must not be symbolic."""
 
-    def __init__(self, inputs: Inputs, *, symbolic: bool, varying: Collection[str] = ()) -> None:
+    def __init__(self, inputs: Inputs, *, symbolic: bool, constants: Collection[str]) -> None:
         self._symbolic = symbolic
         with _compat.below_autograd():
-            self._builder = PlanBuilder(inputs, symbolic, varying)
+            self._builder = PlanBuilder(inputs, symbolic, constants)
         # With no GPU among the arguments, a plan is only ever shown.
         devices = (tensor.device for tensor in inputs.tensors)
         self._device = inputs.device or next(devices, torch.device("cpu"))
-        self._first_error: Exception | None = None
+        # Not the exception itself, whose traceback would keep the caller's tensors alive.
+        self._first_error: Callable[[], Exception] | None = None
         self.calls: list[SeenCall] = []
 
     def trace(self, fn: Callable[..., Any], real_calls: list[SeenCall]) -> Plan:
@@ -73,7 +75,7 @@ class Tracer(LaunchHandler):
             guards = builder.symbols.guards()
         # The function may have caught the error, and gone down a path that real calls never take.
         if self._first_error is not None:
-            raise self._first_error
+            raise self._first_error()
         arguments = {Slot(tensor.slot, tensor.name) for tensor in builder.inputs.tensors}
         returned = {slot for slot in leaves(results) if isinstance(slot, Slot)}
         return Plan(
@@ -85,6 +87,10 @@ class Tracer(LaunchHandler):
             steps=with_releases(builder.steps, arguments | returned),
             results=results,
         )
+
+    @property
+    def hashed(self) -> set[str]:
+        return self._builder.symbols.hashed
 
     def python_plan(self, reason: Reason) -> Plan:
         """A plan that leaves to Python the calls which take the path traced so far."""
@@ -99,7 +105,7 @@ class Tracer(LaunchHandler):
         try:
             yield
         except Exception as error:
-            self._first_error = self._first_error or _as_refusal(error)
+            self._first_error = self._first_error or _recipe_for(error)
             raise
 
     def _refuse(self, text: str) -> NoReturn:
@@ -118,7 +124,7 @@ class Tracer(LaunchHandler):
             self._entry_state = self._state()
             stack.enter_context(intercept(self))
             stack.enter_context(
-                faithful_numbers(builder.symbols, fn, builder.fake_mode, self._refuse)
+                tracing_patches(builder.symbols, fn, builder.fake_mode, self._refuse)
             )
             stack.enter_context(builder.fake_mode)
             stack.enter_context(OpRecorder(builder, watch, self._check_state))
@@ -126,7 +132,7 @@ class Tracer(LaunchHandler):
             return fn(*args, **kwargs)
 
     def _state(self) -> tuple[Any, tuple[Any, ...]]:
-        stream = torch.cuda.current_stream() if self._device.type == "cuda" else None
+        stream = torch.accelerator.current_stream() if self._device.type == "cuda" else None
         return stream, _numerics_settings()
 
     def _check_state(self) -> None:
@@ -186,12 +192,12 @@ class Tracer(LaunchHandler):
         raise Untraceable(f"it returns a {type(value).__name__} where its schema has {type_}")
 
 
-def _as_refusal(error: Exception) -> Exception:
-    if isinstance(error, Refusal | SchemaViolation):
-        return error
+def _recipe_for(error: Exception) -> Callable[[], Exception]:
+    if isinstance(error, SchemaViolation):
+        return functools.partial(SchemaViolation, str(error))
+    if isinstance(error, Refusal):
+        return functools.partial(type(error), error.reason)
     first_line = str(error).partition("\n")[0]
-    refusal = Refusal(f"tracing it raised {type(error).__name__}: {first_line}")
     frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
-    refusal.reason = Reason.at(str(refusal), frames)
-    refusal.__cause__ = error
-    return refusal
+    reason = Reason.at(f"tracing it raised {type(error).__name__}: {first_line}", frames)
+    return functools.partial(Refusal, reason)

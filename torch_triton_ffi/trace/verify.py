@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._errors import Refusal
+from .._errors import Mismatch
 from ..kernel.arguments import float_to_bits, leaves
 from ..plan.assemble import Evaluator
 from ..plan.expr import Expr
@@ -15,7 +15,7 @@ _ADVICE = "; a host function must depend only on its arguments"
 
 def _expect(holds: bool, what: str) -> None:
     if not holds:
-        raise Refusal(f"its trace and its real run differ in {what}{_ADVICE}")
+        raise Mismatch(f"its trace and its real run differ in {what}{_ADVICE}")
 
 
 def _same_number(planned: Any, real: Any) -> bool:
@@ -82,7 +82,7 @@ class _Verifier:
 def verify(
     plan: Plan, value_of: Evaluator, inputs: Inputs, calls: list[SeenCall], real: Recording
 ) -> list[tuple[Launch, list[Any]]]:
-    """Each launch with the values that it had. Raises Refusal at the first difference."""
+    """Each launch with the values that it had. Raises Mismatch at the first difference."""
     verifier = _Verifier(plan, value_of, inputs)
     launches = [step for step in plan.steps if isinstance(step, Launch)]
     _expect(len(launches) == len(real.launches), "the number of launches")

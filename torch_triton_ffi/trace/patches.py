@@ -1,15 +1,14 @@
-"""Makes symbolic numbers behave as Python's own while a function is traced.
+"""Makes symbolic numbers behave as Python's own during a trace, and refuses what no mode sees.
 
 The patches are process-wide but last only for the trace, and touch only its own symbols. Traces
 run one at a time. See Note [Floats stay out of sympy].
 """
 
-import builtins
 import contextlib
 import math
 import operator
 import sys
-import types
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 from unittest import mock
@@ -20,6 +19,7 @@ import triton
 from .. import _compat
 from .._errors import is_user_file
 from ..plan.expr import apply, as_float
+from .host_code import plain_isinstance
 from .symbols import SYMBOLIC, Symbols
 
 _NUMBERS = (int, float, *SYMBOLIC)
@@ -33,7 +33,6 @@ _UNARY: dict[str, tuple[str, Callable[[float], Any]]] = {
     "ceil": ("ceil", math.ceil),
     "trunc": ("trunc", math.trunc),
 }
-_PLAIN_OF = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 def _hint(value: Any) -> Any:
@@ -50,6 +49,9 @@ def _binary(symbols: Symbols, name: str, left: Any, right: Any) -> Any:
     if not any(isinstance(value, float | torch.SymFloat) for value in (left, right)):
         if name in _DIVISIONS and right == 0:  # a guard, in case sympy cancels the division
             raise ZeroDivisionError("integer division or modulo by zero")
+        if name in _DIVISIONS and right < 0:  # torch's rewrites assume a positive divisor
+            expr = apply(name, symbols.lower(left), symbols.lower(right))
+            return symbols.define(expr, getattr(operator, name)(_hint(left), _hint(right)))
         if name != "truediv" and not (name == "pow" and right < 0):
             return NotImplemented
     compute = getattr(operator, name)
@@ -88,21 +90,33 @@ def _number_methods(symbols: Symbols, cls: type) -> Iterator[tuple[str, Callable
 
         return method
 
+    def note_hash(self: Any) -> Any:
+        # It stays unhashable, or it would end up in the user's caches.
+        if _is_user_frame(2):
+            symbols.note_hashed(self)
+        return NotImplemented
+
     def text(self: Any, spec: str = "") -> Any:
         # Torch prints symbols for its own logs, which must not pin them.
         return format(symbols.pin(self), spec) if _is_user_frame(2) else NotImplemented
 
     yield from ((name, text) for name in ("__repr__", "__str__", "__format__"))
     if cls is torch.SymBool:
+        yield "__eq__", lambda self, other: bool(self) == other
+        yield "__ne__", lambda self, other: bool(self) != other
         return
     for name in (*_ARITHMETIC, *_DIVISIONS, *_COMPARISONS):
         yield f"__{name}__", binary(name, reflected=False)
         if name not in _COMPARISONS:
             yield f"__r{name}__", binary(name, reflected=True)
     yield "__round__", lambda self, digits=None: round(symbols.pin(self), digits)
+    yield "__divmod__", lambda self, other: (self // other, self % other)
+    yield "__rdivmod__", lambda self, other: (other // self, other % self)
     if cls is torch.SymInt:
         yield "__sym_float__", unary("float", float)
+        yield "__hash__", note_hash
     else:
+        yield "__bool__", lambda self: self != 0.0
         yield from ((f"__{name}__", unary(*how)) for name, how in _UNARY.items())
 
 
@@ -114,39 +128,8 @@ def _for_own_symbols(symbols: Symbols, ours: Callable[..., Any], theirs: Any) ->
     return method
 
 
-def _user_namespaces(fn: Callable[..., Any]) -> list[dict[str, Any]]:
-    """The globals of `fn`, and of the user's functions that it names, directly or not."""
-    found: dict[int, dict[str, Any]] = {}
-    seen: set[int] = set()
-    pending: list[Any] = [fn]
-    while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, types.FunctionType):
-            for cell in item.__closure__ or ():
-                with contextlib.suppress(ValueError):  # not assigned yet
-                    pending.append(cell.cell_contents)
-            if is_user_file(item.__code__.co_filename):
-                found[id(item.__globals__)] = item.__globals__
-                pending += _named_by(item.__code__, item.__globals__)
-    return list(found.values())
-
-
-def _named_by(code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
-    named = [namespace[name] for name in code.co_names if name in namespace]
-    for holder in [item for item in named if isinstance(item, types.ModuleType | type)]:
-        members = (vars(holder).get(name) for name in code.co_names)
-        named += [getattr(member, "__func__", member) for member in members]
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            named += _named_by(inner, namespace)
-    return named
-
-
 @contextlib.contextmanager
-def faithful_numbers(
+def tracing_patches(
     symbols: Symbols, fn: Callable[..., Any], fake_mode: Any, refuse: Callable[[str], NoReturn]
 ) -> Iterator[None]:
     plain_power_of_2 = triton.next_power_of_2.fn
@@ -160,14 +143,21 @@ def faithful_numbers(
     def is_traced_tensor(value: Any) -> bool:
         return type(value) is _compat.FakeTensor and vars(value).get("fake_mode") is fake_mode
 
-    def isinstance_(value: Any, classes: Any) -> bool:
+    def watch_isinstance(value: Any, classes: Any) -> None:
         if is_traced_tensor(value) and issubclass(torch.nn.Parameter, classes) != issubclass(
             torch.Tensor, classes
         ):
             refuse("it asks whether a tensor is a Parameter")
-        return builtins.isinstance(
-            _PLAIN_OF[type(value)] if symbols.owns(value) else value, classes
-        )
+
+    def refusing_on_this_thread(original: Callable[..., Any]) -> Callable[..., Any]:
+        thread = threading.get_ident()
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread:
+                refuse("it uses CUDA streams, events or synchronisation")
+            return original(*args, **kwargs)
+
+        return call
 
     def missing_attribute(self: Any, name: str) -> NoReturn:
         if is_traced_tensor(self) and _is_user_frame(1):
@@ -184,8 +174,7 @@ def faithful_numbers(
                 patch(cls, name, _for_own_symbols(symbols, method, getattr(cls, name, None)))
         patch(triton.next_power_of_2, "fn", next_power_of_2)
         patch(_compat.FakeTensor, "__getattr__", missing_attribute)
-        for namespace in _user_namespaces(fn):
-            if "isinstance" not in namespace:
-                namespace["isinstance"] = isinstance_
-                patches.callback(namespace.pop, "isinstance")
-        yield
+        for target, name in _compat.cuda_synchronisation_points():
+            patch(target, name, refusing_on_this_thread(getattr(target, name)))
+        with plain_isinstance(fn, watch_isinstance):
+            yield
