@@ -324,3 +324,17 @@ def test_common_idioms_need_no_trace_for_each_value(compute):
     for rows in range(9, 17):
         check(computes, randn(rows, 8), rows / 4)
     assert tff.stats(computes).traces <= 2
+
+
+def test_identity_and_type_tests_that_the_first_call_cannot_tell_apart():
+    @define
+    def identity(x: Tensor) -> int:
+        return 1 if (x.numel() % 2 == 0) is True else 0
+
+    @define
+    def types(x: Tensor) -> int:
+        return 1 if type(x.numel()) in (int, str) and x.numel() % 2 == 0 else 0
+
+    for op in (identity, types):
+        assert [check(op, randn(n)) for n in (3, 4, 5, 6)] == [0, 1, 0, 1]
+    assert tff.stats(identity).traces == 2

@@ -81,7 +81,8 @@ class Kernel : public ffi::Object {
 
 class KernelRef : public ffi::ObjectRef {
  public:
-  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NULLABLE(KernelRef, ffi::ObjectRef, Kernel);
+  explicit KernelRef(ffi::ObjectPtr<Kernel> kernel) : ObjectRef(std::move(kernel)) {}
+  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(KernelRef, ffi::ObjectRef, Kernel);
 };
 
 }  // namespace tff

@@ -87,6 +87,8 @@ void Launcher::Call(ffi::PackedArgs arguments) {
   plan->Run(host, registers.data());
 }
 
+int64_t Launcher::native_calls() const { return native_calls_.load(std::memory_order_relaxed); }
+
 void Launcher::Install(std::span<const int64_t> key, const Record& plan) {
   InUse in_use(users_);
   plans_.load()->Insert(key, Plan(plan));

@@ -25,7 +25,7 @@ class Launcher : public ffi::Object {
 
   void Install(std::span<const int64_t> key, const Record& plan);
   void ForgetPlans();
-  int64_t native_calls() const { return native_calls_.load(std::memory_order_relaxed); }
+  int64_t native_calls() const;
 
   static constexpr bool _type_mutable = true;
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("tff.Launcher", Launcher, ffi::Object);
@@ -42,7 +42,8 @@ class Launcher : public ffi::Object {
 
 class LauncherRef : public ffi::ObjectRef {
  public:
-  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NULLABLE(LauncherRef, ffi::ObjectRef, Launcher);
+  explicit LauncherRef(ffi::ObjectPtr<Launcher> launcher) : ObjectRef(std::move(launcher)) {}
+  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(LauncherRef, ffi::ObjectRef, Launcher);
 };
 
 }  // namespace tff

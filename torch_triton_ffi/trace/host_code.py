@@ -1,8 +1,9 @@
-"""Makes `isinstance` in a host function treat symbolic numbers as the numbers they stand for."""
+"""The ways in which a host function's own code could tell a symbolic number from a plain one."""
 
 import builtins
 import collections
 import contextlib
+import dis
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -42,7 +43,9 @@ def plain_isinstance(
     with _lock:
         namespaces = [
             namespace
-            for namespace in _user_namespaces(fn)
+            for namespace in {
+                id(f.__globals__): f.__globals__ for f in _user_functions(fn)
+            }.values()
             if namespace.setdefault("isinstance", _isinstance) is _isinstance
         ]
         _users.update(map(id, namespaces))
@@ -58,9 +61,42 @@ def plain_isinstance(
                     del _users[id(namespace)], namespace["isinstance"]
 
 
-def _user_namespaces(fn: Callable[..., Any]) -> list[dict[str, Any]]:
-    """The globals of `fn`, and of the user's functions that it names, directly or not."""
-    found: dict[int, dict[str, Any]] = {}
+def tests_identity_of_bools(fn: Callable[..., Any]) -> bool:
+    """Whether `fn` reaches a test such as `even is True`, which no symbolic bool passes."""
+    return any(type(operand) is bool and test == "IS_OP" for operand, test in _tests(fn))
+
+
+def compares_number_types(fn: Callable[..., Any]) -> bool:
+    """Whether `fn` reaches a test such as `type(n) is int`."""
+    return any(operand is int or operand is float for operand, _ in _tests(fn))
+
+
+def _tests(fn: Callable[..., Any]) -> Iterator[tuple[Any, str]]:
+    """Each constant or builtin on the right of a comparison, with that comparison's opcode."""
+    for function in _user_functions(fn):
+        for code in _nested_code(function.__code__):
+            operands: list[Any] = []
+            for instruction in dis.get_instructions(code):
+                if instruction.opname == "LOAD_CONST":
+                    operands.append(instruction.argval)
+                elif instruction.opname == "LOAD_GLOBAL":
+                    operands.append(getattr(builtins, instruction.argval, None))
+                elif instruction.opname not in ("BUILD_TUPLE", "BUILD_SET", "EXTENDED_ARG"):
+                    if instruction.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
+                        yield from ((operand, instruction.opname) for operand in operands)
+                    operands = []
+
+
+def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested_code(constant)
+
+
+def _user_functions(fn: Callable[..., Any]) -> list[types.FunctionType]:
+    """`fn`, and the user's functions that it names, directly or not."""
+    found = []
     seen: set[int] = set()
     pending: list[Any] = [fn]
     while pending:
@@ -73,9 +109,10 @@ def _user_namespaces(fn: Callable[..., Any]) -> list[dict[str, Any]]:
                 with contextlib.suppress(ValueError):  # not assigned yet
                     pending.append(cell.cell_contents)
             if is_user_file(item.__code__.co_filename):
-                found[id(item.__globals__)] = item.__globals__
-                pending += _named_by(item.__code__, item.__globals__)
-    return list(found.values())
+                found.append(item)
+                for code in _nested_code(item.__code__):
+                    pending += _named_by(code, item.__globals__)
+    return found
 
 
 def _named_by(code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
@@ -83,7 +120,4 @@ def _named_by(code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
     for holder in [item for item in named if isinstance(item, types.ModuleType | type)]:
         members = (vars(holder).get(name) for name in code.co_names)
         named += [getattr(member, "__func__", member) for member in members]
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            named += _named_by(inner, namespace)
     return named

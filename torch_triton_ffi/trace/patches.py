@@ -19,7 +19,7 @@ import triton
 from .. import _compat
 from .._errors import is_user_file
 from ..plan.expr import apply, as_float
-from .host_code import plain_isinstance
+from .host_code import plain_isinstance, tests_identity_of_bools
 from .symbols import SYMBOLIC, Symbols
 
 _NUMBERS = (int, float, *SYMBOLIC)
@@ -128,6 +128,16 @@ def _for_own_symbols(symbols: Symbols, ours: Callable[..., Any], theirs: Any) ->
     return method
 
 
+def _deciding(symbols: Symbols, compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """`compare`, giving a plain bool and a guard."""
+
+    def method(self: Any, other: Any) -> Any:
+        result = compare(self, other)
+        return bool(result) if symbols.owns(result) else result
+
+    return method
+
+
 @contextlib.contextmanager
 def tracing_patches(
     symbols: Symbols, fn: Callable[..., Any], fake_mode: Any, refuse: Callable[[str], NoReturn]
@@ -172,6 +182,9 @@ def tracing_patches(
         for cls in SYMBOLIC:
             for name, method in _number_methods(symbols, cls):
                 patch(cls, name, _for_own_symbols(symbols, method, getattr(cls, name, None)))
+        if tests_identity_of_bools(fn):
+            for name in (f"__{comparison}__" for comparison in _COMPARISONS):
+                patch(torch.SymInt, name, _deciding(symbols, getattr(torch.SymInt, name)))
         patch(triton.next_power_of_2, "fn", next_power_of_2)
         patch(_compat.FakeTensor, "__getattr__", missing_attribute)
         for target, name in _compat.cuda_synchronisation_points():

@@ -16,6 +16,7 @@ from ..kernel.intercept import LaunchHandler, LaunchRequest, intercept
 from ..plan.expr import as_float
 from ..plan.steps import Plan, Slot, with_releases
 from .builder import PlanBuilder
+from .host_code import compares_number_types
 from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .patches import tracing_patches
@@ -114,6 +115,8 @@ class Tracer(LaunchHandler):
 
     def _run(self, fn: Callable[..., Any], real_calls: list[SeenCall]) -> Any:
         builder = self._builder
+        if self._symbolic and compares_number_types(fn):
+            raise Refusal(Reason.of_function("it compares a type with int or float", fn))
         args, kwargs = builder.fake_arguments()
         watch = FunctionWatch(self._guarded, real_calls)
         self.calls = watch.calls
