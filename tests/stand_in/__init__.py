@@ -74,13 +74,13 @@ def _decode(launch):
 class StandIn:
     def __init__(self, folder):
         torch.cuda.is_available()  # torch must make up its mind before it can find this libcuda
-        library = Path(folder) / "libcuda.so.1"
+        library = Path(folder, "libcuda.so.1").resolve()
         include = Path(nvidia.__file__).parent / "include"
         source = Path(__file__).with_name("libcuda.c")
         flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", "-Wl,-soname,libcuda.so.1", f"-I{include}"]
         subprocess.run(["cc", *flags, source, "-o", library], check=True)
         self.library = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
-        os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
+        os.environ["TRITON_LIBCUDA_PATH"] = str(library.parent)
 
         self.capability = (9, 0)
         self.executes = True
