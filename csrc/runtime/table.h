@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <utility>
@@ -60,11 +61,11 @@ class Table {
 
   static uint64_t Hash(Key key) {
     uint64_t hash = 0;
+    // The multiplications do not depend on one another, so they overlap.
     for (int64_t word : key) {
-      hash = (hash ^ static_cast<uint64_t>(word)) * 0x9e3779b97f4a7c15;
-      hash ^= hash >> 32;
+      hash = std::rotl(hash, 7) ^ static_cast<uint64_t>(word) * 0x9e3779b97f4a7c15;
     }
-    return hash;
+    return hash ^ hash >> 32;
   }
 
   std::array<std::atomic<Node*>, kBuckets> buckets_{};

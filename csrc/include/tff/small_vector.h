@@ -2,6 +2,7 @@
 #define TFF_SMALL_VECTOR_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <new>
@@ -52,8 +53,9 @@ class SmallVector {
 
   alignas(T) std::byte inline_[kInline * sizeof(T)];
   T* data_ = reinterpret_cast<T*>(inline_);
-  size_t size_ = 0;
-  size_t capacity_ = kInline;
+  // Not size_t, which a store of an int64_t element might alias, forcing a reload on every push.
+  uint32_t size_ = 0;
+  uint32_t capacity_ = kInline;
 };
 
 }  // namespace tff
