@@ -1,22 +1,18 @@
 """A user's own op: called eagerly, compiled and differentiated, with its plan and its cost."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
+import torch_triton_ffi as tff
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-if DEVICE == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import
-
-import triton  # noqa: E402
-import triton.language as tl  # noqa: E402
-
-import torch_triton_ffi as tff  # noqa: E402
 
 
 @triton.jit
@@ -69,8 +65,6 @@ def microseconds(routes: dict[str, Callable[[], Tensor]], calls: int) -> dict[st
 
 def main() -> None:
     x = torch.randn(64, 100, device=DEVICE)
-    if DEVICE == "cpu":
-        print("There is no GPU, so the op runs as Python and its kernel in Triton's interpreter.")
     print(f"demo::scale on {DEVICE}")
     check("eager", scale(x, 2.0), x * 2.0)
     check("through torch.ops, transposed", torch.ops.demo.scale(x.t(), 2.0), x.t() * 2.0)
@@ -84,19 +78,15 @@ def main() -> None:
 
     print(f"\n{tff.explain(scale, x, 2.0)}\n")
 
-    times = microseconds(
-        {
-            "torch.mul": lambda: torch.mul(x, 2.0),
-            "plain Triton": lambda: plain_scale(x, 2.0),
-            "torch.ops.demo.scale": lambda: torch.ops.demo.scale(x, 2.0),
-            "scale": lambda: scale(x, 2.0),
-        },
-        calls=200 if DEVICE == "cuda" else 1,
-    )
-    print(
-        "Host time a call"
-        + (" (the interpreter's, which says nothing of a GPU)" * (DEVICE == "cpu"))
-    )
+    routes = {
+        "torch.mul": lambda: torch.mul(x, 2.0),
+        "torch.ops.demo.scale": lambda: torch.ops.demo.scale(x, 2.0),
+        "scale": lambda: scale(x, 2.0),
+    }
+    if DEVICE == "cuda":  # Triton alone takes no CPU tensors
+        routes["plain Triton"] = lambda: plain_scale(x, 2.0)
+    times = microseconds(routes, calls=200)
+    print("Host time a call")
     for name, time_taken in times.items():
         print(f"  {name:22} {time_taken:9.1f} us {time_taken / times['torch.mul']:9.2f} x")
     print(tff.stats(scale))

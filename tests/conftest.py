@@ -20,14 +20,27 @@ def _stand_in(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def driver(_stand_in):
-    """The stand-in driver, or None on a GPU. Every test starts with no plans."""
+def _fresh_start():
     torch.manual_seed(0)
     tff.reset()
-    yield _stand_in
-    if _stand_in:
-        errors, _stand_in.errors = _stand_in.errors, []
-        _stand_in.launches.clear()
-        _stand_in.executes = True
-        if errors:
-            raise errors[0]
+
+
+@pytest.fixture
+def driver(_stand_in):
+    """The stand-in driver, which sends CPU tensors down the CUDA path. None on a GPU."""
+    if _stand_in is None:
+        yield None
+        return
+    with _stand_in.serving():
+        yield _stand_in
+    errors, _stand_in.errors = _stand_in.errors, []
+    _stand_in.launches.clear()
+    _stand_in.executes = True
+    if errors:
+        raise errors[0]
+
+
+@pytest.fixture(params=["cuda"] if HAS_GPU else ["cuda", "cpu"])
+def each_back_end(request):
+    """The stand-in driver, when that is in use."""
+    return request.getfixturevalue("driver") if request.param == "cuda" else None

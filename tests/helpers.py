@@ -10,11 +10,12 @@ import pytest
 import torch
 
 import torch_triton_ffi as tff
+from torch_triton_ffi.kernel.backend import DirectLaunches
+from torch_triton_ffi.kernel.intercept import intercept
 
 ROOT = Path(__file__).resolve().parent.parent
 CHECKOUT_PATH = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
 HAS_GPU = torch.cuda.is_available()
-# Without a GPU, the stand-in driver takes CPU tensors down the CUDA path.
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
 _numbers = itertools.count()
@@ -58,9 +59,15 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def undecorated(fn, *args, **kwargs):
+    """What a host function gives with no op around it. Triton alone takes no CPU tensors."""
+    with contextlib.nullcontext() if HAS_GPU else intercept(DirectLaunches(torch.device("cpu"))):
+        return getattr(fn, "__wrapped__", fn)(*args, **kwargs)
+
+
 def check(op, *args, **kwargs):
     """The op equals its undecorated function on this call, and natively on the next."""
-    expected = op.__wrapped__(*args, **kwargs)
+    expected = undecorated(op, *args, **kwargs)
     assert_identical(op(*args, **kwargs), expected)
     with natively(op):
         assert_identical(op(*args, **kwargs), expected)
@@ -91,7 +98,7 @@ def run_python(*arguments, python=sys.executable, cwd=ROOT, succeeds=True, **env
 
 
 def run_script(folder, source, **environment):
-    """Runs `source` from a file, as Triton needs, in a process with no stand-in driver."""
+    """Runs `source` from a file, as Triton needs."""
     script = Path(folder, "script.py")
     script.write_text(textwrap.dedent(source))
     return run_python(script, PYTHONPATH=CHECKOUT_PATH, **environment)

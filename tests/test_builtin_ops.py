@@ -7,7 +7,7 @@ import torch_triton_ffi as tff
 from torch_triton_ffi.ops.add import reference as add_reference
 from torch_triton_ffi.ops.softmax import reference as softmax_reference
 
-from helpers import DEVICE, HAS_GPU, assert_identical, natively, randn, warm_call
+from helpers import DEVICE, assert_identical, natively, randn, warm_call
 
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 i32, i64 = torch.int32, torch.int64
@@ -62,9 +62,7 @@ def test_add_dtypes(x_dtype, y_dtype, out_dtype):
         for dtype in (x_dtype, y_dtype)
     )
     ours, theirs = warm_call(tff.add, x, y, out_dtype), add_reference(x, y, out_dtype)
-    # Triton's interpreter does not round to bfloat16 as a GPU does.
-    compare = assert_identical if HAS_GPU or theirs.dtype != bf16 else torch.testing.assert_close
-    compare(ours, theirs)
+    assert_identical(ours, theirs)
 
 
 def test_add_promotes_a_scalar_tensor_as_torch_does():
@@ -88,15 +86,10 @@ def test_add_gives_each_gradient_its_inputs_dtype():
     assert_identical(*grads)
 
 
-def test_add_serves_a_thousand_lengths_with_few_traces(driver):
+def test_add_serves_a_thousand_lengths_with_few_traces():
     x, y = randn(5000), randn(5000)
-    for index, length in enumerate([*random.Random(0).sample(range(2, 5000), 998), 0, 1]):
-        if driver:
-            driver.executes = index % 50 == 0
-        out = tff.add(x[:length], y[:length])
-        assert out.shape == (length,)
-        if not driver or driver.executes:
-            assert_identical(out, (x + y)[:length])
+    for length in [*random.Random(0).sample(range(2, 5000), 998), 0, 1]:
+        assert_identical(tff.add(x[:length], y[:length]), (x + y)[:length])
     stats = tff.stats(tff.add)
     assert stats.traces == stats.python_calls <= 8
     assert stats.compiles <= 8

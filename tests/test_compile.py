@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 import torch_triton_ffi as tff
 
-from helpers import assert_identical, define, natively, packet, randn
+from helpers import assert_identical, define, natively, packet, randn, undecorated
 from kernels import affine, differentiable_affine, row_sum
 
 
@@ -64,7 +64,7 @@ def test_a_derived_fake_keeps_its_guards():
     )
     for n in (20, 5, 8, 9):
         x = randn(n)
-        expected = clipped.__wrapped__(x)
+        expected = undecorated(clipped, x)
         assert_identical(compiled(x), (expected, len(expected)))
 
 

@@ -16,6 +16,8 @@ from torch_triton_ffi.kernel import dlpack
 from helpers import HAS_GPU, assert_identical, check, define, natively, randn, warm_call
 from kernels import affine, store_kernel
 
+pytestmark = pytest.mark.usefixtures("driver")
+
 
 @triton.jit
 def busy(x, out, count, scale, flag, unused, BLOCK: tl.constexpr):

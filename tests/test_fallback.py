@@ -16,7 +16,7 @@ import torch_triton_ffi as tff
 from torch_triton_ffi.library import plan_cache
 from torch_triton_ffi.trace.real_run import RealRun
 
-from helpers import DEVICE, assert_identical, check, define, falls_back, randn
+from helpers import DEVICE, assert_identical, check, define, falls_back, randn, undecorated
 from kernels import affine, affine_kernel, launch_affine, stored
 
 _captured = functools.cache(lambda: torch.ones(8, device=DEVICE))
@@ -44,7 +44,7 @@ def _swallows_the_error(x):
 def _reads_the_compiled_kernel(x):
     out = torch.empty_like(x)
     compiled = affine_kernel[(1,)](x, None, out, 1.0, 8, BLOCK=1024)
-    return out * compiled.metadata.num_warps
+    return out * len(compiled.name)
 
 
 def _changes_a_setting(x):
@@ -82,7 +82,7 @@ def test_falls_back_once_with_the_users_line(name):
     with falls_back(op, reason) as caught:
         for _ in range(4):
             x = randn(8)
-            assert_identical(op(x), body(x))
+            assert_identical(op(x), undecorated(body, x))
     assert caught.pop(RuntimeWarning).filename.endswith(("test_fallback.py", "kernels.py"))
     assert (tff.stats(op).traces, tff.stats(op).python_calls) == (1, 4)
     assert reason in tff.explain(op, x)
@@ -163,7 +163,7 @@ def test_plans_are_capped(monkeypatch):
     check(pinned, randn(3))
 
 
-def test_autotuned_kernels_are_not_tuned_by_a_trace():
+def test_autotuned_kernels_are_not_tuned_by_a_trace(driver):
     benchmarked = []
 
     def bench(call, quantiles):
@@ -188,7 +188,7 @@ def test_autotuned_kernels_are_not_tuned_by_a_trace():
     assert len(benchmarked) == 2
 
 
-def test_launch_hooks_see_every_launch():
+def test_launch_hooks_see_every_launch(driver):
     op, seen = define(affine), []
     triton.knobs.runtime.launch_enter_hook.add(seen.append)
     try:

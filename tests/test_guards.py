@@ -12,7 +12,16 @@ from torch import Tensor
 
 import torch_triton_ffi as tff
 
-from helpers import DEVICE, assert_identical, check, define, falls_back, natively, randn
+from helpers import (
+    DEVICE,
+    assert_identical,
+    check,
+    define,
+    falls_back,
+    natively,
+    randn,
+    undecorated,
+)
 from kernels import affine, launch_affine, stored
 
 
@@ -121,7 +130,7 @@ def test_float_arithmetic_keeps_its_written_order():
         cancels(randn(5), f)
     with natively(cancels):
         for f, n in ((0.7, 9), (1e31, 77), (-3.3, 2), (0.0, 3), (math.inf, 3)):
-            assert cancels(randn(n), f) == cancels.__wrapped__(randn(n), f)
+            assert cancels(randn(n), f) == undecorated(cancels, randn(n), f)
 
 
 def test_signed_zero_and_nan_take_their_own_branches():

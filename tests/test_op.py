@@ -54,7 +54,7 @@ def test_a_bad_definition_leaves_the_old_one_in_place(name, fn, options, error, 
     check(kept, randn(3))
 
 
-def test_defining_a_name_again_replaces_the_op():
+def test_defining_a_name_again_replaces_the_op(driver):
     x = randn(3, 4)
     old = tff.op("test::replaced", affine, mutates_args=())
     check(old, x)
@@ -75,7 +75,7 @@ def _python_frames(call):
     return frames[1:]
 
 
-def test_a_warm_call_runs_no_python(driver):
+def test_a_warm_call_runs_no_python(each_back_end):
     op, x, leaf = differentiable_affine(), randn(4, 5), randn(4, 5, requires_grad=True)
     cases = [
         (lambda: op(x, factor=3), True, []),
@@ -87,7 +87,7 @@ def test_a_warm_call_runs_no_python(driver):
     for call, grad_enabled, expected in cases:
         with torch.set_grad_enabled(grad_enabled):
             call()
-            with driver.silent() if driver else contextlib.nullcontext():
+            with each_back_end.silent() if each_back_end else contextlib.nullcontext():
                 assert _python_frames(call) == expected
 
 
@@ -212,17 +212,15 @@ def test_no_tensor_is_kept_alive(factor, native_calls):
     assert tff.stats(chain).native_calls == native_calls
 
 
-def test_threads_miss_together_and_survive_resets(driver):
+def test_threads_miss_together_and_survive_resets():
     op, x = define(affine), randn(2000)
     barrier, results = threading.Barrier(8), []
-    if driver:  # the interpreter is not thread-safe
-        driver.executes = False
 
     def work(calls):
         barrier.wait()
         for n in range(2, 2 + calls):
             out = op(x[:n])
-            results.append(out.shape == (n,) and (bool(driver) or torch.equal(out, x[:n] * 2)))
+            results.append(torch.equal(out, x[:n] * 2))
 
     def run(calls, meanwhile):
         threads = [threading.Thread(target=work, args=(calls,)) for _ in range(8)]

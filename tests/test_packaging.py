@@ -19,12 +19,10 @@ import torch_triton_ffi as tff
 
 assert tff.__file__.startswith(os.environ["SITE"]), tff.__file__
 sys.path.append(os.environ["TESTS"])
-from helpers import HAS_GPU, randn, warm_call
-from stand_in import StandIn
+from helpers import randn, warm_call
 
-driver = HAS_GPU or StandIn(".")
-x = randn(5)
-assert torch.equal(warm_call(tff.add, x, x), x * 2)
+for x in (randn(5), torch.randn(5)):
+    assert torch.equal(warm_call(tff.add, x, x), x * 2)
 """
 
 
@@ -48,7 +46,7 @@ def test_an_offline_wheel_from_the_sdist_needs_no_further_build(tmp_path, checko
     run_python("-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=checkout)
     (wheel,) = tmp_path.glob("*linux*.whl")
     _install_and_use(tmp_path, wheel, "--no-index", cache=tmp_path / "cache")
-    assert not (tmp_path / "cache").exists()
+    assert os.listdir(tmp_path / "cache") == ["cpu"]
 
 
 @pytest.mark.packaging

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import torch_triton_ffi as tff
 
-from helpers import DEVICE, assert_identical, check, define, natively, randn, warm_call
+from helpers import DEVICE, assert_identical, check, define, natively, randn, undecorated, warm_call
 from kernels import affine, affine_kernel, launch_affine, row_sum, stored
 
 
@@ -125,7 +125,7 @@ def test_generated_functions_on_generated_layouts(seed):
         view_seed, sizes = rng.choice(kinds)
         base = randn(*(size if size < 2 else rng.randint(2, 7) for size in sizes))
         x = _random_view(random.Random(view_seed), base)
-        assert_identical(generated(x), generated.__wrapped__(x))
+        assert_identical(generated(x), undecorated(generated, x))
     assert tff.stats(generated).native_calls >= 5, steps
 
 
@@ -175,7 +175,7 @@ def test_lists_keywords_and_several_results():
         with natively(mixed):
             actual = call(mixed)
         assert_identical(actual, expected)
-        assert_identical(actual[:2], call(mixed.__wrapped__)[:2])
+        assert_identical(actual[:2], undecorated(call, mixed.__wrapped__)[:2])
         assert [type(value) for value in actual] == [list, Tensor, int, float, bool]
 
 

@@ -1,4 +1,4 @@
-"""What a fresh process sees, with no stand-in driver."""
+"""What a fresh process sees."""
 
 import json
 
@@ -37,23 +37,6 @@ def test_the_interpreter_runs_the_python_function_on_every_call(tmp_path):
     )
 
 
-def test_cpu_tensors_need_a_kernel_of_their_own(tmp_path):
-    run_script(
-        tmp_path,
-        """
-        import pytest, torch
-        from helpers import define
-        from kernels import affine
-
-        op, x = define(affine), torch.ones(3)
-        with pytest.raises(NotImplementedError, match="affine.*'x' is on cpu.*register_kernel"):
-            op(x)
-        op.register_kernel("cpu", lambda x, factor=2.0, bias=None: x * factor)
-        assert op(x, 3.0).tolist() == [3, 3, 3]
-        """,
-    )
-
-
 def test_importing_builds_nothing_and_touches_neither_cuda_nor_triton(tmp_path):
     run_script(
         tmp_path,
@@ -77,7 +60,8 @@ _FIRST_USE = """
     from helpers import CHECKOUT_PATH, HAS_GPU, randn
     from stand_in import StandIn
 
-    driver = HAS_GPU or StandIn(os.environ["FOLDER"])
+    if not HAS_GPU:
+        (serving := StandIn(os.environ["FOLDER"]).serving()).__enter__()
     x = randn(5)
     os.environ["TFF_CACHE_DIR"] = os.environ["LATER_CACHE"]
     with warnings.catch_warnings(record=True) as caught:
@@ -114,17 +98,14 @@ def test_info_reports_the_state_of_the_build(tmp_path):
 def test_the_demo():
     output = run_python("examples/demo.py", PYTHONPATH=CHECKOUT_PATH).stdout
     assert output.count("matches PyTorch") == 4
-    assert "scale_kernel[" in output and "plain Triton" in output
-    assert ("native_calls=0" not in output) == HAS_GPU
+    assert "scale_kernel[" in output and ("plain Triton" in output) == HAS_GPU
+    assert "native_calls=" in output and "native_calls=0" not in output
 
 
 def test_the_readmes_example(tmp_path):
     example = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
     example += "assert torch.equal(scale(x, 2.0), x * 2)\n"
-    if HAS_GPU:
-        run_script(tmp_path, example + "assert tff.stats(scale).native_calls > 0")
-    else:
-        run_script(tmp_path, example.replace('"cuda"', '"cpu"'), TRITON_INTERPRET=1)
+    run_script(tmp_path, example + "assert tff.stats(scale).native_calls > 0")
 
 
 @pytest.mark.gpu

@@ -14,14 +14,17 @@ from triton.runtime.jit import create_function_from_signature
 import torch_triton_ffi as tff
 from torch_triton_ffi import _native
 from torch_triton_ffi.kernel import dlpack
-from torch_triton_ffi.kernel.arguments import Address, CallForm, encode
-from torch_triton_ffi.kernel.variants import describe, native_kernel
+from torch_triton_ffi.kernel.arguments import Address, CallForm, encode, parameter_records
+from torch_triton_ffi.kernel.variants import native_kernel
 
 from helpers import assert_identical, check, define, natively, randn, warm_call
 from kernels import affine, row_sum, stored
 from stand_in import ptx_parameter_sizes
 
+each_back_end = pytest.mark.usefixtures("each_back_end")
 
+
+@each_back_end
 def test_strides():
     op, x = define(row_sum), randn(64, 64)
     for view in (x, x.t(), x[:, ::2], x[::2], x[:1].expand(64, 64), x):
@@ -29,6 +32,7 @@ def test_strides():
         assert_identical(warm_call(tff.add, view, view), view + view)
 
 
+@each_back_end
 def test_dtypes():
     op, half, bfloat, single = define(affine), torch.float16, torch.bfloat16, torch.float32
     for first, second in ((half, half), (bfloat, bfloat), (single, single), (single, half)):
@@ -37,6 +41,7 @@ def test_dtypes():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@each_back_end
 def test_alignment_needs_a_variant_but_no_trace(compiled):
     op, buffer = define(affine), randn(4097, dtype=torch.float16)
     call = torch.compile(lambda x: op(x), fullgraph=True) if compiled else op
@@ -46,12 +51,14 @@ def test_alignment_needs_a_variant_but_no_trace(compiled):
         assert_identical(call(buffer[1:]), buffer[1:] * 2)
 
 
+@each_back_end
 def test_optional_tensor():
     op, x, bias = define(affine), randn(50), randn(50)
     for given in (bias, None, bias):
         assert_identical(check(op, x, 1.0, given), x if given is None else x + bias)
 
 
+@each_back_end
 def test_integer_classes():
     @define
     def echo(x: Tensor, value: int) -> Tensor:
@@ -62,6 +69,7 @@ def test_integer_classes():
     assert tff.stats(echo).traces == 2
 
 
+@each_back_end
 def test_block_size_and_warps_from_sizes_need_no_trace():
     @triton.jit
     def report(out, BLOCK: tl.constexpr, EVEN: tl.constexpr):
@@ -110,7 +118,7 @@ def _bind(backend, values):
 def test_variant_choice_is_that_of_tritons_binder():
     rng, backend = random.Random(0), make_backend(GPUTarget("cuda", 90, 32))
     handle, device = (
-        native_kernel(every_rule, CallForm(9, ())).handle,
+        native_kernel(every_rule, CallForm(9, ()), torch.device("cuda")).handle,
         dlpack.to_device(torch.device("cuda", 0)),
     )
     ours_of, theirs_of, shared = {}, {}, 0
@@ -136,11 +144,12 @@ def test_parameter_layout_is_that_of_the_ptx(architecture):
         bound, specialization, options = _bind(backend, _generated_arguments(rng))
         options, *source = every_rule._pack_args(backend, {}, bound, specialization, options)
         compiled = triton.compile(ASTSource(every_rule, *source), target, options.__dict__)
-        types = [parameter["type"] for parameter in describe(compiled)["parameters"]]
+        types = [parameter["type"] for parameter in parameter_records(compiled.src.signature)]
         ours = [8 if name.startswith("*") else sizes[name] for name in types]
         assert [*ours, 8, 8] == ptx_parameter_sizes(compiled)
 
 
+@each_back_end
 def test_annotated_scalars_arrive_whole():
     @triton.jit
     def widths(out, a: tl.int16, b: tl.uint8, c: tl.int64, d: tl.float64, e: tl.float32, flag):
@@ -161,6 +170,7 @@ def test_annotated_scalars_arrive_whole():
         assert check(annotated, randn(1), n, f, flag).tolist() == [-n, n * 2, n, f, n, flag]
 
 
+@each_back_end
 def test_dtype_string_and_function_constexprs():
     @triton.jit
     def negate(value):
@@ -181,7 +191,7 @@ def test_dtype_string_and_function_constexprs():
     assert [check(constants, x, mode).item() for mode in ("on", "no", "on")] == [-2, 2, -2]
 
 
-def test_parameters_named_like_launch_options_stay_parameters():
+def test_parameters_named_like_launch_options_stay_parameters(driver):
     @triton.jit
     def report(grid, num_warps: tl.constexpr, num_stages: tl.constexpr = 7):
         tl.store(grid, num_warps)

@@ -11,6 +11,8 @@ import torch_triton_ffi as tff
 from helpers import assert_identical, check, define, natively, randn, warm_call
 from kernels import affine, launch_affine
 
+pytestmark = pytest.mark.usefixtures("each_back_end")
+
 
 @triton.jit(noinline=True)
 def _store_elsewhere(pointer):

@@ -111,7 +111,7 @@ def torch_library() -> Library:
     )
 
 
-def _compiler() -> list[str]:
+def compiler() -> list[str]:
     command = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(command[0]) is None:
         raise BuildError(
@@ -120,18 +120,20 @@ def _compiler() -> list[str]:
     return command + shlex.split(os.environ.get("CXXFLAGS", ""))
 
 
-def _run(command: Sequence[str]) -> None:
+def run(command: Sequence[str]) -> str:
+    """The output of a compiler's command."""
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode != 0:
         raise BuildError(
             "the build needs a C++20 compiler and Python's headers, and this command failed:\n"
             f"{shlex.join(command)}\n{done.stderr[-4000:]}"
         )
+    return done.stdout
 
 
 def compile_into(folder: Path, libraries: Sequence[Library]) -> None:
     """Builds `libraries`. Each appears in `folder` whole or not at all."""
-    compiler = _compiler()
+    command = compiler()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as scratch:
         compiles, links = [], []
@@ -150,7 +152,7 @@ def compile_into(folder: Path, libraries: Sequence[Library]) -> None:
         pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_JOBS))
         try:
             for stage in (compiles, links):
-                list(pool.map(_run, [compiler + arguments for arguments in stage]))
+                list(pool.map(run, [command + arguments for arguments in stage]))
         finally:
             pool.shutdown(cancel_futures=True)
         for library in libraries:

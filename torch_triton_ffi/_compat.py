@@ -4,6 +4,8 @@ Triton, sympy and torch's symbolic shapes are slow to import, so functions impor
 """
 
 import contextlib
+import copy
+import functools
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -175,9 +177,12 @@ DATA_DEPENDENT_ERRORS = (
 def new_shape_env() -> Any:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return ShapeEnv(
+    shape_env = ShapeEnv(
         allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
     )
+    # Only torch's logs want that frame, and looking for it imports torch.export and Inductor.
+    vars(shape_env)["_get_user_frame"] = lambda: None
+    return shape_env
 
 
 def new_fake_mode(shape_env: Any) -> fake_tensor.FakeTensorMode:
@@ -280,9 +285,13 @@ def as_jit_function(kernel: Any) -> Any:
     """`kernel`, or what it would have been without TRITON_INTERPRET."""
     import triton
 
-    if isinstance(kernel, triton.JITFunction):
-        return kernel
-    return triton.JITFunction(kernel.fn, **kernel.kwargs)
+    return triton.JITFunction(kernel.fn, **kernel.kwargs) if is_interpreted(kernel) else kernel
+
+
+def is_interpreted(kernel: Any) -> bool:
+    import triton
+
+    return not isinstance(kernel, triton.JITFunction)
 
 
 def is_jit_callable(value: object) -> bool:
@@ -296,6 +305,13 @@ def wrap_autotuner_benchmark(wrap: Callable[[Callable[..., Any]], Callable[..., 
     from triton.runtime import Autotuner
 
     Autotuner._bench = wrap(Autotuner._bench)
+
+
+def copy_autotuner(autotuner: Any, results: dict[Any, Any], timer: Callable[..., Any]) -> Any:
+    """An autotuner with other results and another timer, which leaves the disk cache alone."""
+    twin = copy.copy(autotuner)
+    twin.cache, twin.do_bench, twin.cache_results = results, timer, False
+    return twin
 
 
 def has_python_launch_hooks(kernel: Any) -> bool:
@@ -336,10 +352,94 @@ def parsed_ir(compiled: Any) -> Iterator[Any]:
     if stage is None:
         yield None
         return
-    context = ir.context()
-    ir.load_dialects(context)
-    make_backend(compiled.metadata.target).load_dialects(context)
+    context = _mlir_context(make_backend(compiled.metadata.target))
     with tempfile.NamedTemporaryFile("w", suffix=".mlir", encoding="utf-8") as file:
         file.write(compiled.asm[stage])
         file.flush()
         yield ir.parse_mlir_module(file.name, context)
+
+
+def _mlir_context(backend: Any) -> Any:
+    from triton._C.libtriton import ir
+
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    return context
+
+
+@functools.cache
+def _front_end_backend() -> Any:
+    """An H100's, so that the front end accepts what it does there. It needs no GPU."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+
+    return make_backend(GPUTarget("cuda", 90, 32))
+
+
+_binders: dict[int, tuple[Any, Callable[..., Any]]] = {}
+
+
+class FrontEnd:
+    """Triton's front end for one launch. It touches no driver and none of the kernel's caches."""
+
+    def __init__(self, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        from triton import knobs
+        from triton.runtime import jit
+
+        if id(kernel) not in _binders:
+            backend = _front_end_backend()
+            binder = jit.create_function_from_signature(kernel.signature, kernel.params, backend)
+            _binders[id(kernel)] = kernel, binder
+        self._kernel = kernel
+        self._kwargs = kwargs | {"debug": kwargs.get("debug", kernel.debug) or knobs.runtime.debug}
+        self._bound = _binders[id(kernel)][1](*args, **self._kwargs)
+        _, specialization, options = self._bound
+        # Alignment makes no difference to the IR.
+        classes = [
+            (type_, None if isinstance(type_, str) and type_ != "constexpr" else value)
+            for type_, value in specialization
+        ]
+        self.key: str = kernel.cache_key + jit.compute_cache_key({}, classes, options)
+        for (name, _), (value, scope) in kernel.used_global_vals.items():
+            if scope.get(name) != value:
+                raise RuntimeError(
+                    f"Global variable {name} has changed since kernel {kernel.__name__} was "
+                    f"compiled, from {value} to {scope.get(name)}. Pass it as an argument."
+                )
+
+    @contextlib.contextmanager
+    def module(self) -> Iterator[tuple[Any, dict[str, Any], Any]]:
+        """The optimised Triton IR, the parameters' types and the options."""
+        from triton.compiler import ASTSource
+        from triton.compiler.compiler import filter_traceback
+
+        backend = _front_end_backend()
+        options, signature, constants, _ = self._kernel._pack_args(
+            backend, self._kwargs, *self._bound
+        )
+        context = _mlir_context(backend)
+        helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+        source = ASTSource(self._kernel, signature, constants)
+        try:
+            module = source.make_ir(backend.target, options, *helpers, context)
+        except Exception as error:
+            filter_traceback(error)
+            raise
+        # For a GPU before Hopper, tensor descriptors become plain pointers.
+        yield backend.make_ttir(module, {}, options, 80), signature, options
+
+
+def print_generically(module: Any) -> str:
+    """The module in MLIR's generic form. It is unusable afterwards.
+
+    The bindings have no switch for that form, but MLIR prints any invalid module in it.
+    """
+    from triton._C.libtriton import ir
+
+    builder = ir.builder(module.context)
+    type_ = builder.get_function_ty([], [])
+    unfinished = builder.get_or_insert_function(module, "no body", type_, "private", False)
+    module.push_back(unfinished)
+    unfinished.add_entry_block()
+    return str(module.str())

@@ -1,11 +1,11 @@
-"""Reasons to keep a call in Python, each with the user's line that gave rise to it."""
+"""Reasons to refuse a call or keep it in Python, each with the user's line behind it."""
 
+import dataclasses
 import inspect
 import os
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 import torch
 
@@ -25,7 +25,7 @@ def is_user_file(path: str) -> bool:
     return not path.startswith((_STDLIB, "<frozen")) or "-packages" in path
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Reason:
     text: str
     file: str | None = None
@@ -52,6 +52,25 @@ class Reason:
         if self.file is None:
             return self.text
         return f"{self.text}\n  at {self.file}:{self.line}: {self.source}"
+
+
+class KernelError(RuntimeError):
+    """From a back end, which does not know the op. Whoever does raises `for_op` instead."""
+
+    def __init__(self, kind: type[Exception], text: str) -> None:
+        super().__init__(text)
+        self._kind = kind
+
+    @classmethod
+    def lacking(cls, kernel_name: str, what: str, place: Reason) -> "KernelError":
+        reason = dataclasses.replace(
+            place, text=f"kernel {kernel_name} uses {what}, which the CPU back end lacks."
+        )
+        remedy = "Run it on a GPU, or give the op a kernel with register_kernel('cpu')."
+        return cls(NotImplementedError, f"{reason}\n{remedy}")
+
+    def for_op(self, op_name: str) -> Exception:
+        return self._kind(f"{op_name}: {self}")
 
 
 class Refusal(Exception):

@@ -1,15 +1,12 @@
 #ifndef TFF_RUNTIME_CUDA_DRIVER_H_
 #define TFF_RUNTIME_CUDA_DRIVER_H_
 
-#include <array>
-#include <cstdint>
 #include <string>
 
+#include "grid.h"
 #include "record.h"
 
 namespace tff {
-
-using Grid = std::array<int64_t, 3>;
 
 // A cubin's entry point, loaded on one device. It is never unloaded: a captured CUDA graph may
 // outlive every plan.
@@ -17,10 +14,7 @@ class CudaFunction {
  public:
   CudaFunction(const Record& variant, int device);
 
-  // `grid` counts Triton programs, and must be positive and within CUDA's limits.
   void Launch(const Grid& grid, void* stream, void** parameters) const;
-
-  int blocks_per_program() const { return cluster_size_; }
 
  private:
   std::string name_;

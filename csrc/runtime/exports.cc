@@ -29,6 +29,15 @@ void LoadVariant(KernelRef kernel, DLDevice device, ffi::Array<Words> arguments,
   kernel->Resolve(device, ReadKernelArguments(arguments), compile);
 }
 
+// For launches that no plan makes: gives a function of a ParallelFor, a grid and the cells.
+ffi::Function CpuLauncher(Record variant) {
+  return ffi::Function::FromTyped(
+      [function = CpuFunction(variant)](void* pool, Words grid, Words cells) {
+        function.Launch({grid[0], grid[1], grid[2]}, reinterpret_cast<ParallelFor>(pool),
+                        std::vector<int64_t>(cells.begin(), cells.end()).data());
+      });
+}
+
 // Every register of a plan's program, or nothing if a guard fails.
 ffi::Optional<Words> Evaluate(Record plan, Words inputs) {
   Registers registers;
@@ -57,6 +66,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
            [](ffi::Array<Record> rules) { return KernelRef(ffi::make_object<Kernel>(rules)); })
       .def("tff.kernel.variant_key", VariantKey)
       .def("tff.kernel.load_variant", LoadVariant)
+      .def("tff.kernel.cpu_launcher", CpuLauncher)
       .def("tff.plan.evaluate", Evaluate)
       .def("tff.launcher.create", [] { return LauncherRef(ffi::make_object<Launcher>()); })
       .def("tff.launcher.as_function", AsFunction)

@@ -8,9 +8,11 @@ static_assert(std::endian::native == std::endian::little,
               "a narrow parameter is read from the first bytes of its 64-bit cell");
 
 Variant::Variant(const Record& record, DLDevice device)
-    : function_(record, device.device_id),
+    : function_(record.count("cpu_entry") ? decltype(function_)(CpuFunction(record))
+                                          : CudaFunction(record, device.device_id)),
+      device_(device),
       written_(ListField<int>(record, "written")),
-      scratch_bytes_per_block_(Field<int64_t>(record, "scratch_bytes")) {
+      scratch_bytes_per_program_(Field<int64_t>(record, "scratch_bytes")) {
   for (const Record& parameter : ListField<Record>(record, "parameters")) {
     parameters_.push_back(
         {Field<int>(parameter, "argument"), Field<ffi::String>(parameter, "type") == "fp32"});
@@ -18,7 +20,7 @@ Variant::Variant(const Record& record, DLDevice device)
 }
 
 int64_t Variant::ScratchBytes(const Grid& grid) const {
-  int64_t bytes = scratch_bytes_per_block_ * function_.blocks_per_program();
+  int64_t bytes = scratch_bytes_per_program_;
   for (int64_t extent : grid) {
     if (__builtin_mul_overflow(bytes, extent, &bytes)) return INT64_MAX;
   }
@@ -26,7 +28,7 @@ int64_t Variant::ScratchBytes(const Grid& grid) const {
 }
 
 void Variant::Launch(const Grid& grid, std::span<const KernelArgument> arguments, void* scratch,
-                     void* stream) const {
+                     Host& host) const {
   SmallVector<int64_t, 64> cells;
   for (const Parameter& parameter : parameters_) {
     const int64_t bits = arguments[parameter.argument].bits;
@@ -34,13 +36,16 @@ void Variant::Launch(const Grid& grid, std::span<const KernelArgument> arguments
                         ? std::bit_cast<uint32_t>(static_cast<float>(std::bit_cast<double>(bits)))
                         : bits);
   }
-  // Every Triton kernel ends with its global and its profile scratch pointer.
+  if (const auto* cpu = std::get_if<CpuFunction>(&function_)) {
+    return cpu->Launch(grid, host.ThreadPool(), cells.data());
+  }
+  // Every cubin ends with its global and its profile scratch pointer.
   cells.push_back(reinterpret_cast<int64_t>(scratch));
   cells.push_back(0);
 
   SmallVector<void*, 64> addresses(cells.size());
   for (size_t i = 0; i < cells.size(); ++i) addresses[i] = &cells[i];
-  function_.Launch(grid, stream, addresses.data());
+  std::get<CudaFunction>(function_).Launch(grid, host.Stream(device_), addresses.data());
 }
 
 Kernel::Kernel(const ffi::Array<Record>& rules) {

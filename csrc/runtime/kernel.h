@@ -7,8 +7,10 @@
 #include <tvm/ffi/object.h>
 
 #include <span>
+#include <variant>
 #include <vector>
 
+#include "cpu_function.h"
 #include "cuda_driver.h"
 #include "record.h"
 #include "table.h"
@@ -36,7 +38,7 @@ class Variant {
   const std::vector<int>& written() const { return written_; }
   int64_t ScratchBytes(const Grid& grid) const;
   void Launch(const Grid& grid, std::span<const KernelArgument> arguments, void* scratch,
-              void* stream) const;
+              Host& host) const;
 
  private:
   struct Parameter {
@@ -44,10 +46,11 @@ class Variant {
     bool is_float32;
   };
 
-  CudaFunction function_;
+  std::variant<CudaFunction, CpuFunction> function_;
+  DLDevice device_;
   std::vector<Parameter> parameters_;
   std::vector<int> written_;
-  int64_t scratch_bytes_per_block_;
+  int64_t scratch_bytes_per_program_;
 };
 
 // The variants of one Triton kernel, told apart by Triton's specialisation rules.

@@ -162,12 +162,12 @@ class LaunchStep final : public Step {
     if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return;
     const int64_t scratch_bytes = variant.ScratchBytes(grid);
     if (scratch_bytes == 0) {
-      variant.Launch(grid, arguments.span(), nullptr, host.Stream(device_));
+      variant.Launch(grid, arguments.span(), nullptr, host);
       return;
     }
     const int64_t stride = 1;
     host.Allocate(scratch_slot_, {{kDLUInt, 8, 1}, device_, {&scratch_bytes, 1}, {&stride, 1}});
-    variant.Launch(grid, arguments.span(), host.Data(scratch_slot_), host.Stream(device_));
+    variant.Launch(grid, arguments.span(), host.Data(scratch_slot_), host);
     host.Release(scratch_slot_);
   }
 

@@ -9,6 +9,9 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <sys/mman.h>
+#include <torch/csrc/stable/c/shim.h>
+#include <tvm/ffi/reflection/registry.h>
 
 #include <algorithm>
 #include <bit>
@@ -96,7 +99,28 @@ bool AddressesAlike(const at::Tensor& tensor, const Layout& layout) {
   return true;
 }
 
+// Faulting a large result in by small pages takes longer than computing it.
+void PreferHugePages(const c10::Storage& storage) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (storage.nbytes() < 2 * kHugePage) return;
+  const auto start = reinterpret_cast<uintptr_t>(storage.data());
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage;
+  madvise(reinterpret_cast<void*>(first), (start + storage.nbytes() - first) & -kHugePage,
+          MADV_HUGEPAGE);
+}
+
+// at::parallel_for is a template, which would need us to link the very OpenMP that torch ships.
+void OnTorchThreads(int64_t count, int64_t grain, ParallelFunc body, void* context) {
+  TORCH_CHECK(torch_parallel_for(0, count, grain, body, context) == AOTI_TORCH_SUCCESS,
+              "torch's thread pool failed to run a kernel");
+}
+
 }  // namespace
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  ffi::reflection::GlobalDef().def("tff.torch.thread_pool",
+                                   [] { return reinterpret_cast<void*>(OnTorchThreads); });
+}
 
 at::ScalarType ToScalarType(DLDataType dtype) {
   const auto* found = std::ranges::find(kTypes, std::bit_cast<int32_t>(dtype), [](auto& pair) {
@@ -208,16 +232,23 @@ void* TorchHost::Stream(DLDevice device) {
   return cuda->getStreamNativeHandle(cuda->getStream(ToTorch(device)));
 }
 
+ParallelFor TorchHost::ThreadPool() { return OnTorchThreads; }
+
 void TorchHost::Allocate(int slot, const Layout& layout) {
   const c10::Device device = ToTorch(layout.device);
   const at::ScalarType dtype = ToScalarType(layout.dtype);
   // The dispatcher costs a microsecond. Its only extras are switching the device, and filling
   // the memory in deterministic mode.
-  if (device == tensor_device_ && !at::globalContext().deterministicAlgorithms()) {
+  const bool may_skip_fill = !at::globalContext().deterministicAlgorithms();
+  if (may_skip_fill && device == tensor_device_) {
     slots_[slot] =
         at::detail::empty_strided_generic(ToTorch(layout.sizes), ToTorch(layout.strides),
                                           at::detail::getCUDAHooks().getCUDADeviceAllocator(),
                                           c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
+  } else if (may_skip_fill && device.is_cpu()) {
+    slots_[slot] =
+        at::detail::empty_strided_cpu(ToTorch(layout.sizes), ToTorch(layout.strides), dtype);
+    PreferHugePages(slots_[slot].storage());
   } else {
     slots_[slot] = at::empty_strided(ToTorch(layout.sizes), ToTorch(layout.strides),
                                      at::TensorOptions(device).dtype(dtype));

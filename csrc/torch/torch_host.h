@@ -47,6 +47,7 @@ class TorchHost final : public Host {
   bool OnlyAsking() override { return only_asking_; }
   void Decline(const Miss& miss) override;
   void* Stream(DLDevice device) override;
+  ParallelFor ThreadPool() override;
   void ReserveSlots(int count) override { slots_.resize(count); }
   void Allocate(int slot, const Layout& layout) override;
   void View(int slot, int base, const Layout& layout, int64_t byte_offset) override;

@@ -15,13 +15,14 @@ import struct
 import subprocess
 import threading
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 from triton.compiler import CompiledKernel
 
-from torch_triton_ffi.kernel import dlpack
+from torch_triton_ffi.kernel import cuda
 
 from .interpret import interpret
 
@@ -97,8 +98,16 @@ class StandIn:
         driver.get_current_device = lambda: 0
         driver.get_current_stream = lambda device: 0
         driver.get_device_capability = lambda device: self.capability
-        triton.runtime.driver.set_active(driver)
-        dlpack.LAUNCHABLE_DEVICE_TYPES.add("cpu")
+        self._driver = driver
+
+    @contextlib.contextmanager
+    def serving(self):
+        """Takes the CPU back end's place."""
+        with (
+            mock.patch.object(triton.runtime.driver, "_active", self._driver),
+            mock.patch("torch_triton_ffi.cpu.backend.BACKEND", cuda.BACKEND),
+        ):
+            yield
 
     def _listen(self, callback):
         address = ctypes.cast(callback, ctypes.c_void_p).value

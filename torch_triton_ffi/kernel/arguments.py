@@ -62,6 +62,26 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def flat_arguments(signature: dict[str, Any], parameters: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Each argument with its Triton type. Tuples are flattened, but for constexpr ones."""
+
+    def flatten(type_: Any, value: Any) -> list[tuple[str, Any]]:
+        if isinstance(type_, str):
+            return [(type_, value)]
+        return [leaf for pair in zip(type_, value, strict=True) for leaf in flatten(*pair)]
+
+    return flatten(signature.values(), parameters.values())
+
+
+def parameter_records(signature: dict[str, Any]) -> list[dict[str, Any]]:
+    """Which arguments the runtime passes to a compiled kernel, and as what."""
+    return [
+        {"argument": index, "type": type_name}
+        for index, type_name in enumerate(signature.values())
+        if type_name != "constexpr"
+    ]
+
+
 class ArgumentKind(enum.IntEnum):
     """Numbered as KernelArgument::Kind in csrc/runtime/kernel.h."""
 

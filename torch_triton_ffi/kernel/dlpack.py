@@ -26,9 +26,6 @@ DTYPES = (
 )
 _COMPLEX_CODE = 5
 
-# The device types whose tensors a compiled kernel can address.
-LAUNCHABLE_DEVICE_TYPES = {"cuda"}
-
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

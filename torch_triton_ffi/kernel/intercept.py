@@ -20,10 +20,10 @@ class LaunchRequest:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def forward(self, *, grid: Any, warmup: bool) -> Any:
+    def forward(self) -> Any:
         """Hands the request to Triton."""
         with intercept(None), _compat.no_torch_function():
-            return self.kernel.run(*self.args, grid=grid, warmup=warmup, **self.kwargs)
+            return self.kernel.run(*self.args, grid=self.grid, warmup=self.warmup, **self.kwargs)
 
 
 class LaunchHandler:
@@ -35,6 +35,14 @@ class LaunchHandler:
     def enters(self, wrapper: Any) -> bool:
         """Whether to run an autotuner, heuristics or the like, which then launches its kernel."""
         return False
+
+    def autotuner(self, autotuner: Any, args: Any, kwargs: Any) -> Any:
+        """What tunes this call in the place of `autotuner`."""
+        return autotuner
+
+    def for_timing(self) -> "LaunchHandler | None":
+        """What serves the launches that an autotuner repeats."""
+        return None
 
 
 class _State(threading.local):
@@ -71,12 +79,23 @@ def _hook_wrapper(method: Callable[..., Any], skipped: Any) -> Callable[..., Any
     return hooked
 
 
+def _hook_tuning(run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(run)
+    def hooked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tuner = _state.handler.autotuner(self, args, kwargs) if _state.handler else self
+        result = run(tuner, *args, **kwargs)
+        self.best_config = tuner.best_config
+        return result
+
+    return hooked
+
+
 class _FirstLaunchOnly(LaunchHandler):
     def __init__(self, handler: LaunchHandler) -> None:
         self._handler = handler
 
     def launch(self, request: LaunchRequest) -> Any:
-        _state.handler = None
+        _state.handler = self._handler.for_timing()
         return self._handler.launch(request)
 
     def enters(self, wrapper: Any) -> bool:
@@ -103,7 +122,7 @@ def _install_hooks() -> None:
         if not _hooked:
             # Libraries subclass Autotuner and replace its `run`, so subscripts are watched too.
             KernelInterface.__getitem__ = _hook_wrapper(KernelInterface.__getitem__, _skip)
-            Autotuner.run = _hook_wrapper(Autotuner.run, None)
+            Autotuner.run = _hook_wrapper(_hook_tuning(Autotuner.run), None)
             _compat.wrap_autotuner_benchmark(_hook_benchmark)
         for cls in set(_compat.launchable_classes()) - _hooked:
             cls.run = _hook_launch(cls.run)  # type: ignore[attr-defined]

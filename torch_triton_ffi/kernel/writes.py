@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _compat
 from .arguments import leaves
 
 # Each writes through its first operand.
@@ -12,6 +11,7 @@ _WRITES = {
     "tt.store",
     "tt.atomic_rmw",
     "tt.atomic_cas",
+    "tt.atomic_store",
     "tt.descriptor_store",
     "tt.descriptor_reduce",
     "tt.descriptor_scatter",
@@ -120,24 +120,12 @@ class _Flow:
         return reached
 
 
-_known: dict[str, frozenset[int]] = {}
-
-
-def written_leaves(compiled: Any) -> frozenset[int]:
+def written_in(module: Any, signature: dict[str, Any]) -> frozenset[int]:
     """Positions of the written pointers, among the kernel's arguments with tuples flattened."""
-    if compiled.hash not in _known:
-        _known[compiled.hash] = _analyse(compiled)
-    return _known[compiled.hash]
-
-
-def _analyse(compiled: Any) -> frozenset[int]:
-    types = list(leaves(compiled.src.signature))
+    types = list(leaves(signature))
     passed = [position for position, name in enumerate(types) if name != "constexpr"]
-    with _compat.parsed_ir(compiled) as module:
-        if module is None:
-            return frozenset()
-        flow = _Flow(module)
-        parameters = flow.parameters(module.get_entry_func_name())
+    flow = _Flow(module)
+    parameters = flow.parameters(module.get_entry_func_name())
     if len(parameters) != len(passed):  # a host tensor descriptor becomes several parameters
         return frozenset()
     written = flow.written()

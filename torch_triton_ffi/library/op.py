@@ -12,6 +12,9 @@ import torch
 
 from .. import _compat, _native
 from .._build import BuildError
+from ..kernel.arguments import tensors_in
+from ..kernel.backend import DirectLaunches
+from ..kernel.intercept import intercept
 from .fake import call_without_launching
 from .runner import Runner
 
@@ -27,11 +30,24 @@ def _as_list(device_types: DeviceTypes) -> list[str | None]:
     return [device_types] if isinstance(device_types, str | None) else list(device_types)
 
 
+def _with_cpu_launches(backward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(backward)
+    def call(ctx: Any, *grads: Any) -> Any:
+        if torch.compiler.is_compiling() or not any(
+            type(grad) is torch.Tensor and grad.is_cpu for grad in tensors_in(grads)
+        ):
+            return backward(ctx, *grads)
+        with intercept(DirectLaunches(torch.device("cpu"))):
+            return backward(ctx, *grads)
+
+    return call
+
+
 class Op(_compat.CustomOp):
     """A registered host function. Its `register_*` methods are those of a torch custom op.
 
     Torch's class registers Python kernels for everything. The native ones go on top of those, as
-    soon as the native libraries are there: now if they are built, or else on the first GPU call.
+    soon as the native libraries are there: now if they are built, or else on the first call.
     """
 
     def __init__(
@@ -82,6 +98,12 @@ class Op(_compat.CustomOp):
             for device_type in _as_list(device_types):
                 super().register_kernel(device_type, fn)
         return fn
+
+    def register_autograd(
+        self, backward: Callable[..., Any], /, *, setup_context: Callable[..., Any] | None = None
+    ) -> None:
+        """Registers a backward formula. It may launch kernels itself, on the CPU too."""
+        super().register_autograd(_with_cpu_launches(backward), setup_context=setup_context)
 
     def _is_served_by_host_function(self, device_type: str) -> bool:
         for candidate in (device_type, None):
@@ -180,7 +202,7 @@ def op(
         device_types: The device types that it serves. By default, all.
         schema: Such as "(Tensor x, float eps) -> Tensor". By default, taken from its annotations.
         tags: `torch.Tag`s for the op.
-        strict: Raise where a GPU call would otherwise fall back to Python.
+        strict: Raise where a call would otherwise fall back to Python.
     """
     if not isinstance(name, str) or not _QUALIFIED_NAME.fullmatch(name):
         raise ValueError(

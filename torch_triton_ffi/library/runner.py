@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import _compat, _native
 from .._build import BuildError
-from .._errors import Reason
+from .._errors import KernelError, Reason
 from ..kernel.variants import take_compile_error
 from ..plan.printing import format_plan
 from ..plan.steps import Plan
@@ -122,9 +122,9 @@ class Runner:
         if kind == "miss" and (known := self._cache.plan(note[2])):
             return self._run_python(call, known)
         if _compat.triton_interprets():
-            return self._run_off_gpu(call, "TRITON_INTERPRET=1 is set")
+            return self._run_as_asked(call, "TRITON_INTERPRET=1 is set")
         if call.inputs.device is None:
-            return self._run_off_gpu(call, "no argument is on a CUDA device")
+            return self._run_as_asked(call, "its arguments name no CUDA or CPU device")
         if kind == "miss":
             return self._run_and_trace(call, tuple(note[0]), list(note[1]))
         if kind == "unsupported":
@@ -140,7 +140,8 @@ class Runner:
     def _native_error(self, kind: str, message: str) -> BaseException:
         if kind == "SchemaViolation":
             return SchemaViolation(message)
-        return take_compile_error() or RuntimeError(f"{self._name}: {message}")
+        error = take_compile_error() or KernelError(RuntimeError, message)
+        return error.for_op(self._name) if isinstance(error, KernelError) else error
 
     def _python_plan(self, why: str) -> Plan:
         return Plan("python", 0, (), Reason.of_function(why, self._fn))
@@ -173,13 +174,13 @@ class Runner:
         self._report(call, plan)  # afterwards, so that a call which raises does not also warn
         return result
 
-    def _run_off_gpu(self, call: _Call, why: str) -> Any:
+    def _run_as_asked(self, call: _Call, why: str) -> Any:
         """No launch could be native, so this is no fall-back to warn of."""
         if not call.explaining:
             return self._run(call)
         from ..trace.planner import preview_plan
 
-        preview = format_plan("On a GPU it", preview_plan(self._fn, call.inputs))
+        preview = format_plan("Otherwise it", preview_plan(self._fn, call.inputs))
         raise Answer(f"{self._name} runs as Python: {why}\n{preview}")
 
     def _run_and_trace(self, call: _Call, key: Key, registers: list[int]) -> Any:

@@ -174,7 +174,7 @@ class Assembled:
         return ["tensor" if isinstance(argument, Slot) else "scalar"]
 
     def _launch(self, step: Launch) -> Record:
-        kernel = native_kernel(step.kernel, step.form)
+        kernel = native_kernel(step.kernel, step.form, step.device)
         return {
             "step": "launch",
             "kernel": kernel.handle,

@@ -103,6 +103,9 @@ class PlanBuilder:
             raise Untraceable("it uses a sparse, conjugated or negated tensor")
         if fake.dtype not in dlpack.DTYPES or fake.device.type not in ("cpu", "cuda"):
             raise Untraceable(f"it uses a {fake.dtype} tensor on {fake.device}")
+        # A CPU call's plan is keyed by no current GPU, and watches no stream.
+        if fake.device.type == "cuda" and self.inputs.device == torch.device("cpu"):
+            raise Untraceable("it uses a CUDA tensor although its arguments are on the CPU")
         lower = self.symbols.lower
         sizes, strides = tuple(map(lower, fake.shape)), tuple(map(lower, fake.stride()))
         return Layout(fake.dtype, fake.device, sizes, strides)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from .. import _compat
-from ..kernel import dlpack
 
 
 @dataclass(frozen=True)
@@ -59,10 +58,11 @@ class Inputs:
     def device(self) -> torch.device | None:
         """Where the op's kernels run, if it was given anywhere that they can."""
         devices = [tensor.device for tensor in self.tensors] + self._named_devices
-        found = next((d for d in devices if d.type in dlpack.LAUNCHABLE_DEVICE_TYPES), None)
-        if found is not None and found.type == "cuda" and found.index is None:
-            return torch.device("cuda", torch.cuda.current_device())
-        return found
+        cuda = next((device for device in devices if device.type == "cuda"), None)
+        if cuda is None:
+            on_cpu = {device.type for device in devices} == {"cpu"}
+            return torch.device("cpu") if on_cpu else None
+        return torch.device("cuda", torch.cuda.current_device()) if cuda.index is None else cuda
 
     def _read(self, formal: torch.Argument, name: str, value: Any) -> Any:
         if isinstance(value, list):

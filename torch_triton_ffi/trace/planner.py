@@ -85,7 +85,8 @@ def make_plan(
             if value_of is None:
                 raise OutOfRange("its grid or one of its numbers is outside the range of plans")
             for step, values in verify(plan, value_of, inputs, tracer.calls, real):
-                native_kernel(step.kernel, step.form).load(step.device, values, on_compile)
+                kernel = native_kernel(step.kernel, step.form, step.device)
+                kernel.load(step.device, values, on_compile)
         except Refusal:
             raise
         except Exception as error:

@@ -5,7 +5,7 @@ import operator
 import random
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,11 +13,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
-from ..kernel import dlpack
-from ..kernel.arguments import GRID_LIMITS, Address, BoundLaunch, leaves, tensors_in
-from ..kernel.intercept import LaunchHandler, LaunchRequest, intercept
-from ..kernel.variants import compile_request
-from ..kernel.writes import written_leaves
+from .._errors import KernelError
+from ..kernel.arguments import GRID_LIMITS, Address, BoundLaunch, flat_arguments, leaves, tensors_in
+from ..kernel.backend import DirectLaunches, backend_for
+from ..kernel.intercept import LaunchRequest, intercept
 from .inputs import Inputs, SchemaViolation, undeclared_write_text
 
 
@@ -129,10 +128,11 @@ def _random_state(device: torch.device | None) -> list[Any]:
     return state
 
 
-class RealRun(LaunchHandler):
-    """One call of a host function, whose launches go to Triton once they have been checked."""
+class RealRun(DirectLaunches):
+    """One call of a host function, whose launches are checked before they are made."""
 
     def __init__(self, inputs: Inputs, on_compile: Callable[[], None]) -> None:
+        super().__init__(inputs.device or torch.device("cpu"))
         self._inputs = inputs
         self._op_name = inputs.schema.name
         self._on_compile = on_compile
@@ -140,8 +140,11 @@ class RealRun(LaunchHandler):
         self._random_state: list[Any] = []
 
     def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with intercept(self):
-            return fn(*args, **kwargs)
+        try:
+            with intercept(self):
+                return fn(*args, **kwargs)
+        except KernelError as error:
+            raise error.for_op(self._op_name).with_traceback(error.__traceback__) from None
 
     def record(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Recording]:
         self._recording = recording = Recording()
@@ -151,9 +154,6 @@ class RealRun(LaunchHandler):
         recording.drew_random_numbers |= _random_state(self._inputs.device) != self._random_state
         recording.results = [_seen(leaf) for leaf in leaves(result)]
         return result, recording
-
-    def enters(self, wrapper: Any) -> bool:
-        return True
 
     def launch(self, request: LaunchRequest) -> Any:
         if self._recording is None:
@@ -170,15 +170,17 @@ class RealRun(LaunchHandler):
     def _checked_launch(self, request: LaunchRequest) -> Any:
         kernel = request.kernel
         # Compiling ahead of the launch would run a kernel's pre-run hooks twice.
-        if request.warmup or _compat.as_jit_function(kernel) is not kernel or kernel.pre_run_hooks:
-            return request.forward(grid=request.grid, warmup=request.warmup)
+        if request.warmup or _compat.is_interpreted(kernel) or kernel.pre_run_hooks:
+            return super().launch(request)
+        device = self.device_of(request.args, request.kwargs)
+        backend = backend_for(device)
         with _compat.no_torch_function():
             for tensor in tensors_in((request.args, request.kwargs)):
-                self._check_device(kernel, tensor.device, tensor)
-            compiled = compile_request(request, self._on_compile)
+                self._check_device(kernel, device, tensor)
+            compiled = backend.compile(request, self._on_compile)
             bound = BoundLaunch.of(request, kernel)
-            values = list(leaves(bound.parameters))
-            written = [values[position] for position in written_leaves(compiled)]
+            values = flat_arguments(backend.signature(compiled), bound.parameters)
+            written = [values[position][1] for position in backend.written(compiled)]
             self._check_write(f"kernel {kernel.__name__}", written)
         grid = tuple(map(operator.index, bound.grid(request.grid)))
         self._check_grid(kernel, grid)
@@ -186,31 +188,26 @@ class RealRun(LaunchHandler):
             with _compat.no_torch_function():
                 arguments = {k: _seen(v) for k, v in (bound.parameters | bound.options).items()}
             self._recording.launches.append(SeenLaunch(kernel, grid, arguments))
-        return request.forward(grid=grid, warmup=False)
+        return backend.run(replace(request, grid=grid))
 
     def _name_on(self, device: torch.device) -> str:
         name = next((t.name for t in self._inputs.tensors if t.device == device), None)
         return f"argument '{name}'" if name else "a tensor that the function made"
 
-    def _check_device(self, kernel: Any, device: torch.device, tensor: torch.Tensor) -> None:
-        expected = self._inputs.device
-        if device.type in dlpack.LAUNCHABLE_DEVICE_TYPES:
-            if expected is None or (device.index or 0) == _compat.triton_device_index():
-                return
-        elif tensor.is_pinned():
-            return
-        if expected is None:
+    def _check_device(self, kernel: Any, expected: torch.device, tensor: torch.Tensor) -> None:
+        device = tensor.device
+        if expected.type not in ("cuda", "cpu"):
             raise NotImplementedError(
-                f"{self._op_name}: expected a CUDA tensor, but {self._name_on(device)} is on "
-                f"{device}. Move it to a GPU, give the op a kernel with "
-                f"register_kernel('{device.type}'), or set TRITON_INTERPRET=1 before importing "
-                "Triton."
+                f"{self._op_name}: expected a CUDA or CPU tensor, but {self._name_on(expected)} is "
+                f"on {expected}. Move it, or give the op a kernel with "
+                f"register_kernel('{expected.type}')."
             )
-        raise RuntimeError(
-            f"{self._op_name}: expected all tensors to be on the same device, but kernel "
-            f"{kernel.__name__} got {self._name_on(device)} on {device} while "
-            f"{self._name_on(expected)} is on {expected}. Move them to one device."
-        )
+        if device != expected and not (expected.type == "cuda" and tensor.is_pinned()):
+            raise RuntimeError(
+                f"{self._op_name}: expected all tensors to be on the same device, but kernel "
+                f"{kernel.__name__} got {self._name_on(device)} on {device} while "
+                f"{self._name_on(expected)} is on {expected}. Move them to one device."
+            )
 
     def _check_write(self, writer: str, target: Any) -> None:
         for written in tensors_in(target):

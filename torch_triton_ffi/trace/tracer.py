@@ -61,9 +61,8 @@ class Tracer(LaunchHandler):
         self._symbolic = symbolic
         with _compat.below_autograd():
             self._builder = PlanBuilder(inputs, symbolic, constants)
-        # With no GPU among the arguments, a plan is only ever shown.
-        devices = (tensor.device for tensor in inputs.tensors)
-        self._device = inputs.device or next(devices, torch.device("cpu"))
+        # With no device among the arguments, a plan is only ever shown.
+        self._device = inputs.device or torch.device("cpu")
         # Not the exception itself, whose traceback would keep the caller's tensors alive.
         self._first_error: Callable[[], Exception] | None = None
         self.calls: list[SeenCall] = []

@@ -40,6 +40,12 @@ struct Miss {
   int64_t plan_id;
 };
 
+// Calls `body` on ranges that cover [0, count), on as many threads as leave each about `grain` or
+// more, and returns when all are done. `body` does not throw.
+using ParallelFor = void (*)(int64_t count, int64_t grain,
+                             void (*body)(int64_t begin, int64_t end, void* context),
+                             void* context);
+
 class Host {
  public:
   // Whatever besides the arguments decides which plan is right, such as the host's global modes.
@@ -49,6 +55,8 @@ class Host {
   virtual void Decline(const Miss& miss) = 0;
 
   virtual void* Stream(DLDevice device) = 0;
+  // For CPU kernels. Null runs them on the calling thread.
+  virtual ParallelFor ThreadPool() = 0;
 
   virtual void ReserveSlots(int count) = 0;
   virtual void Allocate(int slot, const Layout& layout) = 0;

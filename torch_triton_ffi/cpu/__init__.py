@@ -1,0 +1,1 @@
+"""The CPU back end: Triton's IR → C++ → a kernel variant. The CUDA path never imports it."""

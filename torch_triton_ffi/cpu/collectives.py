@@ -1,0 +1,198 @@
+"""Operations in which an element of the result depends on other places of the operands."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from .code import ZERO, Code, Index, Node, Tensor
+from .ir import Operation, Type
+from .loops import computed, copy, each_element
+from .scalars import FLOATS, HALVES, Unsupported, as_element, as_number
+
+# Writes the code of a combine function, given the texts of its arguments. Gives its results'.
+Combine = Callable[[Sequence[str]], list[str]]
+
+
+def _rearranged(
+    code: Code, source: Tensor, type_: Type, place: Callable[[Index], Sequence[Node]]
+) -> Tensor:
+    array = computed(code, source)
+    return copy(code, Tensor(type_, lambda index: array.at(tuple(place(index)))))
+
+
+def _flat(tensor: Tensor, position: str) -> str:
+    return f"{tensor.name}[{position}]" if tensor.type.shape else str(tensor.name)
+
+
+def reshape(code: Code, operation: Operation, source: Tensor) -> list[Tensor]:
+    return [Tensor.named(operation.results[0].type, str(computed(code, source).name))]
+
+
+def unsplat(code: Code, operation: Operation, source: Tensor) -> list[Tensor]:
+    result = code.variable(operation.results[0].type)
+    with each_element(code, source) as (element,):
+        code.line(f"{result.name} = {element};")
+    return [result]
+
+
+def transpose(code: Code, operation: Operation, source: Tensor) -> list[Tensor]:
+    order = operation.integers("order")
+
+    def place(index: Index) -> list[Node]:
+        return [index[order.index(dim)] for dim in range(len(order))]
+
+    return [_rearranged(code, source, operation.results[0].type, place)]
+
+
+def split(code: Code, operation: Operation, source: Tensor) -> list[Tensor]:
+    array, type_ = computed(code, source), operation.results[0].type
+    halves = [code.variable(type_) for _ in range(2)]
+    with code.loop(type_.size, independent=True) as i:
+        for side, half in enumerate(halves):
+            code.line(f"{_flat(half, i)} = {array.name}[2 * {i} + {side}];")
+    return halves
+
+
+def join(code: Code, operation: Operation, *sides: Tensor) -> list[Tensor]:
+    """Also `tt.cat`, whose order is left open."""
+    arrays = [computed(code, side) for side in sides]
+    result, size = code.variable(operation.results[0].type), sides[0].type.size
+    with code.loop(size, independent=True) as i:
+        for side, array in enumerate(arrays):
+            place = f"2 * {i} + {side}" if operation.name == "tt.join" else f"{side * size} + {i}"
+            code.line(f"{result.name}[{place}] = {_flat(array, i)};")
+    return [result]
+
+
+def gather(code: Code, operation: Operation, source: Tensor, indices: Tensor) -> list[Tensor]:
+    axis = operation.integer("axis")
+    # An index that is out of range gives some element, and never leaves the array.
+    template = f"(u64){{0}} % {source.type.shape[axis]}"
+
+    def place(index: Index) -> list[Node]:
+        return [*index[:axis], Node("i64", template, (indices.at(index),)), *index[axis + 1 :]]
+
+    return [_rearranged(code, source, operation.results[0].type, place)]
+
+
+def histogram(code: Code, operation: Operation, *values_and_mask: Tensor) -> list[Tensor]:
+    type_ = operation.results[0].type
+    bins = copy(code, Tensor(type_, lambda _: ZERO))
+    with each_element(code, *values_and_mask) as (value, *mask):
+        counted = " && ".join([f"(u64){value} < {type_.size}", *mask])
+        code.line(f"if ({counted}) ++{bins.name}[{value}];")
+    return [bins]
+
+
+def dot(code: Code, operation: Operation, *operands: Tensor) -> list[Tensor]:
+    """Like any device without Tensor Cores, this ignores `input_precision`."""
+    type_ = operation.results[0].type
+    wide = "f32" if type_.element in HALVES else type_.element
+
+    def converted(tensor: Tensor, element: str, template: str) -> Tensor:
+        return Tensor(
+            Type(element, tensor.type.shape),
+            lambda index: Node(element, template, (tensor.at(index),)),
+        )
+
+    left, right, total = (
+        tensor
+        if tensor.element == wide and tensor.name and position < 2
+        else copy(code, converted(tensor, wide, as_number(tensor.element, "{0}")))
+        for position, tensor in enumerate(operands)
+    )
+    *_, rows, depth = left.type.shape
+    columns = type_.shape[-1]
+    with code.loop(type_.size // columns) as row, code.loop(depth) as k:
+        factor = code.define(wide, f"{left.name}[{row} * {depth} + {k}]")
+        with code.loop(columns, independent=True) as column:
+            other = f"{right.name}[({row} / {rows} * {depth} + {k}) * {columns} + {column}]"
+            place = f"{total.name}[{row} * {columns} + {column}]"
+            if wide in FLOATS:
+                fma = "__builtin_fma" + "f" * (wide == "f32")
+                code.line(f"{place} = {fma}({factor}, {other}, {place});")
+            else:
+                code.line(f"{place} += {factor} * {other};")
+    code.work += type_.size * depth // 4
+    if wide == type_.element:
+        return [total]
+    return [copy(code, converted(total, type_.element, as_element(type_.element, "{0}")))]
+
+
+def _axis(operation: Operation) -> tuple[int, int]:
+    """The length of the axis to combine along, and the number of elements inside it."""
+    shape, axis = operation.operands[0].type.shape, operation.integer("axis")
+    if shape[axis] & (shape[axis] - 1):
+        raise Unsupported(f"over {shape[axis]} elements, which is no power of 2")
+    return shape[axis], math.prod(shape[axis + 1 :])
+
+
+def reduce(code: Code, operation: Operation, combine: Combine, *sources: Tensor) -> list[Tensor]:
+    """Combines neighbours, level by level: as accurate as a GPU's tree, and in order."""
+    (length, inner), size = _axis(operation), sources[0].type.size
+    arrays = [computed(code, source) for source in sources]
+    levels = [code.variable(source.type) for source in sources]
+    with code.braces():
+        below = [code.fresh("below") for _ in sources]
+        for name, array in zip(below, arrays, strict=True):
+            code.line(f"const {array.element}* {name} = {array.name};")
+        count = code.fresh("count")
+        halving = f"i64 {count} = {size // 2}; {count} >= {size // length}; {count} /= 2"
+        with code.braces(f"for ({halving if length > 1 else '; false;'})"):
+            # Each level lies after the one before.
+            start = code.define("i64", f"{size} - 2 * {count}")
+            with (
+                code.loop(f"{count} / {inner}", independent=True) as pair,
+                code.loop(inner, independent=True) as k,
+            ):
+                places = [f"(2 * {pair} + {side}) * {inner} + {k}" for side in range(2)]
+                results = combine([f"{name}[{place}]" for place in places for name in below])
+                for level, result in zip(levels, results, strict=True):
+                    code.line(f"{level.name}[{start} + {pair} * {inner} + {k}] = {result};")
+            for name, level in zip(below, levels, strict=True):
+                code.line(f"{name} = {level.name} + {start};")
+        totals = [code.variable(result.type) for result in operation.results]
+        with code.loop(size // length, independent=True) as i:
+            for total, name in zip(totals, below, strict=True):
+                code.line(f"{_flat(total, i)} = {name}[{i}];")
+    code.work += size
+    return totals
+
+
+def scan(code: Code, operation: Operation, combine: Combine, *sources: Tensor) -> list[Tensor]:
+    """Joins scanned runs in pairs. A running total would stall in the 16-bit floats."""
+    (length, inner), size = _axis(operation), sources[0].type.size
+    arrays = [copy(code, source) for source in sources]
+    run = code.fresh("run")
+    with (
+        code.braces(f"for (i64 {run} = 1; {run} < {length}; {run} *= 2)"),
+        code.loop(f"{size // inner // 2} / {run}") as pair,
+        code.loop(run, independent=True) as i,
+        code.loop(inner, independent=True) as k,
+    ):
+        middle = f"(2 * {pair} + 1) * {run}"
+        if operation.flag("reverse"):
+            total, member = middle, f"{middle} - {run} + {i}"
+        else:
+            total, member = f"{middle} - 1", f"{middle} + {i}"
+        places = [
+            f"{array.name}[({position}) * {inner} + {k}]"
+            for position in (total, member)
+            for array in arrays
+        ]
+        for place, result in zip(places[len(arrays) :], combine(places), strict=True):
+            code.line(f"{place} = {result};")
+    code.work += size * length.bit_length() // 2
+    return arrays
+
+
+BY_NAME: dict[str, Callable[..., list[Tensor]]] = {
+    "tt.reshape": reshape,
+    "tt.unsplat": unsplat,
+    "tt.trans": transpose,
+    "tt.split": split,
+    "tt.join": join,
+    "tt.cat": join,
+    "tt.gather": gather,
+    "tt.histogram": histogram,
+    "tt.dot": dot,
+}

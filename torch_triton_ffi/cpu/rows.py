@@ -1,0 +1,162 @@
+"""A tensor's innermost dimension, and the lanes of it that need neither masks nor gathers.
+
+Addresses and masks usually go up by a constant from lane to lane. Then a row begins with a run of
+lanes whose masks are all true and whose addresses are `first + step * lane`, which the compiler
+vectorises. Whatever that rests on, such as an offset not wrapping, is checked at run time.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from .code import ZERO, Code, Node, Scope, parts_of
+from .scalars import unsigned_type
+
+_LARGEST_STEP = 2**31
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+
+
+@dataclass(frozen=True)
+class Progression:
+    """A node is `first + step * lane`, if none of these wraps when read as the given type."""
+
+    step: int
+    unwrapped: tuple[tuple[Node, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """A mask is true in its first `lanes` lanes, if `conditions` hold."""
+
+    lanes: str
+    conditions: tuple[str, ...]
+    false_after: bool
+
+
+def conjuncts(mask: Node) -> list[Node]:
+    if mask.kind != "arith.andi":
+        return [mask]
+    return list(dict.fromkeys(part for operand in mask.operands for part in conjuncts(operand)))
+
+
+class Row:
+    def __init__(self, code: Code, shape: Sequence[int]) -> None:
+        self._code = code
+        self._shape = shape
+        self._dim = max((dim for dim, size in enumerate(shape) if size > 1), default=None)
+        self.lanes = 1 if self._dim is None else shape[self._dim]
+        self._lane = Node("i64", "")
+        self._outer = {
+            dim: Node("i64", "") for dim, size in enumerate(shape) if size > 1 and dim != self._dim
+        }
+        self.index = tuple(
+            self._lane if dim == self._dim else self._outer.get(dim, ZERO)
+            for dim in range(len(shape))
+        )
+        self.is_only_row = not self._outer
+        self._varies = functools.cache(self._find_varies)
+        self.progression = functools.cache(self._find_progression)
+
+    @contextlib.contextmanager
+    def each(self, nodes: Sequence[Node]) -> Iterator[None]:
+        """Loops over the rows, and computes once for each what `nodes` share between lanes."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._code.braces())
+            counters = {
+                node: stack.enter_context(self._code.loop(self._shape[dim]))
+                for dim, node in self._outer.items()
+            }
+            self._shared = Scope(self._code, counters)
+            inputs = [part for varying in self.varying(nodes) for part in varying.operands]
+            for node in (*nodes, *inputs):
+                if not self._varies(node):
+                    self._shared(node)
+            self.first = Scope(self._code, self._shared.known | {self._lane: "0"})
+            self._code.work += math.prod(self._shape)
+            yield
+
+    @contextlib.contextmanager
+    def over_lanes(
+        self,
+        start: str = "0",
+        end: str | None = None,
+        known: dict[Node, str] | None = None,
+        *,
+        independent: bool = False,
+    ) -> Iterator[tuple[Scope, str]]:
+        """In the texts of `known`, `{}` stands for the lane."""
+        with self._code.loop(end or self.lanes, start, independent=independent) as lane:
+            texts = {node: text.format(lane) for node, text in (known or {}).items()}
+            yield Scope(self._code, self._shared.known | texts | {self._lane: lane}), lane
+
+    def varying(self, nodes: Sequence[Node]) -> list[Node]:
+        """Whatever `nodes` are made of that differs between lanes."""
+        return list(filter(self._varies, parts_of(nodes)))
+
+    def _find_varies(self, node: Node) -> bool:
+        return node is self._lane or any(map(self._varies, node.operands))
+
+    def _find_progression(self, node: Node) -> Progression | None:
+        if node is self._lane or not self._varies(node):
+            return Progression(int(node is self._lane))
+        parts = [part for operand in node.operands if (part := self.progression(operand))]
+        if node.element == "i1" or len(parts) < len(node.operands):
+            return None
+        steps = [part.step for part in parts]
+        unwrapped = [check for part in parts for check in part.unwrapped]
+        last = node.operands[-1]
+        match node.kind:
+            case "tt.make_range" | "arith.trunci" | "arith.addi":
+                step = sum(steps)
+            case "tt.bitcast" if node.element == "ptr":
+                step = steps[0]
+            case "arith.subi":
+                step = steps[0] - steps[1]
+            case "arith.muli" if last.kind == "arith.constant" and last.number is not None:
+                step = steps[0] * last.number
+            case "arith.shli" if last.kind == "arith.constant" and last.number in range(32):
+                step = steps[0] << (last.number or 0)
+            case "arith.extsi" | "arith.extui" | "tt.addptr":
+                step = sum(steps[:-1]) + steps[-1] * (node.number or 1)
+                if steps[-1] and last.element != "i64":
+                    is_signed = node.kind != "arith.extui"
+                    unwrapped.append((last, self._read_as(last, is_signed)))
+            case _:
+                return None
+        return (
+            Progression(step, tuple(dict.fromkeys(unwrapped)))
+            if abs(step) < _LARGEST_STEP
+            else None
+        )
+
+    @staticmethod
+    def _read_as(node: Node, is_signed: bool) -> str:
+        return node.element if is_signed else unsigned_type(node.element)
+
+    def conditions(self, unwrapped: Sequence[tuple[Node, str]]) -> tuple[str, ...]:
+        return tuple(
+            f"never_wraps<{type_}>({self.first(node)}, {progression.step}, {self.lanes})"
+            for node, type_ in unwrapped
+            if (progression := self.progression(node))
+        )
+
+    def prefix(self, mask: Node) -> Prefix | None:
+        if not self._varies(mask):
+            return Prefix(f"({self.first(mask)} ? {self.lanes} : 0)", (), True)
+        if not isinstance(mask.kind, tuple) or mask.kind[0] not in _MIRRORED:
+            return None
+        (relation, is_signed), (rising, limit) = mask.kind, mask.operands
+        if self._varies(limit):
+            relation, rising, limit = _MIRRORED[relation], limit, rising
+        progression = self.progression(rising)
+        if progression is None or progression.step <= 0 or self._varies(limit):
+            return None
+        type_ = self._read_as(rising, is_signed)
+        conditions = self.conditions([*progression.unwrapped, (rising, type_)])
+        if relation in (">", ">="):
+            return Prefix(f"({self.first(mask)} ? {self.lanes} : 0)", conditions, False)
+        bound = f"(__int128)({type_}){self.first(limit)} + {int(relation == '<=')}"
+        arguments = f"({type_}){self.first(rising)}, {bound}, {progression.step}, {self.lanes}"
+        return Prefix(f"lanes_below({arguments})", conditions, True)

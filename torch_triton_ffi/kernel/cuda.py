@@ -1,0 +1,70 @@
+"""Kernels for CUDA tensors, which Triton itself compiles."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+from .. import _compat
+from .arguments import parameter_records
+from .backend import Backend
+from .intercept import LaunchRequest
+from .writes import written_in
+
+
+class CudaBackend(Backend):
+    def __init__(self) -> None:
+        # From Triton 3.8, a collected kernel unloads its module, which a CUDA graph may still use.
+        self._kept_loaded: dict[int, Any] = {}
+        self._written: dict[str, frozenset[int]] = {}
+
+    def compile(self, request: LaunchRequest, on_compile: Callable[[], None]) -> Any:
+        before = _compat.compiled_count(request.kernel)
+        compiled = dataclasses.replace(request, grid=None, warmup=True).forward()
+        if hasattr(compiled, "result"):  # under Triton's AsyncCompileMode
+            compiled = compiled.result()
+        if _compat.compiled_count(request.kernel) > before:
+            on_compile()
+        self._kept_loaded[id(compiled)] = compiled
+        return compiled
+
+    def signature(self, compiled: Any) -> dict[str, Any]:
+        return dict(compiled.src.signature)
+
+    def written(self, compiled: Any) -> frozenset[int]:
+        if compiled.hash not in self._written:
+            with _compat.parsed_ir(compiled) as module:
+                found = (
+                    frozenset() if module is None else written_in(module, compiled.src.signature)
+                )
+            self._written[compiled.hash] = found
+        return self._written[compiled.hash]
+
+    def describe(self, compiled: Any) -> dict[str, Any]:
+        _compat.check_resources(compiled)
+        metadata = compiled.metadata
+        parameters = parameter_records(compiled.src.signature)
+        entry = re.search(r"\.entry\s[^(]*\(([^)]*)\)", compiled.asm.get("ptx", ""))
+        if entry and entry[1].count(".param") != len(parameters) + 2:
+            raise RuntimeError(
+                f"this Triton passes parameters to {metadata.name} in a way that torch_triton_ffi "
+                "does not know. Use the Triton that your torch pins."
+            )
+        return {
+            "name": metadata.name,
+            "cubin": compiled.asm["cubin"],
+            "num_warps": metadata.num_warps,
+            "num_ctas": metadata.num_ctas,
+            "shared_bytes": metadata.shared,
+            "cooperative": bool(metadata.launch_cooperative_grid),
+            "dependent_launch": bool(metadata.launch_pdl),
+            "scratch_bytes": metadata.global_scratch_size * metadata.num_ctas,
+            "parameters": parameters,
+            "written": sorted(self.written(compiled)),
+        }
+
+    def run(self, request: LaunchRequest) -> Any:
+        return request.forward()
+
+
+BACKEND = CudaBackend()
