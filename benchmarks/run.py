@@ -1,148 +1,35 @@
-"""Times torch_triton_ffi beside its peers, in one run on one GPU."""
+"""Times torch_triton_ffi beside its peers, in one run on one device."""
 
 import argparse
+import importlib
 import importlib.metadata
 import json
-import mmap
-import random
 import sys
-import time
 from pathlib import Path
 
 import torch
-
-import torch_triton_ffi as tff
-
-import peers
-from bare_launch import bare_batch
-from timing import Batch, batch_of, gpu_microseconds, host_microseconds
-
-ADD_LENGTH = 98_432
-SOFTMAX_SHAPE = (1823, 781)
-
-Figures = dict[str, float]
-
-
-def randn(*shape: int) -> torch.Tensor:
-    return torch.randn(*shape, device="cuda")
-
-
-def first_calls() -> Figures:
-    """Seconds. The plain function has run, so Triton has nothing left to compile."""
-    x, y = randn(ADD_LENGTH), randn(ADD_LENGTH)
-    peers.plain_add(x, y)
-    second = tff.op("bench::second_add", peers.plain_add, mutates_args=(), strict=True)
-    figures = {}
-    for name, op in (("the process's first op", peers.user_add), ("a later op", second)):
-        start = time.perf_counter()
-        op(x, y)
-        figures[name] = time.perf_counter() - start
-    return figures
-
-
-def many_lengths() -> Figures:
-    before = tff.stats(tff.add)
-    for length in [*random.Random(0).sample(range(2, 200_000), 998), 0, 1]:
-        x, y = randn(length), randn(length)
-        torch.testing.assert_close(tff.add(x, y), x + y)
-    after = tff.stats(tff.add)
-    return {name: after[name] - before[name] for name in ("traces", "compiles")}
-
-
-def checked_batches(
-    routes: dict[str, str], expected: torch.Tensor, **names: object
-) -> dict[str, Batch]:
-    """Checks each statement's result, and gives its batch."""
-    names |= {"torch": torch, "tff": tff, **vars(peers)}
-    for statement in routes.values():
-        torch.testing.assert_close(eval(statement, names), expected)
-    return {name: batch_of(statement, **names) for name, statement in routes.items()}
-
-
-def add_host_time() -> Figures:
-    x, y, out = (randn(ADD_LENGTH) for _ in range(3))
-    routes = {
-        "torch.add": "torch.add(x, y)",
-        "tff.add": "tff.add(x, y)",
-        "a user's tff.op": "user_add(x, y)",
-        "torch.ops.tff.add": "torch.ops.tff.add(x, y)",
-        "plain Triton": "plain_add(x, y)",
-        "Library.impl": "torch.ops.bench.library_add(x, y)",
-        "custom_op": "custom_add(x, y)",
-        "triton_op": "triton_add(x, y)",
-    }
-    batches = checked_batches(routes, x + y, x=x, y=y)
-    figures = host_microseconds(batches | {"bare driver launch": bare_batch(x, y, out)})
-    torch.testing.assert_close(out, x + y)
-    return figures
-
-
-def softmax_host_time() -> Figures:
-    x = randn(*SOFTMAX_SHAPE)
-    routes = {
-        "torch.softmax": "torch.softmax(x, -1)",
-        "tff.softmax": "tff.softmax(x)",
-        "torch.ops.tff.softmax": "torch.ops.tff.softmax(x)",
-    }
-    return host_microseconds(checked_batches(routes, x.softmax(-1), x=x))
-
-
-def add_gpu_time() -> Figures:
-    x, y = randn(2**27), randn(2**27)
-    torch.testing.assert_close(tff.add(x, y), x + y)
-    return gpu_microseconds(
-        {"torch.add": lambda: torch.add(x, y), "tff.add": lambda: tff.add(x, y)}
-    )
-
-
-def softmax_gpu_time() -> Figures:
-    x = randn(2**15, 4096)
-    torch.testing.assert_close(tff.softmax(x), x.softmax(-1))
-    return gpu_microseconds(
-        {"torch.softmax": lambda: torch.softmax(x, -1), "tff.softmax": lambda: tff.softmax(x)}
-    )
-
-
-def memory_growth() -> Figures:
-    x, y = randn(ADD_LENGTH), randn(ADD_LENGTH)
-
-    def used_after(calls: int) -> tuple[int, int]:
-        for _ in range(calls):
-            tff.add(x, y)
-        torch.cuda.synchronize()
-        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return resident_pages * mmap.PAGESIZE, torch.cuda.memory_reserved()
-
-    before, after = used_after(10_000), used_after(1_000_000)
-    return {"host": (after[0] - before[0]) / 1024, "GPU": (after[1] - before[1]) / 1024}
-
-
-# Title, measurement, and whether to show ratios to its first row. The cold ones must come first.
-BENCHMARKS = (
-    ("First call beyond Triton's compile, s", first_calls, False),
-    ("tff.add on 1,000 lengths", many_lengths, False),
-    (f"Host time, fp32 add of {ADD_LENGTH:,} elements, us", add_host_time, True),
-    ("Host time, fp32 softmax of {} x {}, us".format(*SOFTMAX_SHAPE), softmax_host_time, True),
-    ("GPU time, fp32 add of 2^27 elements, us", add_gpu_time, True),
-    ("GPU time, fp32 softmax of 32768 x 4096, us", softmax_gpu_time, True),
-    ("Memory growth over a million calls, KiB", memory_growth, False),
-)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
-    destination = parser.parse_args().json
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks need a CUDA device.")
+    default_device = "gpu" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=("gpu", "cpu"), default=default_device)
+    arguments = parser.parse_args()
+    destination, device = arguments.json, arguments.device
+    if device == "gpu" and not torch.cuda.is_available():
+        sys.exit("--device gpu needs a CUDA device.")
     setting = {
         name: importlib.metadata.version(name) for name in ("torch", "triton", "apache-tvm-ffi")
     }
-    setting["gpu"] = torch.cuda.get_device_name()
+    if device == "gpu":
+        setting["gpu"] = torch.cuda.get_device_name()
+    else:
+        setting["cpu"] = f"{torch.backends.cpu.get_cpu_capability()} x {torch.get_num_threads()}"
     print(", ".join(f"{name} {value}" for name, value in setting.items()))
 
     results = {}
-    for title, measure, with_ratios in BENCHMARKS:
+    for title, measure, with_ratios in importlib.import_module(f"{device}_cases").BENCHMARKS:
         figures = measure()
         baseline = next(iter(figures.values()))
         print(f"\n{title}")

@@ -1,4 +1,4 @@
-"""The two ways in which the benchmarks take a time."""
+"""The ways in which the benchmarks take a time."""
 
 import gc
 import statistics
@@ -11,6 +11,9 @@ BATCHES = 41
 CALLS = 200
 
 Batch = Callable[[], object]
+Figures = dict[str, float]
+# A title, its measurement, and whether to show ratios to the first row.
+Benchmark = tuple[str, Callable[[], Figures], bool]
 
 
 def batch_of(statement: str, **names: object) -> Batch:
@@ -27,10 +30,22 @@ def host_microseconds(batches: dict[str, Batch]) -> dict[str, float]:
     gc.collect()
     for _ in range(BATCHES):
         for name, batch in batches.items():
-            torch.cuda.synchronize()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             start = time.perf_counter()
             batch()
             samples[name].append((time.perf_counter() - start) / CALLS * 1e6)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def wall_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Median time of one call, for calls that take a millisecond or so. The cases take turns."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(BATCHES):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

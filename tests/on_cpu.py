@@ -6,7 +6,7 @@ from torch import Tensor
 from helpers import HAS_GPU, assert_identical, define, natively
 
 
-def run(kernel, *args, grid=(1,), compare_with_gpu=True, repeatable=True, **options):
+def run(kernel, *args, grid=(1,), compare_with_gpu=True, **options):
     """The tensors among `args`, as a native launch on copies of them leaves them."""
 
     @define(mutates_args=["tensors"])
@@ -22,8 +22,7 @@ def run(kernel, *args, grid=(1,), compare_with_gpu=True, repeatable=True, **opti
     from_python = after_launch("cpu")
     with natively(launch):
         results = after_launch("cpu")
-    if repeatable:
-        assert_identical(results, from_python)
+    assert_identical(results, from_python)
     if HAS_GPU and compare_with_gpu:
         # Exact for integers.
         torch.testing.assert_close(results, after_launch("cuda"), equal_nan=True)

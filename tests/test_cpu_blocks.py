@@ -1,9 +1,14 @@
 """Shapes, reductions, scans and `dot` on the CPU."""
 
+import threading
+
 import pytest
 import torch
 import triton
 import triton.language as tl
+
+from torch_triton_ffi.cpu.ir import Type
+from torch_triton_ffi.cpu.scalars import constant_bits
 
 from helpers import assert_identical
 from on_cpu import run
@@ -55,7 +60,7 @@ def along(x, out, AXIS: tl.constexpr):
     _flat(out + 128, tl.argmin(cube, AXIS))
     _flat(out + 192, tl.cumsum(cube, AXIS))
     _flat(out + 256, tl.cumsum(cube, AXIS, reverse=True))
-    tl.store(out + 320, tl.min(cube) + tl.sum(tl.sum(cube, AXIS, keep_dims=True), AXIS).sum())
+    tl.store(out + 320, tl.min(cube) + tl.sum(cube, AXIS, keep_dims=True).sum(AXIS).sum())
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float16, torch.float64], ids=str)
@@ -160,9 +165,6 @@ def test_batched_dot_leaves_its_operands_alone():
 
 
 def test_constant_tensors():
-    from torch_triton_ffi.cpu.ir import Type
-    from torch_triton_ffi.cpu.scalars import constant_bits
-
     def bits(element, size, text):
         return constant_bits(Type(element, (size,)), f"dense<{text}> : tensor<{size}x{element}>")
 
@@ -174,8 +176,6 @@ def test_constant_tensors():
 
 
 def test_the_largest_blocks_fit_a_small_stack():
-    import threading
-
     @triton.jit
     def centre(x):
         i = tl.program_id(0) * 2**20 + tl.arange(0, 2**20)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,10 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as declared
+
+from torch_triton_ffi.cpu import ir, toolchain, translate
+from torch_triton_ffi.cpu import libdevice as listed
 
 from helpers import assert_identical
 from on_cpu import run
@@ -43,10 +48,10 @@ def integer_operations(a, b):
     # Dividing by 0, and the lowest value by -1, have no defined result.
     divisor = tl.where((b == 0) | (b + 1 == 0), 3, b).to(a.dtype)
     return (
-        *(a + b, a - b, a * b, a & b, a | b, a ^ b, ~a, a << count, a >> count),
-        *(tl.minimum(a, b), tl.maximum(a, b), tl.abs(a), a // divisor, a % divisor),
-        *(a < b, a <= b, a > b, a >= b, a == b, a != b),
-    )
+        a + b, a - b, a * b, a & b, a | b, a ^ b, ~a, a << count, a >> count,
+        tl.minimum(a, b), tl.maximum(a, b), tl.abs(a), a // divisor, a % divisor,
+        a < b, a <= b, a > b, a >= b, a == b, a != b,
+    )  # fmt: skip
 
 
 @pytest.mark.parametrize("name", INTEGERS)
@@ -117,10 +122,10 @@ def test_bools():
 @triton.jit
 def float_operations(a, b):
     return (
-        *(a + b, a - b, a * b, a / b, tl.abs(a), tl.minimum(a, b), tl.maximum(a, b)),
-        *(tl.minimum(a, b, tl.PropagateNan.ALL), tl.maximum(a, b, tl.PropagateNan.ALL)),
-        *(a < b, a <= b, a > b, a >= b, a == b, a != b),
-    )
+        a + b, a - b, a * b, a / b, tl.abs(a), tl.minimum(a, b), tl.maximum(a, b),
+        tl.minimum(a, b, tl.PropagateNan.ALL), tl.maximum(a, b, tl.PropagateNan.ALL),
+        a < b, a <= b, a > b, a >= b, a == b, a != b,
+    )  # fmt: skip
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -213,22 +218,22 @@ def test_floats_saturate_to_integers():
 @triton.jit
 def math_functions(a, b):
     return (
-        *(tl.exp(a), tl.exp2(a), tl.log(b), tl.log2(b), tl.sin(a), tl.cos(a), tl.erf(a)),
-        *(tl.sqrt(b), tl.rsqrt(b), tl.floor(a), tl.ceil(a), tl.sigmoid(a), tl.fma(a, b, a)),
-        *(tl.clamp(a, -b, b), a % 0.5),
-    )
+        tl.exp(a), tl.exp2(a), tl.log(b), tl.log2(b), tl.sin(a), tl.cos(a), tl.erf(a),
+        tl.sqrt(b), tl.rsqrt(b), tl.floor(a), tl.ceil(a), tl.sigmoid(a), tl.fma(a, b, a),
+        tl.clamp(a, -b, b), a % 0.5,
+    )  # fmt: skip
 
 
 @triton.jit
 def libdevice_functions(a, b):
     return (
-        *(libdevice.tanh(a), libdevice.pow(b, a), libdevice.log1p(b), libdevice.expm1(a)),
-        *(libdevice.atan2(a, b), libdevice.asinh(a), libdevice.erfc(a), libdevice.lgamma(b)),
-        *(libdevice.rsqrt(b), libdevice.rint(a), libdevice.trunc(a), libdevice.llrint(a)),
-        *(libdevice.fmod(a, b), libdevice.copysign(b, a), libdevice.normcdf(a)),
-        *(libdevice.sinpi(a), libdevice.cospi(a), libdevice.exp10(a), libdevice.div_rn(a, b)),
-        *(libdevice.isnan(tl.log(a)), libdevice.isinf(b / tl.floor(b)), libdevice.signbit(a) != 0),
-    )
+        libdevice.tanh(a), libdevice.pow(b, a), libdevice.log1p(b), libdevice.expm1(a),
+        libdevice.atan2(a, b), libdevice.asinh(a), libdevice.erfc(a), libdevice.lgamma(b),
+        libdevice.rsqrt(b), libdevice.rint(a), libdevice.trunc(a), libdevice.llrint(a),
+        libdevice.fmod(a, b), libdevice.copysign(b, a), libdevice.normcdf(a),
+        libdevice.sinpi(a), libdevice.cospi(a), libdevice.exp10(a), libdevice.div_rn(a, b),
+        libdevice.isnan(tl.log(a)), libdevice.isinf(b / tl.floor(b)), libdevice.signbit(a) != 0,
+    )  # fmt: skip
 
 
 @pytest.mark.parametrize("dtype", [f32, f64], ids=str)
@@ -270,12 +275,6 @@ def test_bit_functions():
 
 
 def test_every_libdevice_function_that_is_listed_compiles():
-    import re
-
-    from triton.language.extra.cuda import libdevice as declared
-
-    from torch_triton_ffi.cpu import ir, toolchain, translate
-    from torch_triton_ffi.cpu import libdevice as listed
 
     with open(declared.__file__) as source:
         text = re.sub(r'core\.dtype\("(?:u?(i)nt|(f)p)(\d+)"\)|\s', r"\1\2\3", source.read())

@@ -22,7 +22,7 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 from triton.compiler import CompiledKernel
 
-from torch_triton_ffi.kernel import cuda
+from torch_triton_ffi.kernel import backend
 
 from .interpret import interpret
 
@@ -105,7 +105,7 @@ class StandIn:
         """Takes the CPU back end's place."""
         with (
             mock.patch.object(triton.runtime.driver, "_active", self._driver),
-            mock.patch("torch_triton_ffi.cpu.backend.BACKEND", cuda.BACKEND),
+            mock.patch.dict(backend.MODULES, cpu=backend.MODULES["cuda"]),
         ):
             yield
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
+from .._build import BuildError
 from .._errors import KernelError, Reason
 from ..kernel.arguments import BoundLaunch, flat_arguments, parameter_records
 from ..kernel.backend import Backend
@@ -62,7 +63,12 @@ def _build(kernel: Any, front_end: _compat.FrontEnd) -> CpuKernel:
     if options.enable_fp_fusion:
         contract(module.root)
     translation = translate(module, entry, kernel.__name__)
-    function = toolchain.load(translation.source)[ENTRY]
+    try:
+        _native.bridge()
+        function = toolchain.load(translation.source)[ENTRY]
+    except (BuildError, OSError) as error:
+        text = f"cannot build kernel {kernel.__name__} for the CPU: {error}"
+        raise KernelError(RuntimeError, text) from None
     record = {
         "name": kernel.__name__,
         "cpu_entry": ctypes.cast(function, ctypes.c_void_p).value,

@@ -137,7 +137,7 @@ def reduce(code: Code, operation: Operation, combine: Combine, *sources: Tensor)
             code.line(f"const {array.element}* {name} = {array.name};")
         count = code.fresh("count")
         halving = f"i64 {count} = {size // 2}; {count} >= {size // length}; {count} /= 2"
-        with code.braces(f"for ({halving if length > 1 else '; false;'})"):
+        with code.braces(f"for ({halving})"):
             # Each level lies after the one before.
             start = code.define("i64", f"{size} - 2 * {count}")
             with (

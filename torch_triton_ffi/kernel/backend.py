@@ -1,8 +1,9 @@
 """What compiles and launches kernels for a device."""
 
 import abc
+import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -37,14 +38,14 @@ class Backend(abc.ABC):
         return autotuner
 
 
+# Each is imported when a kernel first needs it.
+MODULES = {"cuda": ".cuda", "cpu": "..cpu.backend"}
+
+
 def backend_for(device: torch.device) -> Backend:
-    if device.type == "cpu":
-        from ..cpu.backend import BACKEND as CPU
-
-        return CPU
-    from .cuda import BACKEND as CUDA
-
-    return CUDA
+    """Any other type of device is left to Triton."""
+    name = MODULES.get(device.type, MODULES["cuda"])
+    return cast(Backend, importlib.import_module(name, __package__).BACKEND)
 
 
 class DirectLaunches(LaunchHandler):
