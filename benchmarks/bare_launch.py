@@ -1,4 +1,4 @@
-"""Launches the peers' add kernel straight from C."""
+"""Launches the add kernel straight from C."""
 
 import ctypes
 import subprocess
@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from peers import BLOCK, add_kernel
+from plain import BLOCK, add_kernel
 from timing import CALLS, Batch
 
 

@@ -1,14 +1,15 @@
 """The benchmarks for a GPU."""
 
+import functools
 import mmap
 import random
-import time
 from pathlib import Path
 
 import torch
 
 import torch_triton_ffi as tff
 
+import first_calls
 import peers
 from bare_launch import bare_batch
 from timing import Batch, Benchmark, Figures, batch_of, gpu_microseconds, host_microseconds
@@ -19,19 +20,6 @@ SOFTMAX_SHAPE = (1823, 781)
 
 def randn(*shape: int) -> torch.Tensor:
     return torch.randn(*shape, device="cuda")
-
-
-def first_calls() -> Figures:
-    """Seconds. The plain function has run, so Triton has nothing left to compile."""
-    x, y = randn(ADD_LENGTH), randn(ADD_LENGTH)
-    peers.plain_add(x, y)
-    second = tff.op("bench::second_add", peers.plain_add, mutates_args=(), strict=True)
-    figures = {}
-    for name, op in (("the process's first op", peers.user_add), ("a later op", second)):
-        start = time.perf_counter()
-        op(x, y)
-        figures[name] = time.perf_counter() - start
-    return figures
 
 
 def many_lengths() -> Figures:
@@ -111,9 +99,13 @@ def memory_growth() -> Figures:
     return {"host": (after[0] - before[0]) / 1024, "GPU": (after[1] - before[1]) / 1024}
 
 
-# The cold ones must come first.
+# The count of traces must come before any other call of tff.add.
 BENCHMARKS: tuple[Benchmark, ...] = (
-    ("First call beyond Triton's compile, s", first_calls, False),
+    (
+        "First call beyond Triton's compile, s",
+        functools.partial(first_calls.measure, "cuda"),
+        False,
+    ),
     ("tff.add on 1,000 lengths", many_lengths, False),
     (f"Host time, fp32 add of {ADD_LENGTH:,} elements, us", add_host_time, True),
     ("Host time, fp32 softmax of {} x {}, us".format(*SOFTMAX_SHAPE), softmax_host_time, True),

@@ -1,9 +1,14 @@
 """The ways in which the benchmarks take a time."""
 
 import gc
+import json
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -14,6 +19,19 @@ Batch = Callable[[], object]
 Figures = dict[str, float]
 # A title, its measurement, and whether to show ratios to the first row.
 Benchmark = tuple[str, Callable[[], Figures], bool]
+
+
+def seconds_of(function: Callable[..., object], *args: object) -> float:
+    start = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - start
+
+
+def in_a_new_process(module: str, call: str, **environment: str) -> Figures:
+    code = f"import json, {module}; print(json.dumps({module}.{call}))"
+    path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    environment = {**os.environ, "PYTHONPATH": path, **environment}
+    return json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment))
 
 
 def batch_of(statement: str, **names: object) -> Batch:
@@ -43,9 +61,7 @@ def wall_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(BATCHES):
         for name, call in calls.items():
-            start = time.perf_counter()
-            call()
-            samples[name].append(time.perf_counter() - start)
+            samples[name].append(seconds_of(call))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
