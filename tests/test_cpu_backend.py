@@ -46,7 +46,8 @@ def test_a_users_own_cpu_kernel_comes_first():
 def test_a_backward_formula_may_launch_kernels():
     op, x = define(affine), torch.ones(3, requires_grad=True)
     op.register_autograd(lambda ctx, grad: (affine(grad, 5.0), None, None))
-    assert torch.autograd.grad(op(x).sum(), x)[0].tolist() == [5, 5, 5]
+    for grad in (torch.ones(3), torch.nn.Parameter(torch.ones(3))):
+        assert torch.autograd.grad(op(x), x, grad)[0].tolist() == [5, 5, 5]
 
 
 def test_an_op_with_no_tensor_argument():
@@ -252,6 +253,43 @@ def test_autotuning_is_done_on_the_cpu_and_kept_apart():
     assert len(grids) > 4 and not add_up.cache and add_up.best_config in add_up.configs
     grids.clear()
     assert op(torch.ones(5000)).item() == 5000 and len(grids) == 1
+
+
+def test_threads_that_tune_together_restore_their_own_values():
+    configs = [triton.Config({"BLOCK": block}) for block in (4, 8)]
+
+    @triton.autotune(configs, ["key"], restore_value=["x"])
+    @triton.jit
+    def increment(x, key, BLOCK: tl.constexpr):
+        tl.store(x, tl.load(x) + 1)
+
+    @define(mutates_args=["x"])
+    def op(x: Tensor, key: int) -> None:
+        increment[(1,)](x, key)
+
+    values = [torch.tensor([10.0 * i]) for i in range(4)]
+    threads = [threading.Thread(target=op, args=(x, i + 2)) for i, x in enumerate(values)]
+    with falls_back(op, "Autotuner"):
+        for step in (threading.Thread.start, threading.Thread.join):
+            list(map(step, threads))
+    assert torch.cat(values).tolist() == [1, 11, 21, 31]
+
+
+def test_the_first_thread_to_trace_may_exit(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import threading, time, torch
+        import torch_triton_ffi as tff
+
+        thread = threading.Thread(target=tff.add, args=[torch.ones(2)] * 2)
+        thread.start()
+        thread.join()
+        time.sleep(0.2)  # its thread-local storage outlives the join
+        assert tff.add(torch.ones(2, 2), torch.ones(2, 2)).sum() == 8
+        assert tff.stats(tff.add).traces == 2
+        """,
+    )
 
 
 class TestCache:

@@ -52,6 +52,17 @@ def test_rearrangements():
     assert out.tolist() == [row.flatten().tolist() for row in expected]
 
 
+def test_bytes_index_as_unsigned():
+    @triton.jit
+    def count(x, out):
+        i = tl.arange(0, 256)
+        tl.store(out + i, tl.histogram(tl.load(x + i), 256))
+
+    x = torch.randint(0, 256, (256,), dtype=torch.uint8)
+    out = run(count, x, torch.zeros(256, dtype=torch.int64), compare_with_gpu=False)[1]
+    assert_identical(out, x.bincount(minlength=256))
+
+
 @triton.jit
 def along(x, out, AXIS: tl.constexpr):
     cube = _cube(x)

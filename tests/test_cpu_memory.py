@@ -283,3 +283,15 @@ def test_a_long_unrolled_chain():
     for k in range(400):
         expected = (expected * 3 + k) & 0xFFFF
     assert_identical(run(churn, x), [expected])
+
+
+def test_masks_that_share_their_parts():
+    @triton.jit
+    def narrow(x, n):
+        i = tl.arange(0, 64)
+        a, b = i < n, i >= 1
+        for k in tl.static_range(20):
+            a, b = a & b & (i < n - k), b & a & (i >= k)
+        tl.store(x + i, 1, mask=a & b)
+
+    assert run(narrow, torch.zeros(64), 50)[0].nonzero().flatten().tolist() == [*range(19, 31)]

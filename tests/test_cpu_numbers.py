@@ -215,12 +215,35 @@ def test_floats_saturate_to_integers():
     assert converted(x, torch.int32)[:8].tolist() == [-1, 1, high, low, high, low, 0, high]
 
 
+@pytest.mark.parametrize(
+    "source, target", [(f32, torch.int64), (f64, torch.int32), (f64, torch.int64)]
+)
+def test_nan_becomes_the_lowest_integer_where_a_type_has_64_bits(source, target):
+    x = torch.full((1024,), math.nan, dtype=source)
+    assert converted(x, target)[0] == torch.iinfo(target).min
+
+
+@triton.jit
+def far_out(a, b):
+    return libdevice.llrint(a) == 2**63 - 1, libdevice.erfinv(b)
+
+
+def test_libdevice_at_the_ends_of_its_ranges():
+    x = torch.tensor([math.inf, 1e30, 1e18, -math.inf, 0, 1, 2, 3], dtype=f64)
+    y = torch.tensor([0, 1e-200, 0.3, -0.9, 1 - 1e-12, 1, -1, 1.5], dtype=f64)
+    expected = torch.stack([(x > 2**63).double(), y.erfinv()])
+    expected[1, 4] = -torch.special.ndtri((1 - y[4]) / 2) / math.sqrt(2)
+    torch.testing.assert_close(
+        applied(far_out, x, y, 2), expected, rtol=1e-13, atol=0, equal_nan=True
+    )
+
+
 @triton.jit
 def math_functions(a, b):
     return (
         tl.exp(a), tl.exp2(a), tl.log(b), tl.log2(b), tl.sin(a), tl.cos(a), tl.erf(a),
         tl.sqrt(b), tl.rsqrt(b), tl.floor(a), tl.ceil(a), tl.sigmoid(a), tl.fma(a, b, a),
-        tl.clamp(a, -b, b), a % 0.5,
+        tl.clamp(a, -b, b + 1), a % 0.5,
     )  # fmt: skip
 
 
@@ -243,7 +266,7 @@ def test_math_functions(dtype):
     expected = (
         *(a.exp(), a.exp2(), b.log(), b.log2(), a.sin(), a.cos(), a.erf()),
         *(b.sqrt(), b.rsqrt(), a.floor(), a.ceil(), a.sigmoid(), a * b + a),
-        *(a.clamp(-b, b), a.fmod(0.5)),
+        *(a.clamp(-b, b + 1), a.fmod(0.5)),
     )
     torch.testing.assert_close(applied(math_functions, x, y, 15), torch.stack(expected).to(dtype))
     expected = (

@@ -185,12 +185,18 @@ def new_shape_env() -> Any:
     return shape_env
 
 
+class _FakeMode(fake_tensor.FakeTensorMode):
+    # Our devices all exist. With no GPU, torch 2.11 would register a stand-in for CUDA that dies
+    # with the first thread to trace, and crash on the next trace.
+    avoid_device_init = False
+
+
 def new_fake_mode(shape_env: Any) -> fake_tensor.FakeTensorMode:
     from torch._functorch import config
 
     # Native code that takes a fake tensor's address must get an error, not a null pointer.
     with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-        mode = fake_tensor.FakeTensorMode(shape_env=shape_env, allow_fallback_kernels=False)
+        mode = _FakeMode(shape_env=shape_env, allow_fallback_kernels=False)
     mode.cache_enabled = False
     return mode
 

@@ -40,6 +40,12 @@ class CpuKernel:
     written: frozenset[int]
     record: dict[str, Any]
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"a kernel that was compiled for the CPU has no '{name}'. Read that only for CUDA "
+            "tensors."
+        )
+
     @functools.cached_property
     def launcher(self) -> Callable[..., None]:
         return _native.function("kernel.cpu_launcher")(self.record)  # type: ignore[no-any-return]

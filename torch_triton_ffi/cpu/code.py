@@ -30,14 +30,14 @@ Index = tuple[Node, ...]
 ZERO = Node("i64", "0", kind="arith.constant", number=0)
 
 
-def parts_of(nodes: Iterable[Node]) -> list[Node]:
-    """`nodes`, and all that they are made of."""
+def parts_of(nodes: Iterable[Node], within: str | None = None) -> list[Node]:
+    """`nodes`, and all that they are made of, looking into every kind of node or into one."""
     found: dict[Node, None] = {}
     pending = list(nodes)
     while pending:
         if (node := pending.pop()) not in found:
             found[node] = None
-            pending += node.operands
+            pending += node.operands if within in (None, node.kind) else ()
     return list(found)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from .code import ZERO, Code, Index, Node, Tensor
 from .ir import Operation, Type
 from .loops import computed, copy, each_element
-from .scalars import FLOATS, HALVES, Unsupported, as_element, as_number
+from .scalars import FLOATS, HALVES, Unsupported, as_element, as_number, unsigned_type
 
 # Writes the code of a combine function, given the texts of its arguments. Gives its results'.
 Combine = Callable[[Sequence[str]], list[str]]
@@ -66,7 +66,7 @@ def join(code: Code, operation: Operation, *sides: Tensor) -> list[Tensor]:
 def gather(code: Code, operation: Operation, source: Tensor, indices: Tensor) -> list[Tensor]:
     axis = operation.integer("axis")
     # An index that is out of range gives some element, and never leaves the array.
-    template = f"(u64){{0}} % {source.type.shape[axis]}"
+    template = f"({unsigned_type(indices.element)}){{0}} % {source.type.shape[axis]}"
 
     def place(index: Index) -> list[Node]:
         return [*index[:axis], Node("i64", template, (indices.at(index),)), *index[axis + 1 :]]
@@ -78,8 +78,9 @@ def histogram(code: Code, operation: Operation, *values_and_mask: Tensor) -> lis
     type_ = operation.results[0].type
     bins = copy(code, Tensor(type_, lambda _: ZERO))
     with each_element(code, *values_and_mask) as (value, *mask):
-        counted = " && ".join([f"(u64){value} < {type_.size}", *mask])
-        code.line(f"if ({counted}) ++{bins.name}[{value}];")
+        number = f"({unsigned_type(values_and_mask[0].element)}){value}"
+        counted = " && ".join([f"{number} < {type_.size}", *mask])
+        code.line(f"if ({counted}) ++{bins.name}[{number}];")
     return [bins]
 
 

@@ -2,7 +2,7 @@
 
 _IN_LIBM = {
     "{0}": "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp10 exp2 expm1 fabs "
-    "floor ilogb j0 j1 lgamma llrint llround log log10 log1p log2 logb nearbyint rint round sin "
+    "floor ilogb j0 j1 lgamma log log10 log1p log2 logb nearbyint rint round sin "
     "sinh sqrt tan tanh tgamma trunc y0 y1",
     "{0}, {1}": "atan2 copysign fdim fmod hypot jn ldexp nextafter pow remainder scalbn yn",
     "{0}, {1}, {2}": "fma",
@@ -18,6 +18,9 @@ _REAL = {
     "rhypot": "1 / __builtin_hypot$({0}, {1})",
     "powi": "__builtin_pow({0}, {1})",
     "normcdf": "0.5 * __builtin_erfc(-0.7071067811865476 * {0})",
+    "llrint": "to_integer<i64>(__builtin_rint$({0}))",
+    "llround": "to_integer<i64>(__builtin_round$({0}))",
+    "erfinv": "inverse_erf({0})",
     "sinpi": "sin_pi({0})",
     "cospi": "sin_pi(0.5 - __builtin_fabs(__builtin_remainder({0}, 2)))",
 }

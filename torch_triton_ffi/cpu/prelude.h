@@ -78,12 +78,13 @@ INLINE Unsigned reverse_bits(Unsigned a) {
 
 // ---- Floats ----
 
-// Rounds toward zero and saturates. NaN gives 0.
+// Rounds toward zero and saturates. NaN gives 0, or the top bit if either type has 64 bits.
 template <class T, class Float>
 INLINE T to_integer(Float x) {
   const bool low = x <= Float(kLowest<T>), high = x >= Float(kHighest<T>);
   const T inside = T(low | high | (x != x) ? Float(0) : x);
-  return low ? kLowest<T> : high ? kHighest<T> : inside;
+  const T for_nan = sizeof(T) == 8 || sizeof(Float) == 8 ? 1ull << (8 * sizeof(T) - 1) : 0;
+  return x != x ? for_nan : low ? kLowest<T> : high ? kHighest<T> : inside;
 }
 
 INLINE f32 from_bf16(bf16 x) { return bits<f32>(u32(x) << 16); }
@@ -160,6 +161,19 @@ INLINE Float min_or_nan(Float a, Float b) {
 inline f64 sin_pi(f64 x) {
   const f64 whole = __builtin_round(x), sine = __builtin_sin(3.141592653589793 * (x - whole));
   return __builtin_fmod(whole, 2) == 0 ? sine : -sine;
+}
+
+// Newton's method from Winitzki's estimate. Near 1, only erfc has the digits.
+inline f64 inverse_erf(f64 x) {
+  const f64 size = __builtin_fabs(x);
+  if (size == 1) return x * __builtin_inf();
+  const f64 log = __builtin_log1p(-size * size), half = 4.3307 + log / 2;
+  f64 y = __builtin_sqrt(greater(__builtin_sqrt(half * half - log / 0.147) - half, 0.0));
+  for (int step = 0; step < 6; ++step) {
+    const f64 error = size < 0.5 ? __builtin_erf(y) - size : 1 - size - __builtin_erfc(y);
+    y -= error * 0.886226925452758 * __builtin_exp(y * y);
+  }
+  return size < 1 ? __builtin_copysign(y, x) : __builtin_nan("");
 }
 
 // ---- Memory ----

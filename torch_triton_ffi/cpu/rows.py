@@ -36,9 +36,8 @@ class Prefix:
 
 
 def conjuncts(mask: Node) -> list[Node]:
-    if mask.kind != "arith.andi":
-        return [mask]
-    return list(dict.fromkeys(part for operand in mask.operands for part in conjuncts(operand)))
+    parts = parts_of([mask], within="arith.andi")
+    return [part for part in parts if part.kind != "arith.andi"]
 
 
 class Row:
@@ -62,12 +61,16 @@ class Row:
     @contextlib.contextmanager
     def each(self, nodes: Sequence[Node]) -> Iterator[None]:
         """Loops over the rows, and computes once for each what `nodes` share between lanes."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._code.braces())
-            counters = {
-                node: stack.enter_context(self._code.loop(self._shape[dim]))
-                for dim, node in self._outer.items()
-            }
+        # One loop for all outer dimensions. The compiler takes minutes to unroll a nest of small
+        # ones, such as tl.sort has.
+        rows = math.prod(self._shape) // self.lanes
+        with self._code.loop(rows) as row:
+            counters = {}
+            for dim, node in self._outer.items():
+                rows //= self._shape[dim]
+                counters[node] = self._code.define(
+                    "i64", f"(u64){row} / {rows} % {self._shape[dim]}"
+                )
             self._shared = Scope(self._code, counters)
             inputs = [part for varying in self.varying(nodes) for part in varying.operands]
             for node in (*nodes, *inputs):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,7 @@ class _State(threading.local):
 _state = _State()
 _hook_lock = threading.Lock()
 _hooked: set[type] = set()
+_tuning_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def _skip(*args: Any, **kwargs: Any) -> None:
@@ -82,9 +84,13 @@ def _hook_wrapper(method: Callable[..., Any], skipped: Any) -> Callable[..., Any
 def _hook_tuning(run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run)
     def hooked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tuner = _state.handler.autotuner(self, args, kwargs) if _state.handler else self
-        result = run(tuner, *args, **kwargs)
-        self.best_config = tuner.best_config
+        if _state.handler is None:
+            return run(self, *args, **kwargs)
+        # An autotuner keeps the call's arguments, and copies of them to restore, on itself.
+        with _tuning_locks.setdefault(self, threading.RLock()):
+            tuner = _state.handler.autotuner(self, args, kwargs)
+            result = run(tuner, *args, **kwargs)
+            self.best_config = tuner.best_config
         return result
 
     return hooked

@@ -34,7 +34,8 @@ def _with_cpu_launches(backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def call(ctx: Any, *grads: Any) -> Any:
         if torch.compiler.is_compiling() or not any(
-            type(grad) is torch.Tensor and grad.is_cpu for grad in tensors_in(grads)
+            type(grad) in (torch.Tensor, torch.nn.Parameter) and grad.is_cpu
+            for grad in tensors_in(grads)
         ):
             return backward(ctx, *grads)
         with intercept(DirectLaunches(torch.device("cpu"))):
