@@ -52,6 +52,10 @@ def test_rearrangements():
     assert out.tolist() == [row.flatten().tolist() for row in expected]
 
 
+@pytest.mark.skipif(
+    tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9),
+    reason="this Triton's histogram takes only 32-bit integers",
+)
 def test_bytes_index_as_unsigned():
     @triton.jit
     def count(x, out):
