@@ -156,6 +156,20 @@ def test_a_compile_error_is_tritons_own():
         run(affine_kernel, torch.ones(4), None, torch.ones(4), 1.0, 4, 3)
 
 
+STEP = tl.constexpr(1)
+
+
+def test_a_kernel_whose_global_has_changed_is_not_reused(monkeypatch):
+    @triton.jit
+    def advance(x):
+        tl.store(x, tl.load(x) + STEP)
+
+    assert run(advance, torch.zeros(1))[0].item() == 1
+    monkeypatch.setitem(globals(), "STEP", tl.constexpr(2))
+    with pytest.raises(RuntimeError, match="STEP has changed since kernel advance"):
+        run(advance, torch.zeros(1))
+
+
 def test_device_assert():
     @triton.jit
     def positive(x):
