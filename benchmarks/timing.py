@@ -40,29 +40,23 @@ def batch_of(statement: str, **names: object) -> Batch:
     return names["batch"]  # type: ignore[return-value]
 
 
-def host_microseconds(batches: dict[str, Batch]) -> dict[str, float]:
-    """Median host time a call. The cases take turns, and the GPU's queue is drained in between."""
-    samples: dict[str, list[float]] = {name: [] for name in batches}
-    for batch in batches.values():
-        batch()
-    gc.collect()
-    for _ in range(BATCHES):
-        for name, batch in batches.items():
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            start = time.perf_counter()
-            batch()
-            samples[name].append((time.perf_counter() - start) / CALLS * 1e6)
-    return {name: statistics.median(times) for name, times in samples.items()}
-
-
 def wall_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Median time of one call, for calls that take a millisecond or so. The cases take turns."""
+    """Median time of one call. The cases take turns, and a GPU's queue is drained in between."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(BATCHES):
         for name, call in calls.items():
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             samples[name].append(seconds_of(call))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def host_microseconds(batches: dict[str, Batch]) -> dict[str, float]:
+    """Median host time of each call in a batch."""
+    for batch in batches.values():
+        batch()
+    gc.collect()
+    return {name: seconds / CALLS * 1e6 for name, seconds in wall_seconds(batches).items()}
 
 
 def gpu_microseconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:

@@ -414,8 +414,7 @@ class FrontEnd:
                     f"compiled, from {value} to {scope.get(name)}. Pass it as an argument."
                 )
 
-    @contextlib.contextmanager
-    def module(self) -> Iterator[tuple[Any, dict[str, Any], Any]]:
+    def module(self) -> tuple[Any, dict[str, Any], Any]:
         """The optimised Triton IR, the parameters' types and the options."""
         from triton.compiler import ASTSource
         from triton.compiler.compiler import filter_traceback
@@ -433,7 +432,7 @@ class FrontEnd:
             filter_traceback(error)
             raise
         # For a GPU before Hopper, tensor descriptors become plain pointers.
-        yield backend.make_ttir(module, {}, options, 80), signature, options
+        return backend.make_ttir(module, {}, options, 80), signature, options
 
 
 def print_generically(module: Any) -> str:

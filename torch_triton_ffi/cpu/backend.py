@@ -58,14 +58,14 @@ def _refusal(kernel: Any, what: str) -> KernelError:
 def _build(kernel: Any, front_end: _compat.FrontEnd) -> CpuKernel:
     if kernel.is_gluon():
         raise _refusal(kernel, "Gluon")
-    with front_end.module() as (triton_module, signature, options):
-        if options.launch_cooperative_grid:  # its programs wait for one another
-            raise _refusal(kernel, "launch_cooperative_grid")
-        if "tensordesc" in str(list(signature.values())):
-            raise _refusal(kernel, "a tensor descriptor that is made on the host")
-        written = written_in(triton_module, signature)
-        entry = triton_module.get_entry_func_name()
-        module = Module(_compat.print_generically(triton_module))
+    triton_module, signature, options = front_end.module()
+    if options.launch_cooperative_grid:  # its programs wait for one another
+        raise _refusal(kernel, "launch_cooperative_grid")
+    if "tensordesc" in str(list(signature.values())):
+        raise _refusal(kernel, "a tensor descriptor that is made on the host")
+    written = written_in(triton_module, signature)
+    entry = triton_module.get_entry_func_name()
+    module = Module(_compat.print_generically(triton_module))
     if options.enable_fp_fusion:
         contract(module.root)
     translation = translate(module, entry, kernel.__name__)

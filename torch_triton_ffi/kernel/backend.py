@@ -55,10 +55,10 @@ class DirectLaunches(LaunchHandler):
         self._default_device = default_device
 
     def device_of(self, args: Any, kwargs: Any) -> torch.device:
-        with _compat.no_torch_function():
-            devices = [tensor.device for tensor in tensors_in((args, kwargs))]
         if self._default_device.type == "cuda":  # its kernels can also address pinned memory
             return self._default_device
+        with _compat.no_torch_function():
+            devices = [tensor.device for tensor in tensors_in((args, kwargs))]
         return next((device for device in devices if device.type != "cpu"), self._default_device)
 
     def launch(self, request: LaunchRequest) -> Any:
