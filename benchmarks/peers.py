@@ -1,5 +1,7 @@
 """One Triton add, reached by every route that we compare."""
 
+from typing import Any
+
 import torch
 import triton
 from torch import Tensor
@@ -23,3 +25,20 @@ def triton_add(x: Tensor, y: Tensor) -> Tensor:
     kernel = torch.library.wrap_triton(add_kernel)
     kernel[(triton.cdiv(count, BLOCK),)](x, y, out, count, BLOCK=BLOCK)
     return out
+
+
+for _op in (user_add, custom_add, triton_add):
+    _op.register_autograd(lambda ctx, grad: (grad, grad))
+
+
+class AddFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor) -> Tensor:
+        return plain_add(x, y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad
+
+
+class_add = tff.op("bench::class_add", AddFunction, mutates_args=(), strict=True)

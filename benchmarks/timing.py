@@ -34,9 +34,9 @@ def in_a_new_process(module: str, call: str, **environment: str) -> Figures:
     return json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment))
 
 
-def batch_of(statement: str, **names: object) -> Batch:
-    """A function that runs `statement` CALLS times, with no wrapper frame around each."""
-    exec(f"def batch():\n    for _ in range({CALLS}):\n        {statement}", names)
+def batch_of(statement: str, calls: int = CALLS, /, **names: object) -> Batch:
+    """A function that runs `statement` `calls` times, with no wrapper frame around each."""
+    exec(f"def batch():\n    for _ in range({calls}):\n        {statement}", names)
     return names["batch"]  # type: ignore[return-value]
 
 
@@ -51,12 +51,12 @@ def wall_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def host_microseconds(batches: dict[str, Batch]) -> dict[str, float]:
+def host_microseconds(batches: dict[str, Batch], calls: int = CALLS) -> dict[str, float]:
     """Median host time of each call in a batch."""
     for batch in batches.values():
         batch()
     gc.collect()
-    return {name: seconds / CALLS * 1e6 for name, seconds in wall_seconds(batches).items()}
+    return {name: seconds / calls * 1e6 for name, seconds in wall_seconds(batches).items()}
 
 
 def gpu_microseconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:

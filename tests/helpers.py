@@ -26,6 +26,10 @@ def randn(*shape, dtype=torch.float32, requires_grad=False):
     return values.to(dtype).requires_grad_(requires_grad)
 
 
+def leaf(*shape, dtype=torch.float32):
+    return randn(*shape, dtype=dtype, requires_grad=True)
+
+
 def define(fn=None, *, mutates_args=(), **options):
     """`tff.op` under a fresh name."""
     if fn is None:
@@ -53,6 +57,39 @@ def warm_call(op, *args, **kwargs):
     op(*args, **kwargs)
     with natively(op):
         return op(*args, **kwargs)
+
+
+def gradients(fn, *args, grad=None):
+    """The result, and the gradient of each argument that requires one."""
+    out = fn(*args)
+    inputs = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
+    if grad is None:
+        grad = torch.linspace(-1, 2, out.numel(), device=out.device).view(out.shape).to(out.dtype)
+    return out, torch.autograd.grad(out, inputs, grad, allow_unused=True)
+
+
+def check_gradients(op, reference, *args, grad=None, **tolerances):
+    """The op matches `reference` forward and backward, and both ways natively on the next call."""
+    expected = gradients(reference, *args, grad=grad)
+    torch.testing.assert_close(gradients(op, *args, grad=grad), expected, **tolerances)
+    before = tff.stats(op).native_calls
+    with natively(op):
+        torch.testing.assert_close(gradients(op, *args, grad=grad), expected, **tolerances)
+    assert tff.stats(op).native_calls == before + 2
+
+
+def python_frames(call):
+    """The Python functions that `call` runs on this thread."""
+    frames = []
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            frames.clear()
+            call()
+            count = len(frames)
+    finally:
+        sys.setprofile(None)
+    return frames[1:count]
 
 
 def assert_identical(actual, expected):

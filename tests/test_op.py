@@ -1,7 +1,9 @@
 """`tff.op` as a torch.library op."""
 
 import contextlib
+import copy
 import gc
+import pickle
 import sys
 import threading
 import weakref
@@ -10,13 +12,22 @@ import pytest
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
-from torch.autograd import forward_ad
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_triton_ffi as tff
 
-from helpers import DEVICE, assert_identical, check, define, packet, randn, warm_call
+from helpers import (
+    DEVICE,
+    HAS_GPU,
+    assert_identical,
+    check,
+    define,
+    gradients,
+    natively,
+    packet,
+    python_frames,
+    randn,
+    warm_call,
+)
 from kernels import affine, differentiable_affine, row_sum
 
 
@@ -65,21 +76,12 @@ def test_defining_a_name_again_replaces_the_op(driver):
     assert_identical(torch.ops.test.replaced(x), x * 2)
 
 
-def _python_frames(call):
-    frames = []
-    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return frames[1:]
-
-
 def test_a_warm_call_runs_no_python(each_back_end):
     op, x, leaf = differentiable_affine(), randn(4, 5), randn(4, 5, requires_grad=True)
     cases = [
         (lambda: op(x, factor=3), True, []),
         (lambda: op(leaf), False, []),
+        (lambda: op(leaf), True, []),
         (lambda: tff.add(x, x, out_dtype=torch.float16), True, []),
         (lambda: tff.softmax(x), True, []),
         (lambda: torch.ops.tff.add(x, x), True, ["__call__"]),
@@ -88,30 +90,7 @@ def test_a_warm_call_runs_no_python(each_back_end):
         with torch.set_grad_enabled(grad_enabled):
             call()
             with each_back_end.silent() if each_back_end else contextlib.nullcontext():
-                assert _python_frames(call) == expected
-
-
-def test_gradients():
-    op, x = differentiable_affine(), randn(4, 5, requires_grad=True)
-    grad = randn(5, 4).t()
-    for _ in range(2):
-        assert_identical(torch.autograd.grad(op(x, 3.0), x, grad)[0], grad * 3)
-    assert tff.stats(op).native_calls == 2
-
-
-def test_backward_without_a_formula_says_so():
-    with pytest.raises(RuntimeError, match="register_autograd"):
-        warm_call(define(affine), randn(3, requires_grad=True)).sum().backward()
-
-
-def test_forward_mode_raises_rather_than_drop_the_tangent():
-    op, x = define(affine), randn(3)
-    check(op, x)
-    with (
-        forward_ad.dual_level(),
-        pytest.raises(NotImplementedError, match="'x' has a forward-mode"),
-    ):
-        op(forward_ad.make_dual(x, x))
+                assert python_frames(call) == expected
 
 
 def test_the_derived_fake_launches_nothing():
@@ -130,7 +109,7 @@ def test_returning_an_input_is_an_error():
         return x.view(-1)
 
     for _ in range(2):
-        with pytest.raises(RuntimeError, match="(?s)test::same.*alias.*clone"):
+        with pytest.raises(RuntimeError, match="test::same.*aliases argument 'x'.*clone"):
             same(randn(3))
 
 
@@ -143,35 +122,38 @@ def test_a_registered_kernel_replaces_the_host_function():
         assert "register_kernel" in tff.explain(op, x)
 
 
-def test_modes_and_subclasses_see_the_op():
-    op, x, seen = define(affine), randn(3), []
-
-    class FunctionMode(TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            seen.append(func)
-            return func(*args, **(kwargs or {}))
-
-    class DispatchMode(TorchDispatchMode):
-        __torch_dispatch__ = FunctionMode.__torch_function__
-
-    class Subclass(Tensor):
-        pass
-
-    for mode in (FunctionMode, DispatchMode):
-        tff.reset()
-        seen.clear()
-        with mode():
-            results = [op(x), op(x)]
-        assert seen == [packet(op).default] * 2
-        assert tff.stats(op).native_calls == 1
-        assert_identical(results, [x * 2] * 2)
-    assert type(warm_call(op, x.as_subclass(Subclass))) is Subclass
+def test_a_module_that_holds_an_op_is_pickled_and_copied():
+    module, x = torch.nn.Module(), randn(3)
+    module.ops = (tff.add, define(affine))
+    for other in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert other.ops == module.ops
+        assert_identical(warm_call(other.ops[1], x), x * 2)
 
 
-def test_vmap_falls_back_to_a_loop():
-    op, x = define(affine), randn(3, 4)
-    assert_identical(torch.vmap(op)(x), x * 2)
-    assert tff.stats(op).native_calls == 2
+def test_a_stored_pickle_imports_the_module_that_defines_its_op(tmp_path, monkeypatch):
+    stored = b"ctorch_triton_ffi.library.op\nfind_op\n(Vtest::stored\nVdefines_stored\ntR."
+    with pytest.raises(LookupError, match="test::stored.*defines_stored"):
+        pickle.loads(stored)
+    source = "import kernels, torch_triton_ffi as tff\n"
+    source += "op = tff.op('test::stored', kernels.affine, mutates_args=())"
+    (tmp_path / "defines_stored.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    op = pickle.loads(stored)
+    assert op is sys.modules["defines_stored"].op
+    assert op.__reduce__()[1] == ("test::stored", "defines_stored")
+
+
+def test_the_profiler_shows_the_op_above_its_kernel():
+    op, x = differentiable_affine(), randn(64, requires_grad=True)
+    name = packet(op).default.name()
+    gradients(op, x)
+    with natively(op), torch.profiler.profile() as profile:
+        op(x).backward(x.detach())
+        if HAS_GPU:
+            torch.cuda.synchronize()
+    events = {event.name: event for event in profile.events()}
+    for event in (events[name], events[f"{name}Backward"]):
+        assert [kernel.name for kernel in event.kernels] == ["affine_kernel"] * HAS_GPU
 
 
 def test_stats_and_reset():

@@ -3,8 +3,8 @@
 The names in `__all__` are the whole public API. Every submodule is private.
 """
 
+from .library.define import op
 from .library.introspect import explain, reset, stats
-from .library.op import op
 from .ops.add import add
 from .ops.softmax import softmax
 

@@ -36,8 +36,8 @@ _FLAGS = (
     "-Wall",
     "-Wextra",
 )
-# A compiler that reads torch's headers takes about 1 GB.
-_MAX_JOBS = 8
+# It takes as long as the rest of its library.
+_COMPILED_APART = ("autograd.cc",)
 
 
 class BuildError(RuntimeError):
@@ -61,6 +61,13 @@ class Library:
                 if source.suffix in (".cc", ".h"):
                     digest.update(source.name.encode() + source.read_bytes())
         return f"tff_{self.name}-{digest.hexdigest()[:16]}.so"
+
+    @property
+    def units(self) -> list[list[Path]]:
+        """The sources that are compiled together. Most of a compile's time goes to headers."""
+        sources = sorted((_SOURCES / self.name).glob("*.cc"))
+        apart = [[source] for source in sources if source.name in _COMPILED_APART]
+        return [*apart, [source for source in sources if source.name not in _COMPILED_APART]]
 
     def find(self) -> Path | None:
         candidates = (folder / self.file_name for folder in (_PACKAGE / "lib", cache_dir()))
@@ -142,14 +149,15 @@ def compile_into(folder: Path, libraries: Sequence[Library]) -> None:
             includes = [f"-I{_SOURCES / 'include'}"]
             includes += [f"-isystem{path}" for path in library.include_dirs]
             objects = []
-            for source in sorted((_SOURCES / library.name).glob("*.cc")):
+            for *others, source in library.units:
                 objects.append(f"{scratch}/{library.name}-{source.stem}.o")
-                compiles.append([*_FLAGS, *includes, "-c", str(source), "-o", objects[-1]])
+                sources = [*(f"-include{other}" for other in others), str(source)]
+                compiles.append([*_FLAGS, *includes, "-c", *sources, "-o", objects[-1]])
             # No run path: torch and tvm_ffi have loaded these by the time ours is opened.
             needed = [str(path) for path in library.link_with]
             output = f"{scratch}/{library.file_name}"
             links.append(["-shared", *objects, *needed, "-ldl", "-o", output])
-        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_JOBS))
+        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         try:
             for stage in (compiles, links):
                 list(pool.map(run, [command + arguments for arguments in stage]))

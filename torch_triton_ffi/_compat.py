@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._library import custom_ops, utils
 from torch._library.triton import set_wrap_triton_enabled
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses import fake_tensor
+from torch._subclasses import fake_tensor, functional_tensor
 from torch.utils import _device
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["OpOverload", "TorchDispatchMode", "set_wrap_triton_enabled"]
 
@@ -30,10 +31,33 @@ class CustomOp(custom_ops.CustomOpDef):
     """What `torch.library.custom_op` returns, with names for the parts that we use."""
 
     def __init__(
-        self, name: str, schema: str, fn: Callable[..., Any], tags: Sequence[torch.Tag] | None
+        self,
+        name: str,
+        schema: str,
+        fn: Callable[..., Any],
+        tags: Sequence[torch.Tag] | None,
+        autograd_kernel: Callable[..., Any],
     ) -> None:
         namespace, _, short_name = name.partition("::")
+        self._autograd_kernel = without_dynamo(autograd_kernel)
         super().__init__(namespace, short_name, schema, fn, tags)
+
+    def _register_to_dispatcher(self, tags: Sequence[torch.Tag]) -> None:
+        impl = self._lib.impl
+
+        def with_our_autograd(name: str, fn: Any, key: str, **options: Any) -> None:
+            impl(name, self._autograd_kernel if key == "Autograd" else fn, key, **options)
+
+        vars(self._lib)["impl"] = with_our_autograd
+        try:
+            super()._register_to_dispatcher(tags)
+        finally:
+            del vars(self._lib)["impl"]
+
+    @property
+    def _library(self) -> torch.library.Library:
+        """What is registered in it is removed with the op."""
+        return self._lib
 
     @property
     def _overload(self) -> OpOverload:
@@ -44,17 +68,63 @@ class CustomOp(custom_ops.CustomOpDef):
         self._lib._registration_handles.append(utils.RegistrationHandle(callback))
 
 
-def find_custom_op(op: object) -> object:
-    """The definition behind an op object, overload or `torch.ops` packet, if there is one."""
+def op_name_of(op: object) -> str | None:
+    """The qualified name of an op object, overload or `torch.ops` packet."""
     if isinstance(op, OpOverloadPacket):
-        return custom_ops.OPDEFS.get(op._qualified_op_name)
+        return op._qualified_op_name
     if isinstance(op, OpOverload | custom_ops.CustomOpDef):
-        return custom_ops.OPDEFS.get(op._name if isinstance(op, OpOverload) else op._qualname)
+        return op._name if isinstance(op, OpOverload) else op._qualname
     return None
 
 
-def is_custom_op_defined(name: str) -> bool:
-    return name in custom_ops.OPDEFS
+def find_custom_op(name: str | None) -> object:
+    return custom_ops.OPDEFS.get(name)
+
+
+def fake_of(op: OpOverload) -> Any:
+    return custom_ops.OPDEFS[op._name]._abstract_fn
+
+
+def rules_of(op: CustomOp) -> list[Any]:
+    """What the user has registered through torch's own methods."""
+    autocast = {name: value for name, value in vars(op).items() if name.startswith("_autocast")}
+    return [
+        op._abstract_fn,
+        op._vmap_fn,
+        op._torch_dispatch_fns,
+        autocast,
+        list(map(str, op._tags)),
+    ]
+
+
+def tags_to_share(op: OpOverload) -> list[torch.Tag]:
+    """For a hidden op that runs the same code."""
+    return [tag for tag in op.tags if tag != torch.Tag.pointwise]
+
+
+def overloads_of(op: object) -> list[OpOverload]:
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, OpOverload) else []
+
+
+def define_op(
+    library: torch.library.Library,
+    name: str,
+    schema: str,
+    tags: Sequence[torch.Tag],
+    *,
+    kernel: Callable[..., Any],
+    autograd_kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+) -> OpOverload:
+    """The Autograd kernel takes the dispatch keys first."""
+    short_name = name.partition("::")[2]
+    library.define(short_name + schema, tags=tags)
+    library.impl(short_name, without_dynamo(kernel), "CompositeExplicitAutograd")
+    library.impl(short_name, without_dynamo(autograd_kernel), "Autograd", with_keyset=True)
+    library._register_fake(short_name, fake)
+    return lookup_overload(name)
 
 
 def lookup_overload(name: str) -> OpOverload:
@@ -79,7 +149,8 @@ def is_enum(argument: Any) -> bool:
 
 
 def without_dynamo(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return torch._disable_dynamo(fn)  # type: ignore[attr-defined, no-any-return]
+    # Torch sets an attribute on what it is given, which a bound method does not allow.
+    return torch._disable_dynamo(lambda *args, **kwargs: fn(*args, **kwargs))  # type: ignore[attr-defined, no-any-return]
 
 
 # ---- torch's thread-local state ----
@@ -87,7 +158,37 @@ def without_dynamo(fn: Callable[..., Any]) -> Callable[..., Any]:
 no_torch_function = torch._C.DisableTorchFunction
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # type: ignore[attr-defined]
 without_dispatch_modes = torch._C._DisableTorchDispatch
+forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
 python_dispatcher = torch._C._EnablePythonDispatcher
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Lets code beneath the Autograd key build graphs of its own, as a Function's methods can."""
+    with contextlib.ExitStack() as stack:
+        if not torch.is_inference_mode_enabled():
+            for key in (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView):
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(forward_mode(False))
+        yield
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides calls from every mode and transform."""
+    with no_torch_function(), _disable_current_modes(), torch._C._DisableFuncTorch():
+        yield
+
+
+def has_dispatch_modes() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_included(_Key.Python)
+
+
+def is_building_graph() -> bool:
+    """Whether torch.compile, torch.export or make_fx is tracing this thread's calls."""
+    proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return proxy_mode is not None or torch._guards.TracingContext.try_get() is not None
 
 
 def can_use_dispatch_modes() -> bool:
@@ -163,6 +264,133 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is its own memory: no subclass that dispatches, and no transform's."""
+    keys = torch._C._dispatch_keys(tensor)
+    wrappers = (_Key.Python, _Key.Functionalize, _Key.FuncTorchBatched, _Key.FuncTorchGradWrapper)
+    return not (any(map(keys.has, wrappers)) or torch._C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its values differ from what is in its memory."""
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+
+
+def is_plain_or_traced(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) or isinstance(tensor, FakeTensor | functional_tensor.FunctionalTensor)
+
+
+def is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
+    base = tensor if tensor._base is None else tensor._base
+    return base.is_leaf and base.requires_grad
+
+
+def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    first, second = map(torch.func.debug_unwrap, (first, second))
+    has_storage = torch._C._has_storage(first) and torch._C._has_storage(second)
+    return first is second or (has_storage and torch._C._is_alias_of(first, second))
+
+
+# ---- autograd ----
+
+# An autograd.Function that serves one level of torch.func's transforms, from inside the dispatcher.
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+single_level_functions = enable_single_level_autograd_function
+
+
+@contextlib.contextmanager
+def beneath_this_level() -> Iterator[None]:
+    """Hides calls from the running Autograd kernel, but not from the transforms beneath it."""
+    with contextlib.ExitStack() as stack:
+        if torch._C._are_functorch_transforms_active():
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(forward_mode(True))
+        stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+        yield
+
+
+def redispatch(op: OpOverload, keys: Any, args: Any, kwargs: Any) -> Any:
+    return op.redispatch(keys, *args, **kwargs)
+
+
+def redispatch_below_autograd(op: OpOverload, keys: Any, args: Any, kwargs: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
+
+
+def is_forward_mode_on() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    if not is_forward_mode_on() or tensor.layout != torch.strided:
+        return False
+    with no_torch_function():
+        return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_in_function_forward() -> bool:
+    """An autograd.Function's forward runs with both modes of differentiation off."""
+    return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
+
+
+# ---- torch.compile and DTensor ----
+
+COMPILE_CACHE_MODULE = "torch._inductor.codecache"
+DTENSOR_MODULE = "torch.distributed.tensor"
+
+
+def forget_compiled_code() -> None:
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset_code_caches()
+
+
+def add_to_compile_cache_keys(digest: Callable[[], str]) -> None:
+    """Both AOTAutograd and Inductor key their caches on the attributes of this class."""
+    details = sys.modules[COMPILE_CACHE_MODULE].FxGraphHashDetails
+    init = details.__init__
+
+    @functools.wraps(init)
+    def with_digest(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        self.torch_triton_ffi_ops = digest()
+        init(self, *args, **kwargs)
+
+    details.__init__ = with_digest
+
+
+def register_sharding(op: OpOverload, rule: Callable[..., Any]) -> None:
+    """Safe in the middle of DTensor's import, which torch's own function is not."""
+    from torch.distributed.tensor import DTensor, _op_schema
+
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    # By default, the cache of decisions would ignore every argument before the first int.
+    keywords = [formal.name for formal in op._schema.arguments if formal.kwarg_only]
+    info = _op_schema.RuntimeSchemaInfo(0, keywords or None, needs_pytree=True)
+
+    def on_first_use(call: Any) -> Any:
+        from torch.distributed.tensor import experimental
+
+        experimental.register_sharding(op)(rule)
+        propagator.op_to_schema_info[op] = info
+        return propagator.op_strategy_funcs[op](call)
+
+    propagator.register_op_strategy(op, on_first_use, info)
+    propagator.propagate_op_sharding.cache_clear()
+    torch._C._clear_DTensor_sharding_propagator_cache()
+
+
+def choose_sharding(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], Any]:
+    """The DTensorSpec that each tensor argument must have, and those of the results."""
+    from torch.distributed.tensor import DTensor
+
+    dispatcher = DTensor._op_dispatcher
+    info: Any = dispatcher.unwrap_to_op_info(op, args, kwargs)
+    dispatcher.sharding_propagator.propagate(info)
+    chosen = info.output_sharding
+    schema = chosen.redistribute_schema if chosen.needs_redistribute else info.schema
+    return list(schema.args_spec), chosen.output_spec
 
 
 # ---- fake tensors and symbolic shapes ----

@@ -1,7 +1,5 @@
 #include "plan.h"
 
-#include <tvm/ffi/dtype.h>
-
 #include <bit>
 #include <string>
 
@@ -14,7 +12,7 @@ namespace {
 class LayoutTemplate {
  public:
   explicit LayoutTemplate(const Record& record)
-      : dtype_(Field<DLDataType>(record, "dtype")),
+      : dtype_(std::bit_cast<DLDataType>(Field<int32_t>(record, "dtype"))),
         device_(Field<DLDevice>(record, "device")),
         sizes_then_strides_(ListField<int>(record, "sizes")),
         rank_(sizes_then_strides_.size()) {

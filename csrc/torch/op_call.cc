@@ -3,9 +3,10 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <tvm/ffi/container/array.h>
-#include <tvm/ffi/dtype.h>
 #include <tvm/ffi/reflection/registry.h>
 #include <tvm/ffi/string.h>
+
+#include <bit>
 
 #include "torch_host.h"
 
@@ -15,7 +16,7 @@ namespace {
 // How to build one argument of the op from the step's operands.
 class ArgumentRecipe {
  public:
-  // `spec` is ["tensor"], ["scalar"], ["text", str], ["device", str], ["dtype", dtype] or ["list",
+  // `spec` is ["tensor"], ["scalar"], ["text", str], ["device", str], ["dtype", bits] or ["list",
   // specs...].
   ArgumentRecipe(const ffi::Array<ffi::Any>& spec, c10::TypePtr type) {
     if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
@@ -31,7 +32,7 @@ class ArgumentRecipe {
         items_.emplace_back(spec[i].cast<ffi::Array<ffi::Any>>(), item_type_);
       }
     } else if (kind == "dtype") {
-      constant_ = ToScalarType(spec[1].cast<DLDataType>());
+      constant_ = ToScalarType(std::bit_cast<DLDataType>(spec[1].cast<int32_t>()));
     } else {
       const std::string text = spec[1].cast<std::string>();
       constant_ = kind == "device" ? c10::IValue(c10::Device(text)) : c10::IValue(text);

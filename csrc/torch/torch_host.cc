@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/empty_strided.h>
@@ -23,6 +24,9 @@ TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
 
 namespace tff {
 namespace {
+
+// The launcher whose next call on this thread must report its plan instead of running it.
+thread_local const void* asked_launcher = nullptr;
 
 struct TypePair {
   at::ScalarType torch;
@@ -90,6 +94,23 @@ int64_t AmbientState() {
   return state;
 }
 
+// Any other tensor (sparse, nested, lazily negated, a subclass) is more than its memory says.
+bool IsPlain(const c10::TensorImpl& tensor) {
+  constexpr c10::DispatchKeySet kPlain =
+      c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::CUDA,
+                           c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::AutogradCPU,
+                           c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA});
+  return kPlain.isSupersetOf(tensor.key_set()) && tensor.has_storage() &&
+         (tensor.unsafe_storage().data() != nullptr || tensor.numel() == 0);
+}
+
+bool IsEnum(const c10::TypePtr& type) {
+  using Kind = c10::TypeKind;
+  return type->kind() == Kind::ScalarTypeType || type->kind() == Kind::LayoutType ||
+         type->kind() == Kind::MemoryFormatType ||
+         std::ranges::any_of(type->containedTypes(), IsEnum);
+}
+
 // The stride of a dimension of size 1 addresses nothing.
 bool AddressesAlike(const at::Tensor& tensor, const Layout& layout) {
   const at::IntArrayRef strides = tensor.strides();
@@ -118,8 +139,19 @@ void OnTorchThreads(int64_t count, int64_t grain, ParallelFunc body, void* conte
 }  // namespace
 
 TVM_FFI_STATIC_INIT_BLOCK() {
-  ffi::reflection::GlobalDef().def("tff.torch.thread_pool",
-                                   [] { return reinterpret_cast<void*>(OnTorchThreads); });
+  ffi::reflection::GlobalDef()
+      .def("tff.torch.thread_pool", [] { return reinterpret_cast<void*>(OnTorchThreads); })
+      .def("tff.torch.ask", [](ffi::Optional<ffi::Function> launcher) {
+        asked_launcher = launcher.has_value() ? launcher.value().get() : nullptr;
+      });
+}
+
+std::vector<char> FindEnums(const c10::FunctionSchema& schema) {
+  std::vector<char> is_enum;
+  for (const c10::Argument& argument : schema.arguments()) {
+    is_enum.push_back(IsEnum(argument.real_type()));
+  }
+  return is_enum;
 }
 
 at::ScalarType ToScalarType(DLDataType dtype) {
@@ -143,72 +175,86 @@ c10::IValue ToIValue(ffi::AnyView scalar) {
   }
 }
 
-TorchHost::TorchHost(bool only_asking) : only_asking_(only_asking) {
+TorchHost::TorchHost(const ffi::Function& launcher)
+    // A function mode, such as a default device, can change what any line of the function does.
+    : launcher_(launcher), supported_(!at::impl::torch_function_mode_enabled()) {
   arguments_.push_back(static_cast<void*>(static_cast<Host*>(this)));
   context_.push_back(AmbientState());
 }
 
-bool TorchHost::AddTensor(const at::Tensor& tensor) {
-  // Anything else (sparse, nested, lazily negated, a subclass) is more than its memory says.
-  constexpr c10::DispatchKeySet kPlain =
-      c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::CUDA,
-                           c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::AutogradCPU,
-                           c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA});
+void TorchHost::AddTensor(const at::Tensor& tensor) {
+  if (!tensor.defined()) return arguments_.push_back(nullptr);
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  if (!kPlain.isSupersetOf(impl.key_set()) || !impl.has_storage()) return false;
   const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &TypePair::torch);
-  if (type == std::end(kTypes)) return false;
-  void* storage = const_cast<void*>(impl.unsafe_storage().data());
-  if (storage == nullptr && impl.numel() != 0) return false;
-
+  if (!IsPlain(impl) || type == std::end(kTypes)) {
+    supported_ = false;
+    return;
+  }
   const c10::Device device = impl.device();
   if (device.is_cuda() && !tensor_device_) tensor_device_ = device;
-  tensors_.push_back(
-      {storage, device.is_cuda() ? DLDevice{kDLCUDA, device.index()} : DLDevice{kDLCPU, 0},
-       static_cast<int32_t>(impl.dim()), type->dlpack, const_cast<int64_t*>(impl.sizes().data()),
-       const_cast<int64_t*>(impl.strides().data()),
-       static_cast<uint64_t>(impl.storage_offset()) * impl.itemsize()});
+  tensors_.push_back({const_cast<void*>(impl.unsafe_storage().data()),
+                      device.is_cuda() ? DLDevice{kDLCUDA, device.index()} : DLDevice{kDLCPU, 0},
+                      static_cast<int32_t>(impl.dim()), type->dlpack,
+                      const_cast<int64_t*>(impl.sizes().data()),
+                      const_cast<int64_t*>(impl.strides().data()),
+                      static_cast<uint64_t>(impl.storage_offset()) * impl.itemsize()});
   slots_.push_back(tensor);
   context_.push_back(impl.requires_grad());
   // Call fills in the address, once `tensors_` has stopped moving.
   arguments_.push_back(&tensors_.back());
-  return true;
 }
 
-bool TorchHost::Add(const c10::IValue& argument, bool is_enum) {
-  if (argument.isTensor() && argument.toTensor().defined()) return AddTensor(argument.toTensor());
-  if (argument.isNone() || argument.isTensor()) {
+// What is no tensor or number goes into the context. A placeholder tells it from None.
+void TorchHost::AddConstant(int64_t word) {
+  arguments_.push_back(true);
+  context_.push_back(word);
+}
+
+void TorchHost::AddList(size_t size) { AddConstant(static_cast<int64_t>(size)); }
+
+void TorchHost::AddText(std::string_view text) {
+  AddList(text.size());
+  for (size_t start = 0; start < text.size(); start += sizeof(int64_t)) {
+    int64_t word = 0;
+    text.copy(reinterpret_cast<char*>(&word), sizeof(word), start);
+    context_.push_back(word);
+  }
+}
+
+void TorchHost::Add(const c10::IValue& argument, bool is_enum) {
+  if (argument.isTensor()) {
+    AddTensor(argument.toTensor());
+  } else if (argument.isNone()) {
     arguments_.push_back(nullptr);
   } else if (argument.isBool()) {
     arguments_.push_back(argument.toBool());
   } else if (argument.isDouble()) {
     arguments_.push_back(argument.toDouble());
-  } else if (argument.isInt() && !is_enum) {
-    arguments_.push_back(argument.toInt());
+  } else if (argument.isInt()) {
+    is_enum ? AddConstant(argument.toInt()) : AddInt(argument.toInt());
+  } else if (argument.isDevice()) {
+    if (argument.toDevice().is_cuda() && !named_device_) named_device_ = argument.toDevice();
+    AddConstant(Word(argument.toDevice()));
+  } else if (argument.isString()) {
+    AddText(argument.toStringRef());
+  } else if (argument.isList()) {
+    AddList(argument.toListRef().size());
+    for (const c10::IValue& item : argument.toListRef()) Add(item, is_enum);
   } else {
-    // What follows goes into the context. The placeholder tells it from an omitted optional.
-    arguments_.push_back(true);
-    if (argument.isInt()) {
-      context_.push_back(argument.toInt());
-    } else if (argument.isDevice()) {
-      if (argument.toDevice().is_cuda() && !named_device_) named_device_ = argument.toDevice();
-      context_.push_back(Word(argument.toDevice()));
-    } else if (argument.isString()) {
-      context_.push_back(static_cast<int64_t>(argument.toStringRef().size()));
-      for (char letter : argument.toStringRef()) context_.push_back(letter);
-    } else if (argument.isList()) {
-      context_.push_back(static_cast<int64_t>(argument.toListRef().size()));
-      return std::ranges::all_of(argument.toListRef(),
-                                 [&](const c10::IValue& item) { return Add(item, is_enum); });
-    } else {
-      return false;
-    }
+    supported_ = false;
   }
-  return true;
 }
 
-void TorchHost::Call(const ffi::Function& launcher, std::optional<c10::Device> current_device) {
-  if (current_device) context_.push_back(Word(*current_device));
+bool TorchHost::Call() {
+  if (std::optional<c10::Device> device = tensor_device_ ? tensor_device_ : named_device_) {
+    // A guard costs several calls into CUDA, even if it changes nothing.
+    if (*device != c10::impl::getDeviceGuardImpl(device->type())->getDevice()) {
+      device_guard_.reset_device(*device);
+      device = device_guard_.current_device();
+    }
+    context_.push_back(Word(*device));
+  }
+  if (!supported_) return false;
   size_t slot = 0;
   for (size_t i = 0; i < arguments_.size(); ++i) {
     if (arguments_[i].type_index() != kTVMFFIDLTensorPtr) continue;
@@ -218,8 +264,24 @@ void TorchHost::Call(const ffi::Function& launcher, std::optional<c10::Device> c
     ++slot;
   }
   ffi::Any ignored;
-  launcher.CallPacked(arguments_.data(), static_cast<int32_t>(arguments_.size()), &ignored);
+  launcher_.CallPacked(arguments_.data(), static_cast<int32_t>(arguments_.size()), &ignored);
+  return !declined_;
 }
+
+c10::ArrayRef<c10::IValue> TorchHost::TakeList() {
+  const size_t size = list_sizes_[lists_taken_++];
+  results_taken_ += size;
+  return c10::ArrayRef<c10::IValue>(results_).slice(results_taken_ - size, size);
+}
+
+c10::IValue TorchHost::TakeResult(const c10::Type& type) {
+  if (type.kind() != c10::TypeKind::ListType) return std::move(results_[results_taken_++]);
+  c10::impl::GenericList list(type.containedType(0));
+  for (const c10::IValue& item : TakeList()) list.push_back(item);
+  return list;
+}
+
+bool TorchHost::OnlyAsking() { return asked_launcher == launcher_.get(); }
 
 void TorchHost::Decline(const Miss& miss) {
   declined_ = Declined{
@@ -284,14 +346,5 @@ void TorchHost::Conform(int slot, const Layout& layout) {
 void* TorchHost::Data(int slot) { return slots_[slot].unsafeGetTensorImpl()->mutable_data(); }
 
 void TorchHost::ReturnScalar(ffi::AnyView value) { results_.push_back(ToIValue(value)); }
-
-void TorchHost::GroupReturned(int count) {
-  c10::List<at::Tensor> list;
-  for (auto* item = results_.end() - count; item != results_.end(); ++item) {
-    list.push_back(std::move(*item).toTensor());
-  }
-  results_.pop_back_n(count);
-  results_.emplace_back(std::move(list));
-}
 
 }  // namespace tff

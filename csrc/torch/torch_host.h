@@ -2,7 +2,9 @@
 #define TFF_TORCH_TORCH_HOST_H_
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/function_schema.h>
 #include <ATen/core/ivalue.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/SmallVector.h>
 #include <tff/host.h>
 #include <tff/small_vector.h>
@@ -11,6 +13,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace tff {
@@ -27,24 +30,29 @@ struct Declined {
 // Lends one call of a launcher torch's allocator, stream and tensors.
 class TorchHost final : public Host {
  public:
-  explicit TorchHost(bool only_asking);
+  explicit TorchHost(const ffi::Function& launcher);
 
-  // Adds an argument of the op, which must outlive the host. False if no launcher can take it.
-  // `is_enum` marks a dtype, layout or memory format, which the dispatcher boxes as an int.
-  bool Add(const c10::IValue& argument, bool is_enum);
-  // The device of the first tensor, or else of the first device argument, that is not the CPU.
-  std::optional<c10::Device> accelerator() const {
-    return tensor_device_ ? tensor_device_ : named_device_;
-  }
-  // Afterwards either declined() is set, or results() holds the op's results.
-  void Call(const ffi::Function& launcher, std::optional<c10::Device> current_device);
+  // Each adds the next argument. `is_enum` marks a dtype, layout or memory format, which the
+  // dispatcher boxes as an int. A list's items are added after it.
+  void Add(const c10::IValue& argument, bool is_enum);
+  void AddTensor(const at::Tensor& tensor);
+  void AddInt(int64_t value) { arguments_.push_back(value); }
+  void AddText(std::string_view text);
+  void AddList(size_t size);
 
-  std::optional<Declined>& declined() { return declined_; }
-  c10::SmallVectorImpl<c10::IValue>& results() { return results_; }
+  // Makes the arguments' device current for as long as the host lives, and runs their plan. If
+  // there is none it gives false, and declined() is set unless no launcher could take the call.
+  bool Call();
+  const std::optional<Declined>& declined() const { return declined_; }
+
+  // Each takes the next result. TakeList allocates nothing, and its items live in the host.
+  c10::IValue TakeResult(const c10::Type& type);
+  c10::ArrayRef<c10::IValue> TakeList();
+
   at::Tensor& slot(int index) { return slots_[index]; }
 
   std::span<const int64_t> Context() override { return context_.span(); }
-  bool OnlyAsking() override { return only_asking_; }
+  bool OnlyAsking() override;
   void Decline(const Miss& miss) override;
   void* Stream(DLDevice device) override;
   ParallelFor ThreadPool() override;
@@ -54,23 +62,40 @@ class TorchHost final : public Host {
   void Conform(int slot, const Layout& layout) override;
   void* Data(int slot) override;
   void Release(int slot) override { slots_[slot].reset(); }
-  void ReturnTensor(int slot) override { results_.emplace_back(std::move(slots_[slot])); }
+  void ReturnTensor(int slot) override { results_.emplace_back(slots_[slot]); }
   void ReturnScalar(ffi::AnyView value) override;
-  void GroupReturned(int count) override;
+  void GroupReturned(int count) override { list_sizes_.push_back(count); }
 
  private:
-  bool AddTensor(const at::Tensor& tensor);
+  void AddConstant(int64_t word);
 
-  bool only_asking_;
+  const ffi::Function& launcher_;
+  bool supported_;
+  c10::OptionalDeviceGuard device_guard_;
   std::optional<c10::Device> tensor_device_;
   std::optional<c10::Device> named_device_;
   SmallVector<int64_t, 32> context_;
   SmallVector<ffi::AnyView, 32> arguments_;
   SmallVector<DLTensor, 12> tensors_;
   c10::SmallVector<at::Tensor, 16> slots_;
-  c10::SmallVector<c10::IValue, 4> results_;
+  c10::SmallVector<c10::IValue, 16> results_;
+  SmallVector<int, 8> list_sizes_;
+  size_t results_taken_ = 0;
+  size_t lists_taken_ = 0;
   std::optional<Declined> declined_;
 };
+
+// For each argument of `schema`, what TorchHost::Add takes as `is_enum`.
+std::vector<char> FindEnums(const c10::FunctionSchema& schema);
+
+template <typename Visit>
+void ForEachTensor(const c10::IValue& value, Visit&& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) ForEachTensor(item, visit);
+  }
+}
 
 at::ScalarType ToScalarType(DLDataType dtype);
 

@@ -31,12 +31,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def to_dtype(dtype: torch.dtype) -> Any:
+def to_dtype(dtype: torch.dtype) -> int:
+    """The bits of a DLDataType, because TVM-FFI's own dtype cannot be complex."""
     import tvm_ffi
 
-    if dtype.is_complex:
-        return tvm_ffi.dtype.from_dlpack_data_type((_COMPLEX_CODE, 8 * dtype.itemsize, 1))
-    return tvm_ffi.dtype(dtype_name(dtype))
+    code = _COMPLEX_CODE if dtype.is_complex else tvm_ffi.dtype(dtype_name(dtype)).type_code
+    return int(code) | 8 * dtype.itemsize << 8 | 1 << 16
 
 
 def to_device(device: torch.device) -> Any:

@@ -8,6 +8,8 @@ import torch
 
 from .. import _compat
 from ..kernel.arguments import tensors_in
+from ..plan.printing import format_plan
+from .autograd.opaque import is_differentiated
 from .op import Op, defined_ops
 from .runner import Answer
 
@@ -32,7 +34,7 @@ class Stats(Mapping[str, int]):
 
 
 def _resolve(caller: str, fn: object) -> Op:
-    found = _compat.find_custom_op(fn)
+    found = _compat.find_custom_op(_compat.op_name_of(fn))
     if not isinstance(found, Op):
         raise TypeError(
             f"tff.{caller}: expected an op made by tff.op, or its torch.ops entry, but got {fn!r}."
@@ -41,21 +43,26 @@ def _resolve(caller: str, fn: object) -> Op:
 
 
 def stats(fn: object) -> Stats:
-    """How often `fn` ran natively, ran as Python, was traced, and made Triton compile."""
-    counts = _resolve("stats", fn)._runner.counts()
-    return Stats(**{field.name: counts[field.name] for field in dataclasses.fields(Stats)})
+    """How often `fn` ran natively, ran as Python, was traced, and made Triton compile.
+
+    Each run of its backward counts too.
+    """
+    counts = [runner.counts() for runner in _resolve("stats", fn)._runners]
+    return Stats(*(sum(c[field.name] for c in counts) for field in dataclasses.fields(Stats)))
 
 
 def reset() -> None:
     """Forgets every op's plans and zeroes its counters. Compiled kernels are kept."""
     for op in list(defined_ops):
-        op._runner.reset()
+        for runner in op._runners:
+            runner.reset()
 
 
 def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
     """The plan that serves this call, or the reason and source line that keep it in Python.
 
     If the call has no plan yet, the op runs once to make one. Your tensors are never written.
+    For a call that needs a gradient, the plans that the op's backward has so far follow.
     """
     op = _resolve("explain", fn)
     schema = _compat.schema_of(op._overload)
@@ -73,11 +80,15 @@ def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
             return [swap(item) for item in value]
         return copies.get(id(value), value)
 
+    gradient = op._gradient if is_differentiated(tensors_in((args, kwargs))) else None
     try:
-        with op._runner.asking():
+        with (gradient.runner if gradient else op._runner).asking(explaining=True):
             op(*swap(args), **{name: swap(value) for name, value in kwargs.items()})
     except Answer as answer:
-        return str(answer)
+        cache = gradient and gradient.backward_runner.cache
+        name = f"The backward of {schema.name}"
+        backward = [format_plan(name, known.plan) for known in cache.plans()] if cache else []
+        return "\n\n".join([str(answer), *backward])
     return (
         f"{schema.name} does not run its host function for these arguments: its fake "
         "implementation or a kernel from register_kernel serves them"

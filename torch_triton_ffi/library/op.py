@@ -1,47 +1,37 @@
-"""`tff.op`: a host function as a torch.library op with a native launcher."""
+"""The object that `tff.op` returns."""
 
 import contextlib
 import functools
-import re
+import importlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from .. import _compat, _native
 from .._build import BuildError
+from .._imports import when_imported
 from ..kernel.arguments import tensors_in
-from ..kernel.backend import DirectLaunches
-from ..kernel.intercept import intercept
+from ..trace.inputs import Contract
+from .autocast import AutocastTwin
+from .autograd import kernels
+from .autograd.formula import Formula
+from .autograd.opaque import is_differentiated
 from .fake import call_without_launching
-from .runner import Runner
+from .fingerprint import fingerprint
+from .native import NativeKernels
+from .runner import Runner, forget_plans_that_use
+from .schema import check_differentiable
 
 DeviceTypes = str | Sequence[str] | None
-
-_QUALIFIED_NAME = re.compile(r"[A-Za-z_]\w*::[A-Za-z_]\w*", re.ASCII)
-_DISPATCH_KEYS = {"cuda": "CUDA", "cpu": "CPU"}
 
 defined_ops: "weakref.WeakSet[Op]" = weakref.WeakSet()
 
 
-def _as_list(device_types: DeviceTypes) -> list[str | None]:
+def as_list(device_types: DeviceTypes) -> list[str | None]:
     return [device_types] if isinstance(device_types, str | None) else list(device_types)
-
-
-def _with_cpu_launches(backward: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(backward)
-    def call(ctx: Any, *grads: Any) -> Any:
-        if torch.compiler.is_compiling() or not any(
-            type(grad) in (torch.Tensor, torch.nn.Parameter) and grad.is_cpu
-            for grad in tensors_in(grads)
-        ):
-            return backward(ctx, *grads)
-        with intercept(DirectLaunches(torch.device("cpu"))):
-            return backward(ctx, *grads)
-
-    return call
 
 
 class Op(_compat.CustomOp):
@@ -56,35 +46,57 @@ class Op(_compat.CustomOp):
         name: str,
         schema: str,
         fn: Callable[..., Any],
+        definition: Callable[..., Any],
+        module: str,
         device_types: DeviceTypes,
         tags: Sequence[torch.Tag] | None,
         strict: bool,
     ) -> None:
+        """`definition` is what the user passed, and `module` where."""
+
         @functools.wraps(fn)
         def python_kernel(*args: Any, **kwargs: Any) -> Any:
             return self._runner(*args, **kwargs)
 
-        super().__init__(name, schema, python_kernel, tags)
-        functools.update_wrapper(self, fn, updated=())
-        self._runner = Runner(fn, self._overload, strict, self._go_native)
+        _forget_dependents_of(name)
+        super().__init__(name, schema, python_kernel, tags, self._differentiate)
+        functools.update_wrapper(self, definition, updated=())
+        self._host_function = fn
+        self._defined_in = module
+        self._strict = strict
+        is_class = isinstance(definition, type)
+        self._contract = Contract(name, _compat.schema_of(self._overload), uses_autograd=is_class)
+        self._runner = Runner(fn, self._contract, strict, self._go_native)
+        self._gradient: kernels.Gradient | None = None
         self._entry: Callable[..., Any] = self._overload
         self._lock = threading.RLock()
-        self._detach: dict[str, Callable[[], None]] = {}
-        self._host_device_types = set(_as_list(device_types))
+        self._kernels = NativeKernels()
+        self._is_native = False
+        self._was_compiled = False
+        self._host_device_types = set(as_list(device_types))
         self._user_device_types: set[str | None] = set()
+        self._sharding_rule: Callable[..., Any] | None = None
+        if is_class:
+            self.apply = self
 
         for device_type in self._host_device_types:
             super().register_kernel(device_type, python_kernel)
-        if _compat.schema_of(self._overload).returns:  # torch supplies the fake of any other op
-            self.register_fake(functools.partial(call_without_launching, fn))
-        self._when_undefined(functools.partial(self._retire, name))
+        if self._contract.schema.returns:  # torch supplies the fake of any other op
+            super().register_fake(functools.partial(call_without_launching, fn))
+        if self._takes_tensors:
+            self._twin = AutocastTwin(self._overload, self._library, fn)
+        self._when_undefined(self._retire)
         defined_ops.add(self)
         if _native.is_built():
             with contextlib.suppress(BuildError):  # the first call reports it
                 self._go_native()
 
     def __repr__(self) -> str:
-        return f"<tff.op {_compat.schema_of(self._overload).name}>"
+        return f"<tff.op {self._contract.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An op is pickled and copied by name, as a function is."""
+        return find_op, (self._contract.name, self._defined_in)
 
     def register_kernel(
         self, device_types: DeviceTypes, fn: Callable[..., Any] | None = None, /
@@ -93,18 +105,66 @@ class Op(_compat.CustomOp):
         if fn is None:
             return functools.partial(self.register_kernel, device_types)
         with self._lock:
-            self._user_device_types.update(_as_list(device_types))
-            for key in self._detach.keys() - set(self._native_keys()):
-                self._detach.pop(key)()
-            for device_type in _as_list(device_types):
-                super().register_kernel(device_type, fn)
+            self._kernels.detach_all()
+            try:
+                for device_type in as_list(device_types):
+                    super().register_kernel(device_type, fn)
+                    self._user_device_types.add(device_type)
+            finally:
+                self._attach()
+        self._forget_what_depends_on_it()
         return fn
+
+    def register_fake(self, fn: Callable[..., Any], /) -> Callable[..., Any]:
+        super().register_fake(fn)
+        self._forget_what_depends_on_it()
+        return fn
+
+    def register_autocast(self, device_type: str, cast_inputs: torch.dtype) -> Any:
+        kernel = super().register_autocast(device_type, cast_inputs)
+        self._forget_what_depends_on_it()
+        return kernel
 
     def register_autograd(
         self, backward: Callable[..., Any], /, *, setup_context: Callable[..., Any] | None = None
     ) -> None:
-        """Registers a backward formula. It may launch kernels itself, on the CPU too."""
-        super().register_autograd(_with_cpu_launches(backward), setup_context=setup_context)
+        """Registers a backward formula. It may launch kernels itself."""
+        check_differentiable(self._contract.name, self._schema)
+        self._use_formula(Formula(backward, setup_context))
+
+    def register_sharding(self, rule: Callable[..., Any], /) -> Callable[..., Any]:
+        """Registers a DTensor rule, as torch.distributed.tensor's `register_sharding` takes it."""
+        if not callable(rule):
+            raise TypeError(
+                f"{self._contract.name}: expected a sharding rule, but got {rule!r}. Pass a "
+                "function that gives a list of (output placements, input placements)."
+            )
+        self._sharding_rule = rule
+        when_imported(_compat.DTENSOR_MODULE, self._hand_rule_to_dtensor)
+        return rule
+
+    def _hand_rule_to_dtensor(self) -> None:
+        if self in defined_ops and self._sharding_rule:
+            _compat.register_sharding(self._overload, self._sharding_rule)
+
+    def _use_formula(self, formula: Formula) -> None:
+        with self._lock:
+            self._kernels.detach_all()
+            self._gradient = self._gradient or kernels.Gradient(
+                self._overload, self._library, self._host_function, self._call_body, self._call_fake
+            )
+            self._gradient.serve(formula, self._strict, self._go_native)
+            self._attach()
+        self._forget_compiled_code()
+
+    @property
+    def _takes_tensors(self) -> bool:
+        return any("Tensor" in str(formal.type) for formal in self._contract.schema.arguments)
+
+    @property
+    def _runners(self) -> list[Runner]:
+        gradient = self._gradient
+        return [self._runner, *([gradient.runner, gradient.backward_runner] if gradient else [])]
 
     def _is_served_by_host_function(self, device_type: str) -> bool:
         for candidate in (device_type, None):
@@ -112,151 +172,112 @@ class Op(_compat.CustomOp):
                 return candidate not in self._user_device_types
         return False
 
-    def _native_keys(self) -> list[str]:
-        """The dispatch keys that get a C++ kernel."""
-        schema = _compat.schema_of(self._overload)
-        keys = ["AutogradCUDA", "AutogradCPU"]
-        keys += [
-            key for kind, key in _DISPATCH_KEYS.items() if self._is_served_by_host_function(kind)
-        ]
-        writes = any(map(_compat.is_written, schema.arguments))
-        if writes and not any(result.alias_info for result in schema.returns):
-            keys.append("ADInplaceOrView")
-        # With no tensor there is no backend key, so the call is caught on its way down.
-        takes_tensors = any("Tensor" in str(argument.type) for argument in schema.arguments)
-        if not takes_tensors and "CUDA" in keys and not self._user_device_types:
-            keys.append("BackendSelect")
-        return keys
+    def _call_body(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What the dispatcher would run for these arguments."""
+        kinds = {tensor.device.type for tensor in tensors_in(args)}
+        served = all(map(self._is_served_by_host_function, kinds - {"cpu"} or kinds))
+        return (self._host_function if served else self._overload)(*args, **kwargs)
+
+    def _call_fake(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _compat.fake_of(self._overload)(*args, **kwargs)
+
+    def _differentiate(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The Python kernel at the Autograd key."""
+        self._was_compiled |= _compat.is_building_graph()
+        below = functools.partial(self._twin.call_below_autograd, keys, args, kwargs)
+        if not is_differentiated(tensors_in(args)):
+            return below()
+        if not self._is_native and not _compat.has_dispatch_modes() and self._try_to_go_native():
+            return _compat.redispatch(self._overload, keys, args, kwargs)
+        if self._gradient:
+            return self._gradient.call(keys, below, args, kwargs)
+        error = kernels.no_formula_error(self._contract.schema)
+        return kernels.without_formula(self._overload, error, below, args, kwargs)
+
+    def _try_to_go_native(self) -> bool:
+        with contextlib.suppress(BuildError):  # the runner reports it
+            self._go_native()
+        return self._is_native
 
     def _go_native(self) -> None:
         bridge = _native.bridge()
         with self._lock:
-            if self._runner.cache is not None:
+            if self._is_native or self not in defined_ops:
                 return
-            name = _compat.schema_of(self._overload).name
-            self._runner.cache = cache = self._runner.new_cache()
-            for key in self._native_keys():
-                self._detach[key] = _native.function("torch.attach")(
-                    name, key, cache.launcher_function
-                )
-            self._entry = bridge.Entry(name, self._overload)
+            self._is_native = True
+            self._attach()
+            self._entry = bridge.Entry(self._contract.name, self._overload)
             bridge.route_calls_to_entry(Op)
 
-    def _retire(self, name: str) -> None:
+    def _attach(self) -> None:
+        if not self._is_native:
+            return
+        schema, gradient = self._contract.schema, {}
+        if self._gradient:
+            self._gradient.backward.go_native()
+            self._kernels.attach(self._gradient.runner.overload, self._gradient.runner.launcher())
+            gradient = self._gradient.native_fields()
+        elif not any(formal.alias_info for formal in schema.arguments):
+            gradient = {"error": kernels.no_formula_error(schema)}
+        served = [kind for kind in ("cuda", "cpu") if self._is_served_by_host_function(kind)]
+        # With no tensor there is no backend key, so the call is caught on its way down.
+        selects = not self._takes_tensors and "cuda" in served and not self._user_device_types
+        self._kernels.attach(self._overload, self._runner.launcher(), served, gradient, selects)
+
+    def _forget_compiled_code(self) -> None:
+        if self._was_compiled:
+            self._was_compiled = False
+            _compat.forget_compiled_code()
+
+    def _forget_what_depends_on_it(self) -> None:
+        forget_plans_that_use(self._contract.name)
+        for runner in self._runners:
+            runner.forget_plans()
+        self._forget_compiled_code()
+
+    def _retire(self) -> None:
         """Removes the native kernels. From here on this object calls the op that has its name."""
+        name = self._contract.name
         with self._lock:
-            while self._detach:
-                self._detach.popitem()[1]()
+            self._kernels.detach_all()
+            self._is_native = False
             self._retired_entry = self._entry  # it keeps this object's overload from dangling
             self._entry = lambda *args, **kwargs: _compat.lookup_overload(name)(*args, **kwargs)
-        defined_ops.discard(self)
+            defined_ops.discard(self)
+
+    def _code(self) -> list[Any]:
+        """Whatever can change what a compiler makes of a call."""
+        formula = vars(self._gradient.formula) if self._gradient else None
+        rules = (self._sharding_rule, *_compat.rules_of(self))
+        return [str(self._contract.schema), self._host_function, formula, *rules]
 
 
-@overload
-def op(
-    name: str,
-    fn: None = None,
-    /,
-    *,
-    mutates_args: str | Iterable[str],
-    device_types: DeviceTypes = None,
-    schema: str | None = None,
-    tags: Sequence[torch.Tag] | None = None,
-    strict: bool = False,
-) -> Callable[[Callable[..., Any]], Op]: ...
-
-
-@overload
-def op(
-    name: str,
-    fn: Callable[..., Any],
-    /,
-    *,
-    mutates_args: str | Iterable[str],
-    device_types: DeviceTypes = None,
-    schema: str | None = None,
-    tags: Sequence[torch.Tag] | None = None,
-    strict: bool = False,
-) -> Op: ...
-
-
-def op(
-    name: str,
-    fn: Callable[..., Any] | None = None,
-    /,
-    *,
-    mutates_args: str | Iterable[str],
-    device_types: DeviceTypes = None,
-    schema: str | None = None,
-    tags: Sequence[torch.Tag] | None = None,
-    strict: bool = False,
-) -> Op | Callable[[Callable[..., Any]], Op]:
-    """Registers a Triton host function as `torch.ops.<namespace>.<name>`, launched from C++.
-
-    The function must depend only on its arguments: on a call that no plan serves yet, its body
-    runs once for real and again on fake tensors, and after that not at all.
-
-    Args:
-        name: "namespace::name". Defining a name again replaces the op.
-        fn: The host function. Omit it to use `op` as a decorator.
-        mutates_args: The names of the arguments that it writes, or "unknown" for all of them.
-        device_types: The device types that it serves. By default, all.
-        schema: Such as "(Tensor x, float eps) -> Tensor". By default, taken from its annotations.
-        tags: `torch.Tag`s for the op.
-        strict: Raise where a call would otherwise fall back to Python.
-    """
-    if not isinstance(name, str) or not _QUALIFIED_NAME.fullmatch(name):
-        raise ValueError(
-            f"tff.op: expected a name of the form 'namespace::name', but got {name!r}. Write "
-            "@tff.op('mylib::my_op', mutates_args=())."
+def find_op(name: str, module: str) -> Op:
+    """Pickles name this function, so it can neither move nor change its arguments."""
+    if _compat.find_custom_op(name) is None:
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(module)
+    found = _compat.find_custom_op(name)
+    if not isinstance(found, Op):
+        raise LookupError(
+            f"{name}: expected this op to be defined before it is unpickled, but importing "
+            f"{module} did not define it. Run its tff.op first."
         )
-    for device_type in filter(None, _as_list(device_types)):
-        try:
-            torch.device(device_type)
-        except RuntimeError:
-            raise ValueError(
-                f"{name}: expected device_types such as 'cuda' or 'cpu', but got {device_type!r}."
-            ) from None
-    mutated = mutates_args if isinstance(mutates_args, str) else tuple(mutates_args)
-
-    def register(fn: Callable[..., Any]) -> Op:
-        if not callable(fn) or isinstance(fn, type):
-            raise TypeError(f"{name}: expected a host function, but got {fn!r}. Pass a function.")
-        text = _checked_schema(name, fn, mutated, schema)
-        if _compat.is_custom_op_defined(name):
-            # Other ops' plans may rely on the shapes that the old definition returned.
-            for other in list(defined_ops):
-                if other._runner.cache:
-                    other._runner.cache.clear()
-        return Op(name, text, fn, device_types, tags, strict)
-
-    return register if fn is None else register(fn)
+    return found
 
 
-def _checked_schema(
-    name: str, fn: Callable[..., Any], mutates_args: str | tuple[str, ...], schema: str | None
-) -> str:
-    """Fails before anything is registered, so that an earlier definition stays usable."""
-    if isinstance(mutates_args, str) and mutates_args != "unknown":
-        raise ValueError(
-            f"{name}: expected mutates_args to be a sequence of names or 'unknown', but got "
-            f"{mutates_args!r}. Write mutates_args=({mutates_args!r},)."
-        )
-    try:
-        text = schema or torch.library.infer_schema(fn, mutates_args=mutates_args)
-        arguments = _compat.parse_schema(name + text).arguments
-    except (ValueError, RuntimeError) as error:
-        raise type(error)(f"{name}: {error}") from None
-    written = {argument.name for argument in arguments if _compat.is_written(argument)}
-    if mutates_args != "unknown" and written != set(mutates_args):
-        raise ValueError(
-            f"{name}: the schema marks {sorted(written)} as mutated, but mutates_args is "
-            f"{sorted(mutates_args)}. Make them agree."
-        )
-    for argument in arguments:
-        if argument.kwarg_only and "Tensor" in str(argument.type):
-            raise NotImplementedError(
-                f"{name}: argument '{argument.name}' is a keyword-only tensor, which torch's "
-                "custom ops do not take. Move it before the *."
-            )
-    return text
+def _forget_dependents_of(name: str) -> None:
+    forget_plans_that_use(name)
+    if isinstance(old := _compat.find_custom_op(name), Op):
+        old._forget_compiled_code()
+
+
+def _digest_of_all_ops() -> str:
+    """Of all, since a graph does not show which ops a backward or a subclass will call."""
+    return fingerprint(op._code() for op in sorted(defined_ops, key=repr))
+
+
+when_imported(
+    _compat.COMPILE_CACHE_MODULE,
+    functools.partial(_compat.add_to_compile_cache_keys, _digest_of_all_ops),
+)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from ..kernel.arguments import float_to_bits
-from ..plan.steps import Plan
 from ..trace.inputs import Inputs
 from ..trace.real_run import Recording
 
@@ -28,7 +27,7 @@ class PlanCache:
         self.launcher_function = _native.function("launcher.as_function")(self._launcher)
         self._lock = threading.RLock()
         self._by_key: dict[Key, list[Assembled]] = {}
-        self._by_id: dict[int, Plan] = {}
+        self._by_id: dict[int, Assembled] = {}
         # Keys whose first fall-back was not installed, so that the next call is traced again.
         self._doubted: set[Key] = set()
         self._first_scalars: dict[str, tuple[type, int]] = {}
@@ -38,8 +37,11 @@ class PlanCache:
     def native_calls(self) -> int:
         return int(_native.function("launcher.native_calls")(self._launcher))
 
-    def plan(self, plan_id: int) -> Plan | None:
+    def find(self, plan_id: int) -> "Assembled | None":
         return self._by_id.get(plan_id)
+
+    def plans(self) -> list["Assembled"]:
+        return list(self._by_id.values())
 
     def why_full(self, key: Key) -> str | None:
         if len(self._by_key.get(key, ())) < MAX_PLANS_PER_KEY and len(self._by_id) < MAX_PLANS:
@@ -50,7 +52,7 @@ class PlanCache:
 
     def learn(
         self, key: Key, registers: Sequence[int], inputs: Inputs, real: Recording
-    ) -> tuple[Plan, bool]:
+    ) -> tuple["Assembled", bool]:
         """The plan for a call that has just run, and whether it had to be traced."""
         from ..trace.planner import make_plan
 
@@ -58,16 +60,16 @@ class PlanCache:
             # Threads that miss together each run the function, but one trace serves them all.
             for known in self._by_key.get(key, ()):
                 if known.evaluate(registers):
-                    return known.plan, False
+                    return known, False
             varying = self._varying_scalars(inputs)
             made, doubtful = make_plan(self._fn, inputs, registers, varying, real, self._on_compile)
             if doubtful and key not in self._doubted:
                 self._doubted.add(key)
-                return made.plan, True
+                return made, True
             self._by_key.setdefault(key, []).append(made)
-            self._by_id[made.id] = made.plan
+            self._by_id[made.id] = made
             _native.function("launcher.install")(self._launcher, key, made.record)
-            return made.plan, True
+            return made, True
 
     def _varying_scalars(self, inputs: Inputs) -> set[str]:
         """A scalar argument stays a constant until it is seen with a second value."""

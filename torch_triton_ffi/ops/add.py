@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..library.op import op
+from ..library.define import op
 
 _DTYPES = (
     *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
@@ -26,16 +26,29 @@ def _is_cpu_scalar(tensor: Tensor) -> bool:
 
 
 def _broadcast_shape(x: Tensor, y: Tensor) -> list[int]:
+    """A size that depends on data is taken not to be 1, as torch's own ops take it."""
+    from torch.fx.experimental.symbolic_shapes import expect_true, guard_or_false
+
     shape = []
     for ours, theirs in itertools.zip_longest(x.shape[::-1], y.shape[::-1], fillvalue=1):
-        if ours != theirs and ours != 1 and theirs != 1:
+        if guard_or_false(ours == 1):
+            shape.append(theirs)
+        elif guard_or_false(theirs == 1) or expect_true(ours == theirs):
+            shape.append(ours)
+        else:
             raise RuntimeError(
                 f"tff::add: expected shapes that broadcast, but 'x' has shape {list(x.shape)} and "
                 f"'y' has shape {list(y.shape)}. From the last dimension back, each pair of sizes "
                 "must be equal or include a 1."
             )
-        shape.append(theirs if ours == 1 else ours)
     return shape[::-1]
+
+
+def _has_shape(tensor: Tensor, shape: list[int]) -> bool:
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    sizes = zip(tensor.shape, shape, strict=False)
+    return tensor.dim() == len(shape) and all(guard_or_false(a == b) for a, b in sizes)
 
 
 def _empty_result(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -60,7 +73,7 @@ def _empty_result(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) ->
     shape = _broadcast_shape(x, y)
     device = y.device if _is_cpu_scalar(x) else x.device
     for operand in (x, y):
-        if list(operand.shape) == shape:
+        if _has_shape(operand, shape):
             return torch.empty_like(operand, dtype=dtype, device=device)
     return torch.empty(shape, dtype=dtype, device=device)
 
@@ -118,17 +131,50 @@ add.register_fake(_empty_result)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.operands = [(operand.shape, operand.dtype, operand.device) for operand in inputs[:2]]
     ctx.sum_dtype = torch.result_type(*inputs[:2])
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    # Autograd itself sums each gradient to its operand's shape, dtype and device.
     grad = grad.to(ctx.sum_dtype)
-    grads = (
-        grad.sum_to_size(shape).to(device, dtype) if needed else None
-        for needed, (shape, dtype, device) in zip(ctx.needs_input_grad, ctx.operands, strict=False)
+    return grad, grad, None
+
+
+def _vmap(info: Any, in_dims: Any, x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    operands = list(zip((x, y), in_dims, strict=False))
+    ranks = [operand.dim() - (dim is not None) for operand, dim in operands]
+    # With its batch, a tensor of no dimensions would count for more in type promotion.
+    dtype = torch.result_type(
+        *(
+            operand.new_empty((0,) * rank)
+            for (operand, _), rank in zip(operands, ranks, strict=True)
+        )
     )
-    return *grads, None
+    aligned = [
+        operand
+        if dim is None
+        else operand.movedim(dim, 0)[(slice(None), *[None] * (max(ranks) - rank))]
+        for (operand, dim), rank in zip(operands, ranks, strict=True)
+    ]
+    return add(*(operand.to(dtype) for operand in aligned), *rest), 0
+
+
+def _sharding(x: Any, y: Any, *rest: Any) -> list[tuple[list[Any], list[Any]]]:
+    from torch.distributed.tensor import Replicate, Shard
+
+    def placement(operand: Any, dim: int) -> Any:
+        is_broadcast = -dim > operand.ndim or operand.shape[dim] == 1
+        return Replicate() if is_broadcast else Shard(operand.ndim + dim)
+
+    rank = max(x.ndim, y.ndim)
+    choices = [([Replicate()], [Replicate(), Replicate()])]
+    for dim in range(-rank, 0):
+        operands = [placement(x, dim), placement(y, dim)]
+        if any(chosen.is_shard() for chosen in operands):
+            choices.append(([Shard(rank + dim)], operands))
+    return choices
 
 
 add.register_autograd(_backward, setup_context=_setup_context)
+add.register_vmap(_vmap)
+add.register_sharding(_sharding)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..library.op import op
+from ..library.define import op
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 # Rows up to this many bytes, as they are accumulated, stay in registers and are read once.
@@ -114,7 +114,40 @@ def _double_backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
     return _softmax_backward(outer, probs, ctx.dim), by_probs, None
 
 
+def _batch_first(info: Any, in_dims: Any, *tensors: Tensor) -> list[Tensor]:
+    return [
+        tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+        for tensor, dim in zip(tensors, in_dims, strict=False)
+    ]
+
+
+def _over_batch(call: Any, tensors: list[Tensor], dim: int) -> tuple[Tensor, int]:
+    shape = tensors[0].shape
+    _empty_result("tff::softmax", "x", tensors[0].new_empty((0,) * (len(shape) - 1)), dim)
+    if len(shape) == 1:
+        return call(*(tensor[:, None] for tensor in tensors), 1)[:, 0], 0
+    return call(*tensors, dim % (len(shape) - 1) + 1), 0
+
+
+def _vmap(info: Any, in_dims: Any, x: Tensor, dim: int = -1) -> tuple[Tensor, int]:
+    return _over_batch(softmax, _batch_first(info, in_dims, x), dim)
+
+
+def _vmap_backward(info: Any, in_dims: Any, *args: Any) -> tuple[Tensor, int]:
+    return _over_batch(_softmax_backward, _batch_first(info, in_dims, *args[:2]), args[2])
+
+
+def _sharding(x: Any, dim: int = -1) -> list[tuple[list[Any], list[Any]]]:
+    from torch.distributed.tensor import Replicate, Shard
+
+    others = [Shard(other) for other in range(x.ndim) if other != dim % x.ndim]
+    return [([placement], [placement, None]) for placement in (Replicate(), *others)]
+
+
 softmax.register_fake(_softmax_fake)
+softmax.register_vmap(_vmap)
+softmax.register_sharding(_sharding)
+_softmax_backward.register_vmap(_vmap_backward)
 softmax.register_autograd(_backward, setup_context=_save_output)
 _softmax_backward.register_fake(_softmax_backward_fake)
 _softmax_backward.register_autograd(_double_backward, setup_context=_save_inputs)

@@ -60,6 +60,8 @@ class _Program:
         if expr not in self.registers:
             if expr.op == "input":
                 register = int(expr.value)
+            elif expr.op == "bits":
+                register = self.register(expr.operands[0])
             elif expr.op == "const":
                 bits = float_to_bits(expr.value) if expr.type is float else int(expr.value)
                 register = self.emit("const", bits)

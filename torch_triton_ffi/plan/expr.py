@@ -47,6 +47,11 @@ def fold(op: str, operands: list[Expr]) -> Expr:
     return reduce(lambda left, right: apply(op, left, right), operands)
 
 
+def reinterpreted(expr: Expr) -> Expr:
+    """A float's bits as an int, or the reverse. It needs no instruction."""
+    return Expr("bits", int if expr.type is float else float, (expr,))
+
+
 def as_float(expr: Expr) -> Expr:
     if expr.type is float:
         return expr

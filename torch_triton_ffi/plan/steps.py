@@ -78,6 +78,8 @@ class Launch:
     # The kernel's parameters, and then the launch options.
     arguments: dict[str, Pointer | Expr | Constant]
     form: CallForm
+    # From another op's plan, which has been checked against a real call already.
+    inlined: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Plan:
     evaluated: tuple[Expr, ...] = ()
     slot_count: int = 0
     steps: tuple[Step, ...] = ()
-    # One for each return of the schema: a Slot, Expr or None, or a list of Slots.
+    # One for each return of the schema: a Slot, Expr or None, or a list of them.
     results: tuple[Any, ...] = ()
 
 

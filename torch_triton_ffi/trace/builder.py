@@ -11,7 +11,7 @@ from .._errors import Untraceable
 from ..kernel import dlpack
 from ..plan import expr
 from ..plan.steps import Layout, Slot, Step, View
-from .inputs import Inputs, ScalarInput, TensorInput
+from .inputs import Inputs, ScalarInput, SchemaViolation, TensorInput, undeclared_write_text
 from .symbols import Symbols
 
 
@@ -38,12 +38,12 @@ class PlanBuilder:
         self.fake_mode = _compat.new_fake_mode(self.symbols.shape_env)
         self.steps: list[Step] = []
         self.slot_count = len(inputs.tensors)
-        self._symbolic = symbolic
+        self.symbolic = symbolic
         self._roots: dict[int, Root] = {}
         self._stand_ins: dict[TensorInput | ScalarInput, Any] = {}
         for scalar in inputs.scalars:
             value = expr.input_(scalar.register, scalar.name, type(scalar.value))
-            self._stand_ins[scalar] = self._number(value, scalar.value)
+            self._stand_ins[scalar] = self.number(value, scalar.value)
         for tensor in inputs.tensors:
             same = [other for other in inputs.tensors if other.identity == tensor.identity]
             if tensor is same[0]:
@@ -56,8 +56,9 @@ class PlanBuilder:
     def fake_arguments(self) -> tuple[list[Any], dict[str, Any]]:
         return self.inputs.rebuild(self._stand_ins.__getitem__)
 
-    def _number(self, source: expr.Expr, hint: Any, is_size: bool = False) -> Any:
-        if self._symbolic:
+    def number(self, source: expr.Expr, hint: Any, is_size: bool = False) -> Any:
+        """What the function sees for `source`: a symbol, or its value in an exact trace."""
+        if self.symbolic:
             return self.symbols.define(source, hint, is_size=is_size)
         self.symbols.require_same(source, expr.const(hint))
         return hint
@@ -69,7 +70,7 @@ class PlanBuilder:
             return expr.input_(tensor.register + index, f"{tensor.name}.{name}")
 
         sizes = [
-            self._number(field(dim, f"size({dim})"), size, is_size=True)
+            self.number(field(dim, f"size({dim})"), size, is_size=True)
             for dim, size in enumerate(tensor.sizes)
         ]
         # A stride that spans a whole inner dimension is written as that product, as torch does.
@@ -81,7 +82,7 @@ class PlanBuilder:
                 strides[dim] = spans[hint]
                 self.symbols.require_same(source, self.symbols.lower(strides[dim]))
             else:
-                strides[dim] = self._number(source, hint, is_size=True)
+                strides[dim] = self.number(source, hint, is_size=True)
             spans[hint * max(tensor.sizes[dim], 1)] = strides[dim] * (
                 sizes[dim] if tensor.sizes[dim] else 1
             )
@@ -110,12 +111,12 @@ class PlanBuilder:
         sizes, strides = tuple(map(lower, fake.shape)), tuple(map(lower, fake.stride()))
         return Layout(fake.dtype, fake.device, sizes, strides)
 
-    def _new_slot(self) -> Slot:
+    def new_slot(self) -> Slot:
         self.slot_count += 1
         return Slot(self.slot_count - 1, f"t{self.slot_count - 1 - len(self.inputs.tensors)}")
 
-    def add_root(self, fake: torch.Tensor) -> tuple[Slot, Layout]:
-        layout, root = self.layout_of(fake), Root(self._new_slot(), fake)
+    def add_root(self, fake: torch.Tensor, slot: Slot | None = None) -> tuple[Slot, Layout]:
+        layout, root = self.layout_of(fake), Root(slot or self.new_slot(), fake)
         self._roots[_compat.storage_id(fake)] = root
         return root.slot, layout
 
@@ -126,6 +127,12 @@ class PlanBuilder:
         if not self.knows(tensor):
             raise Untraceable("it uses a tensor that is not one of its arguments")
         return self._roots[_compat.storage_id(tensor)]
+
+    def check_writes(self, writer: str, written: list[torch.Tensor]) -> None:
+        for tensor in written:
+            if name := self.root_of(tensor).read_only_name:
+                op_name = self.inputs.contract.name
+                raise SchemaViolation(undeclared_write_text(op_name, writer, name))
 
     def byte_offset(self, fake: torch.Tensor) -> expr.Expr:
         """The distance from the first element of its root."""
@@ -138,6 +145,6 @@ class PlanBuilder:
         root = self.root_of(fake)
         if _geometry(fake) == _geometry(root.fake):
             return root.slot
-        view = View(self._new_slot(), root.slot, self.layout_of(fake), self.byte_offset(fake))
+        view = View(self.new_slot(), root.slot, self.layout_of(fake), self.byte_offset(fake))
         self.steps.append(view)
         return view.slot

@@ -1,6 +1,6 @@
 """A call's arguments as the runtime read them, before the host function could change them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,20 +33,29 @@ class ScalarInput:
     value: int | float
 
 
+@dataclass(frozen=True)
+class Contract:
+    """What a host function may do."""
+
+    name: str  # as messages call it
+    schema: torch.FunctionSchema
+    results_may_alias: bool = False
+    # An autograd.Function's methods may build and differentiate graphs of their own.
+    uses_autograd: bool = False
+
+
 class Inputs:
     """The leaves of one call's arguments. It keeps no tensor alive."""
 
-    def __init__(
-        self, schema: torch.FunctionSchema, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        self.schema = schema
+    def __init__(self, contract: Contract, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.contract = contract
         self.tensors: list[TensorInput] = []
         self.scalars: list[ScalarInput] = []
         self.register_count = 0
         self._named_devices: list[torch.device] = []
         self._args: list[Any] = []
         self._kwargs: dict[str, Any] = {}
-        for position, formal in enumerate(schema.arguments):
+        for position, formal in enumerate(contract.schema.arguments):
             if position < len(args):
                 self._args.append(self._read(formal, formal.name, args[position]))
             elif formal.name in kwargs:
@@ -118,6 +127,23 @@ class Inputs:
 
 class SchemaViolation(RuntimeError):
     """A host function writes or returns memory in a way that its schema does not declare."""
+
+
+class PendingWrite(SchemaViolation):
+    """An undeclared write that was stopped before it happened. A plan cannot name `arguments`."""
+
+    def __init__(self, text: str, op_name: str = "", arguments: Sequence[str] = ()) -> None:
+        super().__init__(text)
+        self.op_name = op_name
+        self.arguments = arguments
+
+
+def by_name(schema: torch.FunctionSchema, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of a call, the omitted ones included."""
+    return {
+        formal.name: args[i] if i < len(args) else kwargs.get(formal.name, formal.default_value)
+        for i, formal in enumerate(schema.arguments)
+    }
 
 
 def undeclared_write_text(op_name: str, writer: str, argument: str) -> str:

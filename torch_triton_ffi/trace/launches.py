@@ -84,7 +84,7 @@ class LaunchLowering:
             raise self._unsupported(name, f"a tensor on {fake.device}")
         error = ""
         if root.read_only_name:
-            op_name, writer = self._builder.inputs.schema.name, f"kernel {self._kernel.__name__}"
+            op_name, writer = self._builder.inputs.contract.name, f"kernel {self._kernel.__name__}"
             error = undeclared_write_text(op_name, writer, root.read_only_name)
         return Pointer(root.slot, fake.dtype, self._builder.byte_offset(fake), error)
 

@@ -20,7 +20,7 @@ from .. import _compat
 from .._errors import is_user_file
 from ..plan.expr import apply, as_float
 from .host_code import plain_isinstance, tests_identity_of_bools
-from .symbols import SYMBOLIC, Symbols
+from .symbols import SYMBOLIC, Symbols, hint_of
 
 _NUMBERS = (int, float, *SYMBOLIC)
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv", "pow": "fpow"}
@@ -35,10 +35,6 @@ _UNARY: dict[str, tuple[str, Callable[[float], Any]]] = {
 }
 
 
-def _hint(value: Any) -> Any:
-    return _compat.hint_of(value) if isinstance(value, SYMBOLIC) else value
-
-
 def _is_user_frame(depth: int) -> bool:
     """Whether the user's code is `depth` frames above the caller."""
     return is_user_file(sys._getframe(depth + 1).f_code.co_filename)
@@ -51,12 +47,12 @@ def _binary(symbols: Symbols, name: str, left: Any, right: Any) -> Any:
             raise ZeroDivisionError("integer division or modulo by zero")
         if name in _DIVISIONS and right < 0:  # torch's rewrites assume a positive divisor
             expr = apply(name, symbols.lower(left), symbols.lower(right))
-            return symbols.define(expr, getattr(operator, name)(_hint(left), _hint(right)))
+            return symbols.define(expr, getattr(operator, name)(hint_of(left), hint_of(right)))
         if name != "truediv" and not (name == "pow" and right < 0):
             return NotImplemented
     compute = getattr(operator, name)
     try:
-        hint = compute(_hint(left), _hint(right))
+        hint = compute(hint_of(left), hint_of(right))
     except ArithmeticError:
         hint = None
     if name in _COMPARISONS:
@@ -86,7 +82,7 @@ def _number_methods(symbols: Symbols, cls: type) -> Iterator[tuple[str, Callable
         def method(self: Any) -> Any:
             expr = apply(op, symbols.lower(self))
             symbols.evaluated.append(expr)
-            return symbols.define(expr, compute(_hint(self)))
+            return symbols.define(expr, compute(hint_of(self)))
 
         return method
 
@@ -148,7 +144,7 @@ def tracing_patches(
         if not (isinstance(n, torch.SymInt) and symbols.owns(n)):
             return plain_power_of_2(n)
         expr = apply("next_power_of_2", symbols.lower(n))
-        return symbols.define(expr, plain_power_of_2(_hint(n)))
+        return symbols.define(expr, plain_power_of_2(hint_of(n)))
 
     def is_traced_tensor(value: Any) -> bool:
         return type(value) is _compat.FakeTensor and vars(value).get("fake_mode") is fake_mode

@@ -1,12 +1,12 @@
 """Runs a host function for real, checking its launches and noting what it does."""
 
-import functools
+import contextlib
 import operator
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -17,7 +17,11 @@ from .._errors import KernelError
 from ..kernel.arguments import GRID_LIMITS, Address, BoundLaunch, flat_arguments, leaves, tensors_in
 from ..kernel.backend import DirectLaunches, backend_for
 from ..kernel.intercept import LaunchRequest, intercept
-from .inputs import Inputs, SchemaViolation, undeclared_write_text
+from .inputs import Inputs, PendingWrite, SchemaViolation, undeclared_write_text
+from .torch_writes import written_by
+
+if TYPE_CHECKING:
+    from ..plan.assemble import Assembled
 
 
 @dataclass(frozen=True)
@@ -57,18 +61,32 @@ class SeenLaunch:
 
 
 @dataclass(frozen=True)
+class Served:
+    """The native plan of a call to another of our ops."""
+
+    assembled: "Assembled"
+    inputs: Inputs
+
+
+# Makes a call, and gives its result and what served it.
+Observer = Callable[[Any, Any, dict[str, Any]], tuple[Any, Served | None]]
+
+
+@dataclass(frozen=True)
 class SeenCall:
-    """A torch function that gave a tensor or wrote one."""
+    """A call of a dispatcher op, or of a torch function that gave a tensor or wrote one."""
 
     name: str
     # Its number and string arguments, as text so that NaN equals itself.
     scalars: tuple[str, ...]
     strides: tuple[int, ...] | None = field(default=None, compare=False)
+    served: Served | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: Any, result: Any) -> "SeenCall | None":
         name = getattr(function, "__name__", "")
-        if name == "__get__" or not (name == "__setitem__" or tensors_in(result)):
+        acts = name == "__setitem__" or _compat.op_name_of(function) or tensors_in(result)
+        if name == "__get__" or not acts:
             return None
         scalars = []
         for leaf in leaves((args, kwargs)):
@@ -91,29 +109,22 @@ class Recording:
     drew_random_numbers: bool = False
 
 
-@functools.cache
-def _writes_first_argument(name: str) -> bool:
-    """By torch's naming. The trace finds other writes from their schemas, but only afterwards."""
-    if name.startswith("__") or not name.endswith("_") or name == "requires_grad_":
-        return name == "__setitem__"
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return bool(overloads) and not any(torch.Tag.inplace_view in op.tags for op in overloads)
-
-
 class _CallLog(TorchFunctionMode):
     """Unlike a dispatch mode, this does not change which kernels torch picks."""
 
-    def __init__(self, calls: list[SeenCall], check_write: Callable[[str, Any], None]) -> None:
+    def __init__(
+        self, calls: list[SeenCall], check_write: Callable[[str, Any], None], observe: Observer
+    ) -> None:
         self._calls = calls
         self._check_write = check_write
+        self._observe = observe
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        self._check_write(name, args[:1] if _writes_first_argument(name) else kwargs.get("out"))
-        result = func(*args, **kwargs)
+        kwargs = kwargs or {}
+        self._check_write(getattr(func, "__name__", ""), written_by(func, args, kwargs))
+        result, served = self._observe(func, args, kwargs)
         if call := SeenCall.of(func, args, kwargs, result):
-            self._calls.append(call)
+            self._calls.append(replace(call, served=served))
         return result
 
 
@@ -128,28 +139,49 @@ def _random_state(device: torch.device | None) -> list[Any]:
     return state
 
 
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """A weight's cast made here has no gradient, so the caller's ops must not reuse it."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
 class RealRun(DirectLaunches):
     """One call of a host function, whose launches are checked before they are made."""
 
     def __init__(self, inputs: Inputs, on_compile: Callable[[], None]) -> None:
         super().__init__(inputs.device or torch.device("cpu"))
         self._inputs = inputs
-        self._op_name = inputs.schema.name
+        self._op_name = inputs.contract.name
         self._on_compile = on_compile
         self._recording: Recording | None = None
         self._random_state: list[Any] = []
 
     def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        contract = self._inputs.contract
+        autograd = _compat.with_autograd() if contract.uses_autograd else contextlib.nullcontext()
         try:
-            with intercept(self):
-                return fn(*args, **kwargs)
+            with intercept(self), autograd, _without_autocast_cache():
+                result = fn(*args, **kwargs)
         except KernelError as error:
             raise error.for_op(self._op_name).with_traceback(error.__traceback__) from None
+        if not contract.results_may_alias and not any(
+            declared.alias_info for declared in contract.schema.returns
+        ):
+            with _compat.no_torch_function():
+                self._check_results_are_new(result)
+        return result
 
-    def record(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Recording]:
+    def record(
+        self, fn: Callable[..., Any], args: Any, kwargs: Any, observe: Observer
+    ) -> tuple[Any, Recording]:
         self._recording = recording = Recording()
         self._random_state = _random_state(self._inputs.device)
-        with _compat.only_function_mode(_CallLog(recording.calls, self._check_write)):
+        with _compat.only_function_mode(_CallLog(recording.calls, self._check_write, observe)):
             result = self.call(fn, args, kwargs)
         recording.drew_random_numbers |= _random_state(self._inputs.device) != self._random_state
         recording.results = [_seen(leaf) for leaf in leaves(result)]
@@ -212,9 +244,21 @@ class RealRun(DirectLaunches):
     def _check_write(self, writer: str, target: Any) -> None:
         for written in tensors_in(target):
             storage = _compat.storage_id(written) if written.layout == torch.strided else None
-            for tensor in self._inputs.read_only():
-                if tensor.storage == storage:
-                    raise SchemaViolation(undeclared_write_text(self._op_name, writer, tensor.name))
+            if names := [t.name for t in self._inputs.read_only() if t.storage == storage]:
+                text = undeclared_write_text(self._op_name, writer, names[0])
+                raise PendingWrite(text, self._op_name, names)
+
+    def _check_results_are_new(self, results: Any) -> None:
+        owners = {t.storage: f"argument '{t.name}'" for t in reversed(self._inputs.tensors)}
+        for position, result in enumerate(leaves(results)):
+            if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
+                continue
+            name = f"result {position}"
+            if (owner := owners.setdefault(_compat.storage_id(result), name)) != name:
+                raise SchemaViolation(
+                    f"{self._op_name}: expected new tensors as results, but {name} aliases "
+                    f"{owner}. Return a clone of it."
+                )
 
     def _check_grid(self, kernel: Any, grid: tuple[int, ...]) -> None:
         for axis, extent, limit in zip("xyz", grid, GRID_LIMITS, strict=True):

@@ -36,6 +36,11 @@ _OPERATIONS = {
 _MIRRORED = {"StrictGreaterThan": "lt", "GreaterThan": "le"}
 
 
+def hint_of(value: Any) -> Any:
+    """The value that a number has in the traced call."""
+    return _compat.hint_of(value) if isinstance(value, SYMBOLIC) else value
+
+
 class Symbols:
     """Note [Floats stay out of sympy]
 

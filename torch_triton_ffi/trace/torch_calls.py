@@ -13,9 +13,11 @@ from ..kernel import dlpack
 from ..kernel.arguments import leaves, tensors_in
 from ..plan.steps import Allocate, Call, Constant
 from .builder import PlanBuilder
-from .inputs import SchemaViolation, undeclared_write_text
+from .inline import inline
+from .inputs import by_name
 from .real_run import SeenCall
 from .symbols import SYMBOLIC
+from .torch_writes import written_by
 
 aten = torch.ops.aten
 
@@ -47,7 +49,15 @@ def _autocast_device_types() -> list[str]:
 class FunctionWatch(TorchFunctionMode):
     """Sees Python's calls into torch, including those that never reach the dispatcher."""
 
-    def __init__(self, guarded: Guarded, real_calls: list[SeenCall]) -> None:
+    def __init__(
+        self,
+        builder: PlanBuilder,
+        guarded: Guarded,
+        before_step: Callable[[], None],
+        real_calls: list[SeenCall],
+    ) -> None:
+        self._builder = builder
+        self.before_step = before_step
         self.calls: list[SeenCall] = []
         self.autocast = _autocast_device_types()
         self.guarded = guarded
@@ -61,11 +71,23 @@ class FunctionWatch(TorchFunctionMode):
             self.autocast = _autocast_device_types()
             if func == torch.Tensor.nbytes.__get__:  # type: ignore[attr-defined]
                 return args[0].numel() * args[0].element_size()
-            result = func(*args, **kwargs)
+            result = self._inline(func, args, kwargs)
+            if result is NotImplemented:
+                result = func(*args, **kwargs)
             if call := SeenCall.of(func, args, kwargs, result):
                 self.calls.append(call)
                 return self._with_real_strides(result, args)
         return result
+
+    def _inline(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Here, unlike beneath the dispatcher, a float argument is still symbolic."""
+        real = self._real_calls[len(self.calls) :][:1]
+        served = real[0].served if real else None
+        if served is None or served.inputs.contract.name != _compat.op_name_of(func):
+            return NotImplemented
+        self.before_step()
+        with _compat.no_torch_function():
+            return inline(self._builder, served, args, kwargs)
 
     def _check(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         name = getattr(func, "__name__", "")
@@ -86,7 +108,9 @@ class FunctionWatch(TorchFunctionMode):
 
     def _with_real_strides(self, result: Any, args: Any) -> Any:
         """Fake and real ops disagree on strides that address nothing, which kernels still get."""
-        if len(self.calls) > len(self._real_calls) or not isinstance(result, torch.Tensor):
+        if self._builder.symbolic or not isinstance(result, torch.Tensor):
+            return result
+        if len(self.calls) > len(self._real_calls):
             return result
         real = self._real_calls[len(self.calls) - 1].strides
         if real is None or len(real) != result.dim() or any(result is arg for arg in args):
@@ -101,13 +125,10 @@ class FunctionWatch(TorchFunctionMode):
 class OpRecorder(_compat.TorchDispatchMode):
     """Records composite ops whole, so that a plan calls exactly what the function calls."""
 
-    def __init__(
-        self, builder: PlanBuilder, watch: FunctionWatch, before_step: Callable[[], None]
-    ) -> None:
+    def __init__(self, builder: PlanBuilder, watch: FunctionWatch) -> None:
         super().__init__()
         self._builder = builder
         self._watch = watch
-        self._before_step = before_step
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self._watch.guarded(), _compat.no_torch_function():
@@ -132,19 +153,9 @@ class OpRecorder(_compat.TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags and not _compat.is_composite(func):
             raise Untraceable("it draws random numbers")
 
-        schema = _compat.schema_of(func)
-        values = [
-            args[i] if i < len(args) else kwargs.get(formal.name, formal.default_value)
-            for i, formal in enumerate(schema.arguments)
-        ]
-        written = tensors_in(
-            [
-                v
-                for formal, v in zip(schema.arguments, values, strict=True)
-                if _compat.is_written(formal)
-            ]
-        )
-        self._check_writes(func, written)
+        values = list(by_name(_compat.schema_of(func), args, kwargs).values())
+        written = written_by(func, args, kwargs)
+        self._builder.check_writes(str(func), written)
         shapes = [tensor.shape for tensor in written]
         result = self._run_fake(func, args, kwargs)
         if shapes != [tensor.shape for tensor in written]:
@@ -171,12 +182,6 @@ class OpRecorder(_compat.TorchDispatchMode):
             value = tensor.item()
         options = {"dtype": tensor.dtype, "device": tensor.device}
         return self._dispatch(aten.full.default, (list(tensor.shape), value), options)
-
-    def _check_writes(self, func: Any, written: list[torch.Tensor]) -> None:
-        for tensor in written:
-            if name := self._builder.root_of(tensor).read_only_name:
-                op_name = self._builder.inputs.schema.name
-                raise SchemaViolation(undeclared_write_text(op_name, str(func), name))
 
     def _run_fake(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten.empty_like.default and self._keeps_strides(args[0], kwargs):
@@ -211,7 +216,7 @@ class OpRecorder(_compat.TorchDispatchMode):
         # A view needs no step, except that as_strided needs torch to check its bounds.
         if tensors and not writes and not fresh and func is not aten.as_strided.default:
             return
-        self._before_step()
+        self._watch.before_step()
         if func in _ALLOCATIONS:
             builder.steps.append(Allocate(*builder.add_root(result)))
             return

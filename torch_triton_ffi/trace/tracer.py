@@ -13,8 +13,9 @@ from .. import _compat
 from .._errors import Reason, Refusal, Untraceable
 from ..kernel.arguments import BoundLaunch, leaves, tensors_in
 from ..kernel.intercept import LaunchHandler, LaunchRequest, intercept
-from ..plan.expr import as_float
+from ..plan.expr import as_float, reinterpreted
 from ..plan.steps import Plan, Slot, with_releases
+from . import current
 from .builder import PlanBuilder
 from .host_code import compares_number_types
 from .inputs import Inputs, SchemaViolation
@@ -71,7 +72,7 @@ class Tracer(LaunchHandler):
         """Raises Refusal or SchemaViolation."""
         builder = self._builder
         with contextlib.suppress(Exception), self._guarded(), _compat.below_autograd():
-            results = self._results(self._run(fn, [] if self._symbolic else real_calls))
+            results = self._results(self._run(fn, real_calls))
             guards = builder.symbols.guards()
         # The function may have caught the error, and gone down a path that real calls never take.
         if self._first_error is not None:
@@ -108,7 +109,7 @@ class Tracer(LaunchHandler):
             self._first_error = self._first_error or _recipe_for(error)
             raise
 
-    def _refuse(self, text: str) -> NoReturn:
+    def refuse(self, text: str) -> NoReturn:
         with self._guarded():
             raise Untraceable(text)
 
@@ -117,7 +118,7 @@ class Tracer(LaunchHandler):
         if self._symbolic and compares_number_types(fn):
             raise Refusal(Reason.of_function("it compares a type with int or float", fn))
         args, kwargs = builder.fake_arguments()
-        watch = FunctionWatch(self._guarded, real_calls)
+        watch = FunctionWatch(builder, self._guarded, self._check_state, real_calls)
         self.calls = watch.calls
         with contextlib.ExitStack() as stack:
             if self._device.type == "cuda":
@@ -125,11 +126,12 @@ class Tracer(LaunchHandler):
                 stack.enter_context(torch.cuda.Stream(self._device))
             self._entry_state = self._state()
             stack.enter_context(intercept(self))
+            stack.enter_context(current.tracing(self))
             stack.enter_context(
-                tracing_patches(builder.symbols, fn, builder.fake_mode, self._refuse)
+                tracing_patches(builder.symbols, fn, builder.fake_mode, self.refuse)
             )
             stack.enter_context(builder.fake_mode)
-            stack.enter_context(OpRecorder(builder, watch, self._check_state))
+            stack.enter_context(OpRecorder(builder, watch))
             stack.enter_context(_compat.only_function_mode(watch))
             return fn(*args, **kwargs)
 
@@ -146,7 +148,7 @@ class Tracer(LaunchHandler):
 
     def enters(self, wrapper: Any) -> bool:
         if type(wrapper) is not Heuristics:
-            self._refuse(f"it launches a kernel through {type(wrapper).__name__}")
+            self.refuse(f"it launches a kernel through {type(wrapper).__name__}")
         inner = wrapper.fn
         return _compat.is_jit_callable(inner) or self.enters(inner)
 
@@ -161,30 +163,29 @@ class Tracer(LaunchHandler):
             with _compat.no_torch_function():
                 step = LaunchLowering(self._builder, kernel, self._device).step(bound, grid)
             self._builder.steps.append(step)
-        return _CompiledKernelStandIn(self._refuse)
+        return _CompiledKernelStandIn(self.refuse)
+
+    def reinterpret(self, value: Any, hint: int | float) -> Any:
+        """A traced float's bits as an int, or the reverse."""
+        return self._builder.number(reinterpreted(self._builder.symbols.lower(value)), hint)
 
     def _results(self, returned: Any) -> tuple[Any, ...]:
-        builder = self._builder
-        types = [str(result.type) for result in builder.inputs.schema.returns]
+        builder, contract = self._builder, self._builder.inputs.contract
+        types = [str(result.type) for result in contract.schema.returns]
         values = [returned] if len(types) == 1 else list(returned or ())
         slots = [builder.root_of(tensor).slot for tensor in tensors_in(values)]
-        if len(set(slots)) < len(slots) or any(
-            s.index < len(builder.inputs.tensors) for s in slots
-        ):
-            schema = builder.inputs.schema
-            if any(result.alias_info for result in schema.returns):
-                raise Untraceable("a result is a view of an argument")
-            raise SchemaViolation(
-                f"{schema.name}: expected new tensors as results, but one aliases an argument or "
-                "another result. Return a clone of it."
-            )
+        returns_argument = any(slot.index < len(builder.inputs.tensors) for slot in slots)
+        if (returns_argument or len(set(slots)) < len(slots)) and not contract.results_may_alias:
+            raise Untraceable("a result is a view of an argument")
         return tuple(self._result(value, type_) for value, type_ in zip(values, types, strict=True))
 
     def _result(self, value: Any, type_: str) -> Any:
-        if type_ in ("Tensor", "Optional[Tensor]") and isinstance(value, torch.Tensor | None):
-            return None if value is None else self._builder.slot_of(value)
-        if type_ == "List[Tensor]":
-            return [self._builder.slot_of(item) for item in value]
+        if type_ in ("Tensor", "Optional[Tensor]") and isinstance(value, torch.Tensor):
+            return self._builder.slot_of(value)
+        if type_ in ("Tensor", "Optional[Tensor]") and value is None:
+            return None
+        if type_.startswith("List[") and not type_.startswith("List[List["):
+            return [self._result(item, type_[len("List[") : -1]) for item in value]
         if type_ in ("int", "float", "bool", "number"):
             number = self._builder.symbols.lower(value)
             if type_ == "float":

@@ -7,7 +7,7 @@ from ..kernel.arguments import float_to_bits, leaves
 from ..plan.assemble import Evaluator
 from ..plan.expr import Expr
 from ..plan.steps import Allocate, Call, Constant, Launch, Layout, Plan, Pointer, Slot, View
-from .inputs import Inputs
+from .inputs import Inputs, TensorInput
 from .real_run import Recording, SeenCall, SeenLaunch, SeenTensor
 
 _ADVICE = "; a host function must depend only on its arguments"
@@ -33,6 +33,7 @@ class _Verifier:
         self._value_of = value_of
         # The real storage and offset of each root. Those of temporaries are learnt on first sight.
         self._places = {t.slot: (t.storage, t.offset * t.dtype.itemsize) for t in inputs.tensors}
+        self._arguments = inputs.tensors
         self._views = {step.slot: step for step in plan.steps if isinstance(step, View)}
         self._layouts = {s.slot: s.layout for s in plan.steps if isinstance(s, Allocate | View)}
         for step in plan.steps:
@@ -40,16 +41,24 @@ class _Verifier:
                 self._layouts.update(result for result in step.results if result)
 
     def _same_place(self, base: Slot, byte_offset: int, real: SeenTensor) -> bool:
+        while view := self._views.get(base):
+            base, byte_offset = view.base, byte_offset + int(self._value_of(view.byte_offset))
         place = (real.storage.cdata, real.byte_offset - byte_offset)
         if base.index not in self._places and place[0] in dict(self._places.values()):
             return False
         return self._places.setdefault(base.index, place) == place
 
-    def _same_layout(self, layout: Layout, real: SeenTensor) -> bool:
-        sizes = tuple(map(self._value_of, layout.sizes))
+    def _same_layout(self, slot: Slot, real: SeenTensor) -> bool:
+        layout: Layout | TensorInput
+        if slot in self._layouts:
+            layout = self._layouts[slot]
+            sizes, strides = (tuple(map(self._value_of, n)) for n in (layout.sizes, layout.strides))
+        else:
+            layout = self._arguments[slot.index]
+            sizes, strides = layout.sizes, layout.strides
         if (layout.dtype, layout.device, sizes) != (real.pointer.dtype, real.device, real.sizes):
             return False
-        dims = zip(sizes, map(self._value_of, layout.strides), real.strides, strict=True)
+        dims = zip(sizes, strides, real.strides, strict=True)
         return 0 in sizes or all(size == 1 or ours == theirs for size, ours, theirs in dims)
 
     def same(self, planned: Any, real: Any) -> bool:
@@ -64,11 +73,7 @@ class _Verifier:
             return planned.dtype == real.pointer.dtype and self._same_place(
                 planned.base, offset, real
             )
-        view = self._views.get(planned)
-        base, offset = (view.base, int(self._value_of(view.byte_offset))) if view else (planned, 0)
-        return self._same_layout(self._layouts[planned], real) and self._same_place(
-            base, offset, real
-        )
+        return self._same_layout(planned, real) and self._same_place(planned, 0, real)
 
     def check_launch(self, step: Launch, real: SeenLaunch) -> None:
         name = f"kernel {step.kernel.__name__}"
@@ -84,7 +89,7 @@ def verify(
 ) -> list[tuple[Launch, list[Any]]]:
     """Each launch with the values that it had. Raises Mismatch at the first difference."""
     verifier = _Verifier(plan, value_of, inputs)
-    launches = [step for step in plan.steps if isinstance(step, Launch)]
+    launches = [step for step in plan.steps if isinstance(step, Launch) and not step.inlined]
     _expect(len(launches) == len(real.launches), "the number of launches")
     checked = []
     for step, seen in zip(launches, real.launches, strict=True):

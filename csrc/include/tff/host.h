@@ -69,7 +69,7 @@ class Host {
 
   virtual void ReturnTensor(int slot) = 0;
   virtual void ReturnScalar(tvm::ffi::AnyView value) = 0;
-  // Turns the last `count` returned tensors into one list.
+  // Turns the last `count` returned values into one list.
   virtual void GroupReturned(int count) = 0;
 
  protected:

@@ -1,0 +1,117 @@
+"""Keeps autocast in force inside an op, where a compiler or a dispatch mode would switch it off."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..kernel.arguments import tensors_in
+from ..trace.host_code import names_in
+from .fake import call_without_launching
+from .schema import split_schema
+
+
+def autocast_state() -> tuple[str, ...]:
+    """Such as ("cuda=bfloat16",)."""
+    return tuple(
+        f"{kind}={str(torch.get_autocast_dtype(kind)).removeprefix('torch.')}"
+        for kind in ("cuda", "cpu")
+        if torch.is_autocast_enabled(kind)
+    )
+
+
+def under_autocast(state: Iterable[str]) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    for kind, dtype in (word.split("=") for word in state):
+        stack.enter_context(torch.autocast(kind, getattr(torch, dtype)))
+    return stack
+
+
+class _DtypeLog(_compat.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: list[torch.dtype] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.dtypes += [tensor.dtype for tensor in tensors_in(result)]
+        return result
+
+
+def _example(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_example, value))
+    if isinstance(value, torch.Tensor):
+        sizes, strides = _example((value.shape, value.stride()))
+        return torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        hint = _compat.hint_of(value)
+        return 2 if hint is None else hint
+    return value
+
+
+def _is_changed_by_autocast(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    """Tried on example sizes, so that it adds no guard."""
+    if any("autocast" in name for name in names_in(fn)):
+        return True
+    logs = []
+    for enabled in (True, False):
+        with _compat.unobserved(), _compat.new_fake_mode(None), contextlib.ExitStack() as stack:
+            for kind in () if enabled else ("cuda", "cpu"):
+                if torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+            logs.append(stack.enter_context(_DtypeLog()).dtypes)
+            with contextlib.suppress(Exception):  # what it did until then must decide
+                keywords = {name: _example(value) for name, value in kwargs.items()}
+                call_without_launching(fn, *_example(args), **keywords)
+    return logs[0] != logs[1]
+
+
+class AutocastTwin:
+    """A hidden op that takes the autocast state as an argument, and calls the op under it."""
+
+    def __init__(
+        self, op: _compat.OpOverload, library: torch.library.Library, fn: Callable[..., Any]
+    ) -> None:
+        self._op = op
+        self._fn = fn
+        schema = _compat.schema_of(op)
+        arguments, results = split_schema(schema)
+        self._twin = _compat.define_op(
+            library,
+            f"{schema.name}__autocast",
+            f"(str _autocast, {arguments}) -> ({results})",
+            _compat.tags_to_share(op),
+            kernel=self._call_op,
+            autograd_kernel=self._autograd_kernel,
+            fake=self._fake,
+        )
+
+    def call_below_autograd(self, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Calls the op, or its twin if that makes a difference."""
+        state = autocast_state()
+        if (
+            state
+            and _compat.has_dispatch_modes()
+            and all(map(_compat.is_plain_or_traced, tensors_in(args)))
+            and _is_changed_by_autocast(self._fn, args, kwargs)
+        ):
+            args = (" ".join(state), *args)
+            return _compat.redispatch_below_autograd(self._twin, keys, args, kwargs)
+        return _compat.redispatch_below_autograd(self._op, keys, args, kwargs)
+
+    def _call_op(self, state: str, /, *args: Any, **kwargs: Any) -> Any:
+        with under_autocast(state.split()):
+            return self._op(*args, **kwargs)
+
+    def _autograd_kernel(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args)):
+            return self._call_op(*args, **kwargs)
+        return _compat.redispatch_below_autograd(self._twin, keys, args, kwargs)
+
+    def _fake(self, state: str, /, *args: Any, **kwargs: Any) -> Any:
+        fake = _compat.fake_of(self._op)
+        with under_autocast(state.split()):
+            return fake and fake(*args, **kwargs)

@@ -1,0 +1,140 @@
+"""The op that runs a backward formula on a packed context, out of sight of tracers and modes."""
+
+import functools
+import threading
+from typing import Any
+
+import torch
+
+from ... import _compat
+from ...kernel.arguments import tensors_in
+from ...trace.host_code import standing_for
+from ...trace.inputs import Contract, PendingWrite
+from ..batching import loop_over_batch
+from ..fake import call_without_launching
+from ..native import NativeKernels
+from ..runner import Runner
+from . import layout as layouts
+from .formula import Formula, presented
+from .layout import ContextLayout, tensor_flags
+from .opaque import is_differentiated, without_formula
+from .run_formula import Grads, run_formula
+
+# `layout` is a ContextLayout's number, or its text. Only with a bare number may the results alias
+# the arguments, which no op that torch can see is allowed.
+_SCHEMA = "(Tensor?[] grads, Tensor[] saved, SymInt[] numbers, str layout) -> Tensor?[]"
+_NEW_RESULTS = "+"
+
+
+def _as_new_tensors(results: Grads, arguments: list[torch.Tensor]) -> list[torch.Tensor | None]:
+    new: list[torch.Tensor | None] = []
+    with _compat.no_torch_function():
+        for result in results:
+            others = arguments + tensors_in(new)
+            shared = result is not None and any(_compat.shares_memory(result, t) for t in others)
+            new.append(result.clone() if shared and result is not None else result)
+    return new
+
+
+class HiddenBackward:
+    """There is one for each name. It outlives every definition, as their graphs may."""
+
+    def __init__(self, op_name: str) -> None:
+        self.op_name = op_name
+        self._lock = threading.Lock()
+        self._kernels = NativeKernels()
+        self._library = torch.library.Library(op_name.partition("::")[0], "FRAGMENT")
+        self.overload = _compat.define_op(
+            self._library,
+            f"{op_name}__backward",
+            _SCHEMA,
+            [torch.Tag.pt2_compliant_tag],
+            kernel=self._kernel,
+            autograd_kernel=self._autograd_kernel,
+            fake=self._fake,
+        )
+        loop_over_batch(self._library, self.overload)
+
+    def serve(self, formula: Formula, strict: bool) -> None:
+        def backward(grads: Grads, saved: list[Any], numbers: list[Any], layout: str) -> Any:
+            found = self._find(layout)
+            needs = tensor_flags(found.inputs)
+            shown = [source < len(needs) and needs[source] for source in found.sources]
+            saved[: len(shown)] = presented(saved[: len(shown)], shown)
+            results = run_formula(found, grads, saved, numbers)
+            if layout.isdigit():
+                return results
+            return _as_new_tensors(results, tensors_in((grads, saved)))
+
+        self._formula = formula
+        self._host_function = standing_for(backward, formula.backward, formula.jvp)
+        contract = Contract(
+            f"the backward of {self.op_name}",
+            _compat.schema_of(self.overload),
+            results_may_alias=True,
+            uses_autograd=True,
+        )
+        with self._lock:
+            self._kernels.detach_all()
+            self.runner = Runner(self._host_function, contract, strict, self.go_native)
+
+    def go_native(self) -> None:
+        with self._lock:
+            if self.runner.cache is None:
+                self._kernels.attach(self.overload, self.runner.launcher())
+
+    def call(
+        self, layout: ContextLayout, grads: Grads, saved: Any, numbers: Any, *, visibly: bool
+    ) -> list[torch.Tensor | None]:
+        """`visibly` is for calls that a mode, a transform, a tracer or autograd will see."""
+        name = f"{layout.number}{_NEW_RESULTS * visibly}"
+        if _compat.is_building_graph():
+            if "object" in layout.kinds:
+                raise RuntimeError(
+                    f"{self.op_name}: expected ctx to hold only tensors, numbers, strings, dtypes, "
+                    "importable names and containers of them, which a compiled graph can carry, "
+                    "but it holds another object. Keep on ctx what that object is made from."
+                )
+            name = layout.text if layout.formula is self._formula else name
+        return list(self.overload(grads, saved, numbers, name))
+
+    def _find(self, name: str) -> ContextLayout:
+        if name.removesuffix(_NEW_RESULTS).isdigit():
+            return layouts.from_number(int(name.removesuffix(_NEW_RESULTS)))
+        return layouts.from_text(self.op_name, self._formula, name)
+
+    def _autograd_kernel(self, keys: Any, /, *args: Any) -> Any:
+        below = functools.partial(_compat.redispatch_below_autograd, self.overload, keys, args, {})
+        tensors = tensors_in(args)
+        if not is_differentiated(tensors):
+            return below()
+        error = (
+            f"{self.op_name}: expected a differentiable backward, for a second derivative, but it "
+            "launches a kernel itself or runs under no_grad. Move each launch into an op that has "
+            "a backward."
+        )
+        if any(map(_compat.has_tangent, tensors)):
+            raise NotImplementedError(error)
+        return without_formula(f"{self.op_name}__backward", tensors, [], error, below)
+
+    def _fake(self, *args: Any) -> Any:
+        return call_without_launching(self._host_function, *args)
+
+    def _kernel(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Any:
+        """Learns which arguments the formula writes, by stopping it each time it is about to."""
+        written = self._find(layout).written
+        known = set(written)
+        try:
+            return self.runner(grads, saved, numbers, layout)
+        except PendingWrite as write:
+            if not write.arguments:  # a new variant of a kernel, in mid-plan
+                self.runner.forget_plans()
+            elif write.op_name != self.runner.name or known.issuperset(write.arguments):
+                raise
+            written.update(write.arguments)
+        return self.overload(grads, saved, numbers, layout)
+
+
+@functools.cache
+def hidden_backward_of(op_name: str) -> HiddenBackward:
+    return HiddenBackward(op_name)

@@ -1,0 +1,208 @@
+"""The Python kernels at the Autograd key, for the calls that csrc/torch/autograd.cc passes on.
+
+Those are calls with subclasses, modes, transforms, tracers or tangents.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ... import _compat
+from ...kernel.arguments import tensors_in
+from ...trace.host_code import names_in
+from ...trace.inputs import Contract, by_name
+from ...trace.torch_writes import written_by
+from ..autocast import autocast_state
+from ..batching import loop_over_batch
+from ..fake import call_without_launching
+from ..runner import Runner
+from ..schema import as_output, as_results, complete_arguments
+from . import graph, opaque, shards
+from . import layout as layouts
+from .backward import intermediate_error
+from .formula import Context, Formula, flags_of
+from .hidden_backward import hidden_backward_of
+from .hidden_forward import Wanted, hidden_forward, hidden_forward_schema, set_up
+from .layout import PackedContext
+from .opaque import is_differentiated
+
+
+def _refuse_tangents(schema: torch.FunctionSchema, args: Any, remedy: str) -> None:
+    for name, value in by_name(schema, args, {}).items():
+        if any(map(_compat.has_tangent, tensors_in(value))):
+            raise NotImplementedError(
+                f"{schema.name}: argument '{name}' has a forward-mode tangent, but the op has no "
+                f"forward-mode formula. {remedy}"
+            )
+
+
+_ADD_JVP = "Use reverse mode, or make the op from an autograd.Function class that has a jvp."
+
+
+def no_formula_error(schema: torch.FunctionSchema) -> str:
+    if any(map(_compat.is_written, schema.arguments)):
+        return (
+            f"{schema.name}: a gradient is needed through an op that writes its arguments, which "
+            "can have no backward. Call it under torch.no_grad(), or make it return new tensors "
+            "and give it a backward with register_autograd."
+        )
+    return (
+        f"{schema.name}: a gradient is needed, but the op has no backward. Give it one with "
+        "register_autograd, or detach its arguments."
+    )
+
+
+def without_formula(
+    overload: _compat.OpOverload, error: str, call_below: Callable[[], Any], args: Any, kwargs: Any
+) -> Any:
+    schema = _compat.schema_of(overload)
+    _refuse_tangents(schema, args, _ADD_JVP)
+    written = {
+        id(tensor): tensor
+        for tensor in written_by(overload, args, kwargs)
+        if tensor.is_floating_point() or tensor.is_complex()
+    }
+    for name, value in by_name(schema, args, kwargs).items():
+        if any(id(t) in written and _compat.is_leaf_or_its_view(t) for t in tensors_in(value)):
+            raise RuntimeError(
+                f"{schema.name}: a leaf Variable that requires grad is being used in an in-place "
+                f"operation, as argument '{name}'. Call the op under torch.no_grad()."
+            )
+    inputs = tensors_in(args)
+    return opaque.without_formula(schema.name, inputs, list(written.values()), error, call_below)
+
+
+class Gradient:
+    """The hidden ops of an op that has a formula. They are defined in the op's library."""
+
+    def __init__(
+        self,
+        overload: _compat.OpOverload,
+        library: torch.library.Library,
+        host_function: Callable[..., Any],
+        call_op: Callable[..., Any],
+        call_fake: Callable[..., Any],
+    ) -> None:
+        self._overload = overload
+        self._schema = schema = _compat.schema_of(overload)
+        self._host_function = host_function
+        self._call_op = call_op
+        self._call_fake = call_fake
+        self.backward = hidden_backward_of(schema.name)
+        self.forward_name = f"{schema.name}__forward"
+        # A hidden forward could not return the view that such an op does.
+        self._returns_views = any(result.alias_info for result in schema.returns)
+
+        self._forward = _compat.define_op(
+            library,
+            self.forward_name,
+            hidden_forward_schema(schema),
+            _compat.tags_to_share(overload),
+            kernel=lambda *args, **kwargs: self.runner(*args, **kwargs),
+            autograd_kernel=self._forward_kernel,
+            fake=self._forward_fake,
+        )
+        loop_over_batch(library, self._forward)
+
+    def serve(self, formula: Formula, strict: bool, go_native: Callable[[], None]) -> None:
+        self.formula = formula
+        forward = hidden_forward(self._schema, formula, self._host_function, self._call_op)
+        contract = Contract(self._schema.name, _compat.schema_of(self._forward), uses_autograd=True)
+        self.runner = Runner(forward, contract, strict, go_native)
+        self.backward.serve(formula, strict)
+        self.backward_runner = self.backward.runner
+
+    def native_fields(self) -> dict[str, Any]:
+        """The Gradient of csrc/torch/autograd.cc."""
+        if self._returns_views:
+            return {}
+        return {
+            "forward_name": self.forward_name,
+            "forward_launcher": self.runner.launcher(),
+            "backward_launcher": self.backward_runner.launcher(),
+            "node_name": graph.node_name(self._schema.name),
+            "intermediate_error": intermediate_error(self._schema.name),
+        }
+
+    def call(self, keys: Any, call_below: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """Serves a call of the public op that is being differentiated."""
+        if self.formula.jvp is None:
+            _refuse_tangents(self._schema, args, _ADD_JVP)
+        if shards.has_dtensors(args) and (sharded := shards.plan(self._overload, args, kwargs)):
+            return sharded()
+        inputs = tensors_in(args)
+        wanted = self._wanted(inputs, Wanted((False,) * len(inputs)))
+        if self._needs_hidden_forward():
+            wanted = dataclasses.replace(wanted, autocast=autocast_state())
+            results, _ = self._through_hidden_forward(keys, wanted, args, kwargs)
+        else:
+            run = functools.partial(self._run_and_set_up, call_below, wanted, args, kwargs)
+            results, _ = graph.with_formula(self._schema.name, inputs, run)
+        return as_output(results)
+
+    def _needs_hidden_forward(self) -> bool:
+        """Otherwise the public op will do, which subclasses and modes may have rules for."""
+        if self.formula.from_class:
+            return True
+        return not self._returns_views and "requires_grad" in names_in(self._host_function)
+
+    def _wanted(self, inputs: list[torch.Tensor], above: Wanted) -> Wanted:
+        """What this level wants, together with the levels above it."""
+        with _compat.no_torch_function():
+            here = [tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs]
+        needs = tuple(map(any, zip(here, above.needs, strict=True)))
+        has_tangents = above.has_tangents or any(map(_compat.has_tangent, inputs))
+        return Wanted(needs, has_tangents, above.autocast)
+
+    def _run_and_set_up(
+        self, call_below: Callable[[], Any], wanted: Wanted, args: Any, kwargs: Any
+    ) -> tuple[graph.Results, PackedContext]:
+        output = call_below()
+        inputs, keywords = complete_arguments(self._schema, self._host_function, args, kwargs)
+        context = Context(self._schema.name, flags_of(inputs, wanted.needs))
+        set_up(self.formula, context, inputs, keywords, output)
+        results = as_results(self._schema, output)
+        with _compat.no_torch_function():
+            packed = layouts.pack(
+                self.formula,
+                context,
+                inputs,
+                wanted.needs,
+                results,
+                has_tangents=False,
+                hidden=False,
+            )
+            # They are about to become outputs, and one of them could be a tensor of the user's.
+            count = len(packed.intermediates) - ("object" in packed.layout.kinds)
+            packed.intermediates[:count] = map(torch.ops.aten.alias, packed.intermediates[:count])
+        return results, packed
+
+    def _through_hidden_forward(
+        self, keys: Any, wanted: Wanted, args: Any, kwargs: Any
+    ) -> tuple[graph.Results, PackedContext]:
+        def run() -> tuple[graph.Results, PackedContext]:
+            *results, intermediates, header, numbers = _compat.redispatch_below_autograd(
+                self._forward, keys, (str(wanted), *args), kwargs
+            )
+            layout = layouts.from_number(header[0])
+            return tuple(results), PackedContext(layout, intermediates, numbers)
+
+        return graph.with_formula(self._schema.name, tensors_in(args), run)
+
+    def _forward_kernel(self, keys: Any, wanted_text: str, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = tensors_in(args)
+        if not is_differentiated(inputs):
+            below = (wanted_text, *args)
+            return _compat.redispatch_below_autograd(self._forward, keys, below, kwargs)
+        if self.formula.jvp is None:
+            _refuse_tangents(self._schema, args, _ADD_JVP)
+        wanted = self._wanted(inputs, Wanted.parse(wanted_text))
+        results, packed = self._through_hidden_forward(keys, wanted, args, kwargs)
+        return *results, packed.intermediates, packed.layout.header, packed.numbers
+
+    def _forward_fake(self, *args: Any, **kwargs: Any) -> Any:
+        forward = hidden_forward(self._schema, self.formula, self._host_function, self._call_fake)
+        return call_without_launching(forward, *args, **kwargs)

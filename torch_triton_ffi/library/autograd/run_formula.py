@@ -1,0 +1,73 @@
+"""Calls a backward or a jvp on flat lists of tensors, and checks what it returns."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ...kernel.arguments import tensors_in
+from .formula import Flags
+from .layout import ContextLayout, tensor_flags
+
+Grads = Sequence[torch.Tensor | None]
+
+
+def _spread(flag: Any, tensors: Iterator[torch.Tensor | None]) -> Any:
+    if isinstance(flag, list):
+        return [_spread(item, tensors) for item in flag]
+    return None if flag is None else next(tensors)
+
+
+def _gathered(layout: ContextLayout, flags: Flags, returned: Any) -> list[torch.Tensor | None]:
+    """One for each tensor among `flags`, and None where it is not wanted."""
+    kind, per = ("gradient", "argument") if layout.method == "backward" else ("tangent", "result")
+    intro = f"{layout.op_name}: expected its {layout.method} to return"
+    is_bare_list = isinstance(returned, list) and not isinstance(flags[0], list)
+    values = list(returned) if isinstance(returned, tuple) or is_bare_list else [returned]
+    if tensor_flags(flags[len(values) :]) or tensors_in(values[len(flags) :]):
+        raise RuntimeError(
+            f"{intro} {len(flags)} values, one for each {per}, but got {len(values)}. Return None "
+            f"for each {per} that has no {kind}."
+        )
+    results = []
+    for position, (flag, value) in enumerate(zip(flags, values, strict=False)):
+        if isinstance(flag, list):
+            value = [None] * len(flag) if value is None else value
+            if not isinstance(value, list | tuple) or len(value) != len(flag):
+                raise RuntimeError(
+                    f"{intro} a list of {len(flag)} for {per} {position}, which is a list of "
+                    f"tensors, but got {_described(value)}. Return a {kind} or None for each."
+                )
+        pairs = zip(flag, value, strict=True) if isinstance(flag, list) else [(flag, value)]
+        for wanted, result in pairs:
+            if result is not None and (wanted is None or not isinstance(result, torch.Tensor)):
+                expected = "None" if wanted is None else "a tensor or None"
+                raise RuntimeError(
+                    f"{intro} {expected} for {per} {position}, but got {_described(result)}. "
+                    f"Return the {kind}s in the order of the {per}s."
+                )
+            if wanted is not None:
+                results.append(result if wanted else None)
+    return results
+
+
+def _described(value: Any) -> str:
+    length = f" of {len(value)}" if isinstance(value, list | tuple) else ""
+    return f"a {type(value).__name__}{length}"
+
+
+def run_formula(
+    layout: ContextLayout, grads: Grads, saved: Sequence[torch.Tensor], numbers: Sequence[Any]
+) -> list[torch.Tensor | None]:
+    """The formula's results. It gets a copy of each tensor that it is known to write."""
+    grads, saved = (
+        [t.clone() if f"{name}[{i}]" in layout.written and t is not None else t for i, t in items]
+        for name, items in (("grads", enumerate(grads)), ("saved", enumerate(saved)))
+    )
+    given, wanted = layout.outputs, layout.inputs
+    if layout.method == "jvp":
+        given, wanted = wanted, given
+    method = getattr(layout.formula, layout.method)
+    return _gathered(
+        layout, wanted, method(layout.context(saved, numbers), *_spread(given, iter(grads)))
+    )

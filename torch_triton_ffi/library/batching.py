@@ -1,0 +1,47 @@
+"""`torch.vmap` for the hidden ops, whose lists torch's own loop does not take."""
+
+from typing import Any
+
+import torch
+
+from .. import _compat
+
+
+def loop_over_batch(library: torch.library.Library, op: _compat.OpOverload) -> None:
+    name = _compat.schema_of(op).name
+
+    def rule(info: Any, in_dims: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # An empty batch still needs one call, for the shapes of its results.
+        indices = range(info.batch_size) or [None]
+        samples = [op(*_sample(args, in_dims, index), **kwargs) for index in indices]
+        return _stacked(name, samples, info.batch_size)
+
+    torch.library.register_vmap(name, rule, lib=library)
+
+
+def _sample(value: Any, dim: Any, index: int | None) -> Any:
+    if dim is None:
+        return value
+    if isinstance(value, list | tuple):
+        return [_sample(*pair, index) for pair in zip(value, dim, strict=True)]
+    return value.sum(dim, dtype=value.dtype) if index is None else value.select(dim, index)
+
+
+def _stacked(name: str, samples: list[Any], count: int) -> tuple[Any, Any]:
+    """The batch of results, and its dimensions."""
+    first = samples[0]
+    if isinstance(first, torch.Tensor) and not _holds_objects(first):
+        return torch.stack(samples)[:count], 0
+    if isinstance(first, list | tuple) and all(len(other) == len(first) for other in samples):
+        pairs = [_stacked(name, list(items), count) for items in zip(*samples, strict=True)]
+        return type(first)(pair[0] for pair in pairs), type(first)(pair[1] for pair in pairs)
+    if isinstance(first, torch.Tensor | list | tuple) or any(other != first for other in samples):
+        raise RuntimeError(
+            f"{name}: under vmap, expected ctx to hold the same numbers for every sample and no "
+            "Python object, but it does not. Keep what varies in a tensor."
+        )
+    return first, None
+
+
+def _holds_objects(tensor: torch.Tensor) -> bool:
+    return _compat.is_plain(tensor) and "objects" in vars(tensor.untyped_storage())

@@ -1,0 +1,114 @@
+"""`tff.op`: checks a definition, and makes its Op."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
+
+import torch
+
+from .autograd.formula import formula_of_class, host_function_of_class, overridden, prototype_of
+from .op import DeviceTypes, Op, as_list
+from .schema import check_differentiable, checked_schema
+
+_QUALIFIED_NAME = re.compile(r"[A-Za-z_]\w*::[A-Za-z_]\w*", re.ASCII)
+
+
+@overload
+def op(
+    name: str,
+    fn: None = None,
+    /,
+    *,
+    mutates_args: str | Iterable[str],
+    device_types: DeviceTypes = None,
+    schema: str | None = None,
+    tags: Sequence[torch.Tag] | None = None,
+    strict: bool = False,
+) -> Callable[[Callable[..., Any]], Op]: ...
+
+
+@overload
+def op(
+    name: str,
+    fn: Callable[..., Any],
+    /,
+    *,
+    mutates_args: str | Iterable[str],
+    device_types: DeviceTypes = None,
+    schema: str | None = None,
+    tags: Sequence[torch.Tag] | None = None,
+    strict: bool = False,
+) -> Op: ...
+
+
+def op(
+    name: str,
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    mutates_args: str | Iterable[str],
+    device_types: DeviceTypes = None,
+    schema: str | None = None,
+    tags: Sequence[torch.Tag] | None = None,
+    strict: bool = False,
+) -> Op | Callable[[Callable[..., Any]], Op]:
+    """Registers a Triton host function as `torch.ops.<namespace>.<name>`, launched from C++.
+
+    The function must depend only on its arguments: on a call that no plan serves yet, its body
+    runs once for real and again on fake tensors, and after that not at all.
+
+    Args:
+        name: "namespace::name". Defining a name again replaces the op.
+        fn: The host function, or an `autograd.Function` class. Omit it to use `op` as a decorator.
+        mutates_args: The names of the arguments that it writes, or "unknown" for all of them.
+        device_types: The device types that it serves. By default, all.
+        schema: Such as "(Tensor x, float eps) -> Tensor". By default, taken from its annotations.
+        tags: `torch.Tag`s for the op.
+        strict: Raise where a call would otherwise fall back to Python.
+    """
+    if not isinstance(name, str) or not _QUALIFIED_NAME.fullmatch(name):
+        raise ValueError(
+            f"tff.op: expected a name of the form 'namespace::name', but got {name!r}. Write "
+            "@tff.op('mylib::my_op', mutates_args=())."
+        )
+    for device_type in filter(None, as_list(device_types)):
+        try:
+            torch.device(device_type)
+        except RuntimeError:
+            raise ValueError(
+                f"{name}: expected device_types such as 'cuda' or 'cpu', but got {device_type!r}."
+            ) from None
+    mutated = mutates_args if isinstance(mutates_args, str) else tuple(mutates_args)
+
+    module = sys._getframe(1).f_globals.get("__name__", "")
+
+    def register(fn: Callable[..., Any]) -> Op:
+        if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
+            return register_class(fn)
+        if not callable(fn) or isinstance(fn, type):
+            raise TypeError(
+                f"{name}: expected a host function, but got {fn!r}. Pass a function or an "
+                "autograd.Function class."
+            )
+        text = checked_schema(name, fn, mutated, schema)
+        return Op(name, text, fn, fn, module, device_types, tags, strict)
+
+    def register_class(cls: type) -> Op:
+        if mutated:
+            raise ValueError(
+                f"{name}: expected mutates_args=() for an autograd.Function, because an op that "
+                f"writes its arguments can have no backward, but got {mutates_args!r}. Write to "
+                "clones, and return them."
+            )
+        host_function = host_function_of_class(name, cls)
+        text = checked_schema(name, prototype_of(host_function), mutated, schema)
+        check_differentiable(name, text)
+        defined = Op(name, text, host_function, cls, module, device_types, tags, strict)
+        if formula := formula_of_class(cls):
+            defined._use_formula(formula)
+        if vmap := overridden(cls, "vmap"):
+            defined.register_vmap(vmap)
+        return defined
+
+    return register if fn is None else register(fn)

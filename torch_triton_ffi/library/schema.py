@@ -1,0 +1,92 @@
+"""An op's schema: inferred, checked, and applied to calls."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..trace.inputs import by_name
+
+
+def checked_schema(
+    name: str, fn: Callable[..., Any], mutates_args: str | tuple[str, ...], schema: str | None
+) -> str:
+    """Fails before anything is registered, so that an earlier definition stays usable."""
+    if isinstance(mutates_args, str) and mutates_args != "unknown":
+        raise ValueError(
+            f"{name}: expected mutates_args to be a sequence of names or 'unknown', but got "
+            f"{mutates_args!r}. Write mutates_args=({mutates_args!r},)."
+        )
+    try:
+        text = schema or torch.library.infer_schema(fn, mutates_args=mutates_args)
+        arguments = _compat.parse_schema(name + text).arguments
+    except (ValueError, RuntimeError) as error:
+        raise type(error)(f"{name}: {error}") from None
+    written = {argument.name for argument in arguments if _compat.is_written(argument)}
+    if mutates_args != "unknown" and written != set(mutates_args):
+        raise ValueError(
+            f"{name}: the schema marks {sorted(written)} as mutated, but mutates_args is "
+            f"{sorted(mutates_args)}. Make them agree."
+        )
+    for argument in arguments:
+        if argument.kwarg_only and "Tensor" in str(argument.type):
+            raise NotImplementedError(
+                f"{name}: argument '{argument.name}' is a keyword-only tensor, which torch's "
+                "custom ops do not take. Move it before the *."
+            )
+    return text
+
+
+def check_differentiable(name: str, text: str) -> None:
+    schema = _compat.parse_schema(name + text)
+    if written := [formal.name for formal in schema.arguments if _compat.is_written(formal)]:
+        raise RuntimeError(
+            f"{name}: expected an op that writes no argument, for a backward, but it writes "
+            f"'{written[0]}'. Write to a clone of it, and return that."
+        )
+    for kind, formals in (("argument", schema.arguments), ("result", schema.returns)):
+        if not any("Tensor" in str(formal.type) for formal in formals):
+            raise RuntimeError(
+                f"{name}: expected a tensor among its {kind}s, for a backward, but it has none. "
+                "Correct its annotations."
+            )
+
+
+def split_schema(schema: torch.FunctionSchema) -> tuple[str, str]:
+    """The text of its arguments and that of its results, without parentheses."""
+    head, _, results = str(schema).rpartition(") -> ")
+    if results.startswith("("):
+        results = results[1:-1]
+    return head.partition("(")[2], results
+
+
+def complete_arguments(
+    schema: torch.FunctionSchema, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and keyword-only arguments, with the defaults that the dispatcher drops."""
+    values = by_name(schema, args, kwargs)
+    for formal in schema.arguments:
+        # A schema holds a default dtype as an int.
+        if _compat.is_enum(formal) and type(values[formal.name]) is int:
+            values[formal.name] = inspect.signature(fn).parameters[formal.name].default
+    keywords = {a.name: values.pop(a.name) for a in schema.arguments if a.kwarg_only}
+    return tuple(values.values()), keywords
+
+
+def as_results(schema: torch.FunctionSchema, output: Any) -> tuple[Any, ...]:
+    """One value for each result of the schema."""
+    count = len(schema.returns)
+    if count == 1:
+        return (output,)
+    if not isinstance(output, tuple | list) or len(output) != count:
+        raise RuntimeError(
+            f"{schema.name}: expected {count} results, as its schema says, but got a "
+            f"{type(output).__name__}. Correct the function or its annotations."
+        )
+    return tuple(output)
+
+
+def as_output(results: tuple[Any, ...]) -> Any:
+    return results[0] if len(results) == 1 else results

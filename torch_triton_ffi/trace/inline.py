@@ -1,0 +1,208 @@
+"""Splices the plan that served a call of another op into the plan being traced."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..kernel.arguments import float_to_bits
+from ..plan.assemble import Evaluator
+from ..plan.expr import Expr, apply, as_float
+from ..plan.steps import Allocate, Call, Launch, Layout, Pointer, Release, Slot, Step, View
+from .builder import PlanBuilder
+from .inputs import by_name
+from .real_run import Served
+from .symbols import SYMBOLIC, hint_of
+
+
+def inline(builder: PlanBuilder, served: Served, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The call's fake results, or NotImplemented if the plan does not fit these arguments."""
+    inputs = served.inputs
+    values: dict[str, Any] = {}
+    for name, value in by_name(inputs.contract.schema, args, kwargs).items():
+        if isinstance(value, list | tuple):
+            values |= {f"{name}[{i}]": item for i, item in enumerate(value)}
+        else:
+            values[name] = value
+    tensors = [values.pop(tensor.name, None) for tensor in inputs.tensors]
+    scalars = [values.pop(scalar.name, None) for scalar in inputs.scalars]
+    if inputs.device != builder.inputs.device or not _fits(served, tensors, scalars):
+        return NotImplemented
+    # The real call's other arguments chose the plan, so they must stay as they are.
+    for value in values.values():
+        if isinstance(value, torch.Tensor):
+            return NotImplemented
+        builder.symbols.pin(value)
+
+    numbers: dict[int, Any] = {}
+    for tensor, fake in zip(inputs.tensors, tensors, strict=True):
+        builder.layout_of(fake)  # refuses what no plan can hold
+        fields = (*fake.shape, *fake.stride(), fake.storage_offset() * fake.dtype.itemsize)
+        numbers |= dict(enumerate(fields, tensor.register))
+    hints = {register: hint_of(number) for register, number in numbers.items()}
+    for scalar, value in zip(inputs.scalars, scalars, strict=True):
+        numbers[scalar.register] = value
+        is_float = isinstance(scalar.value, float)
+        hints[scalar.register] = float_to_bits(hint_of(value)) if is_float else hint_of(value)
+    value_of = served.assembled.evaluate([hints[register] for register in sorted(hints)])
+    if value_of is None:
+        return NotImplemented
+    written = [
+        fake for tensor, fake in zip(inputs.tensors, tensors, strict=True) if tensor.writable
+    ]
+    builder.check_writes(inputs.contract.name, written)
+    return _Splice(builder, served, tensors, numbers, value_of).run()
+
+
+def _fits(served: Served, tensors: list[Any], scalars: list[Any]) -> bool:
+    """False where the dispatcher or autocast converted an argument on the way."""
+    first_with_identity: dict[int, Any] = {}
+    for real, fake in zip(served.inputs.tensors, tensors, strict=True):
+        if not isinstance(fake, torch.Tensor):
+            return False
+        if (fake.dtype, fake.device, fake.dim()) != (real.dtype, real.device, len(real.sizes)):
+            return False
+        if first_with_identity.setdefault(real.identity, fake) is not fake:
+            return False
+    return all(
+        isinstance(value, (int, float, *SYMBOLIC))
+        and type(hint_of(value)) in (int, type(real.value))
+        for real, value in zip(served.inputs.scalars, scalars, strict=True)
+    )
+
+
+class _Splice:
+    """Rewrites the inner plan's expressions and slots in terms of the outer one's."""
+
+    def __init__(
+        self,
+        builder: PlanBuilder,
+        served: Served,
+        tensors: list[torch.Tensor],
+        numbers: dict[int, Any],
+        value_of: Evaluator,
+    ) -> None:
+        self._builder = builder
+        self._plan = served.assembled.plan
+        self._tensors = tensors
+        self._numbers = numbers
+        self._value_of = value_of
+        self._exprs: dict[Expr, Expr] = {}
+        self._slots: dict[Slot, Slot] = {}
+        self._layouts: dict[Slot, Layout] = {}
+        self._offsets: dict[Slot, Expr] = {}
+
+    def run(self) -> Any:
+        symbols = self._builder.symbols
+        for guard in map(self._expr, self._plan.guards):
+            if not _is_trivial(guard):
+                symbols.require(guard)
+        symbols.evaluated += map(self._expr, self._plan.evaluated)
+        for step in self._plan.steps:
+            if not isinstance(step, Release):  # the outer plan works out its own
+                self._builder.steps.append(self._step(step))
+        results = tuple(map(self._result, self._plan.results))
+        return results[0] if len(results) == 1 else results or None
+
+    def _expr(self, expr: Expr) -> Expr:
+        if expr not in self._exprs:
+            if expr.op == "input":
+                outer = self._builder.symbols.lower(self._numbers[int(expr.value)])
+                self._exprs[expr] = as_float(outer) if expr.type is float else outer
+            else:
+                operands = tuple(map(self._expr, expr.operands))
+                self._exprs[expr] = dataclasses.replace(expr, operands=operands)
+        return self._exprs[expr]
+
+    def _define(self, slot: Slot, layout: Layout) -> tuple[Slot, Layout]:
+        self._slots[slot], self._layouts[slot] = self._builder.new_slot(), layout
+        sizes, strides = (tuple(map(self._expr, n)) for n in (layout.sizes, layout.strides))
+        return self._slots[slot], dataclasses.replace(layout, sizes=sizes, strides=strides)
+
+    def _place(self, base: Slot, byte_offset: Expr) -> tuple[Slot, Expr]:
+        offset = self._expr(byte_offset)
+        if base in self._slots:
+            return self._slots[base], offset
+        fake = self._tensors[base.index]
+        start = self._builder.byte_offset(fake)
+        if not start.is_constant(0):
+            offset = start if offset.is_constant(0) else apply("add", start, offset)
+        return self._builder.root_of(fake).slot, offset
+
+    def _operand(self, value: Any) -> Any:
+        match value:
+            case Expr():
+                return self._expr(value)
+            case Slot():
+                return self._slots.get(value) or self._builder.slot_of(self._tensors[value.index])
+            case Pointer():
+                base, offset = self._place(value.base, value.byte_offset)
+                return dataclasses.replace(value, base=base, byte_offset=offset)
+            case list():
+                return list(map(self._operand, value))
+        return value
+
+    def _step(self, step: Allocate | View | Call | Launch) -> Step:
+        match step:
+            case Allocate():
+                return Allocate(*self._define(step.slot, step.layout))
+            case View():
+                slot, layout = self._define(step.slot, step.layout)
+                base, offset = self._place(step.base, step.byte_offset)
+                self._offsets[step.slot] = step.byte_offset
+                return View(slot, base, layout, offset)
+            case Call():
+                arguments = tuple(map(self._operand, step.arguments))
+                results = tuple(result and self._define(*result) for result in step.results)
+                return Call(step.op, arguments, results)
+            case Launch():
+                return dataclasses.replace(
+                    step,
+                    grid=tuple(map(self._expr, step.grid)),
+                    arguments={name: self._operand(v) for name, v in step.arguments.items()},
+                    inlined=True,
+                )
+
+    def _number(self, expr: Expr, is_size: bool = False) -> Any:
+        """Sums and products keep their symbols, so that torch can see which sizes are equal."""
+        if expr.op == "const":
+            return expr.value
+        if expr.op == "input" and expr.type is int:
+            return self._numbers[int(expr.value)]
+        if expr.op in ("add", "sub", "mul") and all(e.type is int for e in expr.operands):
+            return getattr(operator, expr.op)(*map(self._number, expr.operands))
+        value = self._value_of(expr)
+        if expr.type is bool:
+            self._builder.symbols.require(apply("eq", self._expr(expr), value))
+            return value
+        return self._builder.number(self._expr(expr), value, is_size)
+
+    def _result(self, value: Any) -> Any:
+        if not isinstance(value, Slot):
+            if isinstance(value, list):
+                return list(map(self._result, value))
+            return value and self._number(value)
+        layout = self._layouts[value]
+        sizes, strides = (
+            [self._number(n, is_size=True) for n in numbers]
+            for numbers in (layout.sizes, layout.strides)
+        )
+        start = self._number(self._offsets[value]) if value in self._offsets else 0
+        offset = start // layout.dtype.itemsize
+        with _compat.without_dispatch_modes():
+            fake = _compat.new_fake_tensor(
+                self._builder.fake_mode, sizes, strides, offset, layout.dtype, layout.device, False
+            )
+        self._builder.add_root(fake, self._slots[value])
+        return fake
+
+
+def _is_trivial(guard: Expr) -> bool:
+    if guard.op != "eq":
+        return False
+    left, right = guard.operands
+    return left is right or (
+        left.type is right.type is int and left.is_constant(right.value) and right.op == "const"
+    )
