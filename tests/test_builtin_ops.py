@@ -110,7 +110,7 @@ def test_softmax_shapes_and_gradients(shape, dim):
     torch.testing.assert_close(ours, theirs, atol=1e-9, rtol=1e-5)
     grad = torch.randn_like(x)
     torch.autograd.grad(ours, x, grad, retain_graph=True)
-    with natively(torch.ops.tff._softmax_backward):
+    with natively(tff.softmax):
         torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (ours, theirs)))
 
 

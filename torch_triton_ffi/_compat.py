@@ -290,7 +290,7 @@ def is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     first, second = map(torch.func.debug_unwrap, (first, second))
     has_storage = torch._C._has_storage(first) and torch._C._has_storage(second)
-    return first is second or (has_storage and torch._C._is_alias_of(first, second))
+    return first is second or (has_storage and torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 # ---- autograd ----

@@ -56,7 +56,7 @@ def _is_changed_by_autocast(fn: Callable[..., Any], args: Any, kwargs: dict[str,
     """Tried on example sizes, so that it adds no guard."""
     if any("autocast" in name for name in names_in(fn)):
         return True
-    logs = []
+    logs: list[list[torch.dtype]] = []
     for enabled in (True, False):
         with _compat.unobserved(), _compat.new_fake_mode(None), contextlib.ExitStack() as stack:
             for kind in () if enabled else ("cuda", "cpu"):

@@ -167,7 +167,7 @@ def _sharding(x: Any, y: Any, *rest: Any) -> list[tuple[list[Any], list[Any]]]:
         return Replicate() if is_broadcast else Shard(operand.ndim + dim)
 
     rank = max(x.ndim, y.ndim)
-    choices = [([Replicate()], [Replicate(), Replicate()])]
+    choices: list[Any] = [([Replicate()], [Replicate(), Replicate()])]
     for dim in range(-rank, 0):
         operands = [placement(x, dim), placement(y, dim)]
         if any(chosen.is_shard() for chosen in operands):

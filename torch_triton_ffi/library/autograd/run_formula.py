@@ -57,7 +57,7 @@ def _described(value: Any) -> str:
 
 
 def run_formula(
-    layout: ContextLayout, grads: Grads, saved: Sequence[torch.Tensor], numbers: Sequence[Any]
+    layout: ContextLayout, grads: Grads, saved: Sequence[Any], numbers: Sequence[Any]
 ) -> list[torch.Tensor | None]:
     """The formula's results. It gets a copy of each tensor that it is known to write."""
     grads, saved = (
