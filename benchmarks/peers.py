@@ -27,6 +27,7 @@ def triton_add(x: Tensor, y: Tensor) -> Tensor:
     return out
 
 
+custom_add.register_fake(lambda x, y: torch.empty_like(x))
 for _op in (user_add, custom_add, triton_add):
     _op.register_autograd(lambda ctx, grad: (grad, grad))
 

@@ -29,7 +29,7 @@ def test_built_in_ops_with_gradients_and_compiled():
     expected, grad = (x + y).softmax(0), torch.randn(5, 40)
     expected = expected, torch.autograd.grad(expected, x, grad)
     torch.autograd.grad(ours(x), x, grad)
-    with natively(tff.add, tff.softmax, torch.ops.tff._softmax_backward):
+    with natively(tff.add, tff.softmax):
         out = ours(x)
         torch.testing.assert_close((out, torch.autograd.grad(out, x, grad)), expected)
     out = torch.compile(ours, fullgraph=True, backend="aot_eager")(x)

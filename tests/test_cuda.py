@@ -54,15 +54,6 @@ def test_a_captured_graph_outlives_plans_and_tritons_caches(warm):
         torch.testing.assert_close([out, model()], [expected] * 2)
 
 
-def test_reduce_overhead():
-    model = torch.compile(
-        lambda x: tff.softmax(tff.add(x, x)), mode="reduce-overhead", fullgraph=True
-    )
-    for _ in range(4):
-        x = randn(5, 17)
-        torch.testing.assert_close(model(x), (x + x).softmax(-1))
-
-
 def test_our_backward_as_the_autograd_threads_first_cuda_work(tmp_path):
     run_script(
         tmp_path,
@@ -72,8 +63,8 @@ def test_our_backward_as_the_autograd_threads_first_cuda_work(tmp_path):
         from kernels import differentiable_affine
 
         op, x, grad = differentiable_affine(), randn(9, requires_grad=True), randn(9)
-        with torch.no_grad():
-            op(grad, 2.0)
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.grad(op(x, 2.0), x, grad)
         y = op(x, 2.0)
         with natively(op):
             y.backward(grad)

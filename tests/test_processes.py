@@ -112,5 +112,5 @@ def test_the_readmes_example(tmp_path):
 def test_the_benchmarks_write_ratios(tmp_path):
     run_python("benchmarks/run.py", "--json", tmp_path / "out.json", PYTHONPATH=CHECKOUT_PATH)
     tables = json.loads((tmp_path / "out.json").read_text())["results"].values()
-    add = next(table for table in tables if "triton_op" in table)
+    add = next(table for table in tables if "plain Triton" in table)
     assert add["tff.add"]["ratio"] == add["tff.add"]["value"] / add["torch.add"]["value"]

@@ -113,7 +113,7 @@ def test_an_undeclared_write_by_a_torch_op():
     def activates(x: Tensor) -> Tensor:
         return affine(torch.nn.functional.relu(x, inplace=True))
 
-    with pytest.raises(RuntimeError, match="relu_.* writes to argument 'x'"):
+    with pytest.raises(RuntimeError, match="relu writes to argument 'x'"):
         activates(randn(3))
 
 

@@ -42,7 +42,7 @@ class ArgumentRecipe {
   c10::IValue Build(TorchHost& host, const ffi::AnyView*& operand) const {
     switch (kind_) {
       case kTensor:
-        return host.slot(operand++->cast<int>());
+        return host.Lend(operand++->cast<int>());
       case kScalar:
         return ToIValue(*operand++);
       case kNumberAsTensor: {
@@ -87,6 +87,7 @@ class OpCall {
 
   void operator()(ffi::PackedArgs operands, ffi::Any*) const {
     auto& host = *static_cast<TorchHost*>(static_cast<Host*>(operands[0].cast<void*>()));
+    host.FreeSpare();
     const ffi::AnyView* operand = operands.data() + 1;
     torch::jit::Stack stack;
     stack.reserve(arguments_.size());
@@ -103,7 +104,7 @@ class OpCall {
       TORCH_CHECK(operand != operands.data() + operands.size(), op_.operator_name(),
                   " returned more tensors than its fake implementation. Correct that.");
       const ffi::AnyView slot = *operand++;
-      if (slot != nullptr && result.isTensor()) host.slot(slot.cast<int>()) = result.toTensor();
+      if (slot != nullptr && result.isTensor()) host.Lend(slot.cast<int>()) = result.toTensor();
     };
     for (const c10::IValue& result : stack) {
       if (result.isList()) {

@@ -296,12 +296,30 @@ void* TorchHost::Stream(DLDevice device) {
 
 ParallelFor TorchHost::ThreadPool() { return OnTorchThreads; }
 
+void TorchHost::ReserveSlots(int count) {
+  slots_.resize(count);
+  is_private_.resize(count);
+}
+
+void TorchHost::Release(int slot) {
+  if (is_private_[slot]) spare_ = std::move(slots_[slot]);
+  slots_[slot].reset();
+}
+
 void TorchHost::Allocate(int slot, const Layout& layout) {
   const c10::Device device = ToTorch(layout.device);
   const at::ScalarType dtype = ToScalarType(layout.dtype);
   // The dispatcher costs a microsecond. Its only extras are switching the device, and filling
   // the memory in deterministic mode.
   const bool may_skip_fill = !at::globalContext().deterministicAlgorithms();
+  is_private_[slot] = true;
+  if (may_skip_fill && spare_.defined() && spare_.sizes() == ToTorch(layout.sizes) &&
+      spare_.strides() == ToTorch(layout.strides) && spare_.scalar_type() == dtype &&
+      spare_.device() == device) {
+    slots_[slot] = std::move(spare_);
+    return;
+  }
+  FreeSpare();
   if (may_skip_fill && device == tensor_device_) {
     slots_[slot] =
         at::detail::empty_strided_generic(ToTorch(layout.sizes), ToTorch(layout.strides),
@@ -318,7 +336,7 @@ void TorchHost::Allocate(int slot, const Layout& layout) {
 }
 
 void TorchHost::View(int slot, int base, const Layout& layout, int64_t byte_offset) {
-  const at::Tensor& source = slots_[base];
+  const at::Tensor& source = Lend(base);
   at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
       c10::TensorImpl::VIEW, c10::Storage(source.storage()), source.key_set(),
       c10::scalarTypeToTypeMeta(ToScalarType(layout.dtype)));

@@ -49,19 +49,24 @@ class TorchHost final : public Host {
   c10::IValue TakeResult(const c10::Type& type);
   c10::ArrayRef<c10::IValue> TakeList();
 
-  at::Tensor& slot(int index) { return slots_[index]; }
+  // For a call step, whose op may keep a tensor or use it on another stream.
+  at::Tensor& Lend(int slot) {
+    is_private_[slot] = false;
+    return slots_[slot];
+  }
+  void FreeSpare() { spare_.reset(); }
 
   std::span<const int64_t> Context() override { return context_.span(); }
   bool OnlyAsking() override;
   void Decline(const Miss& miss) override;
   void* Stream(DLDevice device) override;
   ParallelFor ThreadPool() override;
-  void ReserveSlots(int count) override { slots_.resize(count); }
+  void ReserveSlots(int count) override;
   void Allocate(int slot, const Layout& layout) override;
   void View(int slot, int base, const Layout& layout, int64_t byte_offset) override;
   void Conform(int slot, const Layout& layout) override;
   void* Data(int slot) override;
-  void Release(int slot) override { slots_[slot].reset(); }
+  void Release(int slot) override;
   void ReturnTensor(int slot) override { results_.emplace_back(slots_[slot]); }
   void ReturnScalar(ffi::AnyView value) override;
   void GroupReturned(int count) override { list_sizes_.push_back(count); }
@@ -78,6 +83,10 @@ class TorchHost final : public Host {
   SmallVector<ffi::AnyView, 32> arguments_;
   SmallVector<DLTensor, 12> tensors_;
   c10::SmallVector<at::Tensor, 16> slots_;
+  // Whether only kernels have seen a slot's tensor. The last such one to be released is kept as
+  // the spare, for the next allocation to reuse or free.
+  c10::SmallVector<bool, 16> is_private_;
+  at::Tensor spare_;
   c10::SmallVector<c10::IValue, 16> results_;
   SmallVector<int, 8> list_sizes_;
   size_t results_taken_ = 0;

@@ -41,6 +41,8 @@ class Op(_compat.CustomOp):
     soon as the native libraries are there: now if they are built, or else on the first call.
     """
 
+    __slots__ = ("_entry",)  # read on every call
+
     def __init__(
         self,
         name: str,
