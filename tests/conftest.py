@@ -1,10 +1,18 @@
+import os
+
 import pytest
 import torch
+import torch._inductor.config
 
 import torch_triton_ffi as tff
 
 from helpers import HAS_GPU
 from stand_in import StandIn
+
+# Inductor's own CPU loops are not under test, and compile three times as fast unvectorised.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+torch._inductor.config.cpp.vec_isa_ok = True
+torch._inductor.config.cpp.simdlen = 1
 
 
 def pytest_runtest_setup(item):

@@ -50,6 +50,19 @@ def test_a_block_of_ops_is_one_plan_for_every_size(each_back_end):
     assert all(name in plan for name in ("norm_kernel", "aten.linear", "add_flat", "resident"))
 
 
+def test_a_chain_reuses_memory_only_where_nothing_can_tell():
+    @define
+    def chain(x: Tensor) -> tuple[Tensor, Tensor]:
+        kept = affine(x)[1:]
+        for _ in range(5):
+            x = tff.add(affine(x), x)
+        affine(x)
+        return kept, affine(x.sin().t()) + torch.empty_like(x).t().zero_()
+
+    for size in (4, 5):
+        check(chain, randn(size, size))
+
+
 def test_the_inner_op_s_guards_hold_for_the_outer():
     @define
     def clipped(x: Tensor) -> tuple[Tensor, int]:

@@ -27,8 +27,9 @@ for x in (randn(5), torch.randn(5)):
 
 
 @pytest.fixture
-def checkout(tmp_path):
+def checkout(tmp_path, monkeypatch):
     """A copy, so that building leaves nothing in the real one."""
+    monkeypatch.setenv("CXXFLAGS", "-O0")
     ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
     return shutil.copytree(ROOT, tmp_path / "checkout", ignore=ignored)
 

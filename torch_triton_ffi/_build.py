@@ -118,13 +118,17 @@ def torch_library() -> Library:
     )
 
 
+def _user_flags() -> list[str]:
+    return shlex.split(os.environ.get("CXXFLAGS", ""))
+
+
 def compiler() -> list[str]:
     command = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(command[0]) is None:
         raise BuildError(
             f"the C++ compiler {command[0]!r} was not found. Install g++ 11 or later, or set CXX."
         )
-    return command + shlex.split(os.environ.get("CXXFLAGS", ""))
+    return command + _user_flags()
 
 
 def run(command: Sequence[str]) -> str:
@@ -141,6 +145,7 @@ def run(command: Sequence[str]) -> str:
 def compile_into(folder: Path, libraries: Sequence[Library]) -> None:
     """Builds `libraries`. Each appears in `folder` whole or not at all."""
     command = compiler()
+    flags = [*_FLAGS, *_user_flags()]  # the last -O counts
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as scratch:
         compiles, links = [], []
@@ -152,7 +157,7 @@ def compile_into(folder: Path, libraries: Sequence[Library]) -> None:
             for *others, source in library.units:
                 objects.append(f"{scratch}/{library.name}-{source.stem}.o")
                 sources = [*(f"-include{other}" for other in others), str(source)]
-                compiles.append([*_FLAGS, *includes, "-c", *sources, "-o", objects[-1]])
+                compiles.append([*flags, *includes, "-c", *sources, "-o", objects[-1]])
             # No run path: torch and tvm_ffi have loaded these by the time ours is opened.
             needed = [str(path) for path in library.link_with]
             output = f"{scratch}/{library.file_name}"
