@@ -11,6 +11,8 @@ from torch_triton_ffi.library.fingerprint import fingerprint
 from helpers import run_script
 
 MODULE = """
+import types
+
 import torch
 import triton
 import triton.language as tl
@@ -36,6 +38,9 @@ class Sizes:
 
 
 sizes = Sizes()
+package = types.ModuleType("package")
+package.inner = types.ModuleType("package.inner")
+package.inner.unit = lambda: 1
 
 
 @tff.op("edited::head", mutates_args=())
@@ -48,7 +53,7 @@ def head(x: torch.Tensor) -> torch.Tensor:
 def scaled(grad):
     import imported_late
 
-    return grad * SLOPE * imported_late.FACTOR
+    return grad * SLOPE * imported_late.FACTOR * package.inner.unit()
 
 
 head.register_autograd(lambda ctx, grad: scaled(grad.sum()).expand(6) - 0)
@@ -62,6 +67,7 @@ EDITS = {
     "backward's helper": ("grad * SLOPE", "grad / SLOPE"),
     "constant": ("SLOPE = 2.0", "SLOPE = 5.0"),
     "fake": ("def scaled", "head.register_fake(lambda x: x.new_empty(3))\ndef scaled"),
+    "dotted name": ("lambda: 1", "lambda: 2"),
     "late import": ("FACTOR = 1", "FACTOR = 7"),
 }
 

@@ -14,6 +14,7 @@ import torch_triton_ffi as tff
 
 from functions import Exp, Norm, Scale, norm_reference
 from helpers import (
+    DEVICE,
     assert_identical,
     check_gradients,
     define,
@@ -289,3 +290,32 @@ def test_definitions():
     with pytest.raises(RuntimeError, match="test::Bare.*no backward"):
         warm_call(op, leaf(3)).sum().backward()
     assert tff.stats(op).traces == 1
+
+
+@define
+class NamesItself(torch.autograd.Function):
+    FACTOR = 3.0
+
+    @classmethod
+    def scale(cls, x):
+        return affine(x, cls.FACTOR)
+
+    @staticmethod
+    def forward(ctx, x: Tensor) -> Tensor:
+        return affine(x, NamesItself.FACTOR)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return NamesItself.scale(grad)
+
+
+def test_a_decorated_class_keeps_its_constants_and_helpers():
+    check_gradients(NamesItself, lambda x: x * 3, leaf(4))
+
+
+def test_device_types_hold_when_a_gradient_is_needed():
+    op, x = define(Exp, device_types="cuda"), torch.ones(3, requires_grad=True)
+    for given in (x, x, x.detach()):
+        with pytest.raises((NotImplementedError, RuntimeError), match="test::Exp"):
+            op(given)
+    check_gradients(define(Exp, device_types=DEVICE), torch.exp, leaf(3))

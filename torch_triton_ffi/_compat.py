@@ -17,7 +17,7 @@ from torch._library import custom_ops, utils
 from torch._library.triton import set_wrap_triton_enabled
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor, functional_tensor
-from torch.utils import _device
+from torch.utils import _device, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["OpOverload", "TorchDispatchMode", "set_wrap_triton_enabled"]
@@ -174,6 +174,11 @@ def with_autograd() -> Iterator[None]:
         yield
 
 
+def tracking_views() -> contextlib.AbstractContextManager[Any]:
+    """Gives a view its base and its `requires_grad`, also beneath the Autograd key."""
+    return torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False)  # type: ignore[return-value]
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hides calls from every mode and transform."""
@@ -187,8 +192,17 @@ def has_dispatch_modes() -> bool:
 
 def is_building_graph() -> bool:
     """Whether torch.compile, torch.export or make_fx is tracing this thread's calls."""
-    proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    return proxy_mode is not None or torch._guards.TracingContext.try_get() is not None
+    return is_recording_calls() or torch._guards.TracingContext.try_get() is not None
+
+
+def is_recording_calls() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def unrecorded() -> contextlib.AbstractContextManager[Any]:
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    return disable_proxy_modes_tracing()
 
 
 def can_use_dispatch_modes() -> bool:
@@ -270,7 +284,25 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor is its own memory: no subclass that dispatches, and no transform's."""
     keys = torch._C._dispatch_keys(tensor)
     wrappers = (_Key.Python, _Key.Functionalize, _Key.FuncTorchBatched, _Key.FuncTorchGradWrapper)
-    return not (any(map(keys.has, wrappers)) or torch._C._functorch.is_legacy_batchedtensor(tensor))
+    return not (any(map(keys.has, wrappers)) or is_legacy_batched(tensor))
+
+
+# The vmap of torch.autograd.grad(is_grads_batched=True), which predates torch.func.
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
+def legacy_batch_of(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """The tensor with its batch as the first dimension, and the level of that batch."""
+    attempts = ((torch._remove_batch_dim(tensor, level, 0, 0), level) for level in range(1, 64))
+    return next(attempt for attempt in attempts if len(attempt[0]))
+
+
+def as_legacy_batch(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._add_batch_dim(tensor, 0, level)
+
+
+def is_view_of(view: torch.Tensor, base: torch.Tensor) -> bool:
+    return view._base is (base if base._base is None else base._base)
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
@@ -475,6 +507,41 @@ def sympy_of(value: Any) -> Any:
 def symbols_in(value: Any) -> set[Any]:
     """The symbols that `value` was computed from, including any replaced since."""
     return set(value.node._expr.free_symbols)
+
+
+def differ_by_constant(first: Any, second: Any) -> bool:
+    """Whether two formulas of the same sizes are not the same formula."""
+    left, right = (sympy_of(n) if isinstance(n, torch.SymInt) else n for n in (first, second))
+    return bool(left != right and left.free_symbols == getattr(right, "free_symbols", set()))
+
+
+@contextlib.contextmanager
+def only_returned_symbols(tensors: Sequence[Any]) -> Iterator[list[Any]]:
+    """Forgets the sizes and numbers read from data in the block, unless they are in the list.
+
+    Torch wants to find each such symbol among an op's results.
+    """
+    fakes = map(fake_tensor.maybe_get_fake_mode, tensors)
+    env = next((mode.shape_env for mode in fakes if mode is not None), None)
+    before = set(env.pending_fresh_unbacked_symbols) if env else set()
+    results: list[Any] = []
+    try:
+        yield results
+    finally:
+        if env and set(env.pending_fresh_unbacked_symbols) - before:
+            from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+            symbolic = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+            leaves = [leaf for leaf in _pytree.tree_leaves(results) if isinstance(leaf, symbolic)]
+            kept = before.union(free_unbacked_symbols(leaves))
+            pending = env.pending_fresh_unbacked_symbols
+            pending[:] = [symbol for symbol in pending if symbol in kept]
+
+
+def is_data_dependent(error: Exception) -> bool:
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return isinstance(error, (*DATA_DEPENDENT_ERRORS, GuardOnDataDependentSymNode))
 
 
 def assumptions_of(shape_env: Any) -> list[Any]:

@@ -62,6 +62,13 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
+    """`value`, with its tensors replaced in order."""
+    if isinstance(value, list | tuple) and tensors_in(value):
+        return type(value)(with_tensors(item, tensors) for item in value)
+    return next(tensors) if isinstance(value, torch.Tensor) else value
+
+
 def flat_arguments(signature: dict[str, Any], parameters: dict[str, Any]) -> list[tuple[str, Any]]:
     """Each argument with its Triton type. Tuples are flattened, but for constexpr ones."""
 

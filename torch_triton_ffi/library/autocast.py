@@ -8,7 +8,7 @@ import torch
 
 from .. import _compat
 from ..kernel.arguments import tensors_in
-from ..trace.host_code import names_in
+from ..trace.reach import names_in
 from .fake import call_without_launching
 from .schema import split_schema
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from ..kernel.arguments import tensors_in, with_tensors
 
 
 def loop_over_batch(library: torch.library.Library, op: _compat.OpOverload) -> None:
@@ -17,6 +18,19 @@ def loop_over_batch(library: torch.library.Library, op: _compat.OpOverload) -> N
         return _stacked(name, samples, info.batch_size)
 
     torch.library.register_vmap(name, rule, lib=library)
+
+
+def call_under_legacy_vmap(op: _compat.OpOverload, *args: Any) -> list[Any]:
+    """For an op that returns one list. That vmap takes no rules from Python."""
+    tensors = tensors_in(args)
+    batches = {id(t): _compat.legacy_batch_of(t) for t in tensors if _compat.is_legacy_batched(t)}
+    first, level = next(iter(batches.values()))
+    samples = [
+        op(*with_tensors(args, (batches[id(t)][0][i] if id(t) in batches else t for t in tensors)))
+        for i in range(len(first))
+    ]
+    results, _ = _stacked(_compat.schema_of(op).name, samples, len(first))
+    return [None if t is None else _compat.as_legacy_batch(t, level) for t in results]
 
 
 def _sample(value: Any, dim: Any, index: int | None) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .. import _compat
 from ..kernel.arguments import tensors_in
 from ..kernel.intercept import LaunchHandler, intercept
 from ..trace.host_code import plain_isinstance
@@ -12,10 +13,17 @@ from .runner import under_default_device
 
 
 def call_without_launching(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Runs `fn` on fake tensors. Every guard that it takes is kept.
+    """Runs `fn` on fake tensors. Every guard that it takes is kept."""
+    with _compat.only_returned_symbols(tensors_in((args, kwargs))) as returned:
+        returned.append(_call_until_hashable(fn, args, kwargs))
+    return returned[0]
 
-    A symbolic size cannot be hashed, as in `assert head_dim in {64, 128}`. If `fn` tries, it is
-    run again with more sizes fixed, from the last dimension on, as those vary least.
+
+def _call_until_hashable(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A symbolic size cannot be hashed, as in `assert head_dim in {64, 128}`.
+
+    If `fn` tries, it is run again with more sizes fixed, from the last dimension on, as those vary
+    least.
     """
     rank = max((tensor.dim() for tensor in tensors_in((args, kwargs))), default=0)
     with intercept(LaunchHandler()), plain_isinstance(fn):

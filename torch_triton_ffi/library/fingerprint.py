@@ -8,7 +8,6 @@ import enum
 import functools
 import hashlib
 import importlib.util
-import sys
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,11 +16,9 @@ from typing import Any
 import torch
 
 from .._errors import is_user_file
-from ..trace.host_code import closure_of, named_by, nested_code
+from ..trace.reach import closure_of, contents_of, members_of, named_by, nested_code
 
 _LITERALS = (int, float, complex, str, bytes, type(None), torch.dtype, enum.Enum)
-# A longer container is data, and not worth reading on every compile.
-_LONGEST_CONTAINER = 1000
 
 
 @functools.cache
@@ -47,49 +44,21 @@ def fingerprint(roots: Iterable[Any]) -> str:
 
 def _parts(item: Any) -> Iterable[Any]:
     match item:
-        case tuple() | list() | dict() | set() | frozenset() if len(item) > _LONGEST_CONTAINER:
-            return ()
-        case tuple() | list():
-            return item
-        case dict():
-            return list(item.items())
         case set() | frozenset():
             return sorted(repr(member) for member in item if isinstance(member, _LITERALS))
         case types.CodeType():
             return item.co_code, item.co_names, item.co_varnames, item.co_consts
         case types.FunctionType():
             return _parts_of_function(item)
-        case types.MethodType():
-            return item.__func__, item.__self__
-        case staticmethod() | classmethod():
-            return (item.__func__,)
-        case property():
-            return (item.fget,)
-        case functools.partial():
-            return item.func, item.args, item.keywords
         case types.ModuleType() | torch.Tensor():
             return ()
-        case type():
-            return [*item.__bases__, *_members(item)] if _is_users(item) else (item.__qualname__,)
-    members = getattr(item, "__dict__", {})
-    if _is_users(type(item)):
-        return type(item), _members(item)
+    if (contents := contents_of(item)) is not None:
+        return *contents, *members_of(item)
+    if isinstance(item, type):
+        return (item.__qualname__,)
     # A kernel, an autotuner, a constexpr or a cached function.
+    members = getattr(item, "__dict__", {})
     return [members[name] for name in ("fn", "value", "__wrapped__") if name in members]
-
-
-def _is_users(cls: type) -> bool:
-    path = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return is_user_file(path) if path else cls.__module__ == "__main__"
-
-
-def _members(item: Any) -> list[Any]:
-    """Of the names that Python manages, only the functions. The others hold lines and caches."""
-    return [
-        (name, value)
-        for name, value in list(getattr(item, "__dict__", {}).items())
-        if not name.startswith("__") or isinstance(value, types.FunctionType)
-    ]
 
 
 def _parts_of_function(function: types.FunctionType) -> Iterator[Any]:
@@ -99,10 +68,8 @@ def _parts_of_function(function: types.FunctionType) -> Iterator[Any]:
         yield from (cell for cell in closure_of(function) if isinstance(cell, types.FunctionType))
         yield getattr(function, "__wrapped__", None)
         return
-    yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-    yield from closure_of(function)
+    yield from (function.__code__, *named_by(function))
     for code in nested_code(function.__code__):
-        yield from named_by(code, function.__globals__)
         yield from _imported_sources(code, function.__globals__.get("__package__"))
 
 

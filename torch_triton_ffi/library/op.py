@@ -1,6 +1,7 @@
 """The object that `tff.op` returns."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import threading
@@ -15,6 +16,7 @@ from .._build import BuildError
 from .._imports import when_imported
 from ..kernel.arguments import tensors_in
 from ..trace.inputs import Contract
+from ..trace.reach import standing_for
 from .autocast import AutocastTwin
 from .autograd import kernels
 from .autograd.formula import Formula
@@ -32,6 +34,12 @@ defined_ops: "weakref.WeakSet[Op]" = weakref.WeakSet()
 
 def as_list(device_types: DeviceTypes) -> list[str | None]:
     return [device_types] if isinstance(device_types, str | None) else list(device_types)
+
+
+def _device_types_of(args: Any) -> set[str]:
+    """Those that the dispatcher goes by."""
+    kinds = {tensor.device.type for tensor in tensors_in(args)}
+    return kinds - {"cpu"} or kinds
 
 
 class Op(_compat.CustomOp):
@@ -79,7 +87,7 @@ class Op(_compat.CustomOp):
         self._user_device_types: set[str | None] = set()
         self._sharding_rule: Callable[..., Any] | None = None
         if is_class:
-            self.apply = self
+            self._take_members_of(definition)
 
         for device_type in self._host_device_types:
             super().register_kernel(device_type, python_kernel)
@@ -92,6 +100,13 @@ class Op(_compat.CustomOp):
         if _native.is_built():
             with contextlib.suppress(BuildError):  # the first call reports it
                 self._go_native()
+
+    def _take_members_of(self, cls: Any) -> None:
+        """The class's methods find this object under the class's name."""
+        own = set(dir(cls)) - set(dir(torch.autograd.Function)) | {"forward", "backward"}
+        for name in own - set(dir(self)):
+            setattr(self, name, getattr(cls, name))
+        self.apply = self
 
     def __repr__(self) -> str:
         return f"<tff.op {self._contract.name}>"
@@ -150,6 +165,8 @@ class Op(_compat.CustomOp):
             _compat.register_sharding(self._overload, self._sharding_rule)
 
     def _use_formula(self, formula: Formula) -> None:
+        if formula.forward and None not in self._host_device_types:
+            formula = dataclasses.replace(formula, forward=self._checking_device(formula.forward))
         with self._lock:
             self._kernels.detach_all()
             self._gradient = self._gradient or kernels.Gradient(
@@ -158,6 +175,20 @@ class Op(_compat.CustomOp):
             self._gradient.serve(formula, self._strict, self._go_native)
             self._attach()
         self._forget_compiled_code()
+
+    def _checking_device(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """The hidden forward has a kernel for every device, so the dispatcher refuses none."""
+
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            served = {"meta", *self._host_device_types, *self._user_device_types}
+            if None not in served and (others := _device_types_of(args) - served):
+                raise NotImplementedError(
+                    f"{self._contract.name}: expected tensors on one of its device_types, but got "
+                    f"one on {others.pop()}. Move it, or add that type to device_types."
+                )
+            return forward(*args, **kwargs)
+
+        return standing_for(checked, forward)
 
     @property
     def _takes_tensors(self) -> bool:
@@ -176,8 +207,7 @@ class Op(_compat.CustomOp):
 
     def _call_body(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the dispatcher would run for these arguments."""
-        kinds = {tensor.device.type for tensor in tensors_in(args)}
-        served = all(map(self._is_served_by_host_function, kinds - {"cpu"} or kinds))
+        served = all(map(self._is_served_by_host_function, _device_types_of(args)))
         return (self._host_function if served else self._overload)(*args, **kwargs)
 
     def _call_fake(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -249,7 +279,8 @@ class Op(_compat.CustomOp):
 
     def _code(self) -> list[Any]:
         """Whatever can change what a compiler makes of a call."""
-        formula = vars(self._gradient.formula) if self._gradient else None
+        gradient = self._gradient
+        formula = gradient and (vars(gradient.formula), len(gradient.backward.formulas))
         rules = (self._sharding_rule, *_compat.rules_of(self))
         return [str(self._contract.schema), self._host_function, formula, *rules]
 

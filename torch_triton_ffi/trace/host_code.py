@@ -5,15 +5,13 @@ import collections
 import contextlib
 import dis
 import threading
-import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from .._errors import is_user_file
+from .reach import nested_code, user_functions
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Watcher = Callable[[Any, Any], None]
 
 _PLAIN_OF = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
@@ -44,9 +42,7 @@ def plain_isinstance(
     with _lock:
         namespaces = [
             namespace
-            for namespace in {
-                id(f.__globals__): f.__globals__ for f in _user_functions(fn)
-            }.values()
+            for namespace in {id(f.__globals__): f.__globals__ for f in user_functions(fn)}.values()
             if namespace.setdefault("isinstance", _isinstance) is _isinstance
         ]
         _users.update(map(id, namespaces))
@@ -72,15 +68,9 @@ def compares_number_types(fn: Callable[..., Any]) -> bool:
     return any(operand is int or operand is float for operand, _ in _tests(fn))
 
 
-def names_in(fn: Callable[..., Any]) -> set[str]:
-    """The attributes, globals and strings that `fn` mentions, directly or not."""
-    codes = [code for function in _user_functions(fn) for code in nested_code(function.__code__)]
-    return {n for code in codes for n in (*code.co_names, *code.co_consts) if isinstance(n, str)}
-
-
 def _tests(fn: Callable[..., Any]) -> Iterator[tuple[Any, str]]:
     """Each constant or builtin on the right of a comparison, with that comparison's opcode."""
-    for function in _user_functions(fn):
+    for function in user_functions(fn):
         for code in nested_code(function.__code__):
             operands: list[Any] = []
             for instruction in dis.get_instructions(code):
@@ -92,49 +82,3 @@ def _tests(fn: Callable[..., Any]) -> Iterator[tuple[Any, str]]:
                     if instruction.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
                         yield from ((operand, instruction.opname) for operand in operands)
                     operands = []
-
-
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested_code(constant)
-
-
-def closure_of(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
-
-
-def standing_for(wrapper: Function, *called: Callable[..., Any] | None) -> Function:
-    """Marks a function of ours as running the user's. Messages point at the first of them."""
-    vars(wrapper).update(__wrapped__=called[0], calls_into=called)
-    return wrapper
-
-
-def _user_functions(fn: Callable[..., Any]) -> list[types.FunctionType]:
-    """`fn`, and the user's functions that it names, directly or not."""
-    found = []
-    seen: set[int] = set()
-    pending: list[Any] = [fn]
-    while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, types.FunctionType):
-            pending += [*closure_of(item), *getattr(item, "calls_into", ())]
-            if is_user_file(item.__code__.co_filename):
-                found.append(item)
-                for code in nested_code(item.__code__):
-                    pending += named_by(code, item.__globals__)
-    return found
-
-
-def named_by(code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
-    named = [namespace[name] for name in code.co_names if name in namespace]
-    for holder in [item for item in named if isinstance(item, types.ModuleType | type)]:
-        members = (vars(holder).get(name) for name in code.co_names)
-        named += [getattr(member, "__func__", member) for member in members]
-    return named

@@ -19,7 +19,7 @@ from ...trace.torch_writes import written_by
 from . import layout as layouts
 from .hidden_backward import hidden_backward_of
 from .layout import ContextLayout
-from .run_formula import Grads, run_formula
+from .run_formula import Grads, aliases_of, run_formula
 
 
 class _Opaque(BaseException):
@@ -93,6 +93,8 @@ class _Launches(DirectLaunches):
 
 
 def _run_in_view(layout: ContextLayout, grads: Grads, saved: Any, numbers: Any) -> Any:
+    if _compat.is_building_graph():
+        grads = aliases_of(grads)
     while True:
         watch = _Watch(layout, grads, saved)
         try:
@@ -120,7 +122,7 @@ def differentiate(
             or ("object" in layout.kinds and not _compat.is_plain(saved[-1]))
         )
     try:
-        if in_view:
+        if in_view and "holding tensors" not in layout.kinds:
             return _run_in_view(layout, grads, saved, numbers)  # type: ignore[no-any-return]
     except _Opaque:
         pass

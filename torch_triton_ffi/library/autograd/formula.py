@@ -2,15 +2,15 @@
 
 import inspect
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ... import _compat
-from ...kernel.arguments import tensors_in
-from ...trace.host_code import standing_for
+from ...kernel.arguments import tensors_in, with_tensors
+from ...trace.reach import standing_for
 
 # One for each argument or result: a flag for a tensor, None for anything else, or a list of these.
 Flags = list[Any]
@@ -31,6 +31,7 @@ class Context:
 
     __slots__ = (
         "__dict__",
+        "_dropped",
         "_materializes_grads",
         "_non_differentiable",
         "_op_name",
@@ -41,6 +42,7 @@ class Context:
 
     def __init__(self, op_name: str, inputs: Flags) -> None:
         self._op_name = op_name
+        self._dropped: Sequence[str] = ()
         self._materializes_grads = True
         self._non_differentiable: tuple[torch.Tensor, ...] = ()
         self._saved_for_forward: tuple[torch.Tensor | None, ...] = ()
@@ -48,6 +50,15 @@ class Context:
         self.needs_input_grad = tuple(
             list(map(bool, flag)) if isinstance(flag, list) else bool(flag) for flag in inputs
         )
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_dropped" and name in self._dropped:
+            # No AttributeError, which getattr and hasattr would swallow.
+            raise RuntimeError(
+                f"{self._op_name}: expected the backward to name each object that it reads from "
+                f"ctx, but it does not name ctx.{name}, which was dropped. Read it as ctx.{name}."
+            )
+        return object.__getattribute__(self, name)
 
     def save_for_backward(self, *tensors: torch.Tensor | None) -> None:
         self.saved_tensors = self._checked("save_for_backward", tensors)
@@ -82,18 +93,13 @@ def flags_of(values: Iterable[Any], flags: Iterable[bool]) -> Flags:
     remaining = iter(flags)
     shaped: Flags = []
     for value in values:
-        if isinstance(value, list | tuple) and (not value or tensors_in(value)):
+        if isinstance(value, list | tuple) and all(
+            isinstance(item, torch.Tensor | None) for item in value
+        ):
             shaped.append(flags_of(value, remaining))
         else:
             shaped.append(next(remaining) if isinstance(value, torch.Tensor) else None)
     return shaped
-
-
-def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
-    """`value`, with its tensors replaced in order."""
-    if isinstance(value, list | tuple) and tensors_in(value):
-        return type(value)(with_tensors(item, tensors) for item in value)
-    return next(tensors) if isinstance(value, torch.Tensor) else value
 
 
 def presented(tensors: Iterable[torch.Tensor], needs: Iterable[bool]) -> list[torch.Tensor]:
@@ -106,6 +112,19 @@ def presented(tensors: Iterable[torch.Tensor], needs: Iterable[bool]) -> list[to
             else aliases.setdefault((id(tensor), need), tensor.detach().requires_grad_(need))
             for tensor, need in zip(tensors, needs, strict=True)
         ]
+
+
+def told_apart(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Stand-ins for tensors that share memory, so that a view shows which one it was made from."""
+    stand_ins: dict[int, torch.Tensor] = {}
+    with _compat.no_torch_function():
+        for tensor in tensors:
+            if any(t is not tensor and _compat.shares_memory(t, tensor) for t in tensors):
+                is_fake = isinstance(tensor, _compat.FakeTensor)
+                layout = tensor.shape, tensor.stride()
+                new = tensor.new_empty_strided(*layout) if is_fake else tensor.detach()
+                stand_ins.setdefault(id(tensor), new)
+    return [stand_ins.get(id(tensor), tensor) for tensor in tensors]
 
 
 def detached(results: Any) -> Any:

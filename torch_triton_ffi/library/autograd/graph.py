@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from ... import _compat
-from ...kernel.arguments import tensors_in
+from ...kernel.arguments import tensors_in, with_tensors
 from .backward import differentiate, intermediate_error
-from .formula import with_tensors
 from .layout import PackedContext, tensor_flags
 from .opaque import function_named
 

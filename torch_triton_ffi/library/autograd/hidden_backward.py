@@ -8,9 +8,9 @@ import torch
 
 from ... import _compat
 from ...kernel.arguments import tensors_in
-from ...trace.host_code import standing_for
 from ...trace.inputs import Contract, PendingWrite
-from ..batching import loop_over_batch
+from ...trace.reach import standing_for
+from ..batching import call_under_legacy_vmap, loop_over_batch
 from ..fake import call_without_launching
 from ..native import NativeKernels
 from ..runner import Runner
@@ -18,10 +18,10 @@ from . import layout as layouts
 from .formula import Formula, presented
 from .layout import ContextLayout, tensor_flags
 from .opaque import is_differentiated, without_formula
-from .run_formula import Grads, run_formula
+from .run_formula import Grads, aliases_of, run_formula
 
-# `layout` is a ContextLayout's number, or its text. Only with a bare number may the results alias
-# the arguments, which no op that torch can see is allowed.
+# `layout` is a ContextLayout's number, or its formula's position and its text. Only with a bare
+# number may the results alias the arguments, which no op that torch can see is allowed.
 _SCHEMA = "(Tensor?[] grads, Tensor[] saved, SymInt[] numbers, str layout) -> Tensor?[]"
 _NEW_RESULTS = "+"
 
@@ -42,6 +42,7 @@ class HiddenBackward:
     def __init__(self, op_name: str) -> None:
         self.op_name = op_name
         self._lock = threading.Lock()
+        self.formulas: list[Formula] = []
         self._kernels = NativeKernels()
         self._library = torch.library.Library(op_name.partition("::")[0], "FRAGMENT")
         self.overload = _compat.define_op(
@@ -61,12 +62,12 @@ class HiddenBackward:
             needs = tensor_flags(found.inputs)
             shown = [source < len(needs) and needs[source] for source in found.sources]
             saved[: len(shown)] = presented(saved[: len(shown)], shown)
-            results = run_formula(found, grads, saved, numbers)
             if layout.isdigit():
-                return results
+                return run_formula(found, grads, saved, numbers)
+            results = run_formula(found, aliases_of(grads), saved, numbers)
             return _as_new_tensors(results, tensors_in((grads, saved)))
 
-        self._formula = formula
+        self.formulas.append(formula)
         self._host_function = standing_for(backward, formula.backward, formula.jvp)
         contract = Contract(
             f"the backward of {self.op_name}",
@@ -95,13 +96,17 @@ class HiddenBackward:
                     "importable names and containers of them, which a compiled graph can carry, "
                     "but it holds another object. Keep on ctx what that object is made from."
                 )
-            name = layout.text if layout.formula is self._formula else name
+            position = list(map(id, self.formulas)).index(id(layout.formula))
+            name = f"{position} {layout.text}"
+        if visibly and any(map(_compat.is_legacy_batched, tensors_in(grads))):
+            return call_under_legacy_vmap(self.overload, grads, saved, numbers, name)
         return list(self.overload(grads, saved, numbers, name))
 
     def _find(self, name: str) -> ContextLayout:
         if name.removesuffix(_NEW_RESULTS).isdigit():
             return layouts.from_number(int(name.removesuffix(_NEW_RESULTS)))
-        return layouts.from_text(self.op_name, self._formula, name)
+        position, _, text = name.partition(" ")
+        return layouts.from_text(self.op_name, self.formulas[int(position)], text)
 
     def _autograd_kernel(self, keys: Any, /, *args: Any) -> Any:
         below = functools.partial(_compat.redispatch_below_autograd, self.overload, keys, args, {})
@@ -110,15 +115,23 @@ class HiddenBackward:
             return below()
         error = (
             f"{self.op_name}: expected a differentiable backward, for a second derivative, but it "
-            "launches a kernel itself or runs under no_grad. Move each launch into an op that has "
-            "a backward."
+            "launches a kernel itself, runs under no_grad or takes a tensor from an object on ctx. "
+            "Move each launch into an op that has a backward, and use ctx.save_for_backward."
         )
         if any(map(_compat.has_tangent, tensors)):
             raise NotImplementedError(error)
         return without_formula(f"{self.op_name}__backward", tensors, [], error, below)
 
     def _fake(self, *args: Any) -> Any:
-        return call_without_launching(self._host_function, *args)
+        try:
+            return call_without_launching(self._host_function, *args)
+        except Exception as error:
+            if not _compat.is_data_dependent(error):
+                raise
+            raise RuntimeError(
+                f"{self.op_name}: expected a backward that runs on fake tensors, but it depends on "
+                "a tensor's data. Move that part into an op with register_fake, and call that."
+            ) from error
 
     def _kernel(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Any:
         """Learns which arguments the formula writes, by stopping it each time it is about to."""

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from ... import _compat
-from ...kernel.arguments import tensors_in
-from ...trace.host_code import standing_for
+from ...kernel.arguments import tensors_in, with_tensors
+from ...trace.reach import standing_for
 from ..autocast import under_autocast
 from ..schema import as_results, complete_arguments, split_schema
-from .formula import Context, Formula, detached, flags_of, presented, with_tensors
+from .expected import check_real_run
+from .formula import Context, Formula, detached, flags_of, presented, told_apart
 from .layout import pack
 
 
@@ -22,17 +23,20 @@ class Wanted:
     needs: tuple[bool, ...]  # for each tensor, whether it needs a gradient
     has_tangents: bool = False
     autocast: tuple[str, ...] = ()  # such as "cuda=bfloat16"
+    expected: str = ""  # what a compiled backward takes ctx to hold
 
     @classmethod
     def parse(cls, text: str) -> "Wanted":
-        digits, *words = text.split(" ")
+        head, _, expected = text.partition("|")
+        digits, *words = head.split(" ")
         autocast = tuple(word for word in words if word != "jvp")
-        return cls(tuple(digit == "1" for digit in digits), "jvp" in words, autocast)
+        return cls(tuple(digit == "1" for digit in digits), "jvp" in words, autocast, expected)
 
     def __str__(self) -> str:
         """csrc/torch/autograd.cc writes the digits too."""
         digits = "".join(str(int(need)) for need in self.needs)
-        return " ".join([digits, *["jvp"] * self.has_tangents, *self.autocast])
+        head = " ".join([digits, *["jvp"] * self.has_tangents, *self.autocast])
+        return f"{head}|{self.expected}" if self.expected else head
 
 
 def hidden_forward_schema(schema: torch.FunctionSchema) -> str:
@@ -59,10 +63,10 @@ def hidden_forward(
 
     def forward(wanted_text: str, /, *args: Any, **keywords: Any) -> Any:
         wanted = Wanted.parse(wanted_text)
-        args = with_tensors(args, iter(presented(tensors_in(args), wanted.needs)))
+        args = with_tensors(args, iter(presented(told_apart(tensors_in(args)), wanted.needs)))
         inputs, all_keywords = complete_arguments(schema, host_function, args, keywords)
         context = Context(schema.name, flags_of(inputs, wanted.needs))
-        with under_autocast(wanted.autocast):
+        with under_autocast(wanted.autocast), _compat.tracking_views():
             if formula.forward:
                 output = formula.forward(context, *args, **keywords)
             else:
@@ -79,6 +83,8 @@ def hidden_forward(
                 has_tangents=wanted.has_tangents,
                 hidden=True,
             )
+            if wanted.expected:
+                check_real_run(wanted.expected, packed, (inputs, results))
         return *detached((*results, packed.intermediates)), packed.layout.header, packed.numbers
 
     return standing_for(forward, formula.forward or host_function, formula.setup_context)

@@ -12,15 +12,15 @@ import torch
 
 from ... import _compat
 from ...kernel.arguments import tensors_in
-from ...trace.host_code import names_in
 from ...trace.inputs import Contract, by_name
+from ...trace.reach import names_in
 from ...trace.torch_writes import written_by
 from ..autocast import autocast_state
 from ..batching import loop_over_batch
 from ..fake import call_without_launching
 from ..runner import Runner
 from ..schema import as_output, as_results, complete_arguments
-from . import graph, opaque, shards
+from . import expected, graph, opaque, shards
 from . import layout as layouts
 from .backward import intermediate_error
 from .formula import Context, Formula, flags_of
@@ -145,9 +145,11 @@ class Gradient:
 
     def _needs_hidden_forward(self) -> bool:
         """Otherwise the public op will do, which subclasses and modes may have rules for."""
-        if self.formula.from_class:
-            return True
-        return not self._returns_views and "requires_grad" in names_in(self._host_function)
+        return self.formula.from_class or (not self._returns_views and self._reads_requires_grad)
+
+    @functools.cached_property
+    def _reads_requires_grad(self) -> bool:
+        return "requires_grad" in names_in(self._host_function)
 
     def _wanted(self, inputs: list[torch.Tensor], above: Wanted) -> Wanted:
         """What this level wants, together with the levels above it."""
@@ -155,7 +157,7 @@ class Gradient:
             here = [tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs]
         needs = tuple(map(any, zip(here, above.needs, strict=True)))
         has_tangents = above.has_tangents or any(map(_compat.has_tangent, inputs))
-        return Wanted(needs, has_tangents, above.autocast)
+        return dataclasses.replace(above, needs=needs, has_tangents=has_tangents)
 
     def _run_and_set_up(
         self, call_below: Callable[[], Any], wanted: Wanted, args: Any, kwargs: Any
@@ -163,7 +165,8 @@ class Gradient:
         output = call_below()
         inputs, keywords = complete_arguments(self._schema, self._host_function, args, kwargs)
         context = Context(self._schema.name, flags_of(inputs, wanted.needs))
-        set_up(self.formula, context, inputs, keywords, output)
+        with _compat.tracking_views():
+            set_up(self.formula, context, inputs, keywords, output)
         results = as_results(self._schema, output)
         with _compat.no_torch_function():
             packed = layouts.pack(
@@ -183,12 +186,21 @@ class Gradient:
     def _through_hidden_forward(
         self, keys: Any, wanted: Wanted, args: Any, kwargs: Any
     ) -> tuple[graph.Results, PackedContext]:
-        def run() -> tuple[graph.Results, PackedContext]:
+        def call(wanted: Wanted) -> tuple[graph.Results, PackedContext]:
             *results, intermediates, header, numbers = _compat.redispatch_below_autograd(
                 self._forward, keys, (str(wanted), *args), kwargs
             )
             layout = layouts.from_number(header[0])
             return tuple(results), PackedContext(layout, intermediates, numbers)
+
+        def run() -> tuple[graph.Results, PackedContext]:
+            if not _compat.is_recording_calls():
+                return call(wanted)
+            with _compat.unrecorded(), _compat.only_returned_symbols(tensors_in(args)):
+                _, trial = call(wanted)
+            results, packed = call(dataclasses.replace(wanted, expected=expected.as_text(trial)))
+            expected.check_fake_runs(trial, packed)
+            return results, packed
 
         return graph.with_formula(self._schema.name, tensors_in(args), run)
 

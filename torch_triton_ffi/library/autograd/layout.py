@@ -20,11 +20,15 @@ import torch
 from ... import _compat
 from ...kernel.arguments import leaves, tensors_in
 from ...trace.current import refuse_tracing
-from ...trace.host_code import names_in
+from ...trace.reach import names_in
 from .formula import Context, Flags, Formula, flags_of
 from .values import Packer, Recipe, kinds_in, unpack
 
 _REFLECTION = {"vars", "dir", "__dict__"}
+
+
+class _Dropped:
+    """Stands for an object that the backward does not name."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,6 +49,8 @@ class ContextLayout:
     number: int  # in this process
     # The arguments of the hidden backward that the formula writes, and so gets copies of.
     written: set[str] = dataclasses.field(default_factory=set)
+    # Those of them in which it has been seen to return a result.
+    reused: set[str] = dataclasses.field(default_factory=set)
 
     @functools.cached_property
     def text(self) -> str:
@@ -78,7 +84,8 @@ class ContextLayout:
             )
         context = Context(self.op_name, self.inputs)
         context.saved_tensors = for_jvp if self.method == "jvp" else for_backward
-        vars(context).update(attributes)
+        vars(context).update(item for item in attributes.items() if item[1] is not _Dropped)
+        context._dropped = [name for name, value in attributes.items() if value is _Dropped]
         return context
 
 
@@ -129,15 +136,17 @@ def pack(
     known = tensors_in((inputs, outputs))
     packer = Packer(known, sees_memory=hidden or all(map(_compat.is_plain, known)))
     attributes = {
-        name: value
+        name: value if packer.is_describable(value) or _may_read(formula, name) else _Dropped
         for name, value in vars(context).items()
-        if packer.is_describable(value) or _may_read(formula, name)
     }
     for_jvp = context._saved_for_forward if has_tangents else ()
     recipe = packer.pack((context.saved_tensors, for_jvp, attributes))
-    intermediates = packer.tensors[len(known) :]
     if packer.objects:
         refuse_tracing(f"it keeps a {type(packer.objects[0]).__name__} on ctx")
+    if "holding tensors" in kinds_in(recipe):
+        packer.add_stand_in()
+    intermediates = packer.tensors[len(known) :]
+    if packer.objects:
         with contextlib.nullcontext() if hidden else _compat.unobserved():
             intermediates.append(torch.empty(0, device=known[0].device))
         vars(intermediates[-1].untyped_storage())["objects"] = packer.objects

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from ... import _compat
-from ...kernel.arguments import tensors_in
-from .formula import with_tensors
+from ...kernel.arguments import tensors_in, with_tensors
 
 
 def is_differentiated(tensors: list[torch.Tensor]) -> bool:

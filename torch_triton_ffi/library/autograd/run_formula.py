@@ -1,13 +1,15 @@
 """Calls a backward or a jvp on flat lists of tensors, and checks what it returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from ... import _compat
 from ...kernel.arguments import tensors_in
 from .formula import Flags
 from .layout import ContextLayout, tensor_flags
+from .values import copy_with_strides
 
 Grads = Sequence[torch.Tensor | None]
 
@@ -60,14 +62,37 @@ def run_formula(
     layout: ContextLayout, grads: Grads, saved: Sequence[Any], numbers: Sequence[Any]
 ) -> list[torch.Tensor | None]:
     """The formula's results. It gets a copy of each tensor that it is known to write."""
-    grads, saved = (
-        [t.clone() if f"{name}[{i}]" in layout.written and t is not None else t for i, t in items]
-        for name, items in (("grads", enumerate(grads)), ("saved", enumerate(saved)))
-    )
+    grads = [_own(layout, f"grads[{i}]", t, torch.clone) for i, t in enumerate(grads)]
+    saved = [_own(layout, f"saved[{i}]", t, copy_with_strides) for i, t in enumerate(saved)]
     given, wanted = layout.outputs, layout.inputs
     if layout.method == "jvp":
         given, wanted = wanted, given
     method = getattr(layout.formula, layout.method)
-    return _gathered(
-        layout, wanted, method(layout.context(saved, numbers), *_spread(given, iter(grads)))
-    )
+    returned = method(layout.context(saved, numbers), *_spread(given, iter(grads)))
+    _refuse_lost_writes(layout, saved, tensors_in(returned))
+    return _gathered(layout, wanted, returned)
+
+
+def _own(layout: ContextLayout, name: str, tensor: Any, copy: Callable[..., Any]) -> Any:
+    return copy(tensor) if tensor is not None and name in layout.written else tensor
+
+
+def aliases_of(tensors: Grads) -> list[Any]:
+    """Neither a graph nor an op in one may change the shape of its input, as `grad.t_()` does."""
+    return [None if tensor is None else torch.ops.aten.alias(tensor) for tensor in tensors]
+
+
+def _refuse_lost_writes(layout: ContextLayout, saved: list[Any], returned: list[Any]) -> None:
+    """An argument that is written and then left, such as a running maximum, is meant as state."""
+    needs = tensor_flags(layout.inputs)
+    for i, source in enumerate(layout.sources):
+        name = f"saved[{i}]"
+        if source >= len(needs) or needs[source] or name not in layout.written - layout.reused:
+            continue
+        if not any(_compat.shares_memory(saved[i], result) for result in returned):
+            raise RuntimeError(
+                f"{layout.op_name}: expected a {layout.method} that writes no argument of the op, "
+                f"but it writes tensor argument {source}, and that write would be lost. Write to "
+                "a clone of it, or update it in a tensor hook."
+            )
+        layout.reused.add(name)

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from ... import _compat
-from ...kernel.arguments import leaves, tensors_in
-from .formula import with_tensors
+from ...kernel.arguments import leaves, tensors_in, with_tensors
 
 
 def has_dtensors(args: Any) -> bool:

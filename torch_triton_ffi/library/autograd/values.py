@@ -6,8 +6,11 @@ A recipe is JSON: a list that starts with its kind.
 import dataclasses
 import enum
 import functools
+import gc
+import inspect
 import itertools
 import sys
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,6 +24,7 @@ Recipe = list[Any]
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list, "Size": torch.Size}
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+_SCOPES = ("__globals__", "__builtins__")
 
 
 def _lookup(module: str, path: str) -> Any:
@@ -44,6 +48,28 @@ def _name_of(value: Any) -> list[str] | None:
         paths = (str(getattr(value, name, "")) for name in ("__qualname__", "__name__"))
         place = [module, next((path for path in paths if _lookup(module, path) is value), "")]
     return place if _lookup(*place) is value else None
+
+
+def _holds_tensors(value: Any) -> bool:
+    seen, pending = {}, [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, torch.Tensor):
+            return True
+        if id(item) not in seen and not isinstance(item, type | types.ModuleType):
+            seen[id(item)] = item
+            scopes = [id(getattr(item, name)) for name in _SCOPES if inspect.isfunction(item)]
+            pending += [inner for inner in gc.get_referents(item) if id(inner) not in scopes]
+    return False
+
+
+def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """A kernel may be given strides that were taken from the original."""
+    if _compat.is_dense(tensor):
+        return tensor.clone()
+    distinct = tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
+    copy = tensor.new_empty_strided(distinct.shape, distinct.stride()).copy_(distinct)
+    return copy.expand(tensor.shape)
 
 
 def _span(tensor: torch.Tensor) -> Any:
@@ -100,7 +126,11 @@ class Packer:
             if dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
                 return ["dataclass", *name, self.pack(vars(value))]
         self.objects.append(value)
-        return ["object"]
+        return ["object", *[["holding tensors"]] * _holds_tensors(value)]
+
+    def add_stand_in(self) -> None:
+        """An intermediate for the tensors inside objects, so that none passes for a constant."""
+        self._tensor(torch.empty(0, device=self.tensors[0].device))
 
     def _source(self, index: int) -> int:
         if index not in self.sources:
@@ -113,10 +143,12 @@ class Packer:
                 return ["tensor", self._source(index)]
         if self._sees_memory:
             bases = [i for i, t in enumerate(self.tensors) if _compat.shares_memory(t, tensor)]
-            for index in bases:
+            for index in [i for i in bases if _compat.is_view_of(tensor, self.tensors[i])] or bases:
                 if view := self._view(tensor, self.tensors[index]):
-                    return [view[0], self._source(index), *view[1:]]
-            tensor = tensor.clone() if bases else tensor
+                    recipe = [view[0], self._source(index), *view[1:]]
+                    is_detached = self.tensors[index].requires_grad and not tensor.requires_grad
+                    return ["detached", recipe] if is_detached else recipe
+            tensor = copy_with_strides(tensor) if bases else tensor
         self.tensors.append(tensor)
         return ["tensor", self._source(len(self.tensors) - 1)]
 
@@ -153,6 +185,8 @@ def unpack(
     match recipe:
         case ["tensor", source]:
             return tensors[source]
+        case ["detached", inner]:
+            return part(inner).detach()
         case ["reshape", source, shape]:
             return tensors[source].reshape(part(shape))
         case ["strided", source, geometry]:
@@ -181,7 +215,7 @@ def unpack(
             instance = object.__new__(_lookup(module, path))
             vars(instance).update(part(fields))
             return instance
-        case ["object"]:
+        case ["object", *_]:
             return next(objects)
     return _SEQUENCES[recipe[0]](map(part, recipe[1:]))
 
