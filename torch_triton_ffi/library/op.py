@@ -279,8 +279,7 @@ class Op(_compat.CustomOp):
 
     def _code(self) -> list[Any]:
         """Whatever can change what a compiler makes of a call."""
-        gradient = self._gradient
-        formula = gradient and (vars(gradient.formula), len(gradient.backward.formulas))
+        formula = vars(self._gradient.formula) if self._gradient else None
         rules = (self._sharding_rule, *_compat.rules_of(self))
         return [str(self._contract.schema), self._host_function, formula, *rules]
 
@@ -307,7 +306,10 @@ def _forget_dependents_of(name: str) -> None:
 
 def _digest_of_all_ops() -> str:
     """Of all, since a graph does not show which ops a backward or a subclass will call."""
-    return fingerprint(op._code() for op in sorted(defined_ops, key=repr))
+    ops = sorted(defined_ops, key=repr)
+    # A graph names a formula by its position among those that the op has had.
+    positions = [len(op._gradient.backward.formulas) for op in ops if op._gradient]
+    return fingerprint([*positions, *(op._code() for op in ops)])
 
 
 when_imported(
