@@ -11,6 +11,7 @@ import torch
 import torch_triton_ffi as tff
 
 import first_calls
+import launch_cases
 import peers
 from bare_launch import bare_batch
 from timing import CALLS, Batch, Benchmark, Figures, batch_of, gpu_microseconds, host_microseconds
@@ -198,6 +199,7 @@ BENCHMARKS: tuple[Benchmark, ...] = (
     ("Host time, softmax, forward and backward, us", softmax_training_host_time, True),
     ("Host time, 32 chained adds, us", chain_in_one_op_host_time, True),
     ("Host time, 32 chained adds under torch.compile, us", chain_compiled_host_time, True),
+    *launch_cases.BENCHMARKS,
     ("GPU time, fp32 add of 2^27 elements, us", add_gpu_time, True),
     ("GPU time, fp32 softmax of 32768 x 4096, us", softmax_gpu_time, True),
     ("Memory growth over a million calls, KiB", memory_growth, False),

@@ -129,7 +129,7 @@ def every_case() -> None:
 def headline() -> None:
     rows, width, dtype, _ = HEADLINE_SETTING
     print(f"\nThe forward with requires_grad, on {rows} x {width} of {dtype}:")
-    print_header("Case", "`apply` (µs)", "Launcher (µs)", "Ratio")
+    print_header("Case", "`apply` (µs)", "Launcher (µs)", "Times as fast")
     for name in HEADLINE_CASES:
         case = CASES[name]
         args = case.arguments(Inputs(HEADLINE_SETTING, DEVICE))
@@ -137,7 +137,7 @@ def headline() -> None:
         plain, ours = timing.host_microseconds(
             {key: timing.batch_of(FORWARD, apply=call, args=args) for key, call in calls.items()}
         ).values()
-        print_row(name, f"{plain:.1f}", f"{ours:.1f}", f"{ours / plain:.2f}")
+        print_row(name, f"{plain:.1f}", f"{ours:.1f}", f"{plain / ours:.1f}")
 
 
 def main() -> None:

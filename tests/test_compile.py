@@ -36,7 +36,8 @@ def test_fullgraph_forward_and_backward(dynamic, through_torch_ops):
 
     @torch.compile(fullgraph=True, dynamic=dynamic, backend=counter)
     def model(x, y):
-        return softmax(add(norm(scale(x, 3.0), y), y))
+        x = scale(x, 3.0)
+        return softmax(add(norm(x, y) if through_torch_ops else norm.apply(x, y), y))
 
     for rows, width in ((4, 9), (7, 33)):
         x, y = leaf(2, rows, width), leaf(width)

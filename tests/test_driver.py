@@ -5,7 +5,6 @@ import dataclasses
 import threading
 
 import pytest
-import torch
 import triton
 import triton.language as tl
 import tvm_ffi
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from torch_triton_ffi.kernel import dlpack
 
-from helpers import HAS_GPU, assert_identical, check, define, natively, randn, warm_call
+from helpers import assert_identical, check, define, natively, randn, warm_call
 from kernels import affine, store_kernel
 
 pytestmark = pytest.mark.usefixtures("driver")
@@ -74,30 +73,6 @@ def test_launch_attributes_on_a_gpu(block, options):
     with natively(op):
         op(x, out)
     assert_identical(out, expected)
-
-
-def test_scratch_memory_comes_from_torch(driver):
-    @triton.jit
-    def copy_tile(x, out):
-        source = tl.make_tensor_descriptor(x, [16, 16], [16, 1], [16, 16])
-        tl.make_tensor_descriptor(out, [16, 16], [16, 1], [16, 16]).store(
-            [0, 0], source.load([0, 0])
-        )
-
-    @define
-    def copy(x: Tensor) -> Tensor:
-        out = torch.empty_like(x)
-        copy_tile[(1,)](x, out)
-        return out
-
-    x = randn(16, 16)
-    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=x.device))
-    if HAS_GPU:
-        assert_identical(warm_call(copy, x), x)
-    else:
-        driver.executes = False
-        warm_call(copy, x)
-        assert all(any(sent.parameters[-2]) for sent in driver.launches)
 
 
 def test_a_new_thread_needs_no_context_of_its_own():

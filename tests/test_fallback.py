@@ -3,34 +3,29 @@
 import functools
 import itertools
 import random
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 import torch_triton_ffi as tff
 from torch_triton_ffi.library import plan_cache
-from torch_triton_ffi.trace.real_run import RealRun
 
-from helpers import DEVICE, assert_identical, check, define, falls_back, randn, undecorated
+from helpers import (
+    DEVICE,
+    assert_identical,
+    check,
+    define,
+    falls_back,
+    randn,
+    undecorated,
+    warm_call,
+)
 from kernels import affine, affine_kernel, launch_affine, stored
 
 _captured = functools.cache(lambda: torch.ones(8, device=DEVICE))
-
-
-@triton.jit
-def _pair_kernel(pair):
-    tl.store(pair[1], tl.load(pair[0]))
-
-
-def _through_a_tuple(x):
-    out = x.new_empty(1)
-    _pair_kernel[(1,)]((x, out))
-    return out
 
 
 def _swallows_the_error(x):
@@ -64,7 +59,6 @@ BODIES = {
     "parameter": (lambda x: affine(x, 1.0 + isinstance(x, torch.nn.Parameter)), "Parameter"),
     "in-place view": (lambda x: affine(x).unsqueeze_(0), "shape or strides in place"),
     "python data": (lambda x: x[:2] * torch.tensor([1, 2], device=x.device), "from Python data"),
-    "tuple": (_through_a_tuple, "passes a tuple as 'pair'"),
     "compiled kernel": (_reads_the_compiled_kernel, "compiled kernel"),
     "setting": (_changes_a_setting, "global settings"),
 }
@@ -163,41 +157,47 @@ def test_plans_are_capped(monkeypatch):
     check(pinned, randn(3))
 
 
-def test_autotuned_kernels_are_not_tuned_by_a_trace(driver):
-    benchmarked = []
+@pytest.mark.parametrize("wrap", [define, tff.launcher], ids=["op", "launcher"])
+def test_a_compiled_kernel_that_is_launched_directly_is_never_left_out(wrap, driver):
+    x = randn(8)
+    compiled = affine_kernel.warmup(x, None, x, 2.0, 8, BLOCK=1024, grid=(1,))
 
-    def bench(call, quantiles):
-        call()
-        with mock.patch.object(RealRun, "launch", side_effect=AssertionError("a check was timed")):
-            benchmarked.append(call())
-        return [len(benchmarked)] * 3
-
-    configs = [triton.Config({"BLOCK": block}) for block in (64, 1024)]
-    tuned = triton.autotune(configs, key=["count"], do_bench=bench)(affine_kernel)
-
-    @define
-    def doubles(x: Tensor) -> Tensor:
-        out, n = torch.empty_like(x), x.numel()
-        tuned[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, None, out, 2.0, n)
+    @wrap
+    def direct(x: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        compiled[1, 1, 1](x, None, out, 2.0, 8, 1024)
         return out
 
-    x = randn(100)
-    assert doubles(torch.empty(7, device="meta")).shape == (7,)
-    with falls_back(doubles, "Autotuner"):
-        assert_identical([doubles(x), doubles(x)], [x * 2] * 2)
-    assert len(benchmarked) == 2
+    with falls_back(direct, "launches a compiled kernel"):
+        for x in (randn(8), randn(8), randn(8)):
+            assert_identical(direct(x), x * 2)
 
 
-def test_launch_hooks_see_every_launch(driver):
-    op, seen = define(affine), []
-    triton.knobs.runtime.launch_enter_hook.add(seen.append)
-    try:
-        with falls_back(op, "hook"):
-            for _ in range(3):
-                op(randn(4))
-    finally:
-        triton.knobs.runtime.launch_enter_hook.remove(seen.append)
-    assert len(seen) == 3
+def test_an_op_that_runs_as_python_still_stops_a_new_write(each_back_end):
+    @define
+    def by_data(x: Tensor) -> Tensor:
+        out = x if x[0].item() < 0 else torch.empty_like(x)
+        return launch_affine(x, out, 2.0).clone()
+
+    x = randn(8).abs()
+    with falls_back(by_data, "data"):
+        assert_identical([by_data(x) for _ in range(3)], [x * 2] * 3)
+    negative = -x
+    with pytest.raises(RuntimeError, match="test::by_data.*writes to argument 'x'"):
+        by_data(negative)
+    assert_identical(negative, -x)
+
+
+def test_a_function_whose_plans_are_never_reused_stops_being_traced(monkeypatch):
+    monkeypatch.setattr(plan_cache, "PLANS_ON_TRUST", 4)
+    apply, x = tff.launcher(lambda x, factor: affine(x, factor())), randn(4)
+    with falls_back(apply, "seldom used again"):
+        for factor in range(12):
+            assert_identical(apply(x, lambda f=factor: float(f)), x * factor)
+    assert tff.stats(apply).traces == 4
+    kept = lambda: 3.0  # noqa: E731
+    apply(x, kept)
+    assert_identical(warm_call(apply, x, kept), x * 3)
 
 
 def test_strict_raises_in_place_of_falling_back():

@@ -9,6 +9,10 @@ import warnings
 
 import pytest
 import torch
+
+import torch_triton_ffi as tff
+
+from helpers import DEVICE, HAS_GPU, assert_identical, natively, undecorated
 from liger_cases import (
     BOTH,
     CASES,
@@ -19,10 +23,6 @@ from liger_cases import (
     differentiable,
     short_tuning,
 )
-
-import torch_triton_ffi as tff
-
-from helpers import DEVICE, HAS_GPU, assert_identical, natively, undecorated
 
 ON_THE_CPU = ["rms_norm", "rope", "softmax", "swiglu", "tvd"]
 # How far the order of a sum may move it, as a share of the tensor's largest value.
@@ -59,7 +59,8 @@ def observe(apply, case, setting, native=()):
         for position, value in values:
             seen[f"{kind} {position}"] = None if value is None else value.detach().clone()
             if value is not None:
-                layout = [value.requires_grad, *value.stride()]
+                # A gradient that reuses an input's memory has that flag from `apply`, with no graph.
+                layout = [value.requires_grad and kind != "gradient", *value.stride()]
                 seen[f"requires_grad and strides of {kind} {position}"] = torch.tensor(layout)
 
     def note_memory(kind, values):

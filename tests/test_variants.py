@@ -14,7 +14,8 @@ from triton.runtime.jit import create_function_from_signature
 import torch_triton_ffi as tff
 from torch_triton_ffi import _native
 from torch_triton_ffi.kernel import dlpack
-from torch_triton_ffi.kernel.arguments import Address, CallForm, encode, parameter_records
+from torch_triton_ffi.kernel.arguments import Address, CallForm, encode
+from torch_triton_ffi.kernel.parameters import parameter_records
 from torch_triton_ffi.kernel.variants import native_kernel
 
 from helpers import assert_identical, check, define, natively, randn, warm_call

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._library import custom_ops, utils
-from torch._library.triton import set_wrap_triton_enabled
+from torch._library import triton as library_triton
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor, functional_tensor
 from torch.utils import _device, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["OpOverload", "TorchDispatchMode", "set_wrap_triton_enabled"]
+__all__ = ["OpOverload", "TorchDispatchMode"]
 
 _Key = torch._C.DispatchKey
 
@@ -230,6 +230,9 @@ def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None
 
 def callers_default_device() -> torch.device | None:
     """The default device where the op was called. Its mode steps aside while the op runs."""
+    for mode in torch.overrides._get_current_function_mode_stack():
+        if isinstance(mode, _device.DeviceContext):
+            return mode.device
     frame: Any = sys._getframe()
     while frame is not None:
         if frame.f_code is _device.DeviceContext.__torch_function__.__code__:
@@ -299,6 +302,19 @@ def legacy_batch_of(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 def as_legacy_batch(tensor: torch.Tensor, level: int) -> torch.Tensor:
     return torch._add_batch_dim(tensor, 0, level)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def any_result_aliases(args: Any, kwargs: Any, result: Any) -> bool:
+    results = tuple(result) if isinstance(result, tuple | list) else (result,)
+    return torch._C._any_output_is_alias_to_input_or_output(args, kwargs, results)  # type: ignore[attr-defined, no-any-return]
 
 
 def is_view_of(view: torch.Tensor, base: torch.Tensor) -> bool:
@@ -566,6 +582,13 @@ def assumptions_of(shape_env: Any) -> list[Any]:
 # ---- Triton ----
 
 
+def swap_wrap_triton(enabled: bool) -> bool:
+    """Sets whether `wrap_triton` sends this thread's launches to torch. Gives the old value."""
+    previous = library_triton.is_wrap_triton_enabled()
+    library_triton.wrap_triton_enabled.value = enabled
+    return previous
+
+
 def triton_interprets() -> bool:
     from triton import knobs
 
@@ -615,15 +638,99 @@ def copy_autotuner(autotuner: Any, results: dict[Any, Any], timer: Callable[...,
     return twin
 
 
-def has_python_launch_hooks(kernel: Any) -> bool:
+_LAUNCH_HOOKS = ("launch_enter_hook", "launch_exit_hook")
+
+
+def has_launch_hooks() -> bool:
     from triton import knobs
 
-    hooks = (knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook)
-    return bool(
-        kernel.pre_run_hooks
-        or knobs.compilation.instrumentation_mode
-        or any(getattr(hook, "calls", hook) for hook in hooks)
+    hooks = (getattr(knobs.runtime, name) for name in _LAUNCH_HOOKS)
+    return bool(knobs.compilation.instrumentation_mode) or any(
+        getattr(hook, "calls", hook) for hook in hooks
     )
+
+
+def _notifying(instance: Any, methods: Sequence[str], notify: Callable[[], object]) -> None:
+    """Has `instance` call `notify` after each of these methods."""
+    cls = type(instance)
+    if hasattr(cls, "_notifies"):
+        return
+
+    def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (method(*args, **kwargs), notify())[0]
+
+    members: dict[str, Any] = {name: wrapped(getattr(cls, name)) for name in methods}
+    instance.__class__ = type(cls.__name__, (cls,), members | {"_notifies": True})
+
+
+def on_new_launch_hook(notify: Callable[[], object]) -> None:
+    from triton import knobs
+
+    _notifying(knobs.runtime, ["__setattr__"], notify)
+    for chain in (getattr(knobs.runtime, name) for name in _LAUNCH_HOOKS):
+        if isinstance(chain, knobs.HookChain):
+            _notifying(chain, ["add", "remove"], notify)
+
+
+def on_new_pre_run_hook(notify: Callable[[], None]) -> None:
+    import triton
+
+    add = triton.JITFunction.add_pre_run_hook
+
+    def add_and_notify(kernel: Any, hook: Callable[..., Any]) -> None:
+        add(kernel, hook)
+        notify()
+
+    triton.JITFunction.add_pre_run_hook = add_and_notify
+
+
+def users_allocator() -> Any:
+    """What `triton.set_allocator` has given this thread, or None."""
+    from triton.runtime import _allocation
+
+    allocator = _allocation._allocator.get()
+    return None if isinstance(allocator, _allocation.NullAllocator) else allocator
+
+
+@contextlib.contextmanager
+def using_allocator(allocator: Callable[..., Any]) -> Iterator[None]:
+    from triton.runtime import _allocation
+
+    token = _allocation._allocator.set(allocator)
+    try:
+        yield
+    finally:
+        _allocation._allocator.reset(token)
+
+
+@functools.cache
+def descriptor_classes() -> tuple[Any, ...]:
+    """The tensor descriptors that are made on the host."""
+    from triton.experimental.gluon.nvidia import hopper
+    from triton.tools import tensor_descriptor
+
+    names = ("TensorDescriptor", "TensorDescriptorIm2Col")
+    found = (
+        getattr(module, name, None) for module in (tensor_descriptor, hopper) for name in names
+    )
+    return tuple(filter(None, found))
+
+
+def launch_option_names() -> list[str]:
+    from triton.backends.nvidia.compiler import CUDAOptions
+
+    return list(CUDAOptions.__dataclass_fields__)
+
+
+def takes_varargs(kernel: Any) -> bool:
+    return any(p.kind is p.VAR_POSITIONAL for p in kernel.signature.parameters.values())
+
+
+def compiled_launch_point() -> tuple[Any, str]:
+    """The attribute that a launch of a compiled kernel goes through, whatever its route."""
+    from triton.backends.nvidia.driver import CudaLauncher
+
+    return CudaLauncher, "__call__"
 
 
 def triton_device_index() -> int:

@@ -19,6 +19,10 @@ def libraries() -> tuple[_build.Library, _build.Library]:
     return _build.runtime_library(), _build.torch_library()
 
 
+def is_loaded() -> bool:
+    return _bridge is not None
+
+
 def is_built() -> bool:
     return _bridge is not None or all(library.find() for library in libraries())
 

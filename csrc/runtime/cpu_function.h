@@ -1,12 +1,11 @@
 #ifndef TFF_RUNTIME_CPU_FUNCTION_H_
 #define TFF_RUNTIME_CPU_FUNCTION_H_
 
-#include <tff/host.h>
+#include <tff/kernel_call.h>
 
 #include <string>
 #include <vector>
 
-#include "grid.h"
 #include "record.h"
 
 namespace tff {

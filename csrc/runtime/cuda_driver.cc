@@ -18,6 +18,9 @@ constexpr int kLaunchProgrammaticSerialization = 6;
 constexpr unsigned kClusterSpread = 1;
 constexpr unsigned kSharedBytesWithoutOptIn = 48 * 1024;
 constexpr int kLargestPortableCluster = 8;
+constexpr size_t kLargestTensorMapRank = 5;
+constexpr int kPromoteBy128Bytes = 2;
+constexpr int kLastDriverToPatchFor = 13010;
 
 struct LaunchAttribute {
   int id;
@@ -108,6 +111,43 @@ class ContextScope {
 
 }  // namespace
 
+TensorMapFormat::TensorMapFormat(const Record& record)
+    : box_(ListField<uint32_t>(record, "box")),
+      element_type_(Field<int>(record, "element_type")),
+      element_bytes_(Field<int>(record, "element_bytes")),
+      swizzle_(Field<int>(record, "swizzle")),
+      fills_with_nan_(Field<bool>(record, "fills_with_nan")),
+      innermost_scale_(Field<int>(record, "innermost_scale")),
+      patches_small_maps_(Field<bool>(record, "patches_small_maps")) {
+  TVM_FFI_ICHECK(!box_.empty() && box_.size() <= kLargestTensorMapRank);
+  if (patches_small_maps_) {
+    int version = 0;
+    Entry<int*>("cuDriverGetVersion")("with a tensor descriptor", &version);
+    patches_small_maps_ = version <= kLastDriverToPatchFor;
+  }
+}
+
+void TensorMapFormat::Encode(std::span<const int64_t> cells, TensorMap& map,
+                             const std::string& kernel) const {
+  static const Entry<TensorMap*, int, unsigned, int64_t, const int64_t*, const int64_t*,
+                     const uint32_t*, const uint32_t*, int, int, int, int>
+      encode("cuTensorMapEncodeTiled");
+  constexpr uint32_t kEveryElement[kLargestTensorMapRank] = {1, 1, 1, 1, 1};
+  const size_t rank = box_.size();
+  int64_t sizes[kLargestTensorMapRank], byte_strides[kLargestTensorMapRank + 1] = {};
+  int64_t span = 1;
+  for (size_t i = 0; i < rank; ++i) {
+    sizes[i] = cells[rank - i] * (i == 0 ? innermost_scale_ : 1);
+    byte_strides[i] = cells[2 * rank - i] * element_bytes_;
+    span += (sizes[i] - 1) * byte_strides[i];
+  }
+  byte_strides[rank] = sizes[rank - 1] * byte_strides[rank - 1];
+  encode(kernel, &map, element_type_, rank, cells[0], sizes, byte_strides + 1, box_.data(),
+         kEveryElement, /*interleave=*/0, swizzle_, kPromoteBy128Bytes, fills_with_nan_);
+  // Triton's workaround for a fault of these drivers.
+  if (patches_small_maps_ && span < 128 * 1024) map.words[1] &= ~(uint64_t{1} << 21);
+}
+
 CudaFunction::CudaFunction(const Record& variant, int device)
     : name_(Field<ffi::String>(variant, "name")),
       threads_(32 * Field<int>(variant, "num_warps")),
@@ -139,7 +179,8 @@ CudaFunction::CudaFunction(const Record& variant, int device)
   }
 }
 
-void CudaFunction::Launch(const Grid& grid, void* stream, void** parameters) const {
+void CudaFunction::Launch(const Grid& grid, void* stream, void** parameters,
+                          const std::function<void()>& prepare) const {
   LaunchAttribute attributes[4];
   unsigned count = 0;
   if (dependent_launch_) attributes[count++] = {kLaunchProgrammaticSerialization, {1}};
@@ -156,6 +197,7 @@ void CudaFunction::Launch(const Grid& grid, void* stream, void** parameters) con
                             attributes,
                             count};
   ContextScope scope(context_, name_);
+  if (prepare) prepare();
   Cuda().launch(name_, &config, function_, parameters, nullptr);
 }
 

@@ -1,12 +1,38 @@
 #ifndef TFF_RUNTIME_CUDA_DRIVER_H_
 #define TFF_RUNTIME_CUDA_DRIVER_H_
 
-#include <string>
+#include <tff/kernel_call.h>
 
-#include "grid.h"
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
 #include "record.h"
 
 namespace tff {
+
+struct alignas(128) TensorMap {
+  uint64_t words[16];
+};
+
+// What a compiled kernel assumes of a tensor descriptor that is made on the host.
+class TensorMapFormat {
+ public:
+  explicit TensorMapFormat(const Record& record);
+
+  // `cells` begins with the address, the sizes and the strides. A context must be current.
+  void Encode(std::span<const int64_t> cells, TensorMap& map, const std::string& kernel) const;
+
+ private:
+  std::vector<uint32_t> box_;  // innermost first
+  int element_type_;
+  int element_bytes_;
+  int swizzle_;
+  bool fills_with_nan_;
+  int innermost_scale_;
+  bool patches_small_maps_;
+};
 
 // A cubin's entry point, loaded on one device. It is never unloaded: a captured CUDA graph may
 // outlive every plan.
@@ -14,7 +40,10 @@ class CudaFunction {
  public:
   CudaFunction(const Record& variant, int device);
 
-  void Launch(const Grid& grid, void* stream, void** parameters) const;
+  const std::string& name() const { return name_; }
+  // Calls `prepare` first, with the function's context current.
+  void Launch(const Grid& grid, void* stream, void** parameters,
+              const std::function<void()>& prepare) const;
 
  private:
   std::string name_;

@@ -18,8 +18,8 @@ std::vector<KernelArgument> ReadKernelArguments(const ffi::Array<Words>& triples
   return arguments;
 }
 
-Words VariantKey(KernelRef kernel, DLDevice device, ffi::Array<Words> arguments) {
-  Kernel::Key key;
+Words KeyOfVariant(KernelRef kernel, DLDevice device, ffi::Array<Words> arguments) {
+  VariantKey key;
   kernel->MakeKey(device, ReadKernelArguments(arguments), key);
   return Words(key.span().begin(), key.span().end());
 }
@@ -36,6 +36,17 @@ ffi::Function CpuLauncher(Record variant) {
         function.Launch({grid[0], grid[1], grid[2]}, reinterpret_cast<ParallelFor>(pool),
                         std::vector<int64_t>(cells.begin(), cells.end()).data());
       });
+}
+
+// Gives a function of a KernelCall's address.
+ffi::Function VariantLauncher(Record variant, DLDevice device) {
+  return ffi::Function::FromTyped([loaded = Variant(variant, device)](void* call) {
+    loaded.Launch(*static_cast<const KernelCall*>(call));
+  });
+}
+
+void Admit(KeySetRef set, Words key) {
+  set->keys.Insert(std::vector<int64_t>(key.begin(), key.end()), true);
 }
 
 // Every register of a plan's program, or nothing if a guard fails.
@@ -60,13 +71,18 @@ void Install(LauncherRef launcher, Words key, Record plan) {
 
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::ObjectDef<Kernel>();
+  ffi::reflection::ObjectDef<KeySet>();
   ffi::reflection::ObjectDef<Launcher>();
   ffi::reflection::GlobalDef()
       .def("tff.kernel.create",
            [](ffi::Array<Record> rules) { return KernelRef(ffi::make_object<Kernel>(rules)); })
-      .def("tff.kernel.variant_key", VariantKey)
+      .def("tff.kernel.variant_key", KeyOfVariant)
       .def("tff.kernel.load_variant", LoadVariant)
       .def("tff.kernel.cpu_launcher", CpuLauncher)
+      .def("tff.kernel.variant_launcher", VariantLauncher)
+      .def("tff.kernel.ask_allocators", Variant::AskAllocators)
+      .def("tff.plan.key_set", [] { return KeySetRef(ffi::make_object<KeySet>()); })
+      .def("tff.plan.admit", Admit)
       .def("tff.plan.evaluate", Evaluate)
       .def("tff.launcher.create", [] { return LauncherRef(ffi::make_object<Launcher>()); })
       .def("tff.launcher.as_function", AsFunction)

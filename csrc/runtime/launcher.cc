@@ -78,7 +78,7 @@ void Launcher::Call(ffi::PackedArgs arguments) {
 
   InUse in_use(users_);
   const Plan* plan = plans_.load()->Find(
-      key.span(), [&](const Plan& candidate) { return candidate.program().Run(registers); });
+      key.span(), [&](const Plan& candidate) { return candidate.Serves(registers); });
   if (plan == nullptr || !plan->is_native() || host.OnlyAsking()) {
     host.Decline({key.span(), registers.span().first(input_count), plan ? plan->id() : kNoPlan});
     return;

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "plan.h"
-#include "table.h"
 
 namespace tff {
 

@@ -80,6 +80,7 @@ class LayoutStep final : public Step {
   LayoutTemplate layout_;
 };
 
+template <void (Host::*kMethod)(int, int, const Layout&, int64_t)>
 class ViewStep final : public Step {
  public:
   explicit ViewStep(const Record& record)
@@ -90,7 +91,7 @@ class ViewStep final : public Step {
 
   void Run(Host& host, const int64_t* registers) const override {
     layout_.With(registers, [&](const Layout& layout) {
-      host.View(slot_, base_, layout, registers[offset_]);
+      (host.*kMethod)(slot_, base_, layout, registers[offset_]);
     });
   }
 
@@ -158,15 +159,7 @@ class LaunchStep final : public Step {
     // The plan's guards keep each extent between zero and CUDA's limit.
     const Grid grid{registers[grid_[0]], registers[grid_[1]], registers[grid_[2]]};
     if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return;
-    const int64_t scratch_bytes = variant.ScratchBytes(grid);
-    if (scratch_bytes == 0) {
-      variant.Launch(grid, arguments.span(), nullptr, host);
-      return;
-    }
-    const int64_t stride = 1;
-    host.Allocate(scratch_slot_, {{kDLUInt, 8, 1}, device_, {&scratch_bytes, 1}, {&stride, 1}});
-    variant.Launch(grid, arguments.span(), host.Data(scratch_slot_), host);
-    host.Release(scratch_slot_);
+    variant.Launch({host, grid, arguments.span(), scratch_slot_});
   }
 
  private:
@@ -186,7 +179,7 @@ class LaunchStep final : public Step {
   std::vector<Source> sources_;
 };
 
-// Releases a slot, or groups returned tensors.
+// Releases or marks a slot, or groups returned tensors.
 template <void (Host::*kMethod)(int)>
 class CountStep final : public Step {
  public:
@@ -227,12 +220,16 @@ Plan::Plan(const Record& record)
     : id_(Field<int64_t>(record, "id")),
       is_native_(Field<bool>(record, "is_native")),
       slot_count_(Field<int>(record, "slot_count")),
-      program_(record) {
+      program_(record),
+      tuning_key_(ListField<int>(record, "tuning_key")) {
+  if (!tuning_key_.empty()) tuned_for_ = Field<KeySetRef>(record, "tuned_for");
   for (const Record& step : ListField<Record>(record, "steps")) {
     const auto read = EnumField<StepReader>(step, "step",
                                             {{"allocate", Read<LayoutStep<&Host::Allocate>>},
                                              {"conform", Read<LayoutStep<&Host::Conform>>},
-                                             {"view", Read<ViewStep>},
+                                             {"view", Read<ViewStep<&Host::View>>},
+                                             {"tracked view", Read<ViewStep<&Host::TrackedView>>},
+                                             {"mark written", Read<CountStep<&Host::MarkWritten>>},
                                              {"call", Read<CallStep>},
                                              {"launch", Read<LaunchStep>},
                                              {"release", Read<CountStep<&Host::Release>>},
@@ -240,6 +237,14 @@ Plan::Plan(const Record& record)
                                              {"group", Read<CountStep<&Host::GroupReturned>>}});
     steps_.push_back(read(step));
   }
+}
+
+bool Plan::Serves(Registers& registers) const {
+  if (!program_.Run(registers)) return false;
+  if (tuning_key_.empty()) return true;
+  SmallVector<int64_t, 32> key;
+  for (int index : tuning_key_) key.push_back(registers[index]);
+  return tuned_for_.value()->keys.Find(key.span()) != nullptr;
 }
 
 void Plan::Run(Host& host, const int64_t* registers) const {

@@ -2,6 +2,9 @@
 #define TFF_RUNTIME_PLAN_H_
 
 #include <tff/host.h>
+#include <tff/table.h>
+#include <tvm/ffi/object.h>
+#include <tvm/ffi/optional.h>
 
 #include <memory>
 #include <vector>
@@ -17,6 +20,19 @@ class Step {
   virtual void Run(Host& host, const int64_t* registers) const = 0;
 };
 
+struct KeySet : ffi::Object {
+  Table<bool, 1024> keys;
+
+  static constexpr bool _type_mutable = true;
+  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("tff.KeySet", KeySet, ffi::Object);
+};
+
+class KeySetRef : public ffi::ObjectRef {
+ public:
+  explicit KeySetRef(ffi::ObjectPtr<KeySet> keys) : ObjectRef(std::move(keys)) {}
+  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(KeySetRef, ffi::ObjectRef, KeySet);
+};
+
 // What a host function does, for every call on which its program's guards hold. Immutable. The
 // record's format is set by torch_triton_ffi/plan/assemble.py.
 class Plan {
@@ -26,8 +42,9 @@ class Plan {
   int64_t id() const { return id_; }
   // False for a plan that only marks calls which the host must run itself.
   bool is_native() const { return is_native_; }
-  const Program& program() const { return program_; }
 
+  // Computes the registers after the inputs.
+  bool Serves(Registers& registers) const;
   void Run(Host& host, const int64_t* registers) const;
 
  private:
@@ -35,6 +52,9 @@ class Plan {
   bool is_native_;
   int slot_count_;
   Program program_;
+  // The registers that decide an autotuner's choice, and their values for which it is this plan's.
+  std::vector<int> tuning_key_;
+  ffi::Optional<KeySetRef> tuned_for_;
   std::vector<std::unique_ptr<const Step>> steps_;
 };
 

@@ -7,6 +7,7 @@
 
 #include "backward_node.h"
 #include "dispatch.h"
+#include "function_graph.h"
 
 namespace tff {
 namespace {
@@ -15,11 +16,6 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using torch::jit::Stack;
 using Values = c10::ArrayRef<c10::IValue>;
-using Tensors = c10::SmallVector<const at::Tensor*, 16>;
-
-// Empty if Python must build every graph. Else either "error", which is what a backward raises,
-// or the fields that HiddenForward and Formula are made from.
-using Gradient = ffi::Map<ffi::String, ffi::Any>;
 
 void AppendTensors(Values values, Tensors& tensors) {
   for (const c10::IValue& value : values) {
@@ -40,6 +36,55 @@ void FireCreationHooks(const Pointer& node) {
   if constexpr (requires { fire_node_creation_hooks(node); }) fire_node_creation_hooks(node);
 }
 
+std::shared_ptr<const Formula> ReadFormula(const Gradient& gradient) {
+  Formula formula{gradient.at("node_name").cast<std::string>(),
+                  gradient.at("backward_launcher").cast<ffi::Function>(),
+                  {},
+                  {}};
+  if (const auto error = gradient.Get("intermediate_error")) {
+    formula.intermediate_error = error->cast<std::string>();
+  } else {
+    formula.changed_context_error = gradient.at("changed_context_error").cast<std::string>();
+  }
+  return std::make_shared<Formula>(std::move(formula));
+}
+
+// The header's words before those of the outputs, and the bits of each output's.
+constexpr size_t kHeaderFields = 3;
+constexpr int64_t kDifferentiable = 1, kDirty = 2;
+
+// `adopt(position, flags, node)` adds an output to the node, and may replace it.
+template <typename Adopt>
+void MakeGraph(const std::shared_ptr<const Formula>& formula, const Tensors& inputs,
+               const Tensors& outputs, const PackedContext& context, Adopt&& adopt) {
+  const Values header = context.header;
+  auto node = MakeNode<BackwardNode>(formula, EdgesOf(inputs), header[0].toInt(),
+                                     header[1].toInt() != 0, context.numbers);
+  BackwardNode& backward = *node;
+  const NodePointer grad_fn = std::move(node);
+  for (size_t i = 0; i < outputs.size(); ++i) adopt(i, header[kHeaderFields + i].toInt(), grad_fn);
+
+  Tensors tensors = inputs;
+  tensors.append(outputs);
+  const size_t first_intermediate = tensors.size();
+  AppendTensors(context.intermediates, tensors);
+  for (const c10::IValue& word : header.slice(kHeaderFields + outputs.size())) {
+    using Source = BackwardNode::Source;
+    const bool is_kept = word.toInt() < 0;
+    const size_t index = is_kept ? ~word.toInt() : word.toInt();
+    const at::Tensor& tensor = *tensors[index];
+    if (autograd::impl::grad_fn_unsafe(tensor) == &backward) {
+      backward.Save(tensor, Source::kOutput);
+    } else if (is_kept) {
+      backward.Keep(tensor);
+    } else {
+      backward.Save(tensor, index >= first_intermediate ? Source::kIntermediate : Source::kInput);
+    }
+  }
+  if (header[2].toInt() != 0) backward.KeepObjects(*tensors.back());
+  FireCreationHooks(grad_fn);
+}
+
 // Runs the forward that also packs the context, and gives its results a BackwardNode.
 class HiddenForward {
  public:
@@ -48,10 +93,7 @@ class HiddenForward {
             gradient.at("forward_name").cast<std::string>().c_str(), "")),
         launcher_(gradient.at("forward_launcher").cast<ffi::Function>()),
         is_enum_(FindEnums(schema)),
-        formula_(std::make_shared<Formula>(
-            Formula{gradient.at("node_name").cast<std::string>(),
-                    gradient.at("backward_launcher").cast<ffi::Function>(),
-                    gradient.at("intermediate_error").cast<std::string>()})) {}
+        formula_(ReadFormula(gradient)) {}
 
   void Run(const Tensors& inputs, Stack& stack) const {
     const Values arguments = torch::jit::last(stack, is_enum_.size());
@@ -90,39 +132,15 @@ class HiddenForward {
     }
   }
 
-  // `header` is ContextLayout.header of torch_triton_ffi/library/autograd/layout.py.
   void AddNode(const Tensors& inputs, Values results, Values intermediates, Values header,
                Values numbers) const {
-    const c10::IValue* word = header.begin();
-    const int64_t layout = word++->toInt();
-    const bool materializes_grads = word++->toInt() != 0;
-    const bool has_objects = word++->toInt() != 0;
-    auto node =
-        MakeNode<BackwardNode>(formula_, EdgesOf(inputs), layout, materializes_grads, numbers);
-    BackwardNode& backward = *node;
-    const NodePointer grad_fn = std::move(node);
-
-    Tensors tensors = inputs;
-    AppendTensors(results, tensors);
-    const size_t first_intermediate = tensors.size();
-    for (size_t i = inputs.size(); i < first_intermediate; ++i) {
-      if (word++->toInt() != 0) {
-        autograd::set_history(*tensors[i], grad_fn);
-      } else {
-        backward.add_input_metadata(*tensors[i]);
-      }
-    }
-    AppendTensors(intermediates, tensors);
-    for (; word != header.end(); ++word) {
-      using Source = BackwardNode::Source;
-      const size_t index = word->toInt();
-      const bool is_output = index >= inputs.size() && tensors[index]->requires_grad();
-      backward.Save(*tensors[index], index >= first_intermediate ? Source::kIntermediate
-                                     : is_output                 ? Source::kOutput
-                                                                 : Source::kInput);
-    }
-    if (has_objects) backward.KeepObjects(*tensors.back());
-    FireCreationHooks(grad_fn);
+    Tensors outputs;
+    AppendTensors(results, outputs);
+    MakeGraph(formula_, inputs, outputs, {intermediates, header, numbers},
+              [&](size_t i, int64_t flags, const NodePointer& node) {
+                if (flags & kDifferentiable) return autograd::set_history(*outputs[i], node);
+                node->add_input_metadata(*outputs[i]);
+              });
   }
 
   c10::OperatorHandle op_;
@@ -192,6 +210,37 @@ class AutogradKernel final : public c10::OperatorKernel {
   std::optional<std::string> error_;
 };
 
+// What torch does with an output of a Function. `node` is null if no gradient is needed.
+void AdoptAsFunction(at::Tensor& output, int64_t flags, const NodePointer& node,
+                     const Tensors& inputs, size_t output_count) {
+  const bool is_dirty = flags & kDirty, is_differentiable = node && (flags & kDifferentiable);
+  const bool is_input =
+      std::ranges::any_of(inputs, [&](const at::Tensor* input) { return input->is_same(output); });
+  if (is_dirty && !output.is_inference()) autograd::impl::bump_version(output);
+  if (!is_differentiable && output.requires_grad() && (is_input || !output.is_view())) {
+    output = output.detach();
+  } else if (is_input && !is_dirty) {
+    output = output.view_as(output);
+  }
+  if (is_differentiable && is_dirty) {
+    TORCH_CHECK(!(output.is_leaf() && output.requires_grad()),
+                "a leaf Variable that requires grad has been used in an in-place operation.");
+    TORCH_CHECK(!output.is_view() || output_count == 1, node->name(),
+                ": expected one result from a forward that writes a view, but got several.");
+    autograd::impl::clear_hooks(output);
+    autograd::impl::rebase_history(output, {node, node->add_input_metadata(output)});
+  } else if (is_differentiable) {
+    autograd::set_history(output, node);
+  } else if (node) {
+    node->add_input_metadata(output);
+  }
+  // Writing such a view would replace the Function's backward by the view's.
+  if (!is_dirty && output.is_view()) {
+    autograd::impl::get_view_autograd_meta(output)->set_creation_meta(
+        autograd::CreationMeta::IN_CUSTOM_FUNCTION);
+  }
+}
+
 ffi::Function AttachAutograd(std::string name, std::string key_name, Gradient gradient) {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
   const DispatchKey key = c10::parseDispatchKey(key_name);
@@ -199,6 +248,21 @@ ffi::Function AttachAutograd(std::string name, std::string key_name, Gradient gr
 }
 
 }  // namespace
+
+FunctionGraph::FunctionGraph(const Gradient& gradient) : formula_(ReadFormula(gradient)) {}
+
+void FunctionGraph::Attach(const Tensors& inputs, std::span<at::Tensor> outputs,
+                           const PackedContext& context, bool needs_gradient) const {
+  const auto adopt = [&](size_t i, int64_t flags, const NodePointer& node) {
+    AdoptAsFunction(outputs[i], flags, node, inputs, outputs.size());
+  };
+  Tensors addresses;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    addresses.push_back(&outputs[i]);
+    if (!needs_gradient) adopt(i, context.header[kHeaderFields + i].toInt(), {});
+  }
+  if (needs_gradient) MakeGraph(formula_, inputs, addresses, context, adopt);
+}
 
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef().def("tff.torch.attach_autograd", AttachAutograd);

@@ -14,7 +14,7 @@
 
 #include <algorithm>
 
-#include "torch_host.h"
+#include "dispatch.h"
 
 namespace tff {
 
@@ -41,12 +41,11 @@ struct Formula {
   std::string node_name;
   ffi::Function backward_launcher;
   std::string intermediate_error;
-};
+  // Only a launcher has it. Its backward may write anything, and is no op.
+  std::optional<std::string> changed_context_error;
 
-inline bool HasTangent(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.unsafeGetTensorImpl()->autograd_meta() != nullptr &&
-         tensor._fw_grad(/*level=*/0).defined();
-}
+  bool is_launchers() const { return changed_context_error.has_value(); }
+};
 
 // Runs the formula by whichever route suits: it makes plans, builds graphs and can be traced.
 inline variable_list BackwardInPython(const variable_list& grads, const variable_list& saved,
@@ -68,7 +67,7 @@ inline variable_list BackwardInPython(const variable_list& grads, const variable
 
 class BackwardNode final : public autograd::Node {
  public:
-  enum class Source : char { kInput, kOutput, kIntermediate };
+  enum class Source : char { kInput, kOutput, kIntermediate, kKept };
 
   BackwardNode(std::shared_ptr<const Formula> formula, autograd::edge_list&& edges, int64_t layout,
                bool materializes_grads, c10::ArrayRef<c10::IValue> numbers)
@@ -83,6 +82,11 @@ class BackwardNode final : public autograd::Node {
     saved_.emplace_back(tensor, source == Source::kOutput);
     sources_.push_back(source);
   }
+  // As an attribute of a Function's ctx is: unchecked, and past the backward.
+  void Keep(const at::Tensor& tensor) {
+    Save(at::Tensor(), Source::kKept);
+    kept_.push_back(tensor);
+  }
   // Unlike a saved tensor, this is hidden from hooks, whose copy would not hold its objects.
   void KeepObjects(at::Tensor holder) { object_holder_ = std::move(holder); }
 
@@ -95,15 +99,24 @@ class BackwardNode final : public autograd::Node {
 
   variable_list apply(variable_list&& grads) override {
     variable_list saved = Unpack();
+    TORCH_CHECK(!changed_context_, *formula_->changed_context_error);
     for (size_t i = 0; materializes_grads_ && i < grads.size(); ++i) {
       if (!grads[i].defined()) grads[i] = input_metadata(i).zeros_like();
     }
-    if (c10::GradMode::is_enabled()) {
+    if (c10::GradMode::is_enabled() && !formula_->is_launchers()) {
       RefuseGradientsOfIntermediates(saved);
-    } else if (std::optional<variable_list> results = RunPlan(grads, saved)) {
-      return std::move(*results);
     }
-    return BackwardInPython(grads, saved, {numbers_.begin(), numbers_.end()}, layout_);
+    std::optional<Handoff> handoff;
+    std::optional<variable_list> results = RunPlan(grads, saved, handoff);
+    if (!results) {
+      results = BackwardInPython(grads, saved, {numbers_.begin(), numbers_.end()}, layout_);
+    }
+    // A launcher's backward gives one result too many if it has changed its ctx.
+    if (results->size() > num_outputs()) {
+      results->pop_back();
+      changed_context_ = true;
+    }
+    return std::move(*results);
   }
 
   void compiled_args(compiled::CompiledNodeArgs& args) const override {
@@ -121,6 +134,7 @@ class BackwardNode final : public autograd::Node {
     for (size_t i = 0; i < saved_.size(); ++i) {
       args.collect(saved_[i], sources_[i] == Source::kOutput);
     }
+    args.collect(kept_);
     args.collect(object_holder_);
     args.collect(traced_->numbers);
     args.collect(traced_->zeros);
@@ -130,6 +144,7 @@ class BackwardNode final : public autograd::Node {
                                  compiled::SwapSavedVariables& swap) override {
     const auto each_field = [&](auto&& visit) {
       visit(saved_);
+      visit(kept_);
       visit(object_holder_);
       visit(traced_->numbers);
       visit(traced_->zeros);
@@ -147,11 +162,12 @@ class BackwardNode final : public autograd::Node {
     pack(Unpack());
     pack(numbers);
     pack(layout_);
+    pack(static_cast<int64_t>(num_outputs()));
 
     const auto& compiler = compiled::getPyCompilerInterface();
-    const std::string function =
-        compiler->bind_function(swap.get_py_compiler(), "TffBackward", ApplyPacked, types,
-                                /*is_custom_function=*/true, /*is_traceable=*/true);
+    const std::string function = compiler->bind_function(
+        swap.get_py_compiler(), "TffBackward", ApplyPacked, types,
+        /*is_custom_function=*/true, /*is_traceable=*/!formula_->is_launchers());
     using Metadata = std::vector<std::optional<autograd::InputMetadata>>;
     variable_list results = compiler->call_function(
         swap.get_py_compiler(), "apply_functional", function, grads, std::move(packed).vec(),
@@ -178,14 +194,19 @@ class BackwardNode final : public autograd::Node {
     for (size_t i = 0; i < zeros.size(); ++i) {
       if (!grads[i].defined()) grads[i] = zeros[i].zeros(device);
     }
-    return BackwardInPython(grads, saved, numbers, packed.unpack<int64_t>());
+    variable_list results = BackwardInPython(grads, saved, numbers, packed.unpack<int64_t>());
+    results.resize(packed.unpack<int64_t>());
+    return results;
   }
 
   variable_list Unpack() {
     std::lock_guard lock(mutex_);
     variable_list tensors;
     tensors.reserve(saved_.size());
-    for (const autograd::SavedVariable& saved : saved_) tensors.push_back(saved.unpack(getptr()));
+    auto kept = kept_.begin();
+    for (size_t i = 0; i < saved_.size(); ++i) {
+      tensors.push_back(sources_[i] == Source::kKept ? *kept++ : saved_[i].unpack(getptr()));
+    }
     if (object_holder_.defined()) tensors.push_back(object_holder_);
     return tensors;
   }
@@ -202,11 +223,9 @@ class BackwardNode final : public autograd::Node {
   }
 
   // Its arguments are those of the op's hidden backward.
-  std::optional<variable_list> RunPlan(const variable_list& grads,
-                                       const variable_list& saved) const {
-    constexpr c10::DispatchKeySet kNoModes(
-        {c10::DispatchKey::BackendSelect, c10::DispatchKey::ADInplaceOrView});
-    if (!kNoModes.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_)) return {};
+  std::optional<variable_list> RunPlan(const variable_list& grads, const variable_list& saved,
+                                       std::optional<Handoff>& handoff) const {
+    if (c10::GradMode::is_enabled() || HasDispatchModes()) return {};
     TorchHost host(formula_->backward_launcher);
     for (const variable_list* tensors : {&grads, &saved}) {
       if (std::ranges::any_of(*tensors, HasTangent)) return {};
@@ -217,9 +236,14 @@ class BackwardNode final : public autograd::Node {
     for (int64_t number : numbers_) host.AddInt(number);
     host.AddText(std::to_string(layout_));
     try {
-      if (!host.Call()) return {};
-    } catch (const ffi::Error&) {
-      return {};  // the plan wrote only its own tensors, so Python may run it again to report this
+      if (!host.Call()) {
+        if (formula_->is_launchers()) handoff.emplace(host);
+        return {};
+      }
+    } catch (const ffi::Error& error) {
+      // An op's plan wrote only its own tensors, so Python may run it again to report this.
+      if (formula_->is_launchers()) handoff.emplace(error);
+      return {};
     }
     variable_list results;
     results.reserve(num_outputs());
@@ -235,7 +259,9 @@ class BackwardNode final : public autograd::Node {
   std::vector<autograd::SavedVariable> saved_;
   c10::SmallVector<Source, 8> sources_;
   c10::SmallVector<int64_t, 4> numbers_;
+  variable_list kept_;
   at::Tensor object_holder_;
+  std::atomic<bool> changed_context_ = false;
   mutable std::unique_ptr<Traced> traced_;
 };
 

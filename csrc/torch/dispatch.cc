@@ -14,10 +14,28 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using torch::jit::Stack;
 
-// Note [Handoff]
-// The backend kernel reaches Python only through the Python kernel beneath it, which leaves
-// conversions, the GIL and exceptions to torch. That kernel begins by taking this note.
 thread_local ffi::Array<ffi::Any> handoff;
+
+using Storages = c10::SmallVector<const c10::StorageImpl*, 8>;
+thread_local const Storages* read_only = nullptr;
+
+Storages ReadOnlyStorages(const c10::FunctionSchema& schema, const Stack& stack) {
+  const auto values = torch::jit::last(stack, schema.arguments().size());
+  Storages storages;
+  for (const bool written : {false, true}) {
+    for (size_t i = 0; i < values.size(); ++i) {
+      const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
+      if ((alias != nullptr && alias->isWrite()) != written) continue;
+      ForEachTensor(values[i], [&](const at::Tensor& tensor) {
+        const c10::StorageImpl* storage =
+            tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+        if (!written) return storages.push_back(storage);
+        storages.erase(std::remove(storages.begin(), storages.end(), storage), storages.end());
+      });
+    }
+  }
+  return storages;
+}
 
 class BackendKernel final : public c10::OperatorKernel {
  public:
@@ -35,14 +53,9 @@ class BackendKernel final : public c10::OperatorKernel {
     try {
       served = host.Call();
     } catch (const ffi::Error& error) {
-      return CallPython({"error", error.kind(), error.message()}, op, keys, stack);
+      return CallPython(Handoff(error), op, keys, stack);
     }
-    if (const auto& miss = host.declined()) {
-      using Words = ffi::Array<int64_t>;
-      return CallPython({"miss", Words(miss->key), Words(miss->inputs), miss->plan_id}, op, keys,
-                        stack);
-    }
-    if (!served) return CallPython({"unsupported"}, op, keys, stack);
+    if (!served) return CallPython(Handoff(host), op, keys, stack);
     stack->resize(first);
     for (const c10::Argument& result : op.schema().returns()) {
       stack->push_back(host.TakeResult(*result.type()));
@@ -50,10 +63,11 @@ class BackendKernel final : public c10::OperatorKernel {
   }
 
  private:
-  void CallPython(ffi::Array<ffi::Any> note, const c10::OperatorHandle& op, DispatchKeySet keys,
+  void CallPython(const Handoff&, const c10::OperatorHandle& op, DispatchKeySet keys,
                   Stack* stack) {
-    handoff = std::move(note);
-    const auto clear = c10::make_scope_exit([] { handoff = {}; });
+    const Storages storages = ReadOnlyStorages(op.schema(), *stack);
+    const auto restore =
+        c10::make_scope_exit([outer = std::exchange(read_only, &storages)] { read_only = outer; });
     python_.callBoxed(op, keys, stack);
   }
 
@@ -92,7 +106,32 @@ ffi::Function AttachKernel(std::string name, std::string key_name, ffi::Function
   return Attach<BackendKernel>(op, key, op, key, launcher);
 }
 
+// A plan that leaves its calls to Python comes as its bare id, which is quick to convert.
+ffi::Any TakeHandoff(bool wants_details) {
+  ffi::Array<ffi::Any> note = std::exchange(handoff, {});
+  if (!wants_details && note.size() == 4 && note[3].cast<int64_t>() != kNoPlan) return note[3];
+  return note;
+}
+
 }  // namespace
+
+Handoff::Handoff(const TorchHost& host) {
+  using Words = ffi::Array<int64_t>;
+  if (const auto& miss = host.declined()) {
+    handoff = {"miss", Words(miss->key), Words(miss->inputs), miss->plan_id};
+  } else {
+    handoff = {"unsupported"};
+  }
+}
+
+Handoff::Handoff(const ffi::Error& error) { handoff = {"error", error.kind(), error.message()}; }
+
+Handoff::~Handoff() { handoff = {}; }
+
+bool IsReadOnly(const c10::TensorImpl& tensor) {
+  return read_only != nullptr &&
+         std::ranges::count(*read_only, tensor.unsafe_storage().unsafeGetStorageImpl()) != 0;
+}
 
 ffi::Function Register(const c10::OperatorHandle& op, DispatchKey key, c10::BoxedKernel kernel) {
   // Torch warns when one kernel hides another, which here is the point.
@@ -108,7 +147,7 @@ ffi::Function Register(const c10::OperatorHandle& op, DispatchKey key, c10::Boxe
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
       .def("tff.torch.attach", AttachKernel)
-      .def("tff.torch.take_handoff", [] { return std::exchange(handoff, {}); });
+      .def("tff.torch.take_handoff", TakeHandoff);
 }
 
 }  // namespace tff

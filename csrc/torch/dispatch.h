@@ -21,6 +21,20 @@ ffi::Function Attach(const c10::OperatorHandle& op, c10::DispatchKey key, Args&&
   return Register(op, key, c10::BoxedKernel::makeFromFunctor(std::move(kernel)));
 }
 
+// Note [Handoff]
+// C++ reaches Python only through a Python kernel, which leaves conversions, the GIL and exceptions
+// to torch. That kernel begins by taking this note of why no plan ran.
+class Handoff {
+ public:
+  explicit Handoff(const TorchHost& host);
+  explicit Handoff(const ffi::Error& error);
+  Handoff(const Handoff&) = delete;
+  ~Handoff();
+};
+
+// Whether an op that is running as Python on this thread has promised not to write `tensor`.
+bool IsReadOnly(const c10::TensorImpl& tensor);
+
 }  // namespace tff
 
 #endif  // TFF_TORCH_DISPATCH_H_

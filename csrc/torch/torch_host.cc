@@ -15,6 +15,7 @@
 #include <tvm/ffi/reflection/registry.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 
 namespace at::autocast {
@@ -27,6 +28,7 @@ namespace {
 
 // The launcher whose next call on this thread must report its plan instead of running it.
 thread_local const void* asked_launcher = nullptr;
+std::atomic<bool> has_launch_hooks = false;
 
 struct TypePair {
   at::ScalarType torch;
@@ -94,16 +96,6 @@ int64_t AmbientState() {
   return state;
 }
 
-// Any other tensor (sparse, nested, lazily negated, a subclass) is more than its memory says.
-bool IsPlain(const c10::TensorImpl& tensor) {
-  constexpr c10::DispatchKeySet kPlain =
-      c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::CUDA,
-                           c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::AutogradCPU,
-                           c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA});
-  return kPlain.isSupersetOf(tensor.key_set()) && tensor.has_storage() &&
-         (tensor.unsafe_storage().data() != nullptr || tensor.numel() == 0);
-}
-
 bool IsEnum(const c10::TypePtr& type) {
   using Kind = c10::TypeKind;
   return type->kind() == Kind::ScalarTypeType || type->kind() == Kind::LayoutType ||
@@ -141,10 +133,22 @@ void OnTorchThreads(int64_t count, int64_t grain, ParallelFunc body, void* conte
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
       .def("tff.torch.thread_pool", [] { return reinterpret_cast<void*>(OnTorchThreads); })
+      .def("tff.torch.set_launch_hooks", [](bool any) { has_launch_hooks = any; })
       .def("tff.torch.ask", [](ffi::Optional<ffi::Function> launcher) {
         asked_launcher = launcher.has_value() ? launcher.value().get() : nullptr;
       });
 }
+
+bool IsPlain(const c10::TensorImpl& tensor) {
+  constexpr c10::DispatchKeySet kPlain =
+      c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::CUDA,
+                           c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::AutogradCPU,
+                           c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA});
+  return kPlain.isSupersetOf(tensor.key_set()) && tensor.has_storage() &&
+         (tensor.unsafe_storage().data() != nullptr || tensor.numel() == 0);
+}
+
+bool HasLaunchHooks() { return has_launch_hooks.load(std::memory_order_relaxed); }
 
 std::vector<char> FindEnums(const c10::FunctionSchema& schema) {
   std::vector<char> is_enum;
@@ -175,12 +179,14 @@ c10::IValue ToIValue(ffi::AnyView scalar) {
   }
 }
 
-TorchHost::TorchHost(const ffi::Function& launcher)
-    // A function mode, such as a default device, can change what any line of the function does.
-    : launcher_(launcher), supported_(!at::impl::torch_function_mode_enabled()) {
+TorchHost::TorchHost(const ffi::Function& launcher, bool is_watched)
+    : launcher_(launcher), supported_(!is_watched && !HasLaunchHooks()) {
   arguments_.push_back(static_cast<void*>(static_cast<Host*>(this)));
-  context_.push_back(AmbientState());
 }
+
+// A function mode, such as a default device, can change what any line of the function does.
+TorchHost::TorchHost(const ffi::Function& launcher)
+    : TorchHost(launcher, at::impl::torch_function_mode_enabled()) {}
 
 void TorchHost::AddTensor(const at::Tensor& tensor) {
   if (!tensor.defined()) return arguments_.push_back(nullptr);
@@ -199,12 +205,12 @@ void TorchHost::AddTensor(const at::Tensor& tensor) {
                       const_cast<int64_t*>(impl.strides().data()),
                       static_cast<uint64_t>(impl.storage_offset()) * impl.itemsize()});
   slots_.push_back(tensor);
-  context_.push_back(impl.requires_grad());
+  context_.push_back(impl.requires_grad() | tensor.is_inference() << 1);
   // Call fills in the address, once `tensors_` has stopped moving.
   arguments_.push_back(&tensors_.back());
 }
 
-// What is no tensor or number goes into the context. A placeholder tells it from None.
+// It goes into the context. A placeholder tells it from None.
 void TorchHost::AddConstant(int64_t word) {
   arguments_.push_back(true);
   context_.push_back(word);
@@ -213,7 +219,7 @@ void TorchHost::AddConstant(int64_t word) {
 void TorchHost::AddList(size_t size) { AddConstant(static_cast<int64_t>(size)); }
 
 void TorchHost::AddText(std::string_view text) {
-  AddList(text.size());
+  AddConstant(kText | static_cast<int64_t>(text.size()));
   for (size_t start = 0; start < text.size(); start += sizeof(int64_t)) {
     int64_t word = 0;
     text.copy(reinterpret_cast<char*>(&word), sizeof(word), start);
@@ -234,7 +240,7 @@ void TorchHost::Add(const c10::IValue& argument, bool is_enum) {
     is_enum ? AddConstant(argument.toInt()) : AddInt(argument.toInt());
   } else if (argument.isDevice()) {
     if (argument.toDevice().is_cuda() && !named_device_) named_device_ = argument.toDevice();
-    AddConstant(Word(argument.toDevice()));
+    AddConstant(kDevice | Word(argument.toDevice()));
   } else if (argument.isString()) {
     AddText(argument.toStringRef());
   } else if (argument.isList()) {
@@ -255,6 +261,7 @@ bool TorchHost::Call() {
     context_.push_back(Word(*device));
   }
   if (!supported_) return false;
+  context_.push_back(AmbientState());
   size_t slot = 0;
   for (size_t i = 0; i < arguments_.size(); ++i) {
     if (arguments_[i].type_index() != kTVMFFIDLTensorPtr) continue;
@@ -343,8 +350,20 @@ void TorchHost::View(int slot, int base, const Layout& layout, int64_t byte_offs
   const int64_t start = source.storage_offset() * source.element_size() + byte_offset;
   view.unsafeGetTensorImpl()->set_sizes_and_strides(ToTorch(layout.sizes), ToTorch(layout.strides),
                                                     start / view.element_size());
+  if (!source.is_inference()) {
+    view.unsafeGetTensorImpl()->set_version_counter(
+        source.unsafeGetTensorImpl()->version_counter());
+  }
   slots_[slot] = std::move(view);
 }
+
+void TorchHost::TrackedView(int slot, int base, const Layout& layout, int64_t byte_offset) {
+  const at::Tensor& source = Lend(base);
+  slots_[slot] = source.as_strided(ToTorch(layout.sizes), ToTorch(layout.strides),
+                                   source.storage_offset() + byte_offset / source.element_size());
+}
+
+void TorchHost::MarkWritten(int slot) { slots_[slot].unsafeGetTensorImpl()->bump_version(); }
 
 void TorchHost::Conform(int slot, const Layout& layout) {
   const at::Tensor& produced = slots_[slot];

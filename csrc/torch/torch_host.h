@@ -5,6 +5,7 @@
 #include <ATen/core/function_schema.h>
 #include <ATen/core/ivalue.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/SmallVector.h>
 #include <tff/host.h>
 #include <tff/small_vector.h>
@@ -30,6 +31,8 @@ struct Declined {
 // Lends one call of a launcher torch's allocator, stream and tensors.
 class TorchHost final : public Host {
  public:
+  // `is_watched` says that Python must see the call, as for a function mode.
+  TorchHost(const ffi::Function& launcher, bool is_watched);
   explicit TorchHost(const ffi::Function& launcher);
 
   // Each adds the next argument. `is_enum` marks a dtype, layout or memory format, which the
@@ -39,10 +42,14 @@ class TorchHost final : public Host {
   void AddInt(int64_t value) { arguments_.push_back(value); }
   void AddText(std::string_view text);
   void AddList(size_t size);
+  // For what is no tensor or number. A word with a Tag differs from every size and address.
+  void AddConstant(int64_t word);
+  enum Tag : int64_t { kText = 1LL << 56, kDevice = 2LL << 56, kBool = 3LL << 56 };
 
   // Makes the arguments' device current for as long as the host lives, and runs their plan. If
   // there is none it gives false, and declined() is set unless no launcher could take the call.
   bool Call();
+  bool was_served() const { return supported_ && !declined_; }
   const std::optional<Declined>& declined() const { return declined_; }
 
   // Each takes the next result. TakeList allocates nothing, and its items live in the host.
@@ -64,6 +71,8 @@ class TorchHost final : public Host {
   void ReserveSlots(int count) override;
   void Allocate(int slot, const Layout& layout) override;
   void View(int slot, int base, const Layout& layout, int64_t byte_offset) override;
+  void TrackedView(int slot, int base, const Layout& layout, int64_t byte_offset) override;
+  void MarkWritten(int slot) override;
   void Conform(int slot, const Layout& layout) override;
   void* Data(int slot) override;
   void Release(int slot) override;
@@ -72,8 +81,6 @@ class TorchHost final : public Host {
   void GroupReturned(int count) override { list_sizes_.push_back(count); }
 
  private:
-  void AddConstant(int64_t word);
-
   const ffi::Function& launcher_;
   bool supported_;
   c10::OptionalDeviceGuard device_guard_;
@@ -93,6 +100,24 @@ class TorchHost final : public Host {
   size_t lists_taken_ = 0;
   std::optional<Declined> declined_;
 };
+
+// Any other tensor (sparse, nested, lazily negated, a subclass) is more than its memory says.
+bool IsPlain(const c10::TensorImpl& tensor);
+
+inline bool HasTangent(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.unsafeGetTensorImpl()->autograd_meta() != nullptr &&
+         tensor._fw_grad(/*level=*/0).defined();
+}
+
+// Whether a dispatch mode, a transform or a tracer is on.
+inline bool HasDispatchModes() {
+  constexpr c10::DispatchKeySet kNoModes(
+      {c10::DispatchKey::BackendSelect, c10::DispatchKey::ADInplaceOrView});
+  return !kNoModes.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_);
+}
+
+// Whether a Triton launch hook may be set, which only launches from Python reach.
+bool HasLaunchHooks();
 
 // For each argument of `schema`, what TorchHost::Add takes as `is_enum`.
 std::vector<char> FindEnums(const c10::FunctionSchema& schema);

@@ -52,7 +52,8 @@ class SentLaunch:
 
 def ptx_parameter_sizes(compiled):
     declarations = re.search(r"\.entry\s[^(]*\(([^)]*)\)", compiled.asm["ptx"])[1]
-    return [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declarations)]
+    found = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+))?", declarations)
+    return [int(bits) // 8 * int(count or 1) for bits, count in found]
 
 
 def _decode(launch):
@@ -64,6 +65,8 @@ def _decode(launch):
             return "tuple", [read((*path, i), item) for i, item in enumerate(type_name)]
         if type_name == "constexpr":
             return type_name, source.constants[path]
+        if type_name == "bf16":
+            return "fp32", struct.unpack("f", bytes(2) + next(cells))[0]
         (value,) = struct.unpack(_FORMATS.get(type_name, "Q"), next(cells))
         if ["tt.divisibility", 16] in source.attrs.get(path, []) and value % 16:
             raise AssertionError(f"argument {path} is {value}, in a variant for multiples of 16")
@@ -153,7 +156,8 @@ class StandIn:
                 [ctypes.string_at(parameters[i], size) for i, size in enumerate(sizes)],
             )
             self.launches.append(launch)
-            arguments = _decode(launch)
+            has_descriptors = "tensordesc" in str(compiled.src.signature)
+            arguments = None if has_descriptors else _decode(launch)
             if self.executes:
                 with self._lock:
                     interpret(compiled.src.fn, launch.grid, arguments)

@@ -141,10 +141,31 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
                    config->hStream, attributes, parameters);
 }
 
+CUresult cuDriverGetVersion(int* version) {
+  *version = 13000;
+  return CUDA_SUCCESS;
+}
+
+/* The map is a digest of all that it was made from, with every other bit set. */
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* address, const cuuint64_t* sizes, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  if ((uintptr_t)map % 64 || (uintptr_t)address % 16) return CUDA_ERROR_INVALID_VALUE;
+  uint64_t* words = memset(map, 0xff, sizeof *map);
+  words[0] = (uintptr_t)address;
+  words[2] = type | rank << 8 | interleave << 12 | swizzle << 16 | promotion << 20 | fill << 24;
+  for (unsigned i = 0; i < rank; ++i) {
+    words[3 + i] = sizes[i] | (uint64_t)box[i] << 32 | (uint64_t)steps[i] << 48;
+    if (i + 1 < rank) words[8 + i] = strides[i];
+  }
+  return CUDA_SUCCESS;
+}
+
 /* Triton links against these, and no test reaches them. */
 CUresult cuCtxGetLimit(size_t* value, CUlimit limit) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuCtxSetLimit(CUlimit limit, size_t value) { return CUDA_ERROR_NOT_SUPPORTED; }
-CUresult cuDriverGetVersion(int* version) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return CUDA_ERROR_NOT_SUPPORTED;
 }

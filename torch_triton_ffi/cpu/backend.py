@@ -4,17 +4,17 @@ import ctypes
 import dataclasses
 import functools
 import operator
+import struct
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from .. import _compat, _native
 from .._build import BuildError
 from .._errors import KernelError, Reason
-from ..kernel.arguments import BoundLaunch, flat_arguments, parameter_records
+from ..kernel.arguments import BoundLaunch
 from ..kernel.backend import Backend
 from ..kernel.intercept import LaunchRequest
+from ..kernel.parameters import Record, descriptors_in, flat_values, parameter_records
 from ..kernel.writes import written_in
 from . import toolchain
 from .contraction import contract
@@ -22,12 +22,7 @@ from .ir import Module
 from .translate import ENTRY, translate
 from .tuning import cpu_autotuner
 
-_FLOAT_TYPES = {
-    "fp16": torch.half,
-    "bf16": torch.bfloat16,
-    "fp32": torch.float,
-    "fp64": torch.double,
-}
+_FLOAT_FORMATS = {"fp16": "e", "bf16": "f", "fp32": "f", "fp64": "d"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,15 +50,14 @@ def _refusal(kernel: Any, what: str) -> KernelError:
     return KernelError.lacking(kernel.__name__, what, Reason.of_function("", kernel.fn))
 
 
-def _build(kernel: Any, front_end: _compat.FrontEnd) -> CpuKernel:
+def _build(request: LaunchRequest, front_end: _compat.FrontEnd) -> CpuKernel:
+    kernel = request.kernel
     if kernel.is_gluon():
         raise _refusal(kernel, "Gluon")
     triton_module, signature, options = front_end.module()
     if options.launch_cooperative_grid:  # its programs wait for one another
         raise _refusal(kernel, "launch_cooperative_grid")
-    if "tensordesc" in str(list(signature.values())):
-        raise _refusal(kernel, "a tensor descriptor that is made on the host")
-    written = written_in(triton_module, signature)
+    written = written_in(triton_module, _parameters(signature, request))
     entry = triton_module.get_entry_func_name()
     module = Module(_compat.print_generically(triton_module))
     if options.enable_fp_fusion:
@@ -82,20 +76,30 @@ def _build(kernel: Any, front_end: _compat.FrontEnd) -> CpuKernel:
         "work": translation.work,
         "assertions": translation.assertions,
         "scratch_bytes": 0,
-        "parameters": parameter_records(signature),
         "written": sorted(written),
     }
     return CpuKernel(kernel, kernel.__name__, signature, written, record)
 
 
-def _cell(type_name: str, value: Any) -> int:
-    """An argument as a signed 64-bit word, whose first bytes are the parameter."""
-    if type_name in _FLOAT_TYPES:
-        with _compat.without_dispatch_modes():
-            number = torch.tensor([float(value)], dtype=_FLOAT_TYPES[type_name], device="cpu")
-            return int.from_bytes(number.view(torch.uint8).tolist(), "little", signed=True)
+def _cell(parameter: Record, values: list[Any]) -> int:
+    """A signed 64-bit word, whose first bytes are the parameter."""
+    if "constant" in parameter:
+        return int(parameter["constant"][-1])
+    type_name, value = parameter["type"], values[parameter["argument"]]
+    if type_name in _FLOAT_FORMATS:
+        format_ = _FLOAT_FORMATS[type_name]
+        packed = struct.pack(format_, ctypes.c_float(value).value if format_ == "f" else value)
+        # Triton truncates to bfloat16.
+        return int.from_bytes(packed[2:] if type_name == "bf16" else packed, "little", signed=True)
+    if isinstance(value, _compat.FakeTensor):
+        raise KernelError(RuntimeError, "a kernel cannot run on a fake tensor. Use tff.op.")
     word = value.data_ptr() if hasattr(value, "data_ptr") else operator.index(value or 0)
     return ctypes.c_int64(word).value
+
+
+def _parameters(signature: dict[str, Any], request: LaunchRequest) -> list[Record]:
+    values = BoundLaunch.of(request, request.kernel).parameters.values()
+    return parameter_records(signature, descriptors_in(values))
 
 
 class CpuBackend(Backend):
@@ -106,18 +110,15 @@ class CpuBackend(Backend):
         front_end = _compat.FrontEnd(request.kernel, request.args, request.kwargs)
         key = (id(request.kernel), front_end.key)
         if key not in self._variants:
-            self._variants[key] = _build(request.kernel, front_end)
+            self._variants[key] = _build(request, front_end)
             on_compile()
         return self._variants[key]
 
-    def signature(self, compiled: CpuKernel) -> dict[str, Any]:
-        return compiled.signature
-
-    def written(self, compiled: CpuKernel) -> frozenset[int]:
+    def written(self, compiled: CpuKernel, request: LaunchRequest) -> frozenset[int]:
         return compiled.written
 
-    def describe(self, compiled: CpuKernel) -> dict[str, Any]:
-        return compiled.record
+    def describe(self, compiled: CpuKernel, request: LaunchRequest) -> dict[str, Any]:
+        return compiled.record | {"parameters": _parameters(compiled.signature, request)}
 
     def run(self, request: LaunchRequest) -> CpuKernel:
         for hook in request.kernel.pre_run_hooks:
@@ -127,8 +128,8 @@ class CpuBackend(Backend):
             if request.warmup:
                 return compiled
             bound = BoundLaunch.of(request, request.kernel)
-            arguments = flat_arguments(compiled.signature, bound.parameters)
-            cells = [_cell(type_, value) for type_, value in arguments if type_ != "constexpr"]
+            values = flat_values(request.kernel, bound)
+            cells = [_cell(record, values) for record in _parameters(compiled.signature, request)]
             grid = list(map(operator.index, bound.grid(request.grid)))
         if min(grid) > 0:
             launch, pool = compiled.launcher, _native.function("torch.thread_pool")()

@@ -1,8 +1,10 @@
 """A launch's arguments: bound to the kernel's parameters, and encoded for the runtime."""
 
 import enum
+import functools
 import struct
 import threading
+import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +23,8 @@ class CallForm:
 
     positional_count: int
     keywords: tuple[str, ...]
+    # If any argument is a tuple or a tensor descriptor, how each parameter's was flattened.
+    structure: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -69,24 +73,14 @@ def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
     return next(tensors) if isinstance(value, torch.Tensor) else value
 
 
-def flat_arguments(signature: dict[str, Any], parameters: dict[str, Any]) -> list[tuple[str, Any]]:
-    """Each argument with its Triton type. Tuples are flattened, but for constexpr ones."""
+@functools.cache
+def constant_types() -> tuple[type, ...]:
+    """Those whose instances we take to be unchanging, and tell apart by identity."""
+    import triton.language as tl
+    from triton.runtime import KernelInterface
 
-    def flatten(type_: Any, value: Any) -> list[tuple[str, Any]]:
-        if isinstance(type_, str):
-            return [(type_, value)]
-        return [leaf for pair in zip(type_, value, strict=True) for leaf in flatten(*pair)]
-
-    return flatten(signature.values(), parameters.values())
-
-
-def parameter_records(signature: dict[str, Any]) -> list[dict[str, Any]]:
-    """Which arguments the runtime passes to a compiled kernel, and as what."""
-    return [
-        {"argument": index, "type": type_name}
-        for index, type_name in enumerate(signature.values())
-        if type_name != "constexpr"
-    ]
+    functions = (types.FunctionType, types.BuiltinFunctionType, KernelInterface)
+    return torch.dtype, torch.layout, torch.memory_format, tl.dtype, enum.Enum, type, *functions
 
 
 class ArgumentKind(enum.IntEnum):
@@ -142,6 +136,10 @@ def constant_number(value: Any) -> int:
     return number
 
 
+def constant_of(number: int) -> Any:
+    return _constants[number]
+
+
 def encode(value: Any) -> tuple[int, int, int]:
     """A KernelArgument: kind, element type and bits."""
     if isinstance(value, Address):
@@ -162,5 +160,5 @@ def decode(kind: int, element_type: int, bits: int) -> Any:
         case ArgumentKind.BOOL:
             return bool(bits)
         case ArgumentKind.CONSTANT:
-            return _constants[bits]
+            return constant_of(bits)
     return bits

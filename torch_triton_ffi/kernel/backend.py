@@ -1,6 +1,7 @@
 """What compiles and launches kernels for a device."""
 
 import abc
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any, cast
@@ -8,8 +9,8 @@ from typing import Any, cast
 import torch
 
 from .. import _compat
-from .arguments import tensors_in
-from .intercept import LaunchHandler, LaunchRequest
+from .arguments import leaves, tensors_in
+from .intercept import LaunchHandler, LaunchRequest, current_handler, intercept, tuning_lock
 
 
 class Backend(abc.ABC):
@@ -18,15 +19,11 @@ class Backend(abc.ABC):
         """The compiled kernel for `request`. Calls `on_compile` unless it was already there."""
 
     @abc.abstractmethod
-    def signature(self, compiled: Any) -> dict[str, Any]:
-        """Triton's type for each parameter."""
+    def written(self, compiled: Any, request: LaunchRequest) -> frozenset[int]:
+        """Positions of the written pointers, among the flat arguments."""
 
     @abc.abstractmethod
-    def written(self, compiled: Any) -> frozenset[int]:
-        """Positions of the written pointers, among the arguments with tuples flattened."""
-
-    @abc.abstractmethod
-    def describe(self, compiled: Any) -> dict[str, Any]:
+    def describe(self, compiled: Any, request: LaunchRequest) -> dict[str, Any]:
         """What the runtime needs in order to launch `compiled`."""
 
     @abc.abstractmethod
@@ -48,6 +45,13 @@ def backend_for(device: torch.device) -> Backend:
     return cast(Backend, importlib.import_module(name, __package__).BACKEND)
 
 
+def launched_tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    values = leaves((args, kwargs))
+    return tensors_in(
+        [v.base if isinstance(v, _compat.descriptor_classes()) else v for v in values]
+    )
+
+
 class DirectLaunches(LaunchHandler):
     """Sends each launch, unchecked, to the back end for its tensors."""
 
@@ -58,7 +62,7 @@ class DirectLaunches(LaunchHandler):
         if self._default_device.type == "cuda":  # its kernels can also address pinned memory
             return self._default_device
         with _compat.no_torch_function():
-            devices = [tensor.device for tensor in tensors_in((args, kwargs))]
+            devices = [tensor.device for tensor in launched_tensors(args, kwargs)]
         return next((device for device in devices if device.type != "cpu"), self._default_device)
 
     def launch(self, request: LaunchRequest) -> Any:
@@ -69,10 +73,30 @@ class DirectLaunches(LaunchHandler):
     def enters(self, wrapper: Any) -> bool:
         return True
 
-    def autotuner(self, autotuner: Any, args: Any, kwargs: Any) -> Any:
-        if _compat.triton_interprets():
-            return super().autotuner(autotuner, args, kwargs)
-        return backend_for(self.device_of(args, kwargs)).autotuner(autotuner)
+    def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with tuning_lock(tuner):
+            stand_in = tuner
+            if not _compat.triton_interprets():
+                stand_in = backend_for(self.device_of(args, kwargs)).autotuner(tuner)
+            result = run(stand_in, *args, **kwargs)
+            if hasattr(stand_in, "best_config"):
+                tuner.best_config = stand_in.best_config
+        return result
 
-    def for_timing(self) -> LaunchHandler | None:
-        return None if self._default_device.type == "cuda" else DirectLaunches(self._default_device)
+    def for_timing(self, request: LaunchRequest) -> LaunchHandler | None:
+        device = self.device_of(request.args, request.kwargs)
+        return None if device.type == "cuda" else DirectLaunches(device)
+
+
+def launching_on_cpu(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, whose kernels also take CPU tensors."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        first = next((a for a in leaves(args) if isinstance(a, torch.Tensor)), None)
+        if (first is not None and first.is_cuda) or current_handler():
+            return fn(*args, **kwargs)
+        with intercept(DirectLaunches(torch.device("cpu"))):
+            return fn(*args, **kwargs)
+
+    return call

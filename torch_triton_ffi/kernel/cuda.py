@@ -1,14 +1,18 @@
 """Kernels for CUDA tensors, which Triton itself compiles."""
 
+import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
 
 from .. import _compat
-from .arguments import parameter_records
+from .arguments import BoundLaunch
 from .backend import Backend
 from .intercept import LaunchRequest
+from .parameters import Record, descriptors_in, parameter_records
+from .scratch import an_allocator, ask_users_allocator
 from .writes import written_in
 
 
@@ -28,22 +32,23 @@ class CudaBackend(Backend):
         self._kept_loaded[id(compiled)] = compiled
         return compiled
 
-    def signature(self, compiled: Any) -> dict[str, Any]:
-        return dict(compiled.src.signature)
+    def _parameters(self, compiled: Any, request: LaunchRequest) -> list[Record]:
+        values = BoundLaunch.of(request, request.kernel).parameters.values()
+        maps = getattr(compiled.metadata, "tensordesc_meta", None)
+        return parameter_records(compiled.src.signature, descriptors_in(values), maps)
 
-    def written(self, compiled: Any) -> frozenset[int]:
+    def written(self, compiled: Any, request: LaunchRequest) -> frozenset[int]:
         if compiled.hash not in self._written:
-            with _compat.parsed_ir(compiled) as module:
-                found = (
-                    frozenset() if module is None else written_in(module, compiled.src.signature)
-                )
+            found: frozenset[int] = frozenset()
+            with contextlib.suppress(NotImplementedError), _compat.parsed_ir(compiled) as module:
+                found = written_in(module, self._parameters(compiled, request)) if module else found
             self._written[compiled.hash] = found
         return self._written[compiled.hash]
 
-    def describe(self, compiled: Any) -> dict[str, Any]:
+    def describe(self, compiled: Any, request: LaunchRequest) -> dict[str, Any]:
         _compat.check_resources(compiled)
         metadata = compiled.metadata
-        parameters = parameter_records(compiled.src.signature)
+        parameters = self._parameters(compiled, request)
         entry = re.search(r"\.entry\s[^(]*\(([^)]*)\)", compiled.asm.get("ptx", ""))
         if entry and entry[1].count(".param") != len(parameters) + 2:
             raise RuntimeError(
@@ -59,12 +64,14 @@ class CudaBackend(Backend):
             "cooperative": bool(metadata.launch_cooperative_grid),
             "dependent_launch": bool(metadata.launch_pdl),
             "scratch_bytes": metadata.global_scratch_size * metadata.num_ctas,
+            "allocator": functools.partial(ask_users_allocator, metadata.global_scratch_align),
             "parameters": parameters,
-            "written": sorted(self.written(compiled)),
+            "written": sorted(self.written(compiled, request)),
         }
 
     def run(self, request: LaunchRequest) -> Any:
-        return request.forward()
+        with an_allocator():
+            return request.forward()
 
 
 BACKEND = CudaBackend()

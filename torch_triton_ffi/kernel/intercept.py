@@ -1,14 +1,16 @@
 """Diverts the Triton launches of one thread. For every other thread Triton is unchanged."""
 
-import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from .. import _compat
+from .._errors import KernelError
 
 
 @dataclass(frozen=True)
@@ -37,23 +39,41 @@ class LaunchHandler:
         """Whether to run an autotuner, heuristics or the like, which then launches its kernel."""
         return False
 
-    def autotuner(self, autotuner: Any, args: Any, kwargs: Any) -> Any:
-        """What tunes this call in the place of `autotuner`."""
-        return autotuner
+    def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Serves a call of an autotuner that it enters. `run` takes an autotuner first."""
+        return run(tuner, *args, **kwargs)
 
-    def for_timing(self) -> "LaunchHandler | None":
+    def has_timed(self) -> None:
+        """Called after an autotuner has timed one config."""
+
+    def for_timing(self, request: LaunchRequest) -> "LaunchHandler | None":
         """What serves the launches that an autotuner repeats."""
         return None
+
+    def for_misses(self) -> "LaunchHandler":
+        """What serves the launches that kernel/direct.py hands back."""
+        return self
 
 
 class _State(threading.local):
     handler: LaunchHandler | None = None
+    # The kernels whose autotuners are running, so that a subclass's call of its base is no new one.
+    tuning: tuple[Any, ...] = ()
 
 
 _state = _State()
 _hook_lock = threading.Lock()
 _hooked: set[type] = set()
 _tuning_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def current_handler() -> LaunchHandler | None:
+    return _state.handler
+
+
+def tuning_lock(tuner: Any) -> Any:
+    """An autotuner keeps the call's arguments, and copies of them to restore, on itself."""
+    return _tuning_locks.setdefault(tuner, threading.RLock())
 
 
 def _skip(*args: Any, **kwargs: Any) -> None:
@@ -84,14 +104,14 @@ def _hook_wrapper(method: Callable[..., Any], skipped: Any) -> Callable[..., Any
 def _hook_tuning(run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run)
     def hooked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _state.handler is None:
+        outer = _state.tuning
+        if _state.handler is None or any(self.fn is kernel for kernel in outer):
             return run(self, *args, **kwargs)
-        # An autotuner keeps the call's arguments, and copies of them to restore, on itself.
-        with _tuning_locks.setdefault(self, threading.RLock()):
-            tuner = _state.handler.autotuner(self, args, kwargs)
-            result = run(tuner, *args, **kwargs)
-            self.best_config = tuner.best_config
-        return result
+        _state.tuning = (*outer, self.fn)
+        try:
+            return _state.handler.tune(self, run, args, kwargs)
+        finally:
+            _state.tuning = outer
 
     return hooked
 
@@ -101,7 +121,7 @@ class _FirstLaunchOnly(LaunchHandler):
         self._handler = handler
 
     def launch(self, request: LaunchRequest) -> Any:
-        _state.handler = self._handler.for_timing()
+        _state.handler = self._handler.for_timing(request)
         return self._handler.launch(request)
 
     def enters(self, wrapper: Any) -> bool:
@@ -113,12 +133,26 @@ def _hook_benchmark(benchmark: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(benchmark)
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        if _state.handler is None:
+        handler = _state.handler
+        if handler is None:
             return benchmark(*args, **kwargs)
-        with intercept(_FirstLaunchOnly(_state.handler)), _compat.no_torch_function():
-            return benchmark(*args, **kwargs)
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise KernelError(
+                RuntimeError,
+                f"kernel {args[0].base_fn.__name__} must be tuned, which cannot be done while a "
+                "CUDA graph is captured. Warm up first, with a call of the same sizes.",
+            )
+        with intercept(_FirstLaunchOnly(handler)), _compat.no_torch_function():
+            timings = benchmark(*args, **kwargs)
+        handler.has_timed()
+        return timings
 
     return hooked
+
+
+def _subclasses(cls: type) -> list[type]:
+    direct: list[type] = cls.__subclasses__()
+    return [cls, *(found for inner in direct for found in _subclasses(inner))]
 
 
 def _install_hooks() -> None:
@@ -126,23 +160,33 @@ def _install_hooks() -> None:
 
     with _hook_lock:
         if not _hooked:
-            # Libraries subclass Autotuner and replace its `run`, so subscripts are watched too.
+            # Libraries write wrappers of their own, so subscripts are watched too.
             KernelInterface.__getitem__ = _hook_wrapper(KernelInterface.__getitem__, _skip)
-            Autotuner.run = _hook_wrapper(_hook_tuning(Autotuner.run), None)
             _compat.wrap_autotuner_benchmark(_hook_benchmark)
         for cls in set(_compat.launchable_classes()) - _hooked:
             cls.run = _hook_launch(cls.run)  # type: ignore[attr-defined]
             _hooked.add(cls)
+        for cls in set(_subclasses(Autotuner)) - _hooked:
+            if "run" in vars(cls) and "_tff_direct" not in vars(cls):
+                cls.run = _hook_wrapper(_hook_tuning(cls.run), None)  # type: ignore[attr-defined]
+                _hooked.add(cls)
 
 
-@contextlib.contextmanager
-def intercept(handler: LaunchHandler | None) -> Iterator[None]:
-    """Sends this thread's launches to `handler`, or straight to Triton if that is None."""
-    if handler is not None:
-        _install_hooks()
-    previous, _state.handler = _state.handler, handler
-    try:
-        with _compat.set_wrap_triton_enabled(False):
-            yield
-    finally:
-        _state.handler = previous
+class intercept:
+    """Sends this thread's launches to `handler`, or straight to Triton if that is None.
+
+    `has_hooks` says that this host function has been intercepted before.
+    """
+
+    def __init__(self, handler: LaunchHandler | None, has_hooks: bool = False) -> None:
+        if handler is not None and not has_hooks:
+            _install_hooks()
+        self._handler = handler
+
+    def __enter__(self) -> None:
+        self._previous = _state.handler, _compat.swap_wrap_triton(False)
+        _state.handler = self._handler
+
+    def __exit__(self, *error: object) -> None:
+        _state.handler, enabled = self._previous
+        _compat.swap_wrap_triton(enabled)

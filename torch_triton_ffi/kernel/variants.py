@@ -11,6 +11,7 @@ from .arguments import CallForm, decode, encode
 from .backend import Backend, backend_for
 from .dlpack import to_device
 from .intercept import LaunchRequest
+from .parameters import rebuild, rule_of, rules_of
 
 
 class _Failure(threading.local):
@@ -29,37 +30,33 @@ def take_compile_error() -> BaseException | None:
 class NativeKernel:
     """The runtime's variants of one Triton kernel, for launches of one form.
 
-    Its arguments are the kernel's parameters followed by the launch options.
+    Its arguments are the kernel's, flattened, followed by the launch options.
     """
 
     def __init__(self, kernel: Any, form: CallForm, backend: Backend) -> None:
         self._kernel = kernel
         self._backend = backend
         self._form = form
-        option_names = [name for name in form.keywords if name not in kernel.arg_names]
-        self._names = (*kernel.arg_names, *option_names)
-        rules = [
-            {
-                "is_constexpr": parameter.is_constexpr,
-                "specialize": not parameter.do_not_specialize,
-                "on_alignment": not parameter.do_not_specialize_on_alignment,
-            }
-            for parameter in kernel.params
-        ]
-        option = {"is_constexpr": True, "specialize": False, "on_alignment": False}
-        self.handle = _native.function("kernel.create")(rules + [option] * len(option_names))
+        self._options = [name for name in form.keywords if name not in kernel.arg_names]
+        self._structure = form.structure or (None,) * len(kernel.params)
+        pairs = zip(kernel.params, self._structure, strict=True)
+        rules = [rule for pair in pairs for rule in rules_of(*pair)]
+        self.handle = _native.function("kernel.create")(
+            rules + [rule_of(None)] * len(self._options)
+        )
 
     def compiler(self, on_compile: Callable[[], None]) -> Callable[..., Any]:
         """The function that the runtime calls for a variant that it lacks."""
 
         def compile_variant(device: Any, arguments: Sequence[Sequence[int]]) -> dict[str, Any]:
             try:
-                values = [decode(*argument) for argument in arguments]
-                by_name = dict(zip(self._names, values, strict=True))
+                flat = (decode(*argument) for argument in arguments)
+                values = [*(rebuild(part, flat) for part in self._structure), *flat]
+                by_name = dict(zip((*self._kernel.arg_names, *self._options), values, strict=True))
                 args = tuple(values[: self._form.positional_count])
                 keywords = {name: by_name[name] for name in self._form.keywords}
                 request = LaunchRequest(self._kernel, None, True, args, keywords)
-                return self._backend.describe(self._backend.compile(request, on_compile))
+                return self._backend.describe(self._backend.compile(request, on_compile), request)
             except BaseException as error:
                 _failure.error = error
                 raise

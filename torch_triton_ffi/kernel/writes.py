@@ -15,6 +15,9 @@ _WRITES = {
     "tt.descriptor_store",
     "tt.descriptor_reduce",
     "tt.descriptor_scatter",
+    "ttng.async_tma_copy_local_to_global",
+    "ttng.async_tma_reduce",
+    "ttng.async_tma_scatter",
 }
 # Their results come from memory or are flags, so they point into none of their operands.
 _NOT_ADDRESSES = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather", "arith.cmpi"}
@@ -120,17 +123,15 @@ class _Flow:
         return reached
 
 
-def written_in(module: Any, signature: dict[str, Any]) -> frozenset[int]:
-    """Positions of the written pointers, among the kernel's arguments with tuples flattened."""
-    types = list(leaves(signature))
-    passed = [position for position, name in enumerate(types) if name != "constexpr"]
+def written_in(module: Any, records: list[dict[str, Any]]) -> frozenset[int]:
+    """Positions of the written pointers among the flat arguments, given parameter_records."""
     flow = _Flow(module)
     parameters = flow.parameters(module.get_entry_func_name())
-    if len(parameters) != len(passed):  # a host tensor descriptor becomes several parameters
+    if len(parameters) != len(records):
         return frozenset()
     written = flow.written()
     return frozenset(
-        position
-        for position, value in zip(passed, parameters, strict=True)
-        if value in written and types[position].startswith("*")
+        record["argument"]
+        for record, value in zip(records, parameters, strict=True)
+        if value in written and record["type"].startswith("*")
     )

@@ -9,7 +9,7 @@ from .. import _compat
 from ..kernel.arguments import tensors_in
 from ..kernel.intercept import LaunchHandler, intercept
 from ..trace.host_code import plain_isinstance
-from .runner import under_default_device
+from .learner import under_default_device
 
 
 def call_without_launching(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

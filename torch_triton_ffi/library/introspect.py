@@ -7,11 +7,16 @@ from typing import Any
 import torch
 
 from .. import _compat
+from ..kernel import hooks
 from ..kernel.arguments import tensors_in
+from ..kernel.scratch import forget_allocator
 from ..plan.printing import format_plan
+from ..trace.torch_writes import written_by
 from .autograd.opaque import is_differentiated
-from .op import Op, defined_ops
-from .runner import Answer
+from .jit import direct_kernel_of
+from .launcher.define import Launcher
+from .learner import Answer, Learner
+from .op import Op
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,11 +38,12 @@ class Stats(Mapping[str, int]):
         return len(vars(self))
 
 
-def _resolve(caller: str, fn: object) -> Op:
-    found = _compat.find_custom_op(_compat.op_name_of(fn))
-    if not isinstance(found, Op):
+def _resolve(caller: str, fn: object) -> Op | Launcher:
+    found = fn if isinstance(fn, Launcher) else _compat.find_custom_op(_compat.op_name_of(fn))
+    if not isinstance(found, Op | Launcher):
         raise TypeError(
-            f"tff.{caller}: expected an op made by tff.op, or its torch.ops entry, but got {fn!r}."
+            f"tff.{caller}: expected an op made by tff.op, its torch.ops entry or a tff.launcher, "
+            f"but got {fn!r}."
         )
     return found
 
@@ -47,15 +53,16 @@ def stats(fn: object) -> Stats:
 
     Each run of its backward counts too.
     """
-    counts = [runner.counts() for runner in _resolve("stats", fn)._runners]
+    direct = direct_kernel_of(fn)
+    counts = [direct.counts()] if direct else [r.counts() for r in _resolve("stats", fn)._runners]
     return Stats(*(sum(c[field.name] for c in counts) for field in dataclasses.fields(Stats)))
 
 
 def reset() -> None:
-    """Forgets every op's plans and zeroes its counters. Compiled kernels are kept."""
-    for op in list(defined_ops):
-        for runner in op._runners:
-            runner.reset()
+    """Forgets every plan and zeroes the counters. Compiled kernels are kept."""
+    for learner in list(hooks.learners):
+        learner.reset()
+    forget_allocator()
 
 
 def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
@@ -64,38 +71,45 @@ def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
     If the call has no plan yet, the op runs once to make one. Your tensors are never written.
     For a call that needs a gradient, the plans that the op's backward has so far follow.
     """
-    op = _resolve("explain", fn)
-    schema = _compat.schema_of(op._overload)
-    copies = {
-        id(tensor): _copy_with_layout(tensor)
-        for position, formal in enumerate(schema.arguments)
-        if _compat.is_written(formal)
-        for tensor in tensors_in(
-            args[position] if position < len(args) else kwargs.get(formal.name)
+    found = _resolve("explain", fn)
+    tensors = tensors_in((args, kwargs))
+    backward: Learner | None
+    if isinstance(found, Launcher):
+        found._go_native()
+        forward, backward, written = found._runners[0], found._backward, tensors
+        otherwise = "runs as Python: it gets a tensor subclass, or a mode or transform is on"
+    else:
+        gradient = found._gradient if is_differentiated(tensors) else None
+        forward = gradient.runner if gradient else found._runner
+        backward = gradient.backward_runner if gradient else None
+        written = written_by(found._overload, args, kwargs)
+        otherwise = (
+            "does not run its host function for these arguments: its fake implementation or a "
+            "kernel from register_kernel serves them"
         )
-    }
+    copies = {id(tensor): _copy_with_layout(tensor) for tensor in written}
 
     def swap(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: swap(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return [swap(item) for item in value]
+            return getattr(value, "_make", type(value))([swap(item) for item in value])
         return copies.get(id(value), value)
 
-    gradient = op._gradient if is_differentiated(tensors_in((args, kwargs))) else None
     try:
-        with (gradient.runner if gradient else op._runner).asking(explaining=True):
-            op(*swap(args), **{name: swap(value) for name, value in kwargs.items()})
+        with forward.asking(explaining=True):
+            found(*swap(args), **swap(kwargs))
     except Answer as answer:
-        cache = gradient and gradient.backward_runner.cache
-        name = f"The backward of {schema.name}"
-        backward = [format_plan(name, known.plan) for known in cache.plans()] if cache else []
-        return "\n\n".join([str(answer), *backward])
-    return (
-        f"{schema.name} does not run its host function for these arguments: its fake "
-        "implementation or a kernel from register_kernel serves them"
-    )
+        cache = backward.cache if backward and is_differentiated(tensors) else None
+        name = f"The backward of {forward.name}"
+        later = [format_plan(name, known.plan) for known in cache.plans()] if cache else []
+        return "\n\n".join([str(answer), *later])
+    return f"{forward.name} {otherwise}"
 
 
 def _copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
+    if not _compat.is_plain(tensor) or tensor.layout != torch.strided:
+        return tensor.clone()
     storage = tensor.untyped_storage().clone()
     copy = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     return copy.requires_grad_(tensor.requires_grad)

@@ -19,12 +19,13 @@ from ..trace.inputs import Contract
 from ..trace.reach import standing_for
 from .autocast import AutocastTwin
 from .autograd import kernels
-from .autograd.formula import Formula
+from .autograd.formula import Formula, members_of_class
 from .autograd.opaque import is_differentiated
 from .fake import call_without_launching
 from .fingerprint import fingerprint
+from .learner import forget_plans_that_use
 from .native import NativeKernels
-from .runner import Runner, forget_plans_that_use
+from .runner import Runner
 from .schema import check_differentiable
 
 DeviceTypes = str | Sequence[str] | None
@@ -87,7 +88,7 @@ class Op(_compat.CustomOp):
         self._user_device_types: set[str | None] = set()
         self._sharding_rule: Callable[..., Any] | None = None
         if is_class:
-            self._take_members_of(definition)
+            vars(self).update(members_of_class(definition, self), apply=self)
 
         for device_type in self._host_device_types:
             super().register_kernel(device_type, python_kernel)
@@ -101,12 +102,9 @@ class Op(_compat.CustomOp):
             with contextlib.suppress(BuildError):  # the first call reports it
                 self._go_native()
 
-    def _take_members_of(self, cls: Any) -> None:
-        """The class's methods find this object under the class's name."""
-        own = set(dir(cls)) - set(dir(torch.autograd.Function)) | {"forward", "backward"}
-        for name in own - set(dir(self)):
-            setattr(self, name, getattr(cls, name))
-        self.apply = self
+    def apply(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As a Function is called. Dynamo finds this, where Python finds the op itself."""
+        return self(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<tff.op {self._contract.name}>"
@@ -238,7 +236,9 @@ class Op(_compat.CustomOp):
                 return
             self._is_native = True
             self._attach()
-            self._entry = bridge.Entry(self._contract.name, self._overload)
+            self._entry = bridge.Entry(
+                "op", {"name": self._contract.name, "overload": self._overload}
+            )
             bridge.route_calls_to_entry(Op)
 
     def _attach(self) -> None:

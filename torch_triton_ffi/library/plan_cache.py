@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
+from .._errors import Reason
 from ..kernel.arguments import float_to_bits
+from ..plan.steps import Plan
 from ..trace.inputs import Inputs
 from ..trace.real_run import Recording
 
@@ -15,6 +17,10 @@ if TYPE_CHECKING:
 # A trace costs as much as thousands of calls, so a function that keeps missing stops being traced.
 MAX_PLANS_PER_KEY = 32
 MAX_PLANS = 1024
+PLANS_ON_TRUST = 64
+# The tuning keys of one plan.
+MAX_TUNED = 65536
+_FULL = "it has reached its limit of plans; tff.explain on an earlier call shows their guards"
 
 Key = tuple[int, ...]
 
@@ -32,6 +38,10 @@ class PlanCache:
         self._doubted: set[Key] = set()
         self._first_scalars: dict[str, tuple[type, int]] = {}
         self._varying: set[str] = set()
+        # A key holds the address of each constant argument, which its Inputs keeps alive.
+        self._kept: list[Inputs] = []
+        self._recent: dict[tuple[Key, Key], Inputs] = {}
+        self._calls_before = 0
 
     @property
     def native_calls(self) -> int:
@@ -43,33 +53,68 @@ class PlanCache:
     def plans(self) -> list["Assembled"]:
         return list(self._by_id.values())
 
-    def why_full(self, key: Key) -> str | None:
-        if len(self._by_key.get(key, ())) < MAX_PLANS_PER_KEY and len(self._by_id) < MAX_PLANS:
-            return None
-        return (
-            "it has reached its limit of plans; tff.explain on an earlier call shows their guards"
-        )
+    def has_native_plans(self) -> bool:
+        return any(known.plan.tier != "python" for known in self.plans())
+
+    def why_not_trace(self, key: Key, registers: Sequence[int], inputs: Inputs) -> str | None:
+        with self._lock:
+            plans = self._by_key.get(key, [])
+            if len(self._by_id) >= MAX_PLANS or any(len(p.admitted) >= MAX_TUNED for p in plans):
+                return _FULL
+            if len(plans) >= MAX_PLANS_PER_KEY:
+                if plans[-1].plan.guards:  # so that the runtime need not ask again
+                    from ..plan.assemble import Assembled
+
+                    plan = Plan("python", len(registers), (), Reason.of_function(_FULL, self._fn))
+                    self._install(key, Assembled(plan, self._on_compile), inputs)
+                return _FULL
+            calls = self.native_calls - self._calls_before
+            if len(self._by_id) < PLANS_ON_TRUST or calls >= len(self._by_id):
+                return None
+            if self._is_repeated(key, registers, inputs):
+                return None
+        return "its plans are seldom used again, so a call is now traced only if it is repeated"
+
+    def _is_repeated(self, key: Key, registers: Sequence[int], inputs: Inputs) -> bool:
+        call = (key, tuple(registers))
+        if self._recent.pop(call, None):
+            return True
+        self._recent[call] = inputs
+        if len(self._recent) > MAX_PLANS:
+            del self._recent[next(iter(self._recent))]
+        return False
 
     def learn(
         self, key: Key, registers: Sequence[int], inputs: Inputs, real: Recording
-    ) -> tuple["Assembled", bool]:
-        """The plan for a call that has just run, and whether it had to be traced."""
-        from ..trace.planner import make_plan
+    ) -> tuple["Assembled | None", bool]:
+        """The plan for a call that has just run, and whether it had to be traced.
+
+        There is none yet if tuning has blurred the recording.
+        """
+        from ..trace.planner import also_serves, make_plan
 
         with self._lock:
             # Threads that miss together each run the function, but one trace serves them all.
             for known in self._by_key.get(key, ()):
-                if known.evaluate(registers):
+                if also_serves(known, inputs, registers, real, self._on_compile):
+                    known.admit(registers)
                     return known, False
+            if real.unsettled and not self._is_repeated(key, registers, inputs):
+                return None, False
             varying = self._varying_scalars(inputs)
             made, doubtful = make_plan(self._fn, inputs, registers, varying, real, self._on_compile)
             if doubtful and key not in self._doubted:
                 self._doubted.add(key)
                 return made, True
-            self._by_key.setdefault(key, []).append(made)
-            self._by_id[made.id] = made
-            _native.function("launcher.install")(self._launcher, key, made.record)
+            made.admit(registers)
+            self._install(key, made, inputs)
             return made, True
+
+    def _install(self, key: Key, made: "Assembled", inputs: Inputs) -> None:
+        self._by_key.setdefault(key, []).append(made)
+        self._by_id[made.id] = made
+        self._kept.append(inputs)
+        _native.function("launcher.install")(self._launcher, key, made.record)
 
     def _varying_scalars(self, inputs: Inputs) -> set[str]:
         """A scalar argument stays a constant until it is seen with a second value."""
@@ -83,11 +128,14 @@ class PlanCache:
     def clear(self) -> None:
         with self._lock:
             _native.function("launcher.forget_plans")(self._launcher)
+            self._calls_before = self.native_calls
             for known in (
                 self._by_key,
                 self._by_id,
                 self._doubted,
                 self._first_scalars,
                 self._varying,
+                self._kept,
+                self._recent,
             ):
                 known.clear()

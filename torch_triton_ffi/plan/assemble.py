@@ -86,7 +86,11 @@ class Assembled:
             self._program.emit("require", self._program.register(guard))
         for expr in plan.evaluated:
             self._program.register(expr)
-        steps = [record for step in plan.steps for record in self._step(step)]
+        self._tuning_key = [self._program.register(expr) for expr in plan.tuning_key]
+        self._tuned_for = _native.function("plan.key_set")() if plan.tuning_key else None
+        self.admitted: set[tuple[int, ...]] = set()
+        steps = [{"step": "mark written", "value": slot} for slot in plan.written]
+        steps += [record for step in plan.steps for record in self._step(step)]
         steps += [record for result in plan.results for record in self._result(result)]
         self.record = tvm_ffi.convert(
             {
@@ -96,6 +100,8 @@ class Assembled:
                 "slot_count": plan.slot_count + 1,  # the last is for kernels' scratch memory
                 "instructions": self._program.instructions(),
                 "steps": steps,
+                "tuning_key": self._tuning_key,
+                "tuned_for": self._tuned_for,
             }
         )
 
@@ -110,6 +116,18 @@ class Assembled:
             return bits_to_float(bits) if expr.type is float else expr.type(bits)  # type: ignore[no-any-return]
 
         return value_of
+
+    def admit(self, inputs: Sequence[int]) -> None:
+        """Note [Tuned plans]
+
+        A plan holds one config for each autotuner, and serves only the tuning keys for which Triton
+        has been seen to choose those. A new key runs once as Python, and needs no new trace.
+        """
+        registers = _native.function("plan.evaluate")(self.record, inputs)
+        key = tuple(registers[index] for index in self._tuning_key)
+        if key and key not in self.admitted:
+            self.admitted.add(key)
+            _native.function("plan.admit")(self._tuned_for, key)
 
     def _layout(self, step: str, slot: Slot, layout: Layout) -> Record:
         return {
@@ -131,11 +149,12 @@ class Assembled:
             case Allocate():
                 yield self._layout("allocate", step.slot, step.layout)
             case View():
+                kind = "tracked view" if step.tracked else "view"
                 place = {
                     "base": step.base.index,
                     "byte_offset": self._program.register(step.byte_offset),
                 }
-                yield self._layout("view", step.slot, step.layout) | place
+                yield self._layout(kind, step.slot, step.layout) | place
             case Call():
                 yield self._call(step)
                 yield from (self._layout("conform", *result) for result in step.results if result)

@@ -123,6 +123,8 @@ def format_plan(name: str, plan: Plan) -> str:
         return heading
     printer = _Printer()
     guards = list(dict.fromkeys(map(printer.value, plan.guards)))
+    if plan.tuning_key:
+        guards.append(f"the configs below were tuned for ({printer.items(plan.tuning_key)})")
     steps = [*map(printer.step, plan.steps), f"return {printer.items(plan.results)}".rstrip()]
     where = [f"{short} = {text}" for text, short in printer.names.items()]
     lines = [heading]

@@ -57,6 +57,8 @@ class View:
     base: Slot
     layout: Layout
     byte_offset: Expr
+    # Whether the caller gets it, and must know it for a view.
+    tracked: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Launch:
     kernel: Any
     device: torch.device
     grid: tuple[Expr, ...]
-    # The kernel's parameters, and then the launch options.
+    # The kernel's flat arguments, and then the launch options.
     arguments: dict[str, Pointer | Expr | Constant]
     form: CallForm
     # From another op's plan, which has been checked against a real call already.
@@ -104,6 +106,11 @@ class Plan:
     steps: tuple[Step, ...] = ()
     # One for each return of the schema: a Slot, Expr or None, or a list of them.
     results: tuple[Any, ...] = ()
+    # The slots of the arguments whose version counters a launcher's torch calls advance.
+    written: tuple[int, ...] = ()
+    # What its autotuners chose, and the numbers that they went by. See Note [Tuned plans].
+    choices: tuple[Any, ...] = ()
+    tuning_key: tuple[Expr, ...] = ()
 
 
 def _slots_touched(step: Step) -> Iterator[Slot]:

@@ -37,8 +37,10 @@ class PlanBuilder:
         self.symbols = Symbols(constants)
         self.fake_mode = _compat.new_fake_mode(self.symbols.shape_env)
         self.steps: list[Step] = []
+        self.tuning_key: list[expr.Expr] = []
         self.slot_count = len(inputs.tensors)
         self.symbolic = symbolic
+        self._returned: set[Slot] = set()
         self._roots: dict[int, Root] = {}
         self._stand_ins: dict[TensorInput | ScalarInput, Any] = {}
         for scalar in inputs.scalars:
@@ -139,6 +141,20 @@ class PlanBuilder:
         root = self.root_of(fake).fake
         start, root_start = (t.storage_offset() * t.dtype.itemsize for t in (fake, root))
         return self.symbols.lower(start - root_start)
+
+    def result_slot(self, fake: torch.Tensor, tracked: bool) -> Slot:
+        """For a launcher, whose caller can tell a view from its base."""
+        root = self.root_of(fake)
+        is_new = root.slot.index >= len(self.inputs.tensors)
+        # The dispatcher may hand a function an alias of what a mode has allocated.
+        stands_for_root = is_new and not _compat.is_view(fake) and root.slot not in self._returned
+        if fake is root.fake or stands_for_root or (is_new and not tracked):
+            self._returned.add(slot := self.slot_of(fake))
+            return slot
+        tracked = tracked and _compat.is_view(fake) and fake.dtype == root.fake.dtype
+        place = root.slot, self.layout_of(fake), self.byte_offset(fake)
+        self.steps.append(view := View(self.new_slot(), *place, tracked))
+        return view.slot
 
     def slot_of(self, fake: torch.Tensor) -> Slot:
         """A slot that holds `fake`. A view is made only here, when something needs the tensor."""

@@ -100,6 +100,7 @@ class _Splice:
             if not _is_trivial(guard):
                 symbols.require(guard)
         symbols.evaluated += map(self._expr, self._plan.evaluated)
+        self._builder.tuning_key += map(self._expr, self._plan.tuning_key)
         for step in self._plan.steps:
             if not isinstance(step, Release):  # the outer plan works out its own
                 self._builder.steps.append(self._step(step))

@@ -1,5 +1,6 @@
 """A call's arguments as the runtime read them, before the host function could change them."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,31 @@ class Contract:
     results_may_alias: bool = False
     # An autograd.Function's methods may build and differentiate graphs of their own.
     uses_autograd: bool = False
+    # A launcher may write any argument. Its forward has no schema, only its arguments' `names`.
+    is_launcher: bool = False
+    names: tuple[str, ...] | None = None
+
+    @classmethod
+    def of_launcher(
+        cls,
+        name: str,
+        schema: torch.FunctionSchema | None = None,
+        names: tuple[str, ...] | None = None,
+    ) -> "Contract":
+        schema = schema or _compat.parse_schema("launcher() -> ()")
+        return cls(name, schema, results_may_alias=True, is_launcher=True, names=names)
+
+
+class _Size(list[Any]):
+    """Stands for a torch.Size, which can hold only numbers."""
+
+
+def _mapped(container: Any, change: Callable[[Any, Any], Any]) -> Any:
+    if isinstance(container, dict):
+        return {key: change(key, item) for key, item in container.items()}
+    cls: Any = type(container)
+    cls = _Size if cls is torch.Size else torch.Size if cls is _Size else cls
+    return getattr(cls, "_make", cls)([change(*pair) for pair in enumerate(container)])
 
 
 class Inputs:
@@ -55,6 +81,10 @@ class Inputs:
         self._named_devices: list[torch.device] = []
         self._args: list[Any] = []
         self._kwargs: dict[str, Any] = {}
+        if contract.names is not None:
+            names = itertools.chain(contract.names, (f"args[{i}]" for i in itertools.count()))
+            self._args = [self._read(None, *pair) for pair in zip(names, args, strict=False)]
+            self._kwargs = {name: self._read(None, name, value) for name, value in kwargs.items()}
         for position, formal in enumerate(contract.schema.arguments):
             if position < len(args):
                 self._args.append(self._read(formal, formal.name, args[position]))
@@ -73,9 +103,9 @@ class Inputs:
             return torch.device("cpu") if on_cpu else None
         return torch.device("cuda", torch.cuda.current_device()) if cuda.index is None else cuda
 
-    def _read(self, formal: torch.Argument, name: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._read(formal, f"{name}[{i}]", item) for i, item in enumerate(value)]
+    def _read(self, formal: torch.Argument | None, name: str, value: Any) -> Any:
+        if isinstance(value, list | tuple | dict):
+            return _mapped(value, lambda key, item: self._read(formal, f"{name}[{key!r}]", item))
         if (
             isinstance(value, torch.Tensor)
             and value.layout == torch.strided
@@ -88,7 +118,7 @@ class Inputs:
                     self.register_count,
                     id(value),
                     _compat.storage_id(value),
-                    _compat.is_written(formal),
+                    formal is None or self.contract.is_launcher or _compat.is_written(formal),
                     value.dtype,
                     value.device,
                     tuple(value.shape),
@@ -99,7 +129,7 @@ class Inputs:
             )
             self.register_count += 2 * value.dim() + 1
             return self.tensors[-1]
-        if type(value) in (int, float) and not _compat.is_enum(formal):
+        if type(value) in (int, float) and not (formal and _compat.is_enum(formal)):
             self.scalars.append(ScalarInput(name, self.register_count, value))
             self.register_count += 1
             return self.scalars[-1]
@@ -113,8 +143,8 @@ class Inputs:
         """The call's args and kwargs, with each tensor and number replaced."""
 
         def visit(value: Any) -> Any:
-            if isinstance(value, list):
-                return [visit(item) for item in value]
+            if isinstance(value, list | tuple | dict):
+                return _mapped(value, lambda _, item: visit(item))
             return replace(value) if isinstance(value, TensorInput | ScalarInput) else value
 
         return visit(self._args), {name: visit(value) for name, value in self._kwargs.items()}

@@ -1,21 +1,20 @@
 """Turns a traced Triton launch into a step."""
 
-import re
+import math
 from typing import Any
 
 import torch
 import triton.language as tl
 
 from .. import _compat
-from .._errors import Refusal, Untraceable
-from ..kernel.arguments import GRID_LIMITS, BoundLaunch, is_number, leaves
+from .._errors import Untraceable
+from ..kernel.arguments import GRID_LIMITS, BoundLaunch, is_number, tensors_in
+from ..kernel.parameters import flatten, range_of
 from ..plan.expr import Expr, apply, as_float
 from ..plan.steps import Constant, Launch, Pointer
 from .builder import PlanBuilder
 from .inputs import undeclared_write_text
 from .symbols import SYMBOLIC
-
-_INTEGER_TYPE = re.compile(r"([iu])(\d+)")
 
 
 class LaunchLowering:
@@ -26,13 +25,15 @@ class LaunchLowering:
         self._device = device
 
     def step(self, bound: BoundLaunch, grid: tuple[Any, ...]) -> Launch:
-        if _compat.has_python_launch_hooks(self._kernel):
-            raise Untraceable("a Triton launch hook or instrumentation is switched on")
-        if any(p.kind is p.VAR_POSITIONAL for p in self._kernel.signature.parameters.values()):
+        if self._kernel.pre_run_hooks:
+            raise Untraceable(f"kernel {self._kernel.__name__} has a pre-run hook")
+        if _compat.takes_varargs(self._kernel):
             raise Untraceable(f"kernel {self._kernel.__name__} takes *args")
+        form, groups = flatten(self._kernel, bound, self._pinned)
         arguments = {
-            parameter.name: self._parameter(parameter, bound.parameters[parameter.name])
-            for parameter in self._kernel.params
+            name: self._parameter(parameter, name, value)
+            for parameter, group in zip(self._kernel.params, groups, strict=True)
+            for name, value in group.items()
         }
         arguments |= {name: self._constexpr(name, value) for name, value in bound.options.items()}
         blocks_per_program = self._symbols.pin(bound.options.get("num_ctas", 1))
@@ -41,7 +42,7 @@ class LaunchLowering:
             self._bounded(self._symbols.lower(extent), 0, limit)
             for extent, limit in zip(grid, limits, strict=True)
         )
-        return Launch(self._kernel, self._device, extents, arguments, bound.form)
+        return Launch(self._kernel, self._device, extents, arguments, form)
 
     def _unsupported(self, name: str, what: str) -> Untraceable:
         return Untraceable(f"it passes {what} as '{name}' of kernel {self._kernel.__name__}")
@@ -57,16 +58,20 @@ class LaunchLowering:
             return self._symbols.lower(value)
         return self._constant(name, value)
 
-    def _constant(self, name: str, value: Any) -> Constant:
-        for leaf in leaves(value.value if isinstance(value, tl.constexpr) else value):
-            if isinstance(leaf, torch.Tensor):
-                raise self._unsupported(name, "a tensor, for a constexpr,")
-            if isinstance(leaf, SYMBOLIC):
-                raise Refusal(f"it puts a size inside '{name}' of kernel {self._kernel.__name__}")
-        return Constant(value)
+    def _pinned(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return getattr(value, "_make", type(value))(list(map(self._pinned, value)))
+        if isinstance(value, tl.constexpr):
+            return tl.constexpr(self._pinned(value.value))
+        return self._symbols.pin(value)
 
-    def _parameter(self, parameter: Any, value: Any) -> Pointer | Expr | Constant:
-        name, annotation = parameter.name, parameter.annotation_type
+    def _constant(self, name: str, value: Any) -> Constant:
+        if tensors_in(value.value if isinstance(value, tl.constexpr) else value):
+            raise self._unsupported(name, "a tensor, for a constexpr,")
+        return Constant(self._pinned(value))
+
+    def _parameter(self, parameter: Any, name: str, value: Any) -> Pointer | Expr | Constant:
+        annotation = parameter.annotation_type if name == parameter.name else ""
         if parameter.is_constexpr:
             return self._constexpr(name, value)
         if isinstance(value, torch.Tensor) and annotation[:1] in ("", "*"):
@@ -74,7 +79,8 @@ class LaunchLowering:
         if isinstance(value, (int, float, *SYMBOLIC)):
             return self._annotated(name, self._symbols.lower(value), annotation)
         is_static = value is None or isinstance(value, tl.constexpr)
-        if not annotation and (is_static or _compat.is_jit_callable(value)):
+        is_item = name != parameter.name and isinstance(value, str | tl.dtype)
+        if not annotation and (is_static or is_item or _compat.is_jit_callable(value)):
             return self._constant(name, value)
         raise self._unsupported(name, f"a {type(value).__name__}")
 
@@ -91,12 +97,13 @@ class LaunchLowering:
     def _annotated(self, name: str, value: Expr, annotation: str) -> Expr:
         if not annotation:
             return value
-        if annotation in ("fp32", "fp64"):
+        lowest, highest = range_of(annotation)
+        if annotation in ("fp16", "bf16", "fp32", "fp64"):
+            if annotation == "fp16":
+                size = apply("fabs", as_float(value))
+                fits = apply("not", apply("flt", highest, size))
+                self._symbols.require(apply("or", fits, apply("feq", size, math.inf)))
             return as_float(value)
-        integer = _INTEGER_TYPE.fullmatch(annotation)
-        if integer is None or value.type is float:
+        if not isinstance(lowest, int) or value.type is float:
             raise self._unsupported(name, f"a {value.type.__name__}, annotated {annotation},")
-        # Out of range, Triton raises or wraps according to its version. Such calls are left to it.
-        signed, bits = integer[1] == "i", int(integer[2])
-        span = 2 ** (bits - signed)
-        return self._bounded(value, -span if signed else 0, min(span, 2**63) - 1)
+        return self._bounded(value, lowest, int(highest))

@@ -155,12 +155,12 @@ def tracing_patches(
         ):
             refuse("it asks whether a tensor is a Parameter")
 
-    def refusing_on_this_thread(original: Callable[..., Any]) -> Callable[..., Any]:
+    def refusing_on_this_thread(original: Callable[..., Any], why: str) -> Callable[..., Any]:
         thread = threading.get_ident()
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread:
-                refuse("it uses CUDA streams, events or synchronisation")
+                refuse(why)
             return original(*args, **kwargs)
 
         return call
@@ -183,7 +183,14 @@ def tracing_patches(
                 patch(torch.SymInt, name, _deciding(symbols, getattr(torch.SymInt, name)))
         patch(triton.next_power_of_2, "fn", next_power_of_2)
         patch(_compat.FakeTensor, "__getattr__", missing_attribute)
-        for target, name in _compat.cuda_synchronisation_points():
-            patch(target, name, refusing_on_this_thread(getattr(target, name)))
+        for points, why in (
+            (
+                _compat.cuda_synchronisation_points(),
+                "it uses CUDA streams, events or synchronisation",
+            ),
+            ([_compat.compiled_launch_point()], "it launches a compiled kernel directly"),
+        ):
+            for target, name in points:
+                patch(target, name, refusing_on_this_thread(getattr(target, name), why))
         with plain_isinstance(fn, watch_isinstance):
             yield

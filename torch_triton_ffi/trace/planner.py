@@ -8,11 +8,11 @@ from typing import Any
 
 from .._errors import Mismatch, OutOfRange, Reason, Refusal, Untraceable
 from ..kernel.variants import native_kernel
-from ..plan.assemble import Assembled
+from ..plan.assemble import Assembled, Evaluator
 from ..plan.expr import Expr, apply, input_
 from ..plan.steps import Plan
 from .inputs import Inputs
-from .real_run import Recording
+from .real_run import Recording, SeenCall
 from .tracer import Tracer
 from .verify import verify
 
@@ -62,6 +62,38 @@ def _best_tier(
         return first.python_plan(reason), kind
 
 
+def _check_and_load(
+    plan: Plan,
+    value_of: Evaluator,
+    inputs: Inputs,
+    calls: list[SeenCall],
+    real: Recording,
+    on_compile: Callable[[], None],
+) -> None:
+    for step, values in verify(plan, value_of, inputs, calls, real):
+        native_kernel(step.kernel, step.form, step.device).load(step.device, values, on_compile)
+
+
+def also_serves(
+    known: Assembled,
+    inputs: Inputs,
+    registers: Sequence[int],
+    real: Recording,
+    on_compile: Callable[[], None],
+) -> bool:
+    """Whether a plan that was made for another call does what this one did."""
+    value_of = known.evaluate(registers)
+    if value_of is None or not known.plan.tuning_key:
+        return value_of is not None
+    if known.plan.choices != real.choices:
+        return False
+    try:
+        _check_and_load(known.plan, value_of, inputs, real.calls, real, on_compile)
+    except Mismatch:
+        return False
+    return True
+
+
 def make_plan(
     fn: Callable[..., Any],
     inputs: Inputs,
@@ -79,20 +111,20 @@ def make_plan(
         return Assembled(Plan("python", len(registers), guards, reason), on_compile)
 
     def attempt(tracer: Tracer) -> Plan:
-        plan = tracer.trace(fn, real.calls)
+        plan = tracer.trace(fn, real)
         try:
             value_of = Assembled(plan, on_compile).evaluate(registers)
             if value_of is None:
                 raise OutOfRange("its grid or one of its numbers is outside the range of plans")
-            for step, values in verify(plan, value_of, inputs, tracer.calls, real):
-                kernel = native_kernel(step.kernel, step.form, step.device)
-                kernel.load(step.device, values, on_compile)
+            _check_and_load(plan, value_of, inputs, tracer.calls, real, on_compile)
         except Refusal:
             raise
         except Exception as error:
             raise Refusal(f"preparing its plan raised {type(error).__name__}: {error}") from error
         return plan
 
+    if real.obstacle:
+        return in_python(Reason.of_function(real.obstacle, fn)), False
     if real.drew_random_numbers:  # unless another thread did
         return in_python(Reason.of_function("it draws random numbers", fn)), True
     if inputs.register_count != len(registers):
@@ -107,4 +139,4 @@ def make_plan(
 
 def preview_plan(fn: Callable[..., Any], inputs: Inputs) -> Plan:
     """The plan for a call that cannot run natively here. No real call has confirmed it."""
-    return _best_tier(fn, inputs, (), lambda tracer: tracer.trace(fn, []))[0]
+    return _best_tier(fn, inputs, (), lambda tracer: tracer.trace(fn, Recording()))[0]

@@ -1,10 +1,10 @@
 """Runs a host function for real, checking its launches and noting what it does."""
 
-import contextlib
+import functools
 import operator
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _compat
 from .._errors import KernelError
-from ..kernel.arguments import GRID_LIMITS, Address, BoundLaunch, flat_arguments, leaves, tensors_in
-from ..kernel.backend import DirectLaunches, backend_for
-from ..kernel.intercept import LaunchRequest, intercept
-from .inputs import Inputs, PendingWrite, SchemaViolation, undeclared_write_text
+from ..kernel.arguments import GRID_LIMITS, Address, BoundLaunch, leaves, tensors_in
+from ..kernel.backend import DirectLaunches, backend_for, launched_tensors
+from ..kernel.direct import direct_kernel
+from ..kernel.intercept import LaunchHandler, LaunchRequest, intercept
+from ..kernel.parameters import flatten
+from ..kernel.tuning import config_of, is_stock
+from .inputs import Contract, Inputs, PendingWrite, SchemaViolation, undeclared_write_text
 from .torch_writes import written_by
 
 if TYPE_CHECKING:
@@ -58,6 +61,7 @@ class SeenLaunch:
     kernel: Any
     grid: tuple[int, ...]
     arguments: dict[str, Any]
+    structure: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,20 @@ class Recording:
     calls: list[SeenCall] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
     drew_random_numbers: bool = False
+    # The config that each autotuner chose, or None if there is no telling.
+    configs: list[Any] = field(default_factory=list)
+    # Whether tuning has left launches or calls here that the next run may not make.
+    unsettled: bool = False
+    # The slots of the arguments whose version counters moved.
+    written: list[int] = field(default_factory=list)
+    # Why no plan can do what this call did.
+    obstacle: str | None = None
+
+    @property
+    def choices(self) -> tuple[Any, ...]:
+        """Every autotuner's, those inside other ops included."""
+        inner = [call.served.assembled for call in self.calls if call.served]
+        return *self.configs, *(known.id for known in inner if known.plan.tuning_key)
 
 
 class _CallLog(TorchFunctionMode):
@@ -139,39 +157,85 @@ def _random_state(device: torch.device | None) -> list[Any]:
     return state
 
 
-@contextlib.contextmanager
-def _without_autocast_cache() -> Iterator[None]:
-    """A weight's cast made here has no gradient, so the caller's ops must not reuse it."""
-    was_enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(was_enabled)
+def _unlogged(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _compat.no_torch_function():
+            return fn(*args, **kwargs)
+
+    return call
+
+
+class _Quickly(LaunchHandler):
+    """Launches from C++, which hands back to `checks` whatever is new or writes an argument."""
+
+    def __init__(self, checks: "RealRun") -> None:
+        self._checks = checks
+
+    def launch(self, request: LaunchRequest) -> Any:
+        if request.warmup or _compat.is_interpreted(request.kernel):
+            return self._checks.launch(request)
+        return direct_kernel(request.kernel).entry(request.grid, *request.args, **request.kwargs)
+
+    def enters(self, wrapper: Any) -> bool:
+        return True
+
+    def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return self._checks.tune(tuner, run, args, kwargs)
+
+    def for_timing(self, request: LaunchRequest) -> LaunchHandler | None:
+        return self._checks.for_timing(request)
+
+    def for_misses(self) -> LaunchHandler:
+        return self._checks
 
 
 class RealRun(DirectLaunches):
     """One call of a host function, whose launches are checked before they are made."""
 
-    def __init__(self, inputs: Inputs, on_compile: Callable[[], None]) -> None:
-        super().__init__(inputs.device or torch.device("cpu"))
-        self._inputs = inputs
-        self._op_name = inputs.contract.name
+    def __init__(
+        self, contract: Contract, read_inputs: Callable[[], Inputs], on_compile: Callable[[], None]
+    ) -> None:
+        self._contract = contract
+        self._read_inputs = read_inputs
+        self._op_name = contract.name
         self._on_compile = on_compile
         self._recording: Recording | None = None
         self._random_state: list[Any] = []
+        self._after_timing: Callable[[], None] = lambda: None
 
-    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        contract = self._inputs.contract
-        autograd = _compat.with_autograd() if contract.uses_autograd else contextlib.nullcontext()
+    @functools.cached_property
+    def _inputs(self) -> Inputs:
+        with _compat.no_torch_function():
+            return self._read_inputs()
+
+    @functools.cached_property
+    def _default_device(self) -> torch.device:  # type: ignore[override]
+        return self._inputs.device or torch.device("cpu")
+
+    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any, quickly: bool = False) -> Any:
+        """`quickly` is for a function whose plan says Python, and whose op is guarding writes."""
+        contract = self._contract
+        # A weight's cast made here has no gradient, so the caller's ops must not reuse it.
+        caches_casts = not contract.is_launcher and torch.is_autocast_cache_enabled()
         try:
-            with intercept(self), autograd, _without_autocast_cache():
-                result = fn(*args, **kwargs)
+            if caches_casts:
+                torch.set_autocast_cache_enabled(False)
+            with intercept(_Quickly(self) if quickly else self, has_hooks=quickly):
+                if contract.uses_autograd:
+                    with _compat.with_autograd():
+                        result = fn(*args, **kwargs)
+                else:
+                    result = fn(*args, **kwargs)
         except KernelError as error:
             raise error.for_op(self._op_name).with_traceback(error.__traceback__) from None
-        if not contract.results_may_alias and not any(
-            declared.alias_info for declared in contract.schema.returns
+        finally:
+            if caches_casts:
+                torch.set_autocast_cache_enabled(True)
+        if contract.results_may_alias or (
+            quickly and not _compat.any_result_aliases(args, kwargs, result)
         ):
+            return result
+        if not any(declared.alias_info for declared in contract.schema.returns):
             with _compat.no_torch_function():
                 self._check_results_are_new(result)
         return result
@@ -181,11 +245,51 @@ class RealRun(DirectLaunches):
     ) -> tuple[Any, Recording]:
         self._recording = recording = Recording()
         self._random_state = _random_state(self._inputs.device)
+        tensors = tensors_in((args, kwargs)) if self._contract.is_launcher else []
+        versions = list(map(_compat.version_of, tensors))
         with _compat.only_function_mode(_CallLog(recording.calls, self._check_write, observe)):
             result = self.call(fn, args, kwargs)
         recording.drew_random_numbers |= _random_state(self._inputs.device) != self._random_state
         recording.results = [_seen(leaf) for leaf in leaves(result)]
+        now = map(_compat.version_of, tensors)
+        recording.written = [i for i, version in enumerate(now) if version != versions[i]]
         return result, recording
+
+    def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Leaves in the recording only what a call that needs no tuning does."""
+        recording = self._recording
+        if recording is None:
+            return super().tune(tuner, run, args, kwargs)
+        calls, launches, timed = len(recording.calls), len(recording.launches), []
+
+        def forget_timing() -> None:
+            del recording.calls[calls:], recording.launches[launches:]
+            timed.append(True)
+
+        def run_and_note(stand_in: Any, /, *args: Any, **kwargs: Any) -> Any:
+            reset = stand_in.pre_hook
+            if is_stock(tuner):  # it resets its arguments once more, after the timing
+                stand_in.pre_hook = _unlogged(reset)
+            try:
+                result = run(stand_in, *args, **kwargs)
+            finally:
+                stand_in.pre_hook = reset
+            made = recording.launches[launches:]
+            recording.configs.append(config_of(stand_in, made[-1].arguments) if made else None)
+            has_leftovers = len(made) > 1 or (timed and len(recording.calls) > calls)
+            recording.unsettled |= bool(has_leftovers) and not is_stock(tuner)
+            return result
+
+        outer, self._after_timing = self._after_timing, forget_timing
+        try:
+            return super().tune(tuner, run_and_note, args, kwargs)
+        finally:
+            self._after_timing = outer
+
+    def has_timed(self) -> None:
+        self._after_timing()
+        if self._recording is not None:  # a timer may shuffle
+            self._random_state = _random_state(self._inputs.device)
 
     def launch(self, request: LaunchRequest) -> Any:
         if self._recording is None:
@@ -207,19 +311,22 @@ class RealRun(DirectLaunches):
         device = self.device_of(request.args, request.kwargs)
         backend = backend_for(device)
         with _compat.no_torch_function():
-            for tensor in tensors_in((request.args, request.kwargs)):
+            for tensor in launched_tensors(request.args, request.kwargs):
                 self._check_device(kernel, device, tensor)
             compiled = backend.compile(request, self._on_compile)
             bound = BoundLaunch.of(request, kernel)
-            values = flat_arguments(backend.signature(compiled), bound.parameters)
-            written = [values[position][1] for position in backend.written(compiled)]
-            self._check_write(f"kernel {kernel.__name__}", written)
+            form, groups = flatten(kernel, bound)
+            flat = {name: value for group in groups for name, value in group.items()}
+            if not self._contract.is_launcher:
+                values = list(flat.values())
+                written = [values[position] for position in backend.written(compiled, request)]
+                self._check_write(f"kernel {kernel.__name__}", written)
         grid = tuple(map(operator.index, bound.grid(request.grid)))
         self._check_grid(kernel, grid)
         if self._recording is not None:
             with _compat.no_torch_function():
-                arguments = {k: _seen(v) for k, v in (bound.parameters | bound.options).items()}
-            self._recording.launches.append(SeenLaunch(kernel, grid, arguments))
+                arguments = {k: _seen(v) for k, v in (flat | bound.options).items()}
+            self._recording.launches.append(SeenLaunch(kernel, grid, arguments, form.structure))
         return backend.run(replace(request, grid=grid))
 
     def _name_on(self, device: torch.device) -> str:
@@ -234,6 +341,8 @@ class RealRun(DirectLaunches):
                 f"on {expected}. Move it, or give the op a kernel with "
                 f"register_kernel('{expected.type}')."
             )
+        if self._contract.is_launcher and device.type == expected.type:
+            return  # the function may have switched to that device
         if device != expected and not (expected.type == "cuda" and tensor.is_pinned()):
             raise RuntimeError(
                 f"{self._op_name}: expected all tensors to be on the same device, but kernel "

@@ -1,6 +1,7 @@
 """Turns the torch ops that a traced function calls into steps."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -46,6 +47,10 @@ def _autocast_device_types() -> list[str]:
     return [kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
 
 
+def _is_checking_a_descriptor() -> bool:
+    return isinstance(sys._getframe(2).f_locals.get("self"), _compat.descriptor_classes())
+
+
 class FunctionWatch(TorchFunctionMode):
     """Sees Python's calls into torch, including those that never reach the dispatcher."""
 
@@ -66,6 +71,8 @@ class FunctionWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with self.guarded():
+            if func is torch.Tensor.data_ptr and _is_checking_a_descriptor():
+                return 0  # the driver checks the alignment again, at each launch
             self._check(func, args, kwargs)
             # The dispatcher has switched autocast off by the time it reaches a dispatch mode.
             self.autocast = _autocast_device_types()

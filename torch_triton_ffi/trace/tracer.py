@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
 import torch
-from triton.runtime import Heuristics
+from triton.runtime import Autotuner, Heuristics
 
 from .. import _compat
 from .._errors import Reason, Refusal, Untraceable
-from ..kernel.arguments import BoundLaunch, leaves, tensors_in
+from ..kernel.arguments import BoundLaunch, is_number, leaves, tensors_in
 from ..kernel.intercept import LaunchHandler, LaunchRequest, intercept
+from ..kernel.tuning import deciding_values
 from ..plan.expr import as_float, reinterpreted
 from ..plan.steps import Plan, Slot, with_releases
 from . import current
@@ -21,7 +22,8 @@ from .host_code import compares_number_types
 from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .patches import tracing_patches
-from .real_run import SeenCall
+from .real_run import Recording, SeenCall
+from .symbols import SYMBOLIC
 from .torch_calls import FunctionWatch, OpRecorder
 
 
@@ -67,12 +69,14 @@ class Tracer(LaunchHandler):
         # Not the exception itself, whose traceback would keep the caller's tensors alive.
         self._first_error: Callable[[], Exception] | None = None
         self.calls: list[SeenCall] = []
+        self._configs: Iterator[Any] = iter(())
 
-    def trace(self, fn: Callable[..., Any], real_calls: list[SeenCall]) -> Plan:
+    def trace(self, fn: Callable[..., Any], real: Recording) -> Plan:
         """Raises Refusal or SchemaViolation."""
         builder = self._builder
+        self._configs = iter(real.configs)
         with contextlib.suppress(Exception), self._guarded(), _compat.below_autograd():
-            results = self._results(self._run(fn, real_calls))
+            results = self._results(self._run(fn, real.calls))
             guards = builder.symbols.guards()
         # The function may have caught the error, and gone down a path that real calls never take.
         if self._first_error is not None:
@@ -87,6 +91,9 @@ class Tracer(LaunchHandler):
             slot_count=builder.slot_count,
             steps=with_releases(builder.steps, arguments | returned),
             results=results,
+            written=tuple(real.written),
+            choices=real.choices,
+            tuning_key=tuple(dict.fromkeys(builder.tuning_key)),
         )
 
     @property
@@ -125,6 +132,8 @@ class Tracer(LaunchHandler):
                 # On a stream of our own, a switch to any other shows, even to the caller's.
                 stack.enter_context(torch.cuda.Stream(self._device))
             self._entry_state = self._state()
+            if builder.inputs.contract.is_launcher:
+                stack.enter_context(_compat.tracking_views())
             stack.enter_context(intercept(self))
             stack.enter_context(current.tracing(self))
             stack.enter_context(
@@ -147,10 +156,27 @@ class Tracer(LaunchHandler):
             raise Untraceable("it changes one of torch's global settings")
 
     def enters(self, wrapper: Any) -> bool:
-        if type(wrapper) is not Heuristics:
+        if not (isinstance(wrapper, Autotuner) or type(wrapper).run is Heuristics.run):
             self.refuse(f"it launches a kernel through {type(wrapper).__name__}")
         inner = wrapper.fn
         return _compat.is_jit_callable(inner) or self.enters(inner)
+
+    def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Launches with the config of the real run. See Note [Tuned plans]."""
+        config = next(self._configs, tuner.configs[0])  # a preview has no real run
+        if config is None:
+            self.refuse(f"its {type(tuner).__name__} launches with none of its configs")
+        with self._guarded(), _compat.no_torch_function():
+            for value in leaves(deciding_values(tuner, args, kwargs)):
+                if isinstance(value, torch.Tensor):
+                    raise Untraceable("it has a tensor in an autotuner's key")
+                if isinstance(value, SYMBOLIC):
+                    self._builder.tuning_key.append(self._builder.symbols.lower(value))
+        tuner.best_config = config
+        kwargs = kwargs | config.all_kwargs()
+        if config.pre_hook:
+            config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | kwargs)
+        return tuner.fn.run(*args, **kwargs)
 
     def launch(self, request: LaunchRequest) -> Any:
         with self._guarded():
@@ -171,6 +197,8 @@ class Tracer(LaunchHandler):
 
     def _results(self, returned: Any) -> tuple[Any, ...]:
         builder, contract = self._builder, self._builder.inputs.contract
+        if contract.names is not None:
+            return self._launcher_results(*returned)
         types = [str(result.type) for result in contract.schema.returns]
         values = [returned] if len(types) == 1 else list(returned or ())
         slots = [builder.root_of(tensor).slot for tensor in tensors_in(values)]
@@ -178,6 +206,27 @@ class Tracer(LaunchHandler):
         if (returns_argument or len(set(slots)) < len(slots)) and not contract.results_may_alias:
             raise Untraceable("a result is a view of an argument")
         return tuple(self._result(value, type_) for value, type_ in zip(values, types, strict=True))
+
+    def _launcher_results(self, returned: list[Any], *context: list[Any]) -> tuple[Any, ...]:
+        builder = self._builder
+        tensors = {id(t): t for t in tensors_in(returned)}
+        roots = [builder.root_of(tensor).slot for tensor in tensors.values()]
+        slots: dict[int, Slot] = {}
+
+        def lower(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                root = builder.root_of(value).slot
+                is_shared = root.index < len(builder.inputs.tensors) or roots.count(root) > 1
+                if id(value) not in slots:
+                    slots[id(value)] = builder.result_slot(
+                        value, is_shared and id(value) in tensors
+                    )
+                return slots[id(value)]
+            if value is not None and not (isinstance(value, SYMBOLIC) or is_number(value)):
+                raise Untraceable(f"it returns a {type(value).__name__}")
+            return None if value is None else builder.symbols.lower(value)
+
+        return tuple(list(map(lower, values)) for values in (returned, *context))
 
     def _result(self, value: Any, type_: str) -> Any:
         if type_ in ("Tensor", "Optional[Tensor]") and isinstance(value, torch.Tensor):

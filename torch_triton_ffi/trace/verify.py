@@ -80,6 +80,7 @@ class _Verifier:
         _expect(step.kernel is real.kernel, f"whether they launch {name}")
         _expect(tuple(map(self._value_of, step.grid)) == real.grid, f"the grid of {name}")
         _expect(list(step.arguments) == list(real.arguments), f"the options of {name}")
+        _expect(step.form.structure == real.structure, f"a tuple or descriptor of {name}")
         for parameter, value in step.arguments.items():
             _expect(self.same(value, real.arguments[parameter]), f"'{parameter}' of {name}")
 

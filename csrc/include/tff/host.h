@@ -62,6 +62,10 @@ class Host {
   virtual void Allocate(int slot, const Layout& layout) = 0;
   // `byte_offset` counts from the first element of `base`, whose dtype may be another.
   virtual void View(int slot, int base, const Layout& layout, int64_t byte_offset) = 0;
+  // As View, for a result that the host's caller must know to be a view of `base`.
+  virtual void TrackedView(int slot, int base, const Layout& layout, int64_t byte_offset) = 0;
+  // Tells the host's caller that an argument has been written.
+  virtual void MarkWritten(int slot) = 0;
   // Gives a tensor that a call produced the strides that later steps assume.
   virtual void Conform(int slot, const Layout& layout) = 0;
   virtual void* Data(int slot) = 0;

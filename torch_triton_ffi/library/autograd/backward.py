@@ -83,9 +83,9 @@ class _Launches(DirectLaunches):
         self._check(())
         return True
 
-    def autotuner(self, autotuner: Any, args: Any, kwargs: Any) -> Any:
+    def tune(self, tuner: Any, run: Any, args: Any, kwargs: Any) -> Any:
         self._check((args, kwargs))
-        return super().autotuner(autotuner, args, kwargs)
+        return super().tune(tuner, run, args, kwargs)
 
     def launch(self, request: LaunchRequest) -> Any:
         self._check((request.args, request.kwargs))
@@ -149,7 +149,10 @@ def intermediate_error(op_name: str) -> str:
 
 
 def _for_native_node(grads: Grads, saved: Any, numbers: Any, layout: int) -> Any:
-    return differentiate(layouts.from_number(layout), grads, saved, numbers)
+    found = layouts.from_number(layout)
+    if found.formula.run_backward:
+        return found.formula.run_backward(grads, saved, numbers, layout)
+    return differentiate(found, grads, saved, numbers)
 
 
 # How csrc/torch/backward_node.h reaches Python. It calls the kernel without any dispatching.

@@ -24,6 +24,8 @@ class Formula:
     forward: Callable[..., Any] | None = None
     jvp: Callable[..., Any] | None = None
     from_class: bool = False
+    # A launcher's, which runs its backward with no op.
+    run_backward: Callable[..., Any] | None = None
 
 
 class Context:
@@ -31,6 +33,7 @@ class Context:
 
     __slots__ = (
         "__dict__",
+        "_dirty",
         "_dropped",
         "_materializes_grads",
         "_non_differentiable",
@@ -42,6 +45,7 @@ class Context:
 
     def __init__(self, op_name: str, inputs: Flags) -> None:
         self._op_name = op_name
+        self._dirty: tuple[torch.Tensor, ...] = ()
         self._dropped: Sequence[str] = ()
         self._materializes_grads = True
         self._non_differentiable: tuple[torch.Tensor, ...] = ()
@@ -138,6 +142,12 @@ def detached(results: Any) -> Any:
 def overridden(cls: type, name: str) -> Callable[..., Any] | None:
     method = getattr(cls, name)
     return None if method is getattr(torch.autograd.Function, name) else method
+
+
+def members_of_class(cls: Any, replacement: object) -> dict[str, Any]:
+    """For what takes a class's name, through which its methods find their helpers."""
+    own = set(dir(cls)) - set(dir(torch.autograd.Function)) | {"forward", "backward"}
+    return {name: getattr(cls, name) for name in own - set(dir(replacement))}
 
 
 def formula_of_class(cls: type) -> Formula | None:

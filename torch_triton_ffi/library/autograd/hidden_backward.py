@@ -22,7 +22,7 @@ from .run_formula import Grads, aliases_of, run_formula
 
 # `layout` is a ContextLayout's number, or its formula's position and its text. Only with a bare
 # number may the results alias the arguments, which no op that torch can see is allowed.
-_SCHEMA = "(Tensor?[] grads, Tensor[] saved, SymInt[] numbers, str layout) -> Tensor?[]"
+SCHEMA = "(Tensor?[] grads, Tensor[] saved, SymInt[] numbers, str layout) -> Tensor?[]"
 _NEW_RESULTS = "+"
 
 
@@ -48,7 +48,7 @@ class HiddenBackward:
         self.overload = _compat.define_op(
             self._library,
             f"{op_name}__backward",
-            _SCHEMA,
+            SCHEMA,
             [torch.Tag.pt2_compliant_tag],
             kernel=self._kernel,
             autograd_kernel=self._autograd_kernel,

@@ -42,6 +42,10 @@ class ContextLayout:
     # Of the tensors for the backward, those for the jvp if there are tangents, and the attributes.
     recipe: Recipe
     has_tangents: bool
+    # For a launcher: which output tensors are written inputs, and how many of the sources were
+    # saved rather than only made attributes.
+    dirty: list[bool]
+    saved_count: int
     method: str  # "backward" or "jvp"
 
     op_name: str
@@ -54,7 +58,7 @@ class ContextLayout:
 
     @functools.cached_property
     def text(self) -> str:
-        return _text([getattr(self, field.name) for field in dataclasses.fields(self)[:7]])
+        return _text([getattr(self, field.name) for field in dataclasses.fields(self)[:9]])
 
     @functools.cached_property
     def kinds(self) -> set[str]:
@@ -63,8 +67,15 @@ class ContextLayout:
     @property
     def header(self) -> list[int]:
         """What csrc/torch/autograd.cc needs in order to build a node."""
-        flags = [self.materializes_grads, "object" in self.kinds, *tensor_flags(self.outputs)]
-        return [self.number, *map(int, flags), *self.sources]
+        outputs = zip(tensor_flags(self.outputs), self.dirty, strict=True)
+        return [
+            self.number,
+            int(self.materializes_grads),
+            int("object" in self.kinds),
+            *(differentiable + 2 * dirty for differentiable, dirty in outputs),
+            *self.sources[: self.saved_count],
+            *(~source for source in self.sources[self.saved_count :]),
+        ]
 
     @property
     def first_intermediate(self) -> int:
@@ -134,13 +145,16 @@ def pack(
 ) -> PackedContext:
     """`hidden` is for the inside of the hidden forward, where tensors are plain or fake."""
     known = tensors_in((inputs, outputs))
-    packer = Packer(known, sees_memory=hidden or all(map(_compat.is_plain, known)))
+    is_op = formula.run_backward is None
+    packer = Packer(known, sees_memory=is_op and (hidden or all(map(_compat.is_plain, known))))
     attributes = {
         name: value if packer.is_describable(value) or _may_read(formula, name) else _Dropped
         for name, value in vars(context).items()
     }
     for_jvp = context._saved_for_forward if has_tangents else ()
-    recipe = packer.pack((context.saved_tensors, for_jvp, attributes))
+    saved = [packer.pack(context.saved_tensors), packer.pack(for_jvp)]
+    saved_count = len(packer.sources)
+    recipe = ["tuple", *saved, packer.pack(attributes)]
     if packer.objects:
         refuse_tracing(f"it keeps a {type(packer.objects[0]).__name__} on ctx")
     if "holding tensors" in kinds_in(recipe):
@@ -162,6 +176,8 @@ def pack(
         packer.sources,
         recipe,
         has_tangents,
+        [any(output is written for written in context._dirty) for output in tensors_in(outputs)],
+        len(packer.sources) if is_op else saved_count,
         "backward",
     ]
     layout = from_text(context._op_name, formula, _text(fields))

@@ -1,5 +1,6 @@
 """Calls a backward or a jvp on flat lists of tensors, and checks what it returns."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from ... import _compat
 from ...kernel.arguments import tensors_in
-from .formula import Flags
+from .formula import Context, Flags
 from .layout import ContextLayout, tensor_flags
 from .values import copy_with_strides
 
@@ -64,12 +65,21 @@ def run_formula(
     """The formula's results. It gets a copy of each tensor that it is known to write."""
     grads = [_own(layout, f"grads[{i}]", t, torch.clone) for i, t in enumerate(grads)]
     saved = [_own(layout, f"saved[{i}]", t, copy_with_strides) for i, t in enumerate(saved)]
+    check = functools.partial(_refuse_lost_writes, layout, saved)
+    return call_formula(layout, layout.context(saved, numbers), grads, check)
+
+
+def call_formula(
+    layout: ContextLayout,
+    context: Context,
+    grads: Grads,
+    check: Callable[[list[torch.Tensor]], None] = lambda returned: None,
+) -> list[torch.Tensor | None]:
     given, wanted = layout.outputs, layout.inputs
     if layout.method == "jvp":
         given, wanted = wanted, given
-    method = getattr(layout.formula, layout.method)
-    returned = method(layout.context(saved, numbers), *_spread(given, iter(grads)))
-    _refuse_lost_writes(layout, saved, tensors_in(returned))
+    returned = getattr(layout.formula, layout.method)(context, *_spread(given, iter(grads)))
+    check(tensors_in(returned))
     return _gathered(layout, wanted, returned)
 
 

@@ -24,6 +24,7 @@ Recipe = list[Any]
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list, "Size": torch.Size}
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+_TRITON_CONFIG = ["triton.runtime.autotuner", "Config"]
 _SCOPES = ("__globals__", "__builtins__")
 
 
@@ -123,7 +124,8 @@ class Packer:
         if name := _name_of(type(value)):
             if isinstance(value, tuple) and hasattr(value, "_make"):
                 return ["namedtuple", *name, self.pack(tuple(value))]
-            if dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
+            is_record = dataclasses.is_dataclass(value) or name == _TRITON_CONFIG
+            if is_record and hasattr(value, "__dict__"):
                 return ["dataclass", *name, self.pack(vars(value))]
         self.objects.append(value)
         return ["object", *[["holding tensors"]] * _holds_tensors(value)]

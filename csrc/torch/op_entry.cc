@@ -1,16 +1,13 @@
-// The Python module: a vectorcall entry to a dispatcher op.
+// The entry from Python to a dispatcher op.
 //
 // It boxes the common argument types itself. Every other call, each bad one included, goes to the
 // op's torch.ops overload, so overrides and error messages are torch's own.
-#include <torch/csrc/python_headers.h>
+#include "python_call.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <structmember.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
-#include <torch/csrc/Exceptions.h>
-#include <torch/csrc/autograd/python_variable.h>
 
 #include <memory>
 #include <vector>
@@ -18,7 +15,6 @@
 namespace tff {
 namespace {
 
-namespace py = pybind11;
 using torch::jit::Stack;
 
 enum class Kind { kTensor, kInt, kFloat, kBool, kDtype, kDevice, kString, kIntList, kOther };
@@ -52,13 +48,10 @@ Kind KindOf(const c10::Type& type) {
   }
 }
 
-std::optional<int64_t> ReadInt(PyObject* object) {
-  if (!PyLong_CheckExact(object)) return std::nullopt;
-  int overflow = 0;
-  const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
-  // Torch reserves the most negative integers for symbolic ones.
-  if (overflow != 0 || !c10::SymInt::check_range(value)) return std::nullopt;
-  return value;
+// Torch reserves the most negative integers for symbolic ones.
+std::optional<int64_t> ReadSymInt(PyObject* object) {
+  const std::optional<int64_t> value = ReadInt(object);
+  return value && c10::SymInt::check_range(*value) ? value : std::nullopt;
 }
 
 // Pushes `object` if it is plainly of this kind.
@@ -74,7 +67,7 @@ bool Box(Kind kind, PyObject* object, Stack& stack) {
       if (PyFloat_CheckExact(object)) return push(PyFloat_AS_DOUBLE(object));
       [[fallthrough]];
     case Kind::kInt: {
-      const std::optional<int64_t> value = ReadInt(object);
+      const std::optional<int64_t> value = ReadSymInt(object);
       return value && (kind == Kind::kInt ? push(*value) : push(static_cast<double>(*value)));
     }
     case Kind::kBool:
@@ -90,7 +83,7 @@ bool Box(Kind kind, PyObject* object, Stack& stack) {
       if (!PyList_CheckExact(object) && !PyTuple_Check(object)) return false;
       c10::List<int64_t> list;
       for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
-        const std::optional<int64_t> item = ReadInt(PySequence_Fast_GET_ITEM(object, i));
+        const std::optional<int64_t> item = ReadSymInt(PySequence_Fast_GET_ITEM(object, i));
         if (!item) return false;
         list.push_back(*item);
       }
@@ -101,32 +94,15 @@ bool Box(Kind kind, PyObject* object, Stack& stack) {
   }
 }
 
-py::object Unbox(c10::IValue value) {
-  if (value.isTensor()) {
-    PyObject* tensor = THPVariable_Wrap(std::move(value).toTensor());
-    if (tensor == nullptr) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(tensor);
-  }
-  if (value.isList()) {
-    py::list list;
-    for (const c10::IValue& item : value.toListRef()) list.append(Unbox(item));
-    return list;
-  }
-  if (value.isNone()) return py::none();
-  if (value.isBool()) return py::bool_(value.toBool());
-  if (value.isDouble()) return py::float_(value.toDouble());
-  return py::int_(value.toInt());
-}
-
 // What Unbox can convert, whatever a dispatch mode returns: numbers could come back symbolic.
 bool HoldsOnlyTensors(const c10::Type& type) {
   if (type.containedTypes().size() == 1) return HoldsOnlyTensors(*type.containedType(0));
   return type.kind() == c10::TypeKind::TensorType;
 }
 
-class Caller {
+class OpEntry final : public Callable {
  public:
-  Caller(const char* name, py::object overload)
+  OpEntry(const char* name, py::object overload)
       : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")),
         name_(c10::Dispatcher::singleton().registerName(op_.operator_name())),
         overload_(std::move(overload)) {
@@ -142,12 +118,12 @@ class Caller {
     }
   }
 
-  PyObject* Call(PyObject* const* arguments, size_t flags, PyObject* keywords) const {
+  py::object Call(const PythonCall& call) override {
     Stack stack;
     if (at::impl::torch_function_mode_enabled() ||
         (may_return_numbers_ && c10::impl::dispatch_mode_enabled()) ||
-        !Bind(arguments, PyVectorcall_NARGS(flags), keywords, stack)) {
-      return PyObject_Vectorcall(overload_.ptr(), arguments, flags, keywords);
+        !Bind(call.values, call.positional_count, call.keywords, stack)) {
+      return call.PassTo(overload_);
     }
     {
       // When C++ drops its last reference to a tensor, torch takes the GIL to release the Python
@@ -159,11 +135,11 @@ class Caller {
       py::gil_scoped_release no_gil;
       op_.callBoxed(stack);
     }
-    if (stack.empty()) Py_RETURN_NONE;
-    if (stack.size() == 1) return Unbox(std::move(stack[0])).release().ptr();
+    if (stack.empty()) return py::none();
+    if (stack.size() == 1) return Unbox(std::move(stack[0]));
     py::tuple results(stack.size());
     for (size_t i = 0; i < stack.size(); ++i) results[i] = Unbox(std::move(stack[i]));
-    return results.release().ptr();
+    return results;
   }
 
  private:
@@ -206,76 +182,10 @@ class Caller {
   bool may_return_numbers_ = false;
 };
 
-struct Entry {
-  PyObject base;
-  vectorcallfunc vectorcall;
-  Caller* caller;
-};
-
-PyObject* CallEntry(PyObject* self, PyObject* const* arguments, size_t flags, PyObject* keywords) {
-  HANDLE_TH_ERRORS
-  return reinterpret_cast<Entry*>(self)->caller->Call(arguments, flags, keywords);
-  END_HANDLE_TH_ERRORS
-}
-
-// Entry(qualified_name, overload)
-PyObject* NewEntry(PyTypeObject* type, PyObject* arguments, PyObject*) {
-  HANDLE_TH_ERRORS
-  const char* name = nullptr;
-  PyObject* overload = nullptr;
-  if (!PyArg_ParseTuple(arguments, "sO", &name, &overload)) return nullptr;
-  auto caller = std::make_unique<Caller>(name, py::reinterpret_borrow<py::object>(overload));
-  auto* entry = reinterpret_cast<Entry*>(type->tp_alloc(type, 0));
-  if (entry == nullptr) return nullptr;
-  entry->vectorcall = CallEntry;
-  entry->caller = caller.release();
-  return &entry->base;
-  END_HANDLE_TH_ERRORS
-}
-
-void DeleteEntry(PyObject* self) {
-  PyTypeObject* type = Py_TYPE(self);
-  delete reinterpret_cast<Entry*>(self)->caller;
-  type->tp_free(self);
-  Py_DECREF(type);
-}
-
-PyObject* CallThroughEntry(PyObject* self, PyObject* arguments, PyObject* keywords) {
-  static PyObject* const attribute = PyUnicode_InternFromString("_entry");
-  const auto entry = py::reinterpret_steal<py::object>(PyObject_GetAttr(self, attribute));
-  return entry ? PyObject_Call(entry.ptr(), arguments, keywords) : nullptr;
-}
-
-// Makes `instance(...)` call `instance._entry(...)` with no Python frame. The class keeps its
-// Python `__call__`, which is what Dynamo looks up and traces.
-PyObject* RouteCallsToEntry(PyObject*, PyObject* type) {
-  if (!PyType_Check(type)) return PyErr_Format(PyExc_TypeError, "expected a class");
-  reinterpret_cast<PyTypeObject*>(type)->tp_call = CallThroughEntry;
-  Py_RETURN_NONE;
-}
-
-PyMemberDef entry_members[] = {
-    {"__vectorcalloffset__", T_PYSSIZET, offsetof(Entry, vectorcall), READONLY, nullptr}, {}};
-PyType_Slot entry_slots[] = {{Py_tp_new, reinterpret_cast<void*>(NewEntry)},
-                             {Py_tp_dealloc, reinterpret_cast<void*>(DeleteEntry)},
-                             {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
-                             {Py_tp_members, entry_members},
-                             {}};
-PyType_Spec entry_spec = {"tff_torch.Entry", sizeof(Entry), 0,
-                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL, entry_slots};
-PyMethodDef methods[] = {{"route_calls_to_entry", RouteCallsToEntry, METH_O, nullptr}, {}};
-PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "tff_torch", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
-
 }  // namespace
-}  // namespace tff
 
-PyMODINIT_FUNC PyInit_tff_torch() {
-  namespace py = pybind11;
-  auto module = py::reinterpret_steal<py::object>(PyModule_Create(&tff::definition));
-  const auto entry = py::reinterpret_steal<py::object>(PyType_FromSpec(&tff::entry_spec));
-  if (!module || !entry || PyModule_AddObjectRef(module.ptr(), "Entry", entry.ptr()) < 0) {
-    return nullptr;
-  }
-  return module.release().ptr();
+std::unique_ptr<Callable> MakeOpEntry(py::dict fields) {
+  return std::make_unique<OpEntry>(fields["name"].cast<std::string>().c_str(), fields["overload"]);
 }
+
+}  // namespace tff

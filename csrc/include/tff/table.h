@@ -1,5 +1,5 @@
-#ifndef TFF_RUNTIME_TABLE_H_
-#define TFF_RUNTIME_TABLE_H_
+#ifndef TFF_TABLE_H_
+#define TFF_TABLE_H_
 
 #include <algorithm>
 #include <array>
@@ -13,7 +13,7 @@
 namespace tff {
 
 // A hash multimap that only grows, so that neither readers nor writers take a lock.
-template <typename Value>
+template <typename Value, size_t kBuckets = 128>
 class Table {
  public:
   using Key = std::span<const int64_t>;
@@ -40,6 +40,10 @@ class Table {
     return nullptr;
   }
 
+  const Value* Find(Key key) const {
+    return Find(key, [](const Value&) { return true; });
+  }
+
   const Value& Insert(Key key, Value value) {
     Node* node = new Node{Hash(key), {key.begin(), key.end()}, std::move(value), nullptr};
     std::atomic<Node*>* link = &buckets_[node->hash % kBuckets];
@@ -50,8 +54,6 @@ class Table {
   }
 
  private:
-  static constexpr size_t kBuckets = 128;
-
   struct Node {
     uint64_t hash;
     std::vector<int64_t> key;
@@ -73,4 +75,4 @@ class Table {
 
 }  // namespace tff
 
-#endif  // TFF_RUNTIME_TABLE_H_
+#endif  // TFF_TABLE_H_

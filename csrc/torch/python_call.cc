@@ -1,0 +1,129 @@
+// The Python module. Its one class makes a Callable callable by vectorcall.
+#include "python_call.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <structmember.h>
+#include <tvm/ffi/reflection/registry.h>
+
+namespace tff {
+namespace {
+
+// Python passes a TVM-FFI value to the bridge by leaving it here.
+thread_local tvm::ffi::Any lent_value;
+
+struct Entry {
+  PyObject base;
+  vectorcallfunc vectorcall;
+  Callable* callable;
+};
+
+PyObject* CallEntry(PyObject* self, PyObject* const* arguments, size_t flags, PyObject* keywords) {
+  HANDLE_TH_ERRORS
+  const PythonCall call{arguments, static_cast<size_t>(PyVectorcall_NARGS(flags)), keywords};
+  return reinterpret_cast<Entry*>(self)->callable->Call(call).release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+// Entry(kind, fields)
+PyObject* NewEntry(PyTypeObject* type, PyObject* arguments, PyObject*) {
+  HANDLE_TH_ERRORS
+  const auto [kind, fields] = py::handle(arguments).cast<std::pair<std::string, py::dict>>();
+  auto callable = kind == "op"         ? MakeOpEntry(fields)
+                  : kind == "launcher" ? MakeLauncherEntry(fields)
+                                       : MakeKernelEntry(fields);
+  auto* entry = reinterpret_cast<Entry*>(type->tp_alloc(type, 0));
+  if (entry == nullptr) return nullptr;
+  entry->vectorcall = CallEntry;
+  entry->callable = callable.release();
+  return &entry->base;
+  END_HANDLE_TH_ERRORS
+}
+
+void DeleteEntry(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  delete reinterpret_cast<Entry*>(self)->callable;
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+PyObject* CallThroughEntry(PyObject* self, PyObject* arguments, PyObject* keywords) {
+  static PyObject* const attribute = PyUnicode_InternFromString("_entry");
+  const auto entry = py::reinterpret_steal<py::object>(PyObject_GetAttr(self, attribute));
+  return entry ? PyObject_Call(entry.ptr(), arguments, keywords) : nullptr;
+}
+
+// Makes `instance(...)` call `instance._entry(...)` with no Python frame. The class keeps its
+// Python `__call__`, which is what Dynamo looks up and traces.
+PyObject* RouteCallsToEntry(PyObject*, PyObject* type) {
+  if (!PyType_Check(type)) return PyErr_Format(PyExc_TypeError, "expected a class");
+  reinterpret_cast<PyTypeObject*>(type)->tp_call = CallThroughEntry;
+  Py_RETURN_NONE;
+}
+
+PyMemberDef entry_members[] = {
+    {"__vectorcalloffset__", T_PYSSIZET, offsetof(Entry, vectorcall), READONLY, nullptr}, {}};
+PyType_Slot entry_slots[] = {{Py_tp_new, reinterpret_cast<void*>(NewEntry)},
+                             {Py_tp_dealloc, reinterpret_cast<void*>(DeleteEntry)},
+                             {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                             {Py_tp_members, entry_members},
+                             {}};
+PyType_Spec entry_spec = {"tff_torch.Entry", sizeof(Entry), 0,
+                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL, entry_slots};
+PyMethodDef methods[] = {{"route_calls_to_entry", RouteCallsToEntry, METH_O, nullptr}, {}};
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "tff_torch", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+
+py::object PythonCall::PassTo(py::handle function) const {
+  return Steal(PyObject_Vectorcall(function.ptr(), values, positional_count, keywords));
+}
+
+py::object PythonCall::PassTo(py::handle function, py::handle first) const {
+  c10::SmallVector<PyObject*, 16> longer{first.ptr()};
+  longer.append(all().begin(), all().end());
+  return PythonCall{longer.data(), positional_count + 1, keywords}.PassTo(function);
+}
+
+py::object Unbox(c10::IValue value) {
+  if (value.isTensor()) return Steal(THPVariable_Wrap(std::move(value).toTensor()));
+  if (value.isList()) {
+    py::list list;
+    for (const c10::IValue& item : value.toListRef()) list.append(Unbox(item));
+    return list;
+  }
+  if (value.isNone()) return py::none();
+  if (value.isBool()) return py::bool_(value.toBool());
+  if (value.isDouble()) return py::float_(value.toDouble());
+  return py::int_(value.toInt());
+}
+
+tvm::ffi::Any FromPython(py::handle value) {
+  py::module_::import("tvm_ffi").attr("get_global_func")("tff.torch.lend")(value);
+  return std::move(lent_value);
+}
+
+bool IsWatchedByFunctionMode() {
+  using Modes = at::impl::PythonTorchFunctionTLS;
+  if (!at::impl::torch_function_mode_enabled()) return false;
+  const auto& mode = Modes::get_stack_at(0);
+  const std::string_view type = Py_TYPE(mode->ptr(&mode->pyinterpreter()))->tp_name;
+  return Modes::stack_len() != 1 || type != "DeviceContext";
+}
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  tvm::ffi::reflection::GlobalDef().def("tff.torch.lend",
+                                        [](tvm::ffi::Any value) { lent_value = value; });
+}
+
+}  // namespace tff
+
+PyMODINIT_FUNC PyInit_tff_torch() {
+  namespace py = pybind11;
+  auto module = py::reinterpret_steal<py::object>(PyModule_Create(&tff::definition));
+  const auto entry = py::reinterpret_steal<py::object>(PyType_FromSpec(&tff::entry_spec));
+  if (!module || !entry || PyModule_AddObjectRef(module.ptr(), "Entry", entry.ptr()) < 0) {
+    return nullptr;
+  }
+  return module.release().ptr();
+}

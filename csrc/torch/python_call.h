@@ -1,0 +1,89 @@
+// What the entries from Python share.
+#ifndef TFF_TORCH_PYTHON_CALL_H_
+#define TFF_TORCH_PYTHON_CALL_H_
+
+#include <torch/csrc/python_headers.h>
+
+#include <ATen/core/ivalue.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <tvm/ffi/any.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+
+namespace tff {
+
+namespace py = pybind11;
+
+// The arguments of a vectorcall.
+struct PythonCall {
+  PyObject* const* values;
+  size_t positional_count;
+  PyObject* keywords;  // a tuple of names, or null
+
+  size_t keyword_count() const { return keywords == nullptr ? 0 : PyTuple_GET_SIZE(keywords); }
+  std::span<PyObject* const> all() const { return {values, positional_count + keyword_count()}; }
+  py::object PassTo(py::handle function) const;
+  // Calls `function(first, ...)`.
+  py::object PassTo(py::handle function, py::handle first) const;
+};
+
+class Callable {
+ public:
+  virtual ~Callable() = default;
+  virtual py::object Call(const PythonCall& call) = 0;
+};
+
+// Each is made from the dict that its caller in torch_triton_ffi passes.
+std::unique_ptr<Callable> MakeOpEntry(py::dict fields);
+std::unique_ptr<Callable> MakeLauncherEntry(py::dict fields);
+std::unique_ptr<Callable> MakeKernelEntry(py::dict fields);
+
+// Takes a new reference, or raises Python's error if that is null.
+inline py::object Steal(PyObject* object) {
+  if (object == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(object);
+}
+
+inline std::optional<int64_t> ReadInt(PyObject* object) {
+  if (!PyLong_CheckExact(object)) return std::nullopt;
+  int overflow = 0;
+  const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  return overflow == 0 ? std::optional(value) : std::nullopt;
+}
+
+inline std::optional<std::string_view> ReadText(PyObject* object) {
+  if (!PyUnicode_CheckExact(object)) return std::nullopt;
+  Py_ssize_t size = 0;
+  if (const char* text = PyUnicode_AsUTF8AndSize(object, &size)) return {{text, size_t(size)}};
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+inline std::span<PyObject* const> ItemsOf(PyObject* list_or_tuple) {
+  return {PySequence_Fast_ITEMS(list_or_tuple), size_t(PySequence_Fast_GET_SIZE(list_or_tuple))};
+}
+
+// Unlike isinstance, it runs no Python.
+inline bool IsOneOf(PyObject* object, py::handle types) {
+  for (PyObject* type : ItemsOf(types.ptr())) {
+    if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type))) return true;
+  }
+  return false;
+}
+
+inline int64_t AddressOf(const void* object) { return reinterpret_cast<int64_t>(object); }
+
+py::object Unbox(c10::IValue value);
+
+// As TVM-FFI converts it. This is slow.
+tvm::ffi::Any FromPython(py::handle value);
+
+// Whether a function mode is on, other than the one that sets the default device.
+bool IsWatchedByFunctionMode();
+
+}  // namespace tff
+
+#endif  // TFF_TORCH_PYTHON_CALL_H_

@@ -1,0 +1,233 @@
+"""`tff.launcher` on an autograd.Function, beside that class's own `apply`."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.autograd import Function
+from torch.utils.checkpoint import checkpoint
+
+import torch_triton_ffi as tff
+
+from functions import Exp, Norm, Scale, norm_reference
+from helpers import (
+    assert_identical,
+    check_gradients,
+    falls_back,
+    gradients,
+    leaf,
+    natively,
+    python_frames,
+    randn,
+    undecorated,
+)
+from kernels import affine, launch_affine
+
+
+def test_both_styles_keywords_and_defaults(each_back_end):
+    norm, scale = tff.launcher(Norm), tff.launcher(Scale.apply)
+    for x in (leaf(2, 3, 8), leaf(9, 7).t()):
+        check_gradients(norm, norm_reference, x, leaf(x.shape[-1]))
+        check_gradients(scale.apply, torch.mul, x, 3.0)
+    x, weight = leaf(3, 8), leaf(8)
+    assert_identical(norm(x, eps=0.5, weight=weight), norm(x, weight, 0.5))
+    assert norm(x, weight).grad_fn.name() == "NormBackward"
+    with pytest.raises(TypeError, match="Norm.*weight"):
+        norm(x, eps=0.5)
+    assert tff.explain(norm, x, weight).count("The backward of Norm runs natively") == 2
+
+
+def test_forward_and_backward_run_no_python():
+    norm, x, weight, grad = tff.launcher(Norm), leaf(4, 8), leaf(8), randn(4, 8)
+    norm(x, weight).backward(grad)
+    ours = python_frames(lambda: norm(x, weight).backward(grad))
+    assert ours == python_frames(lambda: (x * weight).backward(grad))
+
+
+class Overwrites(Function):
+    """As much of Liger does: results and gradients take the memory of what was given."""
+
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(y.view(-1))
+        return launch_affine(x, x, 2.0, y).t().t(), None, x.numel()
+
+    @staticmethod
+    def backward(ctx, grad, *_):
+        by_y = launch_affine(grad, ctx.saved_tensors[0], 1.0).view(grad.shape)
+        return launch_affine(grad, grad, 2.0), by_y
+
+
+class ReturnsInputs(Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.mark_non_differentiable(y)
+        ctx.set_materialize_grads(False)
+        return x, y, [affine(x)], "text"
+
+    @staticmethod
+    def backward(ctx, grad, *others):
+        assert others == (None,) * 3
+        return grad * 3, None
+
+
+class Dirty(Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        return (launch_affine(x, x, 2.0),)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0], None
+
+
+class KeepsAttributes(Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        out = x * y
+        ctx.y, ctx.out, ctx.flags = y, out, ctx.needs_input_grad
+        y.add_(1)
+        return (out,)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.y + ctx.out, grad * ctx.flags[1]
+
+
+def _describe(value):
+    if isinstance(value, list | tuple):
+        return list(map(_describe, value))
+    if isinstance(value, torch.Tensor):
+        return value.tolist(), value.requires_grad, value.is_leaf, value._version
+    return value
+
+
+def _history(apply, needs, mode):
+    torch.manual_seed(0)
+    leaves = [randn(3, 4, requires_grad=need) for need in needs]
+    inputs, grad = [tensor * 1 for tensor in leaves], randn(3, 4)
+    with mode():
+        results = apply(*inputs)
+    facts = [_describe(results), [result is given for result in results for given in inputs]]
+    if results[0].grad_fn:
+        results[0].backward(grad)
+    return facts, _describe([inputs, grad, [tensor.grad for tensor in leaves]])
+
+
+@pytest.mark.parametrize("cls", [Overwrites, ReturnsInputs, Dirty, KeepsAttributes])
+def test_it_does_what_apply_does(cls):
+    launcher = tff.launcher(cls)
+    for needs in ((True, True), (True, False), (False, False)):
+        for mode in (torch.enable_grad, torch.no_grad):
+            expected = undecorated(_history, cls.apply, needs, mode)
+            assert _history(launcher, needs, mode) == expected
+            with natively(launcher):
+                assert _history(launcher, needs, mode) == expected
+
+
+def test_it_refuses_what_apply_refuses():
+    for _ in ("cold", "warm"):
+        with pytest.raises(RuntimeError, match="leaf Variable.*in-place"):
+            DIRTY(leaf(3), None)
+        with pytest.raises(RuntimeError, match="view.*custom Function"):
+            RETURNS_INPUTS(leaf(3) * 1, randn(3))[0].mul_(2)
+        x = leaf(2, 3, 8) * 1
+        out = NORM(x, leaf(8))
+        x.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
+
+
+DIRTY, RETURNS_INPUTS, NORM = map(tff.launcher, (Dirty, ReturnsInputs, Norm))
+
+
+def test_second_derivatives_forward_mode_and_checkpointing():
+    x = leaf(3, dtype=torch.float64)
+    assert torch.autograd.gradgradcheck(tff.launcher(Exp), (x,))
+    scale, x = tff.launcher(Scale), leaf(3)
+    with torch.autograd.forward_ad.dual_level():
+        dual = scale(torch.autograd.forward_ad.make_dual(x, x), 3.0)
+        assert_identical(torch.autograd.forward_ad.unpack_dual(dual).tangent, x * 3)
+    args = leaf(2, 3, 8), leaf(8)
+    for way in (contextlib.nullcontext(), natively(NORM)):
+        with way:
+            actual = gradients(lambda *args: checkpoint(NORM, *args, use_reentrant=False), *args)
+        torch.testing.assert_close(actual, gradients(norm_reference, *args))
+
+
+def test_a_forward_that_falls_back_warns_once_and_becomes_apply():
+    class Reads(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.factor = x.max().item()
+            return affine(x, ctx.factor)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return affine(grad, ctx.factor)
+
+    launcher = tff.launcher(Reads)
+    with falls_back(launcher, "reads a tensor's data"):
+        for x in (leaf(3), leaf(3), leaf(3)):
+            assert_identical(gradients(launcher, x), gradients(torch.mul, x, x.max().item()))
+
+
+def test_a_backward_that_falls_back_beside_a_native_forward():
+    class Reads(Exp):
+        @staticmethod
+        def backward(ctx, grad):
+            return affine(grad, grad.max().item())
+
+    launcher, x = tff.launcher(Reads), leaf(3)
+    with pytest.warns(RuntimeWarning, match="the backward of Reads runs as Python"):
+        for value in (2.0, 3.0, 4.0):
+            (by_x,) = gradients(launcher, x, grad=torch.full_like(x, value))[1]
+            assert by_x.tolist() == [value**2] * 3
+    assert tff.stats(launcher).native_calls == 2
+
+
+def test_a_backward_that_changes_ctx_runs_once():
+    class Counts(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.runs = [0]
+            return affine(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.runs[0] += 1
+            return grad * ctx.runs[0]
+
+    launcher, x = tff.launcher(Counts), leaf(3)
+    for _ in ("cold", "warm"):
+        out = launcher(x).sum()
+        assert torch.autograd.grad(out, x, retain_graph=True)[0].tolist() == [1] * 3
+        with pytest.raises(RuntimeError, match="Counts.*changes its ctx"):
+            out.backward()
+
+
+@tff.launcher
+class NamesItself(Function):
+    FACTOR = 3.0
+    forward = staticmethod(lambda ctx, *args: args[0] * NamesItself.FACTOR)
+    backward = staticmethod(lambda ctx, grad: grad * NamesItself.FACTOR)
+
+
+def test_as_a_decorator():
+    check_gradients(NamesItself.apply, lambda x: x * 3, leaf(4))
+
+
+@pytest.mark.parametrize("cls", [Exp, pytest.param(Norm, marks=pytest.mark.gpu)])
+def test_compile_and_compiled_autograd(cls):
+    launcher = tff.launcher(cls)
+    args = (leaf(4),) if cls is Exp else (leaf(2, 3, 8), leaf(8))
+    expected = gradients(launcher, *args)
+    for fn in (lambda *args: launcher(*args), lambda *args: launcher.apply(*args)):
+        torch.compiler.reset()
+        compiled = torch.compile(fn, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(gradients(compiled, *args), expected)
+    assert tff.stats(launcher).native_calls == 0
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        torch.testing.assert_close(gradients(launcher, *args), expected)

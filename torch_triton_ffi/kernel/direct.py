@@ -1,0 +1,202 @@
+"""Launches a kernel from C++, for host code that runs as Python.
+
+Triton makes the first launch of each kind. csrc/torch/kernel_entry.cc makes the rest.
+"""
+
+import collections
+import dataclasses
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _compat, _native
+from .._build import BuildError
+from . import hooks
+from .arguments import BoundLaunch, constant_types, encode, is_number, tensors_in
+from .backend import DirectLaunches, backend_for
+from .dlpack import to_device
+from .intercept import LaunchRequest, current_handler, intercept
+from .parameters import Record, flatten, range_of, rule_of
+from .tuning import config_of
+
+# An autotuned kernel has one for each tuning key.
+MAX_TARGETS = 4096
+
+
+class DirectKernel:
+    """Of a JITFunction, or a stock Autotuner directly over one whose configs have no pre_hook."""
+
+    def __init__(self, kernel: Any, on_new_entry: Callable[[Any], None] = lambda _: None) -> None:
+        self._outer = kernel
+        self._tuner = None if _compat.is_jit_callable(kernel) else kernel
+        self._kernel = kernel.fn if self._tuner else kernel
+        self._on_new_entry = on_new_entry
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._native_calls = bytearray(8)
+        self._launches: dict[tuple[int, str], Any] = {}
+        self.forget_plans()
+        hooks.learners.add(self)
+
+    def counts(self) -> collections.Counter[str]:
+        (native_calls,) = struct.unpack("q", self._native_calls)
+        return self._counts + collections.Counter(native_calls=native_calls)
+
+    def reset(self) -> None:
+        self.forget_plans()
+        self._counts.clear()
+        self._native_calls[:] = bytes(8)
+
+    def forget_plans(self) -> None:
+        # What the keys hold by address.
+        self._kept: list[Any] = []
+        self._use(self._first_launch)
+
+    def _use(self, entry: Callable[..., Any]) -> None:
+        self.entry = entry
+        self._on_new_entry(entry)
+
+    def _first_launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            entry = _native.bridge().Entry("kernel", self._entry_fields())
+        except BuildError:
+            return self._on_miss(False, grid, *args, **kwargs)[0]
+        hooks.are_launch_hooks_set()
+        self._use(entry)
+        return entry(grid, *args, **kwargs)
+
+    @functools.cached_property
+    def _tuning_keys(self) -> set[str]:
+        return set(self._tuner.keys) if self._tuner else set()
+
+    def _entry_fields(self) -> Record:
+        import triton.language as tl
+
+        parameters = self._kernel.params
+        names = tuple(parameter.name for parameter in parameters)
+        rules: list[Record] = []
+        for parameter in (*parameters, None):
+            lowest, highest = range_of(parameter.annotation_type if parameter else "")
+            rules.append(rule_of(parameter) | {"lowest": float(lowest), "highest": float(highest)})
+            rules[-1]["is_constexpr"] |= bool(parameter and parameter.name in self._tuning_keys)
+        options = [name for name in _compat.launch_option_names() if name not in names]
+        return {
+            "on_miss": self._on_miss,
+            "members": vars(self._outer),
+            "names": names,
+            "positions": {name: i for i, name in enumerate((*names, *options))},
+            "rules": rules[:-1] + rules[-1:] * len(options),
+            "native_calls": self._native_calls,
+            "constant_types": constant_types(),
+            "constexpr_types": (tl.constexpr,),
+            "descriptor_types": _compat.descriptor_classes(),
+        }
+
+    def _on_miss(self, has_key: bool, grid: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """What the launch returns, and how to repeat it natively."""
+        handler = current_handler()
+        self._counts["python_calls"] += 1
+        watch = _Watch(handler.for_misses() if handler else None, self._count_compile)
+        with intercept(watch if has_key or handler is None else watch.inner):
+            compiled = self._outer.run(*args, grid=grid, warmup=False, **kwargs)
+        hooked = _native.is_loaded() and hooks.are_launch_hooks_set()
+        if not has_key or hooked or len(self._kept) >= MAX_TARGETS or watch.request is None:
+            return compiled, None
+        target = self._target(watch.request, compiled, args, kwargs)
+        if target:
+            self._kept.append(_without_tensors((args, tuple(kwargs.values()))))
+        return compiled, target
+
+    def _count_compile(self) -> None:
+        self._counts["compiles"] += 1
+
+    def _target(self, made: LaunchRequest, compiled: Any, args: Any, kwargs: Any) -> Record | None:
+        kernel = self._kernel
+        if kernel.pre_run_hooks or _compat.takes_varargs(kernel) or compiled is None:
+            return None
+        bound = BoundLaunch.of(made, kernel)
+        if any(isinstance(bound.parameters.get(name), tuple) for name in self._tuning_keys):
+            return None
+        groups = dict(zip(kernel.arg_names, flatten(kernel, bound)[1], strict=True))
+        # The entry has the arguments that were given, in the order that they were given in.
+        given = [*kernel.arg_names[: len(args)], *kwargs]
+        order = [leaf for name in given for leaf in groups.get(name, [name])]
+        flat = [item for group in groups.values() for item in group.items()]
+        device = tensors_in([value for _, value in flat])[0].device
+        try:
+            record = backend_for(device).describe(compiled, made)
+        except NotImplementedError:
+            return None
+        parameters = []
+        for parameter in record["parameters"]:
+            if "argument" in parameter:
+                name, value = flat[parameter["argument"]]
+                is_tensor = name in order and isinstance(value, torch.Tensor)
+                if not (is_tensor or is_number(value) or value is None):
+                    return None
+                source: Record = {"argument": order.index(name)} if name in order else {}
+                parameter = parameter | (
+                    source or {"constant": list(encode(0 if value is None else value))}
+                )
+            parameters.append(parameter)
+        # Each is a copy of the kernel on the GPU, which tuning keys must share.
+        key = (id(compiled), repr((parameters, device)))
+        if key not in self._launches:
+            make = _native.function("kernel.variant_launcher")
+            self._launches[key] = make(record | {"parameters": parameters}, to_device(device))
+        return {
+            "launch": self._launches[key],
+            "others": {k: None if k in given else v for k, v in bound.parameters.items()},
+            "tuner_update": self._tuner and {"best_config": config_of(self._tuner, made.kwargs)},
+            "written": [order.index(flat[i][0]) for i in record["written"]],
+            "blocks_per_program": record.get("num_ctas", 1),
+        }
+
+
+def _without_tensors(value: Any) -> Any:
+    if isinstance(value, _compat.descriptor_classes()):
+        return _without_tensors(tuple(vars(value).values()))
+    if isinstance(value, tuple | list):
+        return type(value), [_without_tensors(item) for item in value]
+    return None if isinstance(value, torch.Tensor) else value
+
+
+class _Watch(DirectLaunches):
+    """Notes the last launch, and leaves it to the handler that was in force, if there was one."""
+
+    def __init__(self, inner: Any, on_compile: Callable[[], None]) -> None:
+        super().__init__(torch.device("cpu"))
+        self.inner = inner
+        self.request: LaunchRequest | None = None
+        self._on_compile = on_compile
+
+    def launch(self, request: LaunchRequest) -> Any:
+        self.request = dataclasses.replace(request, grid=None)
+        if self.inner:
+            return self.inner.launch(request)
+        if not request.kernel.pre_run_hooks:  # compiling ahead would run them twice
+            device = self.device_of(request.args, request.kwargs)
+            backend_for(device).compile(request, self._on_compile)
+        return super().launch(request)
+
+    def enters(self, wrapper: Any) -> bool:
+        return self.inner is None or bool(self.inner.enters(wrapper))
+
+    def has_timed(self) -> None:
+        if self.inner:
+            self.inner.has_timed()
+
+    def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        tune = self.inner.tune if self.inner else super().tune
+        return tune(tuner, run, args, kwargs)
+
+
+_direct_kernels: dict[int, DirectKernel] = {}
+
+
+def direct_kernel(kernel: Any) -> DirectKernel:
+    if id(kernel) not in _direct_kernels:
+        _direct_kernels[id(kernel)] = DirectKernel(kernel)
+    return _direct_kernels[id(kernel)]

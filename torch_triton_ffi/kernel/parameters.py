@@ -1,0 +1,189 @@
+"""From a launch's arguments to a compiled kernel's parameters.
+
+The runtime sees a flat list of arguments. A tuple adds its items, unless it is a constexpr, and a
+tensor descriptor adds its base, its sizes and its strides.
+"""
+
+import copy
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from .. import _compat
+from .arguments import BoundLaunch, CallForm, constant_number, constant_of
+
+Record = dict[str, Any]
+
+_FLOAT_TYPES = ("fp16", "bf16", "fp32", "fp64")
+_INTEGER_TYPE = re.compile(r"([iu])(\d+)")
+_LARGEST_HALF = 65504.0
+_VARYING_FIELDS = ("base", "shape", "strides")
+# Where the driver numbers an element type otherwise than the GPU.
+_DRIVER_TYPES = {8: 10, 9: 8, 10: 9}
+_TF32 = 11
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tuple:
+    cls: type
+    items: tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Descriptor:
+    cls: type
+    rank: int
+    fields: int  # the constant_number of those that do not vary
+
+
+def _flatten(name: str, value: Any, flat: dict[str, Any], fix: Callable[[Any], Any]) -> Any:
+    if isinstance(value, tuple):
+        items = (_flatten(f"{name}[{i}]", item, flat, fix) for i, item in enumerate(value))
+        return _Tuple(type(value), tuple(items))
+    if not isinstance(value, _compat.descriptor_classes()):
+        flat[name] = value
+        return None
+    flat[f"{name}.base"] = value.base
+    for field in _VARYING_FIELDS[1:]:
+        flat |= {f"{name}.{field}[{i}]": n for i, n in enumerate(getattr(value, field))}
+    # A config's pre_hook may change the block's shape in place later.
+    fields = {k: copy.copy(fix(v)) for k, v in vars(value).items() if k not in _VARYING_FIELDS}
+    return _Descriptor(type(value), len(value.shape), constant_number(fields))
+
+
+def flatten(
+    kernel: Any, bound: BoundLaunch, fix: Callable[[Any], Any] = lambda value: value
+) -> tuple[CallForm, list[dict[str, Any]]]:
+    """The launch's form, and for each parameter its flat arguments by name.
+
+    `fix` makes constants of a descriptor's other fields.
+    """
+    structure, groups = [], []
+    for parameter in kernel.params:
+        name, value = parameter.name, bound.parameters[parameter.name]
+        groups.append({name: value} if parameter.is_constexpr else {})
+        structure.append(None if groups[-1] else _flatten(name, value, groups[-1], fix))
+    nested = tuple(structure) if any(structure) else ()
+    return dataclasses.replace(bound.form, structure=nested), groups
+
+
+def flat_values(kernel: Any, bound: BoundLaunch) -> list[Any]:
+    return [value for group in flatten(kernel, bound)[1] for value in group.values()]
+
+
+def rebuild(structure: Any, values: Iterator[Any]) -> Any:
+    """The argument that a part of a form's structure was flattened from."""
+    if isinstance(structure, _Tuple):
+        items = [rebuild(item, values) for item in structure.items]
+        return getattr(structure.cls, "_make", structure.cls)(items)
+    if structure is None:
+        return next(values)
+    descriptor: Any = object.__new__(structure.cls)
+    vars(descriptor).update(constant_of(structure.fields), base=next(values))
+    for field in _VARYING_FIELDS[1:]:
+        setattr(descriptor, field, [next(values) for _ in range(structure.rank)])
+    return descriptor
+
+
+def rule_of(parameter: Any) -> Record:
+    """Of a parameter or, given None, a launch option. See Specialization in kernel_call.h."""
+    return {
+        "is_constexpr": parameter is None or parameter.is_constexpr,
+        "on_value": not (parameter is None or parameter.do_not_specialize),
+        "on_alignment": not (parameter is None or parameter.do_not_specialize_on_alignment),
+    }
+
+
+def rules_of(parameter: Any, structure: Any) -> list[Record]:
+    """One for each flat argument. Triton ignores `do_not_specialize` for a tuple's items."""
+    if structure is None:
+        return [rule_of(parameter)]
+    if isinstance(structure, _Descriptor):
+        return [rule_of(None) | {"is_constexpr": False}] * (1 + 2 * structure.rank)
+    item_rule = {"is_constexpr": False, "on_value": True, "on_alignment": True}
+    nested = (rules_of(parameter, item) if item else [item_rule] for item in structure.items)
+    return [rule for rules in nested for rule in rules]
+
+
+def range_of(annotation: str) -> tuple[float, float]:
+    """Outside it, Triton raises or wraps according to its version, so the launch is left to it."""
+    if integer := _INTEGER_TYPE.fullmatch(annotation):
+        signed, bits = integer[1] == "i", int(integer[2])
+        span = 2 ** (bits - signed)
+        return -span if signed else 0, min(span, 2**63) - 1
+    return (-_LARGEST_HALF, _LARGEST_HALF) if annotation == "fp16" else (-math.inf, math.inf)
+
+
+def _types(signature: Iterable[Any]) -> Iterator[str]:
+    for item in signature:
+        yield from [item] if isinstance(item, str) else _types(item)
+
+
+def descriptors_in(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from descriptors_in(value)
+        elif isinstance(value, _compat.descriptor_classes()):
+            yield value
+
+
+def _record(type_name: str, argument: int, conversion: str = "") -> Record:
+    conversion = type_name if type_name in _FLOAT_TYPES else conversion
+    return {"type": type_name, "argument": argument, "conversion": conversion}
+
+
+def parameter_records(
+    signature: dict[str, Any], descriptors: Iterable[Any] = (), maps: Sequence[Record] | None = None
+) -> list[Record]:
+    """What csrc/runtime/parameters.cc passes to a kernel.
+
+    `descriptors` are those among a launch's arguments, and `maps` what the compiler says of them.
+    """
+    records: list[Record] = []
+    position, descriptors, formats = 0, iter(descriptors), iter(maps or ())
+    for type_name in _types(signature.values()):
+        if type_name.startswith("tensordesc"):
+            descriptor = next(descriptors)
+            records += _descriptor_records(descriptor, position, next(formats, None))
+            position += 2 * len(descriptor.shape)
+        elif type_name != "constexpr":
+            records.append(_record(type_name, position))
+        position += 1
+    return records
+
+
+def _descriptor_records(descriptor: Any, base: int, map_: Record | None) -> list[Record]:
+    rank = len(descriptor.shape)
+    sizes = [_record("i32", base + 1 + i) for i in range(rank)]
+    strides = [_record("i64", base + 1 + rank + i) for i in range(rank)]
+    rounds_to_tf32 = getattr(descriptor, "round_f32_to_tf32", None)
+    if map_ is None:  # without TMA, Triton has rewritten the kernel to use pointers
+        flags = [descriptor.padding == "nan", *([] if rounds_to_tf32 is None else [rounds_to_tf32])]
+        return [
+            _record("*", base),
+            *(size | {"type": "i64"} for size in sizes),
+            *strides,
+            *({"type": "u1", "constant": [1, 0, int(flag)], "conversion": ""} for flag in flags),
+            *sizes,
+            *strides,
+        ]
+    if map_.get("is_im2col"):
+        raise NotImplementedError("plans take no im2col tensor descriptor")
+    # Triton 3.7 began both to patch small maps and to pass the size of padded fp4 data as it is.
+    is_recent = rounds_to_tf32 is not None
+    scale = 2 if map_["fp4_padded"] else 1
+    if scale == 2 and not is_recent:
+        sizes[-1]["conversion"], scale = "twice", 1
+    element_type = _TF32 if rounds_to_tf32 else map_["elem_type"]
+    tensor_map = {
+        "box": list(reversed(map_["block_size"])),
+        "element_type": _DRIVER_TYPES.get(element_type, element_type),
+        "element_bytes": map_["elem_size"],
+        "swizzle": map_["swizzle"],
+        "fills_with_nan": descriptor.padding == "nan",
+        "innermost_scale": scale,
+        "patches_small_maps": is_recent,
+    }
+    return [_record("*", base) | {"tensor_map": tensor_map}, *sizes, *strides]

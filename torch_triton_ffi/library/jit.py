@@ -1,0 +1,91 @@
+"""`tff.jit`."""
+
+import functools
+import types
+from typing import Any, TypeVar
+
+from .. import _compat
+from ..kernel.backend import launching_on_cpu
+from ..kernel.direct import DirectKernel
+from ..kernel.tuning import is_stock
+
+Kernel = TypeVar("Kernel")
+
+
+def jit(kernel: Kernel) -> Kernel:
+    """Makes `kernel[grid](...)` bind, specialise and launch in C++.
+
+    Args:
+        kernel: A `@triton.jit` or Gluon kernel, with or without `autotune` and `heuristics` on it.
+
+    Returns:
+        A kernel of the same class, for use wherever `kernel` was. `kernel` itself is unchanged.
+    """
+    from triton.runtime import KernelInterface
+
+    if not isinstance(kernel, KernelInterface):
+        raise TypeError(
+            f"tff.jit: expected a Triton kernel, but got {kernel!r}. Put @tff.jit above "
+            "@triton.jit."
+        )
+    return _jit(kernel)  # type: ignore[no-any-return]
+
+
+def direct_kernel_of(kernel: object) -> DirectKernel | None:
+    """What launches `kernel`, if it is from tff.jit."""
+    return getattr(type(kernel), "_tff_direct", None)
+
+
+def _jit(kernel: Any) -> Any:
+    from triton.runtime import Autotuner, JITFunction, KernelInterface
+
+    if direct_kernel_of(kernel) or _compat.triton_interprets():
+        return kernel
+    inner = getattr(kernel, "fn", None)
+    is_plain_tuner = (
+        isinstance(kernel, Autotuner)
+        and is_stock(kernel)
+        and isinstance(inner, JITFunction)
+        and not direct_kernel_of(inner)
+        and not any(config.pre_hook for config in kernel.configs)
+    )
+    if is_plain_tuner or isinstance(kernel, JITFunction):
+        return _launched_directly(kernel)
+    return (
+        _over_native_kernel(kernel, _jit(inner)) if isinstance(inner, KernelInterface) else kernel
+    )
+
+
+def _twin_of(kernel: Any, members: dict[str, Any]) -> Any:
+    """Torch and Triton recognise a kernel by its class, so ours is a subclass."""
+    cls = type(kernel)
+    twin: Any = object.__new__(type(cls.__name__, (cls,), {"_tff_direct": None}))
+    twin.__dict__ = members
+    return twin
+
+
+def _launched_directly(kernel: Any) -> Any:
+    twin = _twin_of(kernel, vars(kernel))
+    cls = type(twin)
+
+    def use_entry(entry: Any) -> None:
+        # The grid becomes the entry's first argument, with no Python frame.
+        cls.__getitem__ = staticmethod(functools.partial(types.MethodType, entry))
+
+    def run(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if warmup:
+            return kernel.run(*args, grid=grid, warmup=True, **kwargs)
+        return direct.entry(grid, *args, **kwargs)
+
+    cls._tff_direct = direct = DirectKernel(kernel, use_entry)
+    cls.run = run
+    return twin
+
+
+def _over_native_kernel(wrapper: Any, inner: Any) -> Any:
+    """Heuristics and a config's pre_hook are Python, so their wrappers run as they are."""
+    twin = _twin_of(wrapper, vars(wrapper) | {"fn": inner})
+    cls = type(twin)
+    cls._tff_direct = direct_kernel_of(inner)
+    cls.__getitem__ = lambda self, grid: launching_on_cpu(super(cls, self).__getitem__(grid))
+    return twin

@@ -1,0 +1,157 @@
+"""The object that `tff.launcher` returns."""
+
+import functools
+import importlib
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, overload
+
+import torch
+
+from ... import _native
+from ..._build import BuildError
+from ...kernel.backend import launching_on_cpu
+from ...trace.reach import standing_for
+from ..autograd.formula import members_of_class
+from ..learner import Learner
+from . import function
+from .forward import Forward
+from .results import Shapes
+
+_lock = threading.Lock()
+
+
+def _is_function_class(fn: Any) -> bool:
+    return isinstance(fn, type) and issubclass(fn, torch.autograd.Function)
+
+
+class Launcher:
+    """A function, or an autograd.Function's `apply`, whose warm calls run in C++."""
+
+    __slots__ = ("__dict__", "__weakref__", "_entry")
+
+    def __init__(self, fn: Any, strict: bool) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._definition = fn
+        self._strict = strict
+        self._binds = isinstance(fn, types.FunctionType)
+        self._name = name = getattr(fn, "__name__", type(fn).__name__)
+        self._is_class = _is_function_class(fn)
+        self._backward: function.Backward | None = None
+        self._entry: Callable[..., Any] = self._first_call
+        shapes = Shapes()
+        if self._is_class:
+            members = members_of_class(fn, self)
+            vars(self).update(members, apply=self)
+            # Dynamo looks for an object's methods in its class.
+            methods: dict[str, Any] = {
+                k: staticmethod(v) for k, v in members.items() if callable(v)
+            }
+            self.__class__ = type("Launcher", (Launcher,), methods | {"apply": Launcher.__call__})
+        # A class with an `apply` of its own is no more than a function.
+        if self._is_class and fn.apply.__func__ is torch.autograd.Function.apply.__func__:  # type: ignore[attr-defined]
+            self._backward = function.Backward(name, fn, strict)
+            host_function = function.forward_of(name, fn, self._backward.formula, shapes)
+        else:
+            plain = fn.apply if self._is_class else fn
+            host_function = standing_for(lambda *a, **k: (shapes.flatten(plain(*a, **k)),), plain)
+        self._forward = forward = Forward(name, host_function, shapes, strict, bool(self._backward))
+        if self._backward:
+            self._backward.has_native_forward = lambda: forward._cache.has_native_plans()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Dynamo traces this. Once a launcher has been called, Python's calls skip it.
+        if torch.compiler.is_compiling():
+            return (self._definition.apply if self._is_class else self._definition)(*args, **kwargs)
+        return self._entry(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return types.MethodType(self, instance) if self._binds and instance is not None else self
+
+    def __repr__(self) -> str:
+        return f"<tff.launcher {self._name}>"
+
+    def __reduce__(self) -> Any:
+        """By its own name if it has taken its function's, as a decorator does."""
+        path = getattr(self, "__qualname__", "")
+        found: Any = importlib.import_module(self.__module__)
+        for part in path.split("."):
+            found = getattr(found, part, None)
+        return (
+            path
+            if found is self
+            else (functools.partial(launcher, strict=self._strict), (self._definition,))
+        )
+
+    def __deepcopy__(self, memo: Any) -> "Launcher":
+        return self
+
+    @property
+    def _runners(self) -> list[Learner]:
+        return [self._forward, *filter(None, [self._backward])]
+
+    def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._go_native()
+        except BuildError as error:
+            self._forward.fall_back(f"the native build failed: {error}")
+            return self._undecorated()["undecorated_on_cpu"](*args, **kwargs)
+        return self._entry(*args, **kwargs)
+
+    def _undecorated(self) -> dict[str, Any]:
+        fn = self._definition
+        if self._is_class:
+            return {"undecorated": fn.apply, "undecorated_on_cpu": function.on_cpu(fn).apply}
+        return {"undecorated": fn, "undecorated_on_cpu": launching_on_cpu(fn)}
+
+    def _go_native(self) -> None:
+        bridge = _native.bridge()
+        with _lock:
+            if isinstance(self._entry, bridge.Entry):
+                return
+            fields = self._forward.entry_fields() | self._undecorated()
+            if self._backward:
+                fields["gradient"] = self._backward.gradient_fields(self._name)
+                fields |= function.binding_fields(self._name, self._definition)
+            self._entry = bridge.Entry("launcher", fields)
+            bridge.route_calls_to_entry(type(self))
+
+
+@overload
+def launcher(fn: None = None, /, *, strict: bool = False) -> Callable[[Any], Launcher]: ...
+
+
+@overload
+def launcher(fn: Callable[..., Any], /, *, strict: bool = False) -> Launcher: ...
+
+
+def launcher(
+    fn: Callable[..., Any] | None = None, /, *, strict: bool = False
+) -> Launcher | Callable[[Any], Launcher]:
+    """Runs a Triton host function from C++, with no annotations and no op.
+
+    The function must depend only on its arguments: on a call that no plan serves yet, its body
+    runs once for real and again on fake tensors, and after that not at all.
+
+    Args:
+        fn: The function, or an `autograd.Function` class, whose launcher is called as its `apply`.
+        strict: Raise where a call would otherwise fall back to Python.
+    """
+    if fn is None:
+        return lambda fn: launcher(fn, strict=strict)
+    if isinstance(fn, Launcher):
+        fn = fn._definition
+    if _is_function_class(owner := getattr(fn, "__self__", None)) and fn == owner.apply:  # type: ignore[union-attr]
+        fn = owner
+    if not callable(fn) or (isinstance(fn, type) and not _is_function_class(fn)):
+        raise TypeError(
+            f"tff.launcher: expected a host function, but got {fn!r}. Pass a function or an "
+            "autograd.Function class."
+        )
+    if hasattr(fn, "arg_names") and hasattr(fn, "run"):
+        raise TypeError(
+            f"tff.launcher: expected a host function, but got the kernel {fn!r}. Use tff.jit for "
+            "a kernel."
+        )
+    return Launcher(fn, strict)

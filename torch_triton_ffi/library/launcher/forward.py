@@ -1,0 +1,107 @@
+"""Serves the calls that csrc/torch/launcher_entry.cc cannot."""
+
+import collections
+import inspect
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ... import _compat
+from ...kernel import hooks
+from ...kernel.arguments import constant_types, leaves, tensors_in
+from ...trace.inputs import Contract
+from ...trace.real_run import Recording
+from ..learner import HOOKS_REASON, Call, Learner
+from .results import Shapes
+
+
+class Forward(Learner):
+    """`fn` gives a Flat of `shapes`, and for a Function its packed context after that."""
+
+    def __init__(
+        self, name: str, fn: Callable[..., Any], shapes: Shapes, strict: bool, is_class: bool
+    ) -> None:
+        try:
+            names = ("", *inspect.signature(fn).parameters)[not is_class :]
+        except (TypeError, ValueError):
+            names = ()
+        super().__init__(fn, Contract.of_launcher(name, names=names), strict)
+        self._shapes = shapes
+        self._is_class = is_class
+        # The entry counts the calls that it passes straight to the undecorated function.
+        self._passed_on = bytearray(8)
+        self._reported_types: set[type] = set()
+
+    def entry_fields(self) -> dict[str, Any]:
+        return {
+            "launcher": self.launcher(),
+            "on_miss": _compat.without_dynamo(self._on_miss),
+            "on_unsupported": self._on_unsupported,
+            "constant_types": constant_types(),
+            "reported": self._reported_types,
+            "shapes": self._shapes.by_number,
+            "python_calls": self._passed_on,
+            "strict": self._strict,
+        }
+
+    def counts(self) -> collections.Counter[str]:
+        counts = super().counts()
+        counts["python_calls"] += struct.unpack("q", self._passed_on)[0]
+        return counts
+
+    def reset(self) -> None:
+        super().reset()
+        self._passed_on[:] = bytes(8)
+        self._reported_types.clear()
+
+    def fall_back(self, why: str) -> None:
+        self._report(self._take_question() is not None, self._python_plan(why))
+
+    def _on_unsupported(self, kind: type | None) -> None:
+        if kind is None:
+            hooked = hooks.are_launch_hooks_set()
+            self.fall_back(HOOKS_REASON if hooked else "it gets a tensor that plans cannot take")
+        else:
+            self.fall_back(f"it gets a {kind.__name__} that plans cannot take")
+            self._reported_types.add(kind)
+
+    def _on_miss(self, news: tuple[Any, bool], /, *args: Any, **kwargs: Any) -> Any:
+        """The result and what follows it, or NotImplemented for the entry to pass the call on."""
+        (kind, *note), needs_gradient = news
+        if kind == "error":
+            raise self._native_error(*note)
+        key, registers, plan_id = note
+        call = self._read_call((needs_gradient, *args) if self._is_class else args, kwargs)
+        if known := self._cache.find(plan_id):
+            return self._run_python(call, known.plan)
+        if _compat.triton_interprets():
+            return self._run_as_asked(call, "TRITON_INTERPRET=1 is set")
+        results = self._run_and_trace(call, key, list(registers))
+        return results if results is NotImplemented else (results[0].original, *results[1:])
+
+    def _run(self, call: Call) -> Any:
+        return NotImplemented
+
+    def _record(self, call: Call) -> tuple[Any, Recording]:
+        before = list(leaves((call.args, call.kwargs)))
+        results, real = super()._record(call)
+        after = list(leaves((call.args, call.kwargs)))
+        if list(map(id, before)) != list(map(id, after)):
+            real.obstacle = "it changes a list or dict that it is given"
+        elif call.inputs.device is None:
+            real.obstacle = "its arguments name no CUDA or CPU device"
+        elif not self._is_class and _joins_graph(tensors_in(before), results[0], real):
+            real.obstacle = "autograd records one of its calls; make it an autograd.Function"
+        return results, real
+
+
+def _joins_graph(arguments: list[torch.Tensor], results: Any, real: Recording) -> bool:
+    """A plan's steps run beneath autograd."""
+    with _compat.no_torch_function():
+        if torch.is_grad_enabled() and any(arguments[i].requires_grad for i in real.written):
+            return True
+        new = [t for t in tensors_in(results) if not any(t is given for given in arguments)]
+        is_view = _compat.is_view
+        return any(t.requires_grad and (torch.is_grad_enabled() or not is_view(t)) for t in new)

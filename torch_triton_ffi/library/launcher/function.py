@@ -1,0 +1,165 @@
+"""The forward and the backward of an autograd.Function, as host functions."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ... import _compat, _native
+from ...kernel import hooks
+from ...kernel.arguments import leaves
+from ...kernel.backend import launching_on_cpu
+from ...trace.inputs import Contract
+from ...trace.reach import standing_for
+from ..autograd import layout as layouts
+from ..autograd.formula import Context, Formula, formula_of_class, overridden
+from ..autograd.hidden_backward import SCHEMA
+from ..autograd.run_formula import Grads, call_formula
+from ..learner import HOOKS_REASON, Call, Learner
+from .results import Shapes
+
+
+class _Context(Context):
+    __slots__ = ()
+
+    def mark_dirty(self, *tensors: torch.Tensor) -> None:
+        self._dirty = tensors
+
+
+def _tensors_only(values: Sequence[Any]) -> list[torch.Tensor | None]:
+    """Torch does not look inside a Function's arguments and results."""
+    return [value if isinstance(value, torch.Tensor) else None for value in values]
+
+
+class Backward(Learner):
+    def __init__(self, name: str, cls: Any, strict: bool) -> None:
+        def backward(grads: Grads, saved: Any, numbers: Any, number: str) -> list[Any]:
+            layout = layouts.from_number(int(number))
+            context = layout.context(saved, numbers)
+            before = list(leaves(list(vars(context).items())))
+            results = call_formula(layout, context, grads)
+            after = leaves(list(vars(context).items()))
+            # See BackwardNode::apply.
+            return results + [None] * (list(map(id, before)) != list(map(id, after)))
+
+        found = formula_of_class(cls) or Formula(cls.backward)
+        self.formula = dataclasses.replace(found, run_backward=self._serve)
+        schema = _compat.parse_schema(f"backward{SCHEMA}")
+        contract = Contract.of_launcher(f"the backward of {name}", schema)
+        super().__init__(standing_for(backward, found.backward), contract, strict)
+        self.has_native_forward: Callable[[], bool] = lambda: True
+
+    def _serve(self, grads: Grads, saved: Any, numbers: Any, number: int) -> Any:
+        note = _native.function("torch.take_handoff")(self._strict)
+        args = (grads, saved, numbers, str(number))
+        # A graph is being built, a mode is watching, or the plan for this call says Python.
+        if isinstance(note, int) or len(note) == 0:
+            return self._run_plainly(args)
+        kind, *note = note
+        if kind == "error":
+            raise self._native_error(*note)
+        if not self.has_native_forward() or _compat.triton_interprets():
+            return self._run_plainly(args)
+        call = self._read_call(args, {})
+        if kind == "unsupported":
+            if not hooks.are_launch_hooks_set():
+                return self._run_plainly(args)
+            return self._run_python(call, self._python_plan(HOOKS_REASON))
+        if known := self._cache.find(note[2]):
+            return self._run_python(call, known.plan)
+        return self._run_and_trace(call, tuple(note[0]), list(note[1]))
+
+    def _run(self, call: Call) -> Any:
+        return self._run_plainly(call.args)
+
+    def _run_plainly(self, args: tuple[Any, ...]) -> Any:
+        self._count("python_calls")
+        return launching_on_cpu(self._fn)(*args)
+
+    def gradient_fields(self, name: str) -> dict[str, Any]:
+        """The Gradient of csrc/torch/function_graph.h."""
+        return {
+            "node_name": f"{name}Backward",
+            "backward_launcher": self.launcher(),
+            "changed_context_error": (
+                f"{name}: expected one backward through this call, because the backward changes "
+                "its ctx, which a launcher does not keep. Run the forward again, or call the "
+                "class's own apply."
+            ),
+        }
+
+
+def forward_of(name: str, cls: Any, formula: Formula, shapes: Shapes) -> Callable[..., Any]:
+    setup_context = overridden(cls, "setup_context")
+
+    def forward(needs_gradient: bool, /, *args: Any) -> Any:
+        inputs = _tensors_only(args)
+        flags = [None if tensor is None else tensor.requires_grad for tensor in inputs]
+        context = _Context(name, flags)
+        with _compat.forward_mode(False):
+            if setup_context:
+                setup_context(context, args, output := cls.forward(*args))
+            else:
+                output = cls.forward(context, *args)
+        if not needs_gradient:
+            context.saved_tensors = ()
+            vars(context).clear()
+        outputs = _tensors_only(output if isinstance(output, tuple) else [output])
+        needs = layouts.tensor_flags(flags)
+        with _compat.no_torch_function():
+            packed = layouts.pack(
+                formula, context, inputs, needs, outputs, has_tangents=False, hidden=True
+            )
+            # A view of an argument would be one that autograd restricts.
+            intermediates = [tensor.detach() for tensor in packed.intermediates]
+        return shapes.flatten(output), intermediates, packed.layout.header, packed.numbers
+
+    vars(forward)["__signature__"] = _signature(cls)
+    return standing_for(forward, cls.forward, setup_context)
+
+
+def _signature(cls: Any) -> inspect.Signature:
+    signature = inspect.signature(cls.forward)
+    parameters = list(signature.parameters.values())
+    if not overridden(cls, "setup_context") and parameters[0].kind != parameters[0].VAR_POSITIONAL:
+        del parameters[0]
+    return signature.replace(parameters=parameters)
+
+
+def binding_fields(name: str, cls: Any) -> dict[str, Any]:
+    """How the entry turns keywords and, where torch would, defaults into positions."""
+    signature = _signature(cls)
+    parameters = list(signature.parameters.values())
+    if any(parameter.kind != parameter.POSITIONAL_OR_KEYWORD for parameter in parameters):
+        parameters = []
+
+    def bind(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{name}: {error}") from None
+        bound.apply_defaults()
+        if bound.kwargs:
+            raise TypeError(
+                f"{name}: expected arguments that forward takes by position, but got "
+                f"'{next(iter(bound.kwargs))}'. Move it before the * in forward."
+            )
+        return bound.args
+
+    return {
+        "names": tuple(parameter.name for parameter in parameters),
+        "defaults": {p.name: p.default for p in parameters if p.default is not p.empty},
+        "least_count": len(parameters) if overridden(cls, "setup_context") else 0,
+        "bind": bind,
+    }
+
+
+def on_cpu(cls: Any) -> Any:
+    """`cls`, with its methods' kernels sent to the CPU back end."""
+    methods = {
+        name: overridden(cls, name) for name in ("forward", "backward", "vjp", "jvp", "vmap")
+    }
+    members = {name: staticmethod(launching_on_cpu(fn)) for name, fn in methods.items() if fn}
+    return type(cls.__name__, (cls,), members)

@@ -1,0 +1,60 @@
+"""Splits what a function returns into a shape, which is constant, and the values of a plan.
+
+csrc/torch/launcher_entry.cc reads a shape. It is None for the next value, `(constant,)`, or
+`(constructor, shapes)`, whose constructor takes a tuple of the items.
+"""
+
+import functools
+import threading
+from typing import Any
+
+import torch
+
+from ...kernel.arguments import constant_types
+
+
+class Flat(list[Any]):
+    """The number of a shape, and then its values."""
+
+    original: Any
+
+
+def _dict_with(keys: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip(keys, values, strict=True))
+
+
+class Shapes:
+    def __init__(self) -> None:
+        self.by_number: list[Any] = []
+        self._numbers: dict[Any, int] = {}
+        self._lock = threading.Lock()
+
+    def flatten(self, result: Any) -> Flat:
+        flat = Flat([0])
+        flat.original = result
+        key, shape = _split(result, flat)
+        with self._lock:
+            flat[0] = self._numbers.setdefault(key, len(self.by_number))
+            if flat[0] == len(self.by_number):
+                self.by_number.append(shape)
+        return flat
+
+
+def _split(value: Any, flat: Flat) -> tuple[Any, Any]:
+    """A hashable key, and the shape."""
+    cls = type(value)
+    if cls in (str, torch.device):
+        return (cls, value), (value,)
+    if isinstance(value, constant_types()):
+        return id(value), (value,)
+    if cls is dict and all(type(key) is str for key in value):
+        label: Any = tuple(value)
+        constructor: Any = functools.partial(_dict_with, label)
+        value = value.values()
+    elif cls is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
+        label, constructor = cls, getattr(cls, "_make", cls)
+    else:
+        flat.append(value)
+        return None, None
+    parts = [_split(item, flat) for item in value]
+    return (label, *(key for key, _ in parts)), (constructor, tuple(shape for _, shape in parts))
