@@ -67,6 +67,7 @@ def test_gradcheck():
         lambda x, out: x.t(),
         lambda x, out: x[1:, ::2],
         lambda x, out: out.flatten(),
+        lambda x, out: x.narrow(1, 1, 3).detach().T,
         lambda x, out: out[2].expand(3, 6),
         lambda x, out: out.view(torch.int8),
         lambda x, out: (x + 1)[1:],

@@ -41,7 +41,7 @@ TENSORS = [
     "{t}.t()",
     "{t}[{n} % 3 :]",
     "{t}[:, :: {n} % 2 + 1]",
-    "{t}[:1].expand(3, -1)",
+    "{t}[:1].expand(3, -1) if {t}.shape[0] else {u}",
     "{t}.contiguous()",
     "{t}.reshape(1, -1) if {t}.numel() else {t}",
     "{t}.detach()",

@@ -59,7 +59,7 @@ def observe(apply, case, setting, native=()):
         for position, value in values:
             seen[f"{kind} {position}"] = None if value is None else value.detach().clone()
             if value is not None:
-                # A gradient that reuses an input's memory has that flag from `apply`, with no graph.
+                # A gradient that reuses an input's memory has that flag, but no graph.
                 layout = [value.requires_grad and kind != "gradient", *value.stride()]
                 seen[f"requires_grad and strides of {kind} {position}"] = torch.tensor(layout)
 

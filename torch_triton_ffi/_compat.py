@@ -174,11 +174,6 @@ def with_autograd() -> Iterator[None]:
         yield
 
 
-def tracking_views() -> contextlib.AbstractContextManager[Any]:
-    """Gives a view its base and its `requires_grad`, also beneath the Autograd key."""
-    return torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False)  # type: ignore[return-value]
-
-
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hides calls from every mode and transform."""
@@ -308,6 +303,11 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def base_id(tensor: torch.Tensor) -> int:
+    """The same for a tensor and for all that autograd knows to be views of it."""
+    return int((tensor if tensor._base is None else tensor._base)._cdata)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -318,7 +318,7 @@ def any_result_aliases(args: Any, kwargs: Any, result: Any) -> bool:
 
 
 def is_view_of(view: torch.Tensor, base: torch.Tensor) -> bool:
-    return view._base is (base if base._base is None else base._base)
+    return is_view(view) and base_id(view) == base_id(base)
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

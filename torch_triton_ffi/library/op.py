@@ -88,7 +88,7 @@ class Op(_compat.CustomOp):
         self._user_device_types: set[str | None] = set()
         self._sharding_rule: Callable[..., Any] | None = None
         if is_class:
-            vars(self).update(members_of_class(definition, self), apply=self)
+            vars(self).update(members_of_class(definition, self))
 
         for device_type in self._host_device_types:
             super().register_kernel(device_type, python_kernel)
@@ -103,7 +103,7 @@ class Op(_compat.CustomOp):
                 self._go_native()
 
     def apply(self, /, *args: Any, **kwargs: Any) -> Any:
-        """As a Function is called. Dynamo finds this, where Python finds the op itself."""
+        """As a Function is called."""
         return self(*args, **kwargs)
 
     def __repr__(self) -> str:

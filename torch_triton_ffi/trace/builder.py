@@ -142,16 +142,19 @@ class PlanBuilder:
         start, root_start = (t.storage_offset() * t.dtype.itemsize for t in (fake, root))
         return self.symbols.lower(start - root_start)
 
-    def result_slot(self, fake: torch.Tensor, tracked: bool) -> Slot:
-        """For a launcher, whose caller can tell a view from its base."""
+    def result_slot(self, fake: torch.Tensor, real_base: int | None) -> Slot:
+        """For a launcher, whose caller can tell a view from its base.
+
+        `real_base` is the base_id of the real result, if that is a view and its base can be seen.
+        """
         root = self.root_of(fake)
         is_new = root.slot.index >= len(self.inputs.tensors)
         # The dispatcher may hand a function an alias of what a mode has allocated.
-        stands_for_root = is_new and not _compat.is_view(fake) and root.slot not in self._returned
-        if fake is root.fake or stands_for_root or (is_new and not tracked):
+        if fake is root.fake or (is_new and real_base is None and root.slot not in self._returned):
             self._returned.add(slot := self.slot_of(fake))
             return slot
-        tracked = tracked and _compat.is_view(fake) and fake.dtype == root.fake.dtype
+        tracked = real_base is not None and fake.dtype == root.fake.dtype
+        tracked &= is_new or real_base == self.inputs.tensors[root.slot.index].base
         place = root.slot, self.layout_of(fake), self.byte_offset(fake)
         self.steps.append(view := View(self.new_slot(), *place, tracked))
         return view.slot

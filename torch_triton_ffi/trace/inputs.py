@@ -17,6 +17,7 @@ class TensorInput:
     # Its sizes start here. Its strides and its offset in bytes follow, as in launcher.cc.
     register: int
     identity: int
+    base: int
     storage: int
     writable: bool
     dtype: torch.dtype
@@ -117,6 +118,7 @@ class Inputs:
                     len(self.tensors),
                     self.register_count,
                     id(value),
+                    _compat.base_id(value),
                     _compat.storage_id(value),
                     formal is None or self.contract.is_launcher or _compat.is_written(formal),
                     value.dtype,

@@ -37,6 +37,7 @@ class SeenTensor:
     byte_offset: int
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
+    base: int | None  # its base_id, if it is a view
 
 
 def _seen(value: Any) -> Any:
@@ -53,6 +54,7 @@ def _seen(value: Any) -> Any:
         int(value.storage_offset()) * value.element_size(),
         tuple(value.shape),
         value.stride(),
+        _compat.base_id(value) if _compat.is_view(value) else None,
     )
 
 
@@ -250,7 +252,8 @@ class RealRun(DirectLaunches):
         with _compat.only_function_mode(_CallLog(recording.calls, self._check_write, observe)):
             result = self.call(fn, args, kwargs)
         recording.drew_random_numbers |= _random_state(self._inputs.device) != self._random_state
-        recording.results = [_seen(leaf) for leaf in leaves(result)]
+        with _compat.no_torch_function():
+            recording.results = [_seen(leaf) for leaf in leaves(result)]
         now = map(_compat.version_of, tensors)
         recording.written = [i for i, version in enumerate(now) if version != versions[i]]
         return result, recording

@@ -48,7 +48,10 @@ def _autocast_device_types() -> list[str]:
 
 
 def _is_checking_a_descriptor() -> bool:
-    return isinstance(sys._getframe(2).f_locals.get("self"), _compat.descriptor_classes())
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return isinstance(frame.f_locals.get("self"), _compat.descriptor_classes())
 
 
 class FunctionWatch(TorchFunctionMode):

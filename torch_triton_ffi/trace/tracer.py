@@ -22,7 +22,7 @@ from .host_code import compares_number_types
 from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .patches import tracing_patches
-from .real_run import Recording, SeenCall
+from .real_run import Recording, SeenCall, SeenTensor
 from .symbols import SYMBOLIC
 from .torch_calls import FunctionWatch, OpRecorder
 
@@ -69,12 +69,14 @@ class Tracer(LaunchHandler):
         # Not the exception itself, whose traceback would keep the caller's tensors alive.
         self._first_error: Callable[[], Exception] | None = None
         self.calls: list[SeenCall] = []
+        self._real_results: list[Any] = []
         self._configs: Iterator[Any] = iter(())
 
     def trace(self, fn: Callable[..., Any], real: Recording) -> Plan:
         """Raises Refusal or SchemaViolation."""
         builder = self._builder
         self._configs = iter(real.configs)
+        self._real_results = real.results
         with contextlib.suppress(Exception), self._guarded(), _compat.below_autograd():
             results = self._results(self._run(fn, real.calls))
             guards = builder.symbols.guards()
@@ -132,8 +134,6 @@ class Tracer(LaunchHandler):
                 # On a stream of our own, a switch to any other shows, even to the caller's.
                 stack.enter_context(torch.cuda.Stream(self._device))
             self._entry_state = self._state()
-            if builder.inputs.contract.is_launcher:
-                stack.enter_context(_compat.tracking_views())
             stack.enter_context(intercept(self))
             stack.enter_context(current.tracing(self))
             stack.enter_context(
@@ -210,6 +210,8 @@ class Tracer(LaunchHandler):
     def _launcher_results(self, returned: list[Any], *context: list[Any]) -> tuple[Any, ...]:
         builder = self._builder
         tensors = {id(t): t for t in tensors_in(returned)}
+        pairs = zip(returned, self._real_results, strict=False)
+        bases = {id(fake): real.base for fake, real in pairs if isinstance(real, SeenTensor)}
         roots = [builder.root_of(tensor).slot for tensor in tensors.values()]
         slots: dict[int, Slot] = {}
 
@@ -219,7 +221,7 @@ class Tracer(LaunchHandler):
                 is_shared = root.index < len(builder.inputs.tensors) or roots.count(root) > 1
                 if id(value) not in slots:
                     slots[id(value)] = builder.result_slot(
-                        value, is_shared and id(value) in tensors
+                        value, bases.get(id(value)) if is_shared else None
                     )
                 return slots[id(value)]
             if value is not None and not (isinstance(value, SYMBOLIC) or is_number(value)):

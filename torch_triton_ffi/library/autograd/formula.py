@@ -16,7 +16,7 @@ from ...trace.reach import standing_for
 Flags = list[Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Formula:
     backward: Callable[..., Any]
     setup_context: Callable[..., Any] | None = None
@@ -33,6 +33,7 @@ class Context:
 
     __slots__ = (
         "__dict__",
+        "_detached",
         "_dirty",
         "_dropped",
         "_materializes_grads",
@@ -45,6 +46,7 @@ class Context:
 
     def __init__(self, op_name: str, inputs: Flags) -> None:
         self._op_name = op_name
+        self._detached: list[torch.Tensor] = []
         self._dirty: tuple[torch.Tensor, ...] = ()
         self._dropped: Sequence[str] = ()
         self._materializes_grads = True

@@ -11,6 +11,7 @@ from ...kernel.arguments import tensors_in, with_tensors
 from ...trace.reach import standing_for
 from ..autocast import under_autocast
 from ..schema import as_results, complete_arguments, split_schema
+from .detaching import noting_detached
 from .expected import check_real_run
 from .formula import Context, Formula, detached, flags_of, presented, told_apart
 from .layout import pack
@@ -47,10 +48,15 @@ def hidden_forward_schema(schema: torch.FunctionSchema) -> str:
 def set_up(
     formula: Formula, context: Context, args: Any, keywords: dict[str, Any], output: Any
 ) -> None:
-    if formula.setup_context and keywords:
-        formula.setup_context(ctx=context, inputs=args, keyword_only_inputs=keywords, output=output)
-    elif formula.setup_context:
-        formula.setup_context(context, args, output)
+    if formula.setup_context is None:
+        return
+    with noting_detached(formula, context):
+        if keywords:
+            formula.setup_context(
+                ctx=context, inputs=args, keyword_only_inputs=keywords, output=output
+            )
+        else:
+            formula.setup_context(context, args, output)
 
 
 def hidden_forward(
@@ -66,9 +72,10 @@ def hidden_forward(
         args = with_tensors(args, iter(presented(told_apart(tensors_in(args)), wanted.needs)))
         inputs, all_keywords = complete_arguments(schema, host_function, args, keywords)
         context = Context(schema.name, flags_of(inputs, wanted.needs))
-        with under_autocast(wanted.autocast), _compat.tracking_views():
+        with under_autocast(wanted.autocast):
             if formula.forward:
-                output = formula.forward(context, *args, **keywords)
+                with noting_detached(formula, context):
+                    output = formula.forward(context, *args, **keywords)
             else:
                 output = call_op(*args, **keywords)
                 set_up(formula, context, inputs, all_keywords, output)

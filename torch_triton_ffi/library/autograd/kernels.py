@@ -165,8 +165,7 @@ class Gradient:
         output = call_below()
         inputs, keywords = complete_arguments(self._schema, self._host_function, args, kwargs)
         context = Context(self._schema.name, flags_of(inputs, wanted.needs))
-        with _compat.tracking_views():
-            set_up(self.formula, context, inputs, keywords, output)
+        set_up(self.formula, context, inputs, keywords, output)
         results = as_results(self._schema, output)
         with _compat.no_torch_function():
             packed = layouts.pack(

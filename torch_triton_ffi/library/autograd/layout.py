@@ -146,7 +146,8 @@ def pack(
     """`hidden` is for the inside of the hidden forward, where tensors are plain or fake."""
     known = tensors_in((inputs, outputs))
     is_op = formula.run_backward is None
-    packer = Packer(known, sees_memory=is_op and (hidden or all(map(_compat.is_plain, known))))
+    sees_memory = is_op and (hidden or all(map(_compat.is_plain, known)))
+    packer = Packer(known, sees_memory, context._detached)
     attributes = {
         name: value if packer.is_describable(value) or _may_read(formula, name) else _Dropped
         for name, value in vars(context).items()

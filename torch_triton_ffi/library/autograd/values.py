@@ -86,7 +86,10 @@ class Packer:
     `sees_memory`, which only plain and fake tensors can have.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor], sees_memory: bool) -> None:
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], sees_memory: bool, detached: Sequence[Any] = ()
+    ) -> None:
+        self._detached = detached
         self.tensors = list(tensors)
         self._sees_memory = sees_memory
         self.sources: list[int] = []  # the positions in `tensors` of those that must be saved
@@ -148,7 +151,7 @@ class Packer:
             for index in [i for i in bases if _compat.is_view_of(tensor, self.tensors[i])] or bases:
                 if view := self._view(tensor, self.tensors[index]):
                     recipe = [view[0], self._source(index), *view[1:]]
-                    is_detached = self.tensors[index].requires_grad and not tensor.requires_grad
+                    is_detached = any(tensor is known for known in self._detached)
                     return ["detached", recipe] if is_detached else recipe
             tensor = copy_with_strides(tensor) if bases else tensor
         self.tensors.append(tensor)

@@ -42,13 +42,7 @@ class Launcher:
         self._entry: Callable[..., Any] = self._first_call
         shapes = Shapes()
         if self._is_class:
-            members = members_of_class(fn, self)
-            vars(self).update(members, apply=self)
-            # Dynamo looks for an object's methods in its class.
-            methods: dict[str, Any] = {
-                k: staticmethod(v) for k, v in members.items() if callable(v)
-            }
-            self.__class__ = type("Launcher", (Launcher,), methods | {"apply": Launcher.__call__})
+            self._take_members_of(fn)
         # A class with an `apply` of its own is no more than a function.
         if self._is_class and fn.apply.__func__ is torch.autograd.Function.apply.__func__:  # type: ignore[attr-defined]
             self._backward = function.Backward(name, fn, strict)
@@ -59,6 +53,13 @@ class Launcher:
         self._forward = forward = Forward(name, host_function, shapes, strict, bool(self._backward))
         if self._backward:
             self._backward.has_native_forward = lambda: forward._cache.has_native_plans()
+
+    def _take_members_of(self, cls: type) -> None:
+        """Dynamo looks for an object's methods in its class, so this one gets its own class."""
+        members = members_of_class(cls, self) | {"apply": self}
+        methods = {name: staticmethod(v) for name, v in members.items() if callable(v)}
+        self.__class__ = type("Launcher", (Launcher,), methods)
+        vars(self).update(item for item in members.items() if item[0] not in methods)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Dynamo traces this. Once a launcher has been called, Python's calls skip it.
