@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.metadata
+import itertools
 import pkgutil
 import random
 import warnings
@@ -117,7 +118,9 @@ def check_case(case, settings):
         warnings.filterwarnings("always", ".*runs as Python", RuntimeWarning)
         warnings.showwarning = lambda message, *_: print(message)
         compare_all(native=())
-        compare_all(native=[direction for direction in BOTH if direction not in case.reads_data])
+        # After a forward that falls back, the graph is the class's own.
+        planned = itertools.takewhile(lambda direction: direction not in case.reads_data, BOTH)
+        compare_all(native=list(planned))
 
 
 def test_every_class_has_a_case_or_a_reason():

@@ -9,7 +9,7 @@ import functools
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __all__ = ["OpOverload", "TorchDispatchMode"]
 
 _Key = torch._C.DispatchKey
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # ---- torch.library ----
 
@@ -151,6 +152,14 @@ def is_enum(argument: Any) -> bool:
 def without_dynamo(fn: Callable[..., Any]) -> Callable[..., Any]:
     # Torch sets an attribute on what it is given, which a bound method does not allow.
     return torch._disable_dynamo(lambda *args, **kwargs: fn(*args, **kwargs))  # type: ignore[attr-defined, no-any-return]
+
+
+def never_compiled(fn: Function) -> Function:
+    """Keeps Dynamo out of `fn` and all that it calls, at no cost, and without importing Dynamo."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    return fn
 
 
 # ---- torch's thread-local state ----

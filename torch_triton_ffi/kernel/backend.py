@@ -92,6 +92,7 @@ def launching_on_cpu(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, whose kernels also take CPU tensors."""
 
     @functools.wraps(fn)
+    @_compat.never_compiled
     def call(*args: Any, **kwargs: Any) -> Any:
         first = next((a for a in leaves(args) if isinstance(a, torch.Tensor)), None)
         if (first is not None and first.is_cuda) or current_handler():

@@ -58,6 +58,7 @@ class DirectKernel:
         self.entry = entry
         self._on_new_entry(entry)
 
+    @_compat.never_compiled
     def _first_launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             entry = _native.bridge().Entry("kernel", self._entry_fields())
@@ -94,6 +95,7 @@ class DirectKernel:
             "descriptor_types": _compat.descriptor_classes(),
         }
 
+    @_compat.never_compiled
     def _on_miss(self, has_key: bool, grid: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """What the launch returns, and how to repeat it natively."""
         handler = current_handler()

@@ -4,6 +4,8 @@ import functools
 import types
 from typing import Any, TypeVar
 
+import torch
+
 from .. import _compat
 from ..kernel.backend import launching_on_cpu
 from ..kernel.direct import DirectKernel
@@ -87,5 +89,12 @@ def _over_native_kernel(wrapper: Any, inner: Any) -> Any:
     twin = _twin_of(wrapper, vars(wrapper) | {"fn": inner})
     cls = type(twin)
     cls._tff_direct = direct_kernel_of(inner)
-    cls.__getitem__ = lambda self, grid: launching_on_cpu(super(cls, self).__getitem__(grid))
+    run_anywhere = launching_on_cpu(lambda self, /, *args, **kwargs: self.run(*args, **kwargs))
+
+    def with_grid(self: Any, grid: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
+        return functools.partial(run_anywhere, self, grid=grid, warmup=False)
+
+    cls.__getitem__ = with_grid
     return twin

@@ -9,7 +9,7 @@ from typing import Any, overload
 
 import torch
 
-from ... import _native
+from ... import _compat, _native
 from ..._build import BuildError
 from ...kernel.backend import launching_on_cpu
 from ...trace.reach import standing_for
@@ -106,6 +106,7 @@ class Launcher:
             return {"undecorated": fn.apply, "undecorated_on_cpu": function.on_cpu(fn).apply}
         return {"undecorated": fn, "undecorated_on_cpu": launching_on_cpu(fn)}
 
+    @_compat.never_compiled
     def _go_native(self) -> None:
         bridge = _native.bridge()
         with _lock:

@@ -37,7 +37,7 @@ class Forward(Learner):
     def entry_fields(self) -> dict[str, Any]:
         return {
             "launcher": self.launcher(),
-            "on_miss": _compat.without_dynamo(self._on_miss),
+            "on_miss": self._on_miss,
             "on_unsupported": self._on_unsupported,
             "constant_types": constant_types(),
             "reported": self._reported_types,
@@ -59,6 +59,7 @@ class Forward(Learner):
     def fall_back(self, why: str) -> None:
         self._report(self._take_question() is not None, self._python_plan(why))
 
+    @_compat.never_compiled
     def _on_unsupported(self, kind: type | None) -> None:
         if kind is None:
             hooked = hooks.are_launch_hooks_set()
@@ -67,6 +68,7 @@ class Forward(Learner):
             self.fall_back(f"it gets a {kind.__name__} that plans cannot take")
             self._reported_types.add(kind)
 
+    @_compat.never_compiled
     def _on_miss(self, news: tuple[Any, bool], /, *args: Any, **kwargs: Any) -> Any:
         """The result and what follows it, or NotImplemented for the entry to pass the call on."""
         (kind, *note), needs_gradient = news
