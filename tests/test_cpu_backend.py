@@ -262,11 +262,10 @@ def test_autotuning_is_done_on_the_cpu_and_kept_apart():
         add_up[lambda meta: grids.append(1) or (triton.cdiv(n, meta["BLOCK"]),)](x, total, n)
         return total
 
-    with falls_back(op, "Autotuner"):
-        assert op(torch.ones(5000)).item() == 5000
+    assert op(torch.ones(5000)).item() == 5000
     assert len(grids) > 4 and not add_up.cache and add_up.best_config in add_up.configs
-    grids.clear()
-    assert op(torch.ones(5000)).item() == 5000 and len(grids) == 1
+    with natively(op):
+        assert op(torch.ones(5000)).item() == 5000
 
 
 def test_threads_that_tune_together_restore_their_own_values():
@@ -283,9 +282,8 @@ def test_threads_that_tune_together_restore_their_own_values():
 
     values = [torch.tensor([10.0 * i]) for i in range(4)]
     threads = [threading.Thread(target=op, args=(x, i + 2)) for i, x in enumerate(values)]
-    with falls_back(op, "Autotuner"):
-        for step in (threading.Thread.start, threading.Thread.join):
-            list(map(step, threads))
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
     assert torch.cat(values).tolist() == [1, 11, 21, 31]
 
 

@@ -17,7 +17,8 @@ from ..kernel.variants import take_compile_error
 from ..plan.printing import format_plan
 from ..plan.steps import Plan
 from ..trace.inputs import Contract, Inputs, PendingWrite
-from ..trace.real_run import RealRun, Recording, Served
+from ..trace.real_run import RealRun
+from ..trace.recording import Recording, Served
 from .plan_cache import Key, PlanCache
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from .._errors import Reason
 from ..kernel.arguments import float_to_bits
 from ..plan.steps import Plan
 from ..trace.inputs import Inputs
-from ..trace.real_run import Recording
+from ..trace.recording import Recording
 
 if TYPE_CHECKING:
     from ..plan.assemble import Assembled

@@ -13,7 +13,7 @@ from ..plan.expr import Expr, apply, as_float
 from ..plan.steps import Allocate, Call, Launch, Layout, Pointer, Release, Slot, Step, View
 from .builder import PlanBuilder
 from .inputs import by_name
-from .real_run import Served
+from .recording import Served
 from .symbols import SYMBOLIC, hint_of
 
 

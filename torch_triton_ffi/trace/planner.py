@@ -12,7 +12,7 @@ from ..plan.assemble import Assembled, Evaluator
 from ..plan.expr import Expr, apply, input_
 from ..plan.steps import Plan
 from .inputs import Inputs
-from .real_run import Recording, SeenCall
+from .recording import Recording, SeenCall
 from .tracer import Tracer
 from .verify import verify
 

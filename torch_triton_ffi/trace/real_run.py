@@ -2,161 +2,22 @@
 
 import functools
 import operator
-import random
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
 
 from .. import _compat
 from .._errors import KernelError
-from ..kernel.arguments import GRID_LIMITS, Address, BoundLaunch, leaves, tensors_in
+from ..kernel.arguments import GRID_LIMITS, BoundLaunch, leaves, tensors_in
 from ..kernel.backend import DirectLaunches, backend_for, launched_tensors
 from ..kernel.direct import direct_kernel
 from ..kernel.intercept import LaunchHandler, LaunchRequest, intercept
 from ..kernel.parameters import flatten
 from ..kernel.tuning import config_of, is_stock
 from .inputs import Contract, Inputs, PendingWrite, SchemaViolation, undeclared_write_text
-from .torch_writes import written_by
-
-if TYPE_CHECKING:
-    from ..plan.assemble import Assembled
-
-
-@dataclass(frozen=True)
-class SeenTensor:
-    """A tensor's metadata. Holding the tensor itself would raise the call's peak memory."""
-
-    storage: StorageWeakRef  # weak, yet it stops the storage's id from being reused
-    pointer: Address
-    device: torch.device
-    byte_offset: int
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    base: int | None  # its base_id, if it is a view
-
-
-def _seen(value: Any) -> Any:
-    if type(value) in (tuple, list) and tensors_in(value):
-        return [_seen(item) for item in value]
-    if not isinstance(value, torch.Tensor):
-        return value
-    if value.layout != torch.strided or value.is_nested:
-        return None
-    return SeenTensor(
-        StorageWeakRef(value.untyped_storage()),
-        Address(value.dtype, value.data_ptr()),
-        value.device,
-        int(value.storage_offset()) * value.element_size(),
-        tuple(value.shape),
-        value.stride(),
-        _compat.base_id(value) if _compat.is_view(value) else None,
-    )
-
-
-@dataclass(frozen=True)
-class SeenLaunch:
-    kernel: Any
-    grid: tuple[int, ...]
-    arguments: dict[str, Any]
-    structure: tuple[Any, ...]
-
-
-@dataclass(frozen=True)
-class Served:
-    """The native plan of a call to another of our ops."""
-
-    assembled: "Assembled"
-    inputs: Inputs
-
-
-# Makes a call, and gives its result and what served it.
-Observer = Callable[[Any, Any, dict[str, Any]], tuple[Any, Served | None]]
-
-
-@dataclass(frozen=True)
-class SeenCall:
-    """A call of a dispatcher op, or of a torch function that gave a tensor or wrote one."""
-
-    name: str
-    # Its number and string arguments, as text so that NaN equals itself.
-    scalars: tuple[str, ...]
-    strides: tuple[int, ...] | None = field(default=None, compare=False)
-    served: Served | None = field(default=None, compare=False)
-
-    @classmethod
-    def of(cls, function: Any, args: Any, kwargs: Any, result: Any) -> "SeenCall | None":
-        name = getattr(function, "__name__", "")
-        acts = name == "__setitem__" or _compat.op_name_of(function) or tensors_in(result)
-        if name == "__get__" or not acts:
-            return None
-        scalars = []
-        for leaf in leaves((args, kwargs)):
-            for part in (leaf.start, leaf.stop, leaf.step) if isinstance(leaf, slice) else (leaf,):
-                if isinstance(part, torch.SymInt | torch.SymFloat | torch.SymBool):
-                    scalars.append(repr(_compat.hint_of(part)))
-                elif isinstance(part, int | float | str):
-                    scalars.append(repr(part))
-        plain = type(result) is torch.Tensor and result.layout == torch.strided
-        return cls(
-            name, tuple(scalars), result.stride() if plain and not result.is_nested else None
-        )
-
-
-@dataclass
-class Recording:
-    launches: list[SeenLaunch] = field(default_factory=list)
-    calls: list[SeenCall] = field(default_factory=list)
-    results: list[Any] = field(default_factory=list)
-    drew_random_numbers: bool = False
-    # The config that each autotuner chose, or None if there is no telling.
-    configs: list[Any] = field(default_factory=list)
-    # Whether tuning has left launches or calls here that the next run may not make.
-    unsettled: bool = False
-    # The slots of the arguments whose version counters moved.
-    written: list[int] = field(default_factory=list)
-    # Why no plan can do what this call did.
-    obstacle: str | None = None
-
-    @property
-    def choices(self) -> tuple[Any, ...]:
-        """Every autotuner's, those inside other ops included."""
-        inner = [call.served.assembled for call in self.calls if call.served]
-        return *self.configs, *(known.id for known in inner if known.plan.tuning_key)
-
-
-class _CallLog(TorchFunctionMode):
-    """Unlike a dispatch mode, this does not change which kernels torch picks."""
-
-    def __init__(
-        self, calls: list[SeenCall], check_write: Callable[[str, Any], None], observe: Observer
-    ) -> None:
-        self._calls = calls
-        self._check_write = check_write
-        self._observe = observe
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        self._check_write(getattr(func, "__name__", ""), written_by(func, args, kwargs))
-        result, served = self._observe(func, args, kwargs)
-        if call := SeenCall.of(func, args, kwargs, result):
-            self._calls.append(replace(call, served=served))
-        return result
-
-
-def _random_state(device: torch.device | None) -> list[Any]:
-    state = [random.getstate(), bytes(torch.get_rng_state().tolist())]
-    if numpy := sys.modules.get("numpy"):
-        state.append(
-            [bytes(memoryview(p)) if hasattr(p, "shape") else p for p in numpy.random.get_state()]
-        )
-    if device and device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-        state.append(torch.cuda.get_rng_state(device).tolist())
-    return state
+from .recording import CallLog, Observer, Recording, SeenLaunch, random_state, seen
 
 
 def _unlogged(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -246,14 +107,14 @@ class RealRun(DirectLaunches):
         self, fn: Callable[..., Any], args: Any, kwargs: Any, observe: Observer
     ) -> tuple[Any, Recording]:
         self._recording = recording = Recording()
-        self._random_state = _random_state(self._inputs.device)
+        self._random_state = random_state(self._inputs.device)
         tensors = tensors_in((args, kwargs)) if self._contract.is_launcher else []
         versions = list(map(_compat.version_of, tensors))
-        with _compat.only_function_mode(_CallLog(recording.calls, self._check_write, observe)):
+        with _compat.only_function_mode(CallLog(recording.calls, self._check_write, observe)):
             result = self.call(fn, args, kwargs)
-        recording.drew_random_numbers |= _random_state(self._inputs.device) != self._random_state
+        recording.drew_random_numbers |= random_state(self._inputs.device) != self._random_state
         with _compat.no_torch_function():
-            recording.results = [_seen(leaf) for leaf in leaves(result)]
+            recording.results = [seen(leaf) for leaf in leaves(result)]
         now = map(_compat.version_of, tensors)
         recording.written = [i for i, version in enumerate(now) if version != versions[i]]
         return result, recording
@@ -292,18 +153,18 @@ class RealRun(DirectLaunches):
     def has_timed(self) -> None:
         self._after_timing()
         if self._recording is not None:  # a timer may shuffle
-            self._random_state = _random_state(self._inputs.device)
+            self._random_state = random_state(self._inputs.device)
 
     def launch(self, request: LaunchRequest) -> Any:
         if self._recording is None:
             return self._checked_launch(request)
         # Compiling takes seconds, in which other threads may well draw random numbers.
         with _compat.no_torch_function():
-            state = _random_state(self._inputs.device)
+            state = random_state(self._inputs.device)
         self._recording.drew_random_numbers |= state != self._random_state
         compiled = self._checked_launch(request)
         with _compat.no_torch_function():
-            self._random_state = _random_state(self._inputs.device)
+            self._random_state = random_state(self._inputs.device)
         return compiled
 
     def _checked_launch(self, request: LaunchRequest) -> Any:
@@ -328,7 +189,7 @@ class RealRun(DirectLaunches):
         self._check_grid(kernel, grid)
         if self._recording is not None:
             with _compat.no_torch_function():
-                arguments = {k: _seen(v) for k, v in (flat | bound.options).items()}
+                arguments = {k: seen(v) for k, v in (flat | bound.options).items()}
             self._recording.launches.append(SeenLaunch(kernel, grid, arguments, form.structure))
         return backend.run(replace(request, grid=grid))
 

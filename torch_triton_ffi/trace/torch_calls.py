@@ -16,7 +16,7 @@ from ..plan.steps import Allocate, Call, Constant
 from .builder import PlanBuilder
 from .inline import inline
 from .inputs import by_name
-from .real_run import SeenCall
+from .recording import SeenCall
 from .symbols import SYMBOLIC
 from .torch_writes import written_by
 

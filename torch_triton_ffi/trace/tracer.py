@@ -22,7 +22,7 @@ from .host_code import compares_number_types
 from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .patches import tracing_patches
-from .real_run import Recording, SeenCall, SeenTensor
+from .recording import Recording, SeenCall, SeenTensor
 from .symbols import SYMBOLIC
 from .torch_calls import FunctionWatch, OpRecorder
 

@@ -8,7 +8,7 @@ from ..plan.assemble import Evaluator
 from ..plan.expr import Expr
 from ..plan.steps import Allocate, Call, Constant, Launch, Layout, Plan, Pointer, Slot, View
 from .inputs import Inputs, TensorInput
-from .real_run import Recording, SeenCall, SeenLaunch, SeenTensor
+from .recording import Recording, SeenCall, SeenLaunch, SeenTensor
 
 _ADVICE = "; a host function must depend only on its arguments"
 

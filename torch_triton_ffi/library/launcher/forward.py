@@ -12,7 +12,7 @@ from ... import _compat
 from ...kernel import hooks
 from ...kernel.arguments import constant_types, leaves, tensors_in
 from ...trace.inputs import Contract
-from ...trace.real_run import Recording
+from ...trace.recording import Recording
 from ..learner import HOOKS_REASON, Call, Learner
 from .results import Shapes
 

@@ -1,0 +1,151 @@
+"""What a real run did, for a plan to be checked against."""
+
+import random
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+
+from .. import _compat
+from ..kernel.arguments import Address, leaves, tensors_in
+from .inputs import Inputs
+from .torch_writes import written_by
+
+if TYPE_CHECKING:
+    from ..plan.assemble import Assembled
+
+
+@dataclass(frozen=True)
+class SeenTensor:
+    """A tensor's metadata. Holding the tensor itself would raise the call's peak memory."""
+
+    storage: StorageWeakRef  # weak, yet it stops the storage's id from being reused
+    pointer: Address
+    device: torch.device
+    byte_offset: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    base: int | None  # its base_id, if it is a view
+
+
+def seen(value: Any) -> Any:
+    if type(value) in (tuple, list) and tensors_in(value):
+        return [seen(item) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout != torch.strided or value.is_nested:
+        return None
+    return SeenTensor(
+        StorageWeakRef(value.untyped_storage()),
+        Address(value.dtype, value.data_ptr()),
+        value.device,
+        int(value.storage_offset()) * value.element_size(),
+        tuple(value.shape),
+        value.stride(),
+        _compat.base_id(value) if _compat.is_view(value) else None,
+    )
+
+
+@dataclass(frozen=True)
+class SeenLaunch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+    structure: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Served:
+    """The native plan of a call to another of our ops."""
+
+    assembled: "Assembled"
+    inputs: Inputs
+
+
+# Makes a call, and gives its result and what served it.
+Observer = Callable[[Any, Any, dict[str, Any]], tuple[Any, Served | None]]
+
+
+@dataclass(frozen=True)
+class SeenCall:
+    """A call of a dispatcher op, or of a torch function that gave a tensor or wrote one."""
+
+    name: str
+    # Its number and string arguments, as text so that NaN equals itself.
+    scalars: tuple[str, ...]
+    strides: tuple[int, ...] | None = field(default=None, compare=False)
+    served: Served | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, function: Any, args: Any, kwargs: Any, result: Any) -> "SeenCall | None":
+        name = getattr(function, "__name__", "")
+        acts = name == "__setitem__" or _compat.op_name_of(function) or tensors_in(result)
+        if name == "__get__" or not acts:
+            return None
+        scalars = []
+        for leaf in leaves((args, kwargs)):
+            for part in (leaf.start, leaf.stop, leaf.step) if isinstance(leaf, slice) else (leaf,):
+                if isinstance(part, torch.SymInt | torch.SymFloat | torch.SymBool):
+                    scalars.append(repr(_compat.hint_of(part)))
+                elif isinstance(part, int | float | str):
+                    scalars.append(repr(part))
+        plain = type(result) is torch.Tensor and result.layout == torch.strided
+        return cls(
+            name, tuple(scalars), result.stride() if plain and not result.is_nested else None
+        )
+
+
+@dataclass
+class Recording:
+    launches: list[SeenLaunch] = field(default_factory=list)
+    calls: list[SeenCall] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
+    drew_random_numbers: bool = False
+    # The config that each autotuner chose, or None if there is no telling.
+    configs: list[Any] = field(default_factory=list)
+    # Whether tuning has left launches or calls here that the next run may not make.
+    unsettled: bool = False
+    # The slots of the arguments whose version counters moved.
+    written: list[int] = field(default_factory=list)
+    # Why no plan can do what this call did.
+    obstacle: str | None = None
+
+    @property
+    def choices(self) -> tuple[Any, ...]:
+        """Every autotuner's, those inside other ops included."""
+        inner = [call.served.assembled for call in self.calls if call.served]
+        return *self.configs, *(known.id for known in inner if known.plan.tuning_key)
+
+
+class CallLog(TorchFunctionMode):
+    """Unlike a dispatch mode, this does not change which kernels torch picks."""
+
+    def __init__(
+        self, calls: list[SeenCall], check_write: Callable[[str, Any], None], observe: Observer
+    ) -> None:
+        self._calls = calls
+        self._check_write = check_write
+        self._observe = observe
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self._check_write(getattr(func, "__name__", ""), written_by(func, args, kwargs))
+        result, served = self._observe(func, args, kwargs)
+        if call := SeenCall.of(func, args, kwargs, result):
+            self._calls.append(replace(call, served=served))
+        return result
+
+
+def random_state(device: torch.device | None) -> list[Any]:
+    state = [random.getstate(), bytes(torch.get_rng_state().tolist())]
+    if numpy := sys.modules.get("numpy"):
+        state.append(
+            [bytes(memoryview(p)) if hasattr(p, "shape") else p for p in numpy.random.get_state()]
+        )
+    if device and device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        state.append(torch.cuda.get_rng_state(device).tolist())
+    return state
