@@ -83,6 +83,21 @@ def test_many_keys_share_one_plan_for_each_config(cls, each_back_end):
     assert "tuned for (x.size(0))" in tff.explain(op, randn(5))
 
 
+def test_a_subclass_s_declared_key_holds_only_if_it_adds_nothing():
+    class PicksConfigs(Autotuner):
+        def run(self, *args, **kwargs):
+            self.configs = [configs()[args[1] % 2]]
+            return super().run(*args, **kwargs)
+
+    passes_on = CallsBase(block_kernel, block_kernel.arg_names, configs()[:1], [], None, None)
+    op = define(host_of(passes_on))
+    op(randn(4))
+    with natively(op):
+        assert op(randn(77))[0] == 16077
+    op = define(host_of(tuned_by_parity(PicksConfigs)))
+    assert [op(randn(count)).tolist() for count in (4, 5, 6)] == list(map(expected_for, (4, 5, 6)))
+
+
 def test_an_inlined_op_s_choice_holds_for_the_outer_one():
     inner = define(host_of(tuned_by_parity()))
     outer = tff.launcher(lambda x: inner(x) + inner(x[1:]))
@@ -146,6 +161,11 @@ def test_tuning_leaves_outputs_as_triton_does():
     expected = [(None, 100, 6), (None, 200, 7), (None, 300, 8)]
     assert history(lambda *args: undecorated(plain, *args)) == history(op) == expected
     assert tff.stats(op).native_calls == 2
+    launcher, x = tff.launcher(host()), randn(100)
+    assert history(launcher) == expected
+    with natively(launcher):
+        launcher(x, total := x[:1].clone(), count := x.clone())
+    assert total._version == count._version == 0
 
 
 def test_neither_a_trace_nor_a_check_is_timed(driver):

@@ -315,3 +315,23 @@ def test_synchronisation_is_never_dropped(wait):
     x = randn(3)
     with falls_back(waits, "synchronisation"):
         assert_identical([waits(x), waits(x)], [x * 2] * 2)
+
+
+@pytest.mark.parametrize("wrap", [define, tff.launcher], ids=["op", "launcher"])
+def test_a_compiled_helper_keeps_its_compiled_code(wrap):
+    helper = torch.compile(lambda x: x * 2, backend=lambda graph, _: lambda x: (x * 3,))
+
+    def host(x: Tensor) -> Tensor:
+        return helper(x)
+
+    run, x = wrap(host), randn(4)
+    with falls_back(run, "torch.compile"):
+        assert_identical([host(x), run(x), run(x), host(x)], [x * 3] * 4)
+
+
+def test_sizes_that_fail_alike_stop_being_traced():
+    run = tff.launcher(lambda x: affine(x, len(x) + x[0].item()))
+    with falls_back(run, "data"):
+        for size in range(2, 20):
+            run(randn(size))
+    assert tff.stats(run).traces == plan_cache.REFUSALS_ALIKE + 1

@@ -346,4 +346,4 @@ def test_identity_and_type_tests_that_the_first_call_cannot_tell_apart():
 
     for op in (identity, types):
         assert [check(op, randn(n)) for n in (3, 4, 5, 6)] == [0, 1, 0, 1]
-    assert tff.stats(identity).traces == 2
+    assert tff.stats(identity).traces == tff.stats(types).traces == 2

@@ -55,6 +55,35 @@ def test_a_warm_launch_runs_no_python_and_returns_the_compiled_kernel(each_back_
         assert python_frames(lambda: kernel[(1,)](out, 7)) == []
 
 
+def test_a_launch_that_is_kept_goes_native():
+    kernel, out = tff.jit(store_kernel), randn(1)
+    launch = kernel[(1,)]
+    for value in range(2, 7):
+        launch(out, value)
+    assert (out.item(), tff.stats(kernel).native_calls) == (6, 4)
+
+
+def test_a_launch_with_no_tensor_is_triton_s(driver):
+    @triton.jit
+    def at_address(address):
+        tl.store(address.to(tl.pointer_type(tl.float32)), 5.0)
+
+    kernel, out = tff.jit(at_address), randn(1)
+    for _ in range(2):
+        assert "cubin" in kernel[(1,)](out.data_ptr()).asm
+    assert out.item() == 5
+    if out.is_cuda:
+        tff.jit(store_kernel)[(1,)](triton.reinterpret(out, tl.int32), 0)
+        assert out.item() == 0
+
+
+def test_triton_s_debug_switch_takes_effect(driver, monkeypatch):
+    kernel, out = tff.jit(store_kernel), randn(1)
+    assert not kernel[(1,)](out, 5).metadata.debug
+    monkeypatch.setattr(triton.knobs.runtime, "debug", True)
+    assert kernel[(1,)](out, 5).metadata.debug
+
+
 def test_bad_launches_raise_what_triton_raises(driver):
     kernel, out = tff.jit(store_kernel), randn(1)
     kernel[(1,)](out, 5)

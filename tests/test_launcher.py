@@ -4,7 +4,10 @@ import collections
 import contextlib
 import copy
 import enum
+import gc
 import pickle
+import random
+import weakref
 
 import pytest
 import torch
@@ -136,8 +139,14 @@ def test_what_autograd_would_record_runs_as_python():
             assert ones.grad_fn is not None
 
 
+RNG = random.Random(0)
+
+
 class Holder:
     factor = 3.0
+
+    def closure(self):
+        return lambda: self.factor
 
     @tff.launcher
     def scale(self, x):
@@ -149,6 +158,12 @@ class Holder:
     [
         (lambda x, holder: affine(x, holder.factor), Holder, "gets a Holder"),
         (lambda x, outs: outs.append(x) or affine(x, 3.0), list, "changes a list"),
+        (lambda x, meta: meta.update(n=x.numel()) or affine(x, 3.0), lambda: {"n": 4}, "changes a"),
+        (lambda x, f: affine(x, f()), lambda: Holder().closure(), "gets a function"),
+        (lambda x, f: affine(x, f()), lambda: [3.0].pop, "gets a builtin"),
+        (lambda x, _: setattr(x, "mark", 1) or affine(x, 3.0), tuple, "assigns to a tensor's mark"),
+        (lambda x, _: affine(x, 3.0 + (RNG.randrange(9) > 9)), tuple, "random numbers"),
+        (lambda x, _: affine(x, 3.0 + (torch.initial_seed() < 0)), tuple, "random numbers"),
         (lambda x, big: affine(x, big / 2**70), lambda: 3 * 2**70, "gets a int"),
         (lambda x, y: affine(x, y.item()), lambda: torch.tensor(3.0), "reads a tensor's data"),
     ],
@@ -164,6 +179,62 @@ def test_fall_backs(fn, make_argument, reason):
     for _ in range(2):
         with pytest.raises(RuntimeError, match=f"strict=True.*{reason}"):
             strict(x, make_argument())
+
+
+def test_a_list_that_is_returned_and_effects_on_autograd_are_never_lost():
+    x, items = leaf(3), [1]
+    for fn, reason in [
+        (lambda x, items: items, "returns a list"),
+        (lambda x, items: (x.register_hook(lambda grad: grad * 2), items)[1], "register_hook"),
+    ]:
+        with falls_back(run := tff.launcher(fn), reason):
+            assert run(x, items) is run(x, items) is items
+    assert torch.autograd.grad(x.sum(), x)[0].tolist() == [4] * 3
+    with falls_back(run := tff.launcher(lambda x: x.detach_().numel()), "detaches"):
+        for x in (leaf(3), leaf(3)):
+            assert run(x) == 3 and not x.requires_grad
+
+
+def test_an_optimiser_s_step():
+    @tff.launcher
+    @torch.no_grad()
+    def step(weight, grad):
+        weight.add_(affine(grad))
+        return weight[1:]
+
+    weight, grad = torch.zeros_like(randn(4), requires_grad=True), randn(4)
+    assert warm_call(step, weight, grad).grad_fn is None
+    assert_identical(weight, grad * 4)
+
+
+def test_a_shared_version_counter_leaves_no_mark_on_the_plan():
+    run, memory = tff.launcher(lambda x, y: x.add_(y).numel()), randn(8)
+    run(memory[:4], memory[4:])
+    x, y = randn(4), randn(4)
+    with natively(run):
+        run(x, y)
+    assert (x._version > 0, y._version) == (True, 0)
+
+
+def test_a_tuple_with_a_constructor_of_its_own():
+    class Point(tuple):
+        __slots__ = ()
+
+        def __new__(cls, x, y):
+            return super().__new__(cls, (x, y))
+
+    run = tff.launcher(lambda point: Point(affine(point[0]), point[1]))
+    assert type(warm_call(run, Point(randn(2), 3))) is Point
+
+
+def test_a_launcher_is_collected_with_what_it_holds():
+    holder = Holder()
+    holder.fast = tff.launcher(lambda x, holder=holder: affine(x, holder.factor))
+    check(holder.fast, randn(3))
+    gone = weakref.ref(holder)
+    del holder
+    gc.collect()
+    assert gone() is None
 
 
 def test_a_method_and_a_result_that_is_an_object():

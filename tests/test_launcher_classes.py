@@ -88,12 +88,14 @@ class KeepsAttributes(Function):
     def forward(ctx, x, y):
         out = x * y
         ctx.y, ctx.out, ctx.flags = y, out, ctx.needs_input_grad
+        ctx.save_for_backward(x.view(-1))
         y.add_(1)
         return (out,)
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * ctx.y + ctx.out, grad * ctx.flags[1]
+        ctx.scratch = grad * ctx.y + ctx.saved_tensors[0].requires_grad
+        return ctx.scratch + ctx.out, grad * ctx.flags[1]
 
 
 def _describe(value):
@@ -136,7 +138,7 @@ def test_it_refuses_what_apply_refuses():
         x = leaf(2, 3, 8) * 1
         out = NORM(x, leaf(8))
         x.mul_(2)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        with pytest.raises(RuntimeError, match="modified"):
             out.sum().backward()
 
 
@@ -155,6 +157,86 @@ def test_second_derivatives_forward_mode_and_checkpointing():
         with way:
             actual = gradients(lambda *args: checkpoint(NORM, *args, use_reentrant=False), *args)
         torch.testing.assert_close(actual, gradients(norm_reference, *args))
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as Python")
+def test_checkpointing_may_recompute_by_the_other_route():
+    class SavesTwice(Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.save_for_backward(a, b)
+            ctx.out = a * b + 0 * a.sum().item()
+            return ctx.out
+
+        @staticmethod
+        def backward(ctx, grad):
+            a, b = ctx.saved_tensors
+            return grad * b, grad * a
+
+    launcher, x = tff.launcher(SavesTwice), leaf(3)
+    actual = gradients(
+        lambda x: checkpoint(lambda x: launcher(x, x).sin(), x, use_reentrant=False), x
+    )
+    torch.testing.assert_close(actual, gradients(lambda x: (x * x).sin(), x))
+
+
+def test_an_output_that_is_an_attribute_is_neither_checked_nor_freed():
+    class Keeps(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.out = x.exp()
+            return ctx.out
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.unread = grad
+            return grad * ctx.out
+
+    launcher, x = tff.launcher(Keeps), leaf(3, dtype=torch.float64)
+    assert torch.autograd.gradgradcheck(launcher, (x,))
+    with natively(launcher):
+        out = launcher(x)
+    out.detach().add_(1)
+    for _ in range(2):
+        assert_identical(torch.autograd.grad(out, x, torch.ones_like(x)), (x.exp() + 1,))
+
+
+def test_a_dict_on_ctx_stays_the_caller_s():
+    class Reports(Function):
+        @staticmethod
+        def forward(ctx, x, shared):
+            ctx.shared = shared
+            return affine(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.shared["seen"] = True
+            return grad * ctx.shared["scale"], None
+
+    launcher, x = tff.launcher(Reports), leaf(1)
+    with falls_back(launcher, "keeps a dict on ctx"):
+        for _ in range(3):
+            out = launcher(x, shared := {"scale": 1.0})
+            shared["scale"] = 5.0
+            assert torch.autograd.grad(out, x)[0].item() == 5 and shared["seen"]
+
+
+def test_a_graph_that_the_forward_builds_is_kept():
+    class Inner(Function):
+        @staticmethod
+        def forward(ctx, x):
+            with torch.enable_grad():
+                ctx.save_for_backward(x, out := x.sin())
+            return out.detach()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return torch.autograd.grad(ctx.saved_tensors[1], ctx.saved_tensors[0], grad)
+
+    launcher, x = tff.launcher(Inner), leaf(3)
+    with falls_back(launcher, "autograd records"):
+        for _ in range(2):
+            assert_identical(gradients(launcher, x), gradients(torch.sin, x))
 
 
 def test_a_forward_that_falls_back_warns_once_and_becomes_apply():

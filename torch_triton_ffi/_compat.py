@@ -6,6 +6,7 @@ Triton, sympy and torch's symbolic shapes are slow to import, so functions impor
 import contextlib
 import copy
 import functools
+import inspect
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -261,6 +262,20 @@ def cuda_synchronisation_points() -> list[tuple[Any, str]]:
     return [point for point in points if hasattr(*point)]  # a CPU build has fewer
 
 
+def random_state_points() -> list[tuple[Any, str]]:
+    """The attributes through which Python reads or sets a generator of torch's."""
+    names = [
+        "initial_seed",
+        "manual_seed",
+        "manual_seed_all",
+        "seed",
+        "get_rng_state",
+        "set_rng_state",
+    ]
+    owners = (torch, torch.random, torch.cuda)
+    return [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+
+
 def is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd)
 
@@ -315,6 +330,19 @@ def is_view(tensor: torch.Tensor) -> bool:
 def base_id(tensor: torch.Tensor) -> int:
     """The same for a tensor and for all that autograd knows to be views of it."""
     return int((tensor if tensor._base is None else tensor._base)._cdata)
+
+
+def history_of(tensor: torch.Tensor) -> Any:
+    with contextlib.suppress(RuntimeError):  # a view that was made under no_grad, and then written
+        return tensor.grad_fn
+    return None
+
+
+def has_own_apply(cls: type) -> bool:
+    """Newer torch gives each Function an `apply` of its own making."""
+    bases = cls.__mro__[: cls.__mro__.index(torch.autograd.Function)]
+    found = (vars(base).get("apply") for base in bases)
+    return any(inspect.isfunction(getattr(apply, "__func__", apply)) for apply in found)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -733,6 +761,12 @@ def launch_option_names() -> list[str]:
 
 def takes_varargs(kernel: Any) -> bool:
     return any(p.kind is p.VAR_POSITIONAL for p in kernel.signature.parameters.values())
+
+
+def triton_debugs() -> bool:
+    from triton import knobs
+
+    return bool(knobs.runtime.debug)
 
 
 def compiled_launch_point() -> tuple[Any, str]:

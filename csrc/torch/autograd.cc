@@ -73,10 +73,11 @@ void MakeGraph(const std::shared_ptr<const Formula>& formula, const Tensors& inp
     const bool is_kept = word.toInt() < 0;
     const size_t index = is_kept ? ~word.toInt() : word.toInt();
     const at::Tensor& tensor = *tensors[index];
-    if (autograd::impl::grad_fn_unsafe(tensor) == &backward) {
+    const bool is_output = autograd::impl::grad_fn_unsafe(tensor) == &backward;
+    if (is_kept) {
+      backward.Keep(tensor, is_output);
+    } else if (is_output) {
       backward.Save(tensor, Source::kOutput);
-    } else if (is_kept) {
-      backward.Keep(tensor);
     } else {
       backward.Save(tensor, index >= first_intermediate ? Source::kIntermediate : Source::kInput);
     }

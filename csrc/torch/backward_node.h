@@ -83,9 +83,11 @@ class BackwardNode final : public autograd::Node {
     sources_.push_back(source);
   }
   // As an attribute of a Function's ctx is: unchecked, and past the backward.
-  void Keep(const at::Tensor& tensor) {
+  void Keep(const at::Tensor& tensor, bool is_output) {
     Save(at::Tensor(), Source::kKept);
-    kept_.push_back(tensor);
+    // An output holds this node, so it is kept without its history.
+    kept_.push_back(is_output ? tensor.variable_data() : tensor);
+    kept_outputs_.push_back(is_output ? static_cast<int>(tensor.output_nr()) : -1);
   }
   // Unlike a saved tensor, this is hidden from hooks, whose copy would not hold its objects.
   void KeepObjects(at::Tensor holder) { object_holder_ = std::move(holder); }
@@ -199,13 +201,19 @@ class BackwardNode final : public autograd::Node {
     return results;
   }
 
+  at::Tensor Kept(size_t index) {
+    if (kept_outputs_[index] < 0) return kept_[index];
+    const at::Tensor output = kept_[index].variable_data();
+    autograd::impl::set_gradient_edge(output, autograd::Edge(getptr(), kept_outputs_[index]));
+    return output;
+  }
+
   variable_list Unpack() {
     std::lock_guard lock(mutex_);
     variable_list tensors;
     tensors.reserve(saved_.size());
-    auto kept = kept_.begin();
-    for (size_t i = 0; i < saved_.size(); ++i) {
-      tensors.push_back(sources_[i] == Source::kKept ? *kept++ : saved_[i].unpack(getptr()));
+    for (size_t i = 0, kept = 0; i < saved_.size(); ++i) {
+      tensors.push_back(sources_[i] == Source::kKept ? Kept(kept++) : saved_[i].unpack(getptr()));
     }
     if (object_holder_.defined()) tensors.push_back(object_holder_);
     return tensors;
@@ -260,6 +268,7 @@ class BackwardNode final : public autograd::Node {
   c10::SmallVector<Source, 8> sources_;
   c10::SmallVector<int64_t, 4> numbers_;
   variable_list kept_;
+  std::vector<int> kept_outputs_;  // which output each is, or -1
   at::Tensor object_holder_;
   std::atomic<bool> changed_context_ = false;
   mutable std::unique_ptr<Traced> traced_;

@@ -95,7 +95,7 @@ class LaunchReader {
   // Only the key holds a constant.
   bool ReadConstant(PyObject* object, int depth = 0) {
     key.push_back(AddressOf(Py_TYPE(object)));
-    if (object == Py_None || PyBool_Check(object) || IsOneOf(object, types_.constants)) {
+    if (object == Py_None || PyBool_Check(object) || IsConstant(object, types_.constants)) {
       key.push_back(AddressOf(object));
     } else if (const std::optional<int64_t> number = ReadInt(object)) {
       key.push_back(*number);
@@ -135,11 +135,11 @@ std::optional<Grid> ReadGrid(PyObject* object, int64_t blocks_per_program) {
 class KernelEntry final : public Callable {
  public:
   explicit KernelEntry(py::dict fields)
-      : on_miss_(fields["on_miss"]),
-        members_(fields["members"]),
-        names_(fields["names"]),
-        positions_(fields["positions"]),
-        native_calls_(fields["native_calls"]),
+      : on_miss_(fields["on_miss"].ptr()),
+        members_(fields["members"].ptr()),
+        names_(fields["names"].ptr()),
+        positions_(fields["positions"].ptr()),
+        native_calls_(fields["native_calls"].ptr()),
         types_{fields["constant_types"], fields["constexpr_types"], fields["descriptor_types"]} {
     for (py::handle rule : fields["rules"]) {
       const auto flag = [&](const char* name) { return rule[name].cast<bool>(); };
@@ -252,7 +252,7 @@ class KernelEntry final : public Callable {
     return compiled;
   }
 
-  py::object on_miss_, members_, names_, positions_, native_calls_;
+  py::handle on_miss_, members_, names_, positions_, native_calls_;
   ArgumentTypes types_;
   std::vector<ParameterRule> rules_;
   Table<Target> targets_;

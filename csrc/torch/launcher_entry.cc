@@ -53,7 +53,7 @@ class ArgumentReader {
       for (PyObject* item : ItemsOf(object)) Read(item, depth + 1);
     } else if (depth < kDeepest && PyDict_CheckExact(object)) {
       ReadDict(object, depth + 1);
-    } else if (IsOneOf(object, constant_types_)) {
+    } else if (IsConstant(object, constant_types_)) {
       host_.AddConstant(AddressOf(object));
     } else if (THPVariable_Check(object)) {
       ReadTensor(THPVariable_Unpack(object));
@@ -119,20 +119,20 @@ class LauncherEntry final : public Callable {
  public:
   explicit LauncherEntry(py::dict fields)
       : launcher_(FromPython(fields["launcher"]).cast<ffi::Function>()),
-        on_miss_(fields["on_miss"]),
-        on_unsupported_(fields["on_unsupported"]),
-        undecorated_(fields["undecorated"]),
-        undecorated_on_cpu_(fields["undecorated_on_cpu"]),
-        constant_types_(fields["constant_types"]),
-        reported_(fields["reported"]),
-        shapes_(fields["shapes"]),
-        python_calls_(fields["python_calls"]),
+        on_miss_(fields["on_miss"].ptr()),
+        on_unsupported_(fields["on_unsupported"].ptr()),
+        undecorated_(fields["undecorated"].ptr()),
+        undecorated_on_cpu_(fields["undecorated_on_cpu"].ptr()),
+        constant_types_(fields["constant_types"].ptr()),
+        reported_(fields["reported"].ptr()),
+        shapes_(fields["shapes"].ptr()),
+        python_calls_(fields["python_calls"].ptr()),
         strict_(fields["strict"].cast<bool>()) {
     if (fields.contains("gradient")) {
       graph_.emplace(FromPython(fields["gradient"]).cast<Gradient>());
-      names_ = fields["names"];
-      defaults_ = fields["defaults"];
-      bind_ = fields["bind"];
+      names_ = fields["names"].ptr();
+      defaults_ = fields["defaults"].ptr();
+      bind_ = fields["bind"].ptr();
       least_count_ = fields["least_count"].cast<size_t>();
     }
   }
@@ -259,12 +259,12 @@ class LauncherEntry final : public Callable {
   }
 
   ffi::Function launcher_;
-  py::object on_miss_, on_unsupported_, undecorated_, undecorated_on_cpu_;
-  py::object constant_types_, reported_, shapes_, python_calls_;
+  py::handle on_miss_, on_unsupported_, undecorated_, undecorated_on_cpu_;
+  py::handle constant_types_, reported_, shapes_, python_calls_;
   bool strict_;
   // The rest is for an autograd.Function.
   std::optional<FunctionGraph> graph_;
-  py::object names_, defaults_, bind_;
+  py::handle names_, defaults_, bind_;
   size_t least_count_ = 0;
 };
 

@@ -15,6 +15,7 @@ struct Entry {
   PyObject base;
   vectorcallfunc vectorcall;
   Callable* callable;
+  PyObject* fields;
 };
 
 PyObject* CallEntry(PyObject* self, PyObject* const* arguments, size_t flags, PyObject* keywords) {
@@ -35,13 +36,22 @@ PyObject* NewEntry(PyTypeObject* type, PyObject* arguments, PyObject*) {
   if (entry == nullptr) return nullptr;
   entry->vectorcall = CallEntry;
   entry->callable = callable.release();
+  entry->fields = py::handle(fields).inc_ref().ptr();
   return &entry->base;
   END_HANDLE_TH_ERRORS
 }
 
+int VisitEntry(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(reinterpret_cast<Entry*>(self)->fields);
+  Py_VISIT(Py_TYPE(self));
+  return 0;
+}
+
 void DeleteEntry(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
+  PyObject_GC_UnTrack(self);
   delete reinterpret_cast<Entry*>(self)->callable;
+  Py_XDECREF(reinterpret_cast<Entry*>(self)->fields);
   type->tp_free(self);
   Py_DECREF(type);
 }
@@ -65,10 +75,12 @@ PyMemberDef entry_members[] = {
 PyType_Slot entry_slots[] = {{Py_tp_new, reinterpret_cast<void*>(NewEntry)},
                              {Py_tp_dealloc, reinterpret_cast<void*>(DeleteEntry)},
                              {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                             {Py_tp_traverse, reinterpret_cast<void*>(VisitEntry)},
                              {Py_tp_members, entry_members},
                              {}};
 PyType_Spec entry_spec = {"tff_torch.Entry", sizeof(Entry), 0,
-                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL, entry_slots};
+                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+                          entry_slots};
 PyMethodDef methods[] = {{"route_calls_to_entry", RouteCallsToEntry, METH_O, nullptr}, {}};
 PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, "tff_torch", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};

@@ -36,7 +36,8 @@ class Callable {
   virtual py::object Call(const PythonCall& call) = 0;
 };
 
-// Each is made from the dict that its caller in torch_triton_ffi passes.
+// Each is made from the dict that its caller in torch_triton_ffi passes. That outlives it, and
+// the garbage collector sees it, so it should borrow the dict's values.
 std::unique_ptr<Callable> MakeOpEntry(py::dict fields);
 std::unique_ptr<Callable> MakeLauncherEntry(py::dict fields);
 std::unique_ptr<Callable> MakeKernelEntry(py::dict fields);
@@ -72,6 +73,14 @@ inline bool IsOneOf(PyObject* object, py::handle types) {
     if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type))) return true;
   }
   return false;
+}
+
+// Whether its address says all about it. Mirrored by is_constant in kernel/arguments.py.
+inline bool IsConstant(PyObject* object, py::handle types) {
+  if (PyFunction_Check(object)) return PyFunction_GET_CLOSURE(object) == nullptr;
+  if (!PyCFunction_Check(object)) return IsOneOf(object, types);
+  PyObject* owner = PyCFunction_GET_SELF(object);
+  return owner == nullptr || PyModule_Check(owner) || PyType_Check(owner);
 }
 
 inline int64_t AddressOf(const void* object) { return reinterpret_cast<int64_t>(object); }

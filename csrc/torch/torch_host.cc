@@ -359,6 +359,8 @@ void TorchHost::View(int slot, int base, const Layout& layout, int64_t byte_offs
 
 void TorchHost::TrackedView(int slot, int base, const Layout& layout, int64_t byte_offset) {
   const at::Tensor& source = Lend(base);
+  // A view that autograd records would have kept the call in Python.
+  const c10::AutoGradMode unrecorded(c10::GradMode::is_enabled() && !source.requires_grad());
   slots_[slot] = source.as_strided(ToTorch(layout.sizes), ToTorch(layout.strides),
                                    source.storage_offset() + byte_offset / source.element_size());
 }

@@ -5,7 +5,7 @@ import functools
 import struct
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +69,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
     """`value`, with its tensors replaced in order."""
     if isinstance(value, list | tuple) and tensors_in(value):
-        return type(value)(with_tensors(item, tensors) for item in value)
+        return sequence_of(type(value), (with_tensors(item, tensors) for item in value))
     return next(tensors) if isinstance(value, torch.Tensor) else value
 
 
@@ -79,8 +79,23 @@ def constant_types() -> tuple[type, ...]:
     import triton.language as tl
     from triton.runtime import KernelInterface
 
-    functions = (types.FunctionType, types.BuiltinFunctionType, KernelInterface)
-    return torch.dtype, torch.layout, torch.memory_format, tl.dtype, enum.Enum, type, *functions
+    torchs = (torch.dtype, torch.layout, torch.memory_format)
+    return *torchs, tl.dtype, enum.Enum, type, KernelInterface
+
+
+def is_constant(value: Any) -> bool:
+    """A closure or a bound method has state. Mirrored by csrc/torch/python_call.h."""
+    if isinstance(value, types.FunctionType):
+        return value.__closure__ is None
+    if isinstance(value, types.BuiltinFunctionType):
+        return isinstance(value.__self__, types.ModuleType | type | None)
+    return isinstance(value, constant_types())
+
+
+def sequence_of(cls: Any, items: Iterable[Any]) -> Any:
+    """A list or tuple of this class, whatever arguments a subclass's constructor takes."""
+    is_built_in = cls in (list, torch.Size) or hasattr(cls, "n_fields") or issubclass(cls, list)
+    return cls(list(items)) if is_built_in else tuple.__new__(cls, items)
 
 
 class ArgumentKind(enum.IntEnum):

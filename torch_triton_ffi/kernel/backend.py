@@ -46,24 +46,26 @@ def backend_for(device: torch.device) -> Backend:
 
 
 def launched_tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """A descriptor, or what triton.reinterpret gives, has its tensor as `base`."""
     values = leaves((args, kwargs))
-    return tensors_in(
-        [v.base if isinstance(v, _compat.descriptor_classes()) else v for v in values]
-    )
+    return tensors_in([v if isinstance(v, torch.Tensor) else getattr(v, "base", v) for v in values])
 
 
 class DirectLaunches(LaunchHandler):
     """Sends each launch, unchecked, to the back end for its tensors."""
 
-    def __init__(self, default_device: torch.device) -> None:
+    def __init__(self, default_device: torch.device | None = None) -> None:
+        """With no default, a launch that has no tensor is left to Triton."""
         self._default_device = default_device
 
     def device_of(self, args: Any, kwargs: Any) -> torch.device:
-        if self._default_device.type == "cuda":  # its kernels can also address pinned memory
-            return self._default_device
+        default = self._default_device
+        if default and default.type == "cuda":  # its kernels can also address pinned memory
+            return default
         with _compat.no_torch_function():
             devices = [tensor.device for tensor in launched_tensors(args, kwargs)]
-        return next((device for device in devices if device.type != "cpu"), self._default_device)
+        others = (device for device in devices if device.type != "cpu")
+        return next(others, default or next(iter(devices), torch.device("cuda")))
 
     def launch(self, request: LaunchRequest) -> Any:
         if _compat.is_interpreted(request.kernel):
@@ -97,7 +99,7 @@ def launching_on_cpu(fn: Callable[..., Any]) -> Callable[..., Any]:
         first = next((a for a in leaves(args) if isinstance(a, torch.Tensor)), None)
         if (first is not None and first.is_cuda) or current_handler():
             return fn(*args, **kwargs)
-        with intercept(DirectLaunches(torch.device("cpu"))):
+        with intercept(DirectLaunches()):
             return fn(*args, **kwargs)
 
     return call

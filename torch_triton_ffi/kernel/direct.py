@@ -50,8 +50,7 @@ class DirectKernel:
         self._native_calls[:] = bytes(8)
 
     def forget_plans(self) -> None:
-        # What the keys hold by address.
-        self._kept: list[Any] = []
+        self._native_entry: Any = None
         self._use(self._first_launch)
 
     def _use(self, entry: Callable[..., Any]) -> None:
@@ -60,12 +59,15 @@ class DirectKernel:
 
     @_compat.never_compiled
     def _first_launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            entry = _native.bridge().Entry("kernel", self._entry_fields())
-        except BuildError:
-            return self._on_miss(False, grid, *args, **kwargs)[0]
-        hooks.are_launch_hooks_set()
-        self._use(entry)
+        entry = self._native_entry  # a caller may have kept `kernel[grid]` from before it was made
+        if entry is None:
+            try:
+                entry = _native.bridge().Entry("kernel", self._entry_fields())
+            except BuildError:
+                return self._on_miss([], False, grid, *args, **kwargs)[0]
+            hooks.are_launch_hooks_set()
+            self._native_entry = entry
+            self._use(entry)
         return entry(grid, *args, **kwargs)
 
     @functools.cached_property
@@ -84,7 +86,7 @@ class DirectKernel:
             rules[-1]["is_constexpr"] |= bool(parameter and parameter.name in self._tuning_keys)
         options = [name for name in _compat.launch_option_names() if name not in names]
         return {
-            "on_miss": self._on_miss,
+            "on_miss": functools.partial(self._on_miss, []),
             "members": vars(self._outer),
             "names": names,
             "positions": {name: i for i, name in enumerate((*names, *options))},
@@ -96,19 +98,24 @@ class DirectKernel:
         }
 
     @_compat.never_compiled
-    def _on_miss(self, has_key: bool, grid: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        """What the launch returns, and how to repeat it natively."""
+    def _on_miss(
+        self, kept: list[Any], has_key: bool, grid: Any, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Any]:
+        """What the launch returns, and how to repeat it natively.
+
+        `kept` gains whatever the entry's keys hold by address.
+        """
         handler = current_handler()
         self._counts["python_calls"] += 1
         watch = _Watch(handler.for_misses() if handler else None, self._count_compile)
         with intercept(watch if has_key or handler is None else watch.inner):
             compiled = self._outer.run(*args, grid=grid, warmup=False, **kwargs)
         hooked = _native.is_loaded() and hooks.are_launch_hooks_set()
-        if not has_key or hooked or len(self._kept) >= MAX_TARGETS or watch.request is None:
+        if not has_key or hooked or len(kept) >= MAX_TARGETS or watch.request is None:
             return compiled, None
         target = self._target(watch.request, compiled, args, kwargs)
         if target:
-            self._kept.append(_without_tensors((args, tuple(kwargs.values()))))
+            kept.append(_without_tensors((args, tuple(kwargs.values()))))
         return compiled, target
 
     def _count_compile(self) -> None:
@@ -169,7 +176,7 @@ class _Watch(DirectLaunches):
     """Notes the last launch, and leaves it to the handler that was in force, if there was one."""
 
     def __init__(self, inner: Any, on_compile: Callable[[], None]) -> None:
-        super().__init__(torch.device("cpu"))
+        super().__init__()
         self.inner = inner
         self.request: LaunchRequest | None = None
         self._on_compile = on_compile

@@ -17,6 +17,7 @@ class LearnsLaunches(Protocol):
 # Everything that launches natively what it has once seen Python launch.
 learners: "weakref.WeakSet[LearnsLaunches]" = weakref.WeakSet()
 _lock = threading.RLock()
+_debugs: bool | None = None
 
 
 def forget_all_plans() -> None:
@@ -31,9 +32,13 @@ def _watch_pre_run_hooks() -> None:
 
 def are_launch_hooks_set() -> bool:
     """Once this has been called, the native side hears of every new hook."""
+    global _debugs
     with _lock:
         _watch_pre_run_hooks()
         _compat.on_new_launch_hook(are_launch_hooks_set)
         any_set = _compat.has_launch_hooks()
         _native.function("torch.set_launch_hooks")(any_set)
+        debugged, _debugs = _debugs, _compat.triton_debugs()
+    if debugged not in (None, _debugs):  # it selects other variants
+        forget_all_plans()
     return any_set

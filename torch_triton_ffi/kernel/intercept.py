@@ -43,6 +43,9 @@ class LaunchHandler:
         """Serves a call of an autotuner that it enters. `run` takes an autotuner first."""
         return run(tuner, *args, **kwargs)
 
+    def reaches_base(self, tuner: Any) -> None:
+        """Called when a subclass's `run` hands its call on to Triton's own."""
+
     def has_timed(self) -> None:
         """Called after an autotuner has timed one config."""
 
@@ -105,7 +108,11 @@ def _hook_tuning(run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run)
     def hooked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer = _state.tuning
-        if _state.handler is None or any(self.fn is kernel for kernel in outer):
+        if _state.handler is None:
+            return run(self, *args, **kwargs)
+        if any(self.fn is kernel for kernel in outer):
+            if run.__module__.startswith("triton."):
+                _state.handler.reaches_base(self)
             return run(self, *args, **kwargs)
         _state.tuning = (*outer, self.fn)
         try:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from .. import _compat
-from .arguments import BoundLaunch, CallForm, constant_number, constant_of
+from .arguments import BoundLaunch, CallForm, constant_number, constant_of, sequence_of
 
 Record = dict[str, Any]
 
@@ -77,7 +77,7 @@ def rebuild(structure: Any, values: Iterator[Any]) -> Any:
     """The argument that a part of a form's structure was flattened from."""
     if isinstance(structure, _Tuple):
         items = [rebuild(item, values) for item in structure.items]
-        return getattr(structure.cls, "_make", structure.cls)(items)
+        return sequence_of(structure.cls, items)
     if structure is None:
         return next(values)
     descriptor: Any = object.__new__(structure.cls)

@@ -24,10 +24,15 @@ def config_of(tuner: Any, launch: dict[str, Any]) -> Any:
     return None
 
 
-def deciding_values(tuner: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def declarations_of(tuner: Any) -> tuple[Any, ...]:
+    """A subclass that sets any of these on its way to Triton's `run` has had a say."""
+    return id(tuner.configs), list(map(id, tuner.configs)), list(tuner.keys), id(tuner.cache)
+
+
+def deciding_values(tuner: Any, by_key: bool, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that the choice can depend on, apart from dtypes."""
     named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
-    if is_stock(tuner):
+    if by_key:
         return [named[key] for key in tuner.keys if key in named and len(tuner.configs) > 1]
     return [_numbers_of(value) for name, value in named.items() if name != "grid"]
 

@@ -78,12 +78,12 @@ class NativeKernel:
             take_compile_error()
 
 
-_kernels: dict[tuple[int, str, CallForm, Backend], NativeKernel] = {}
+_kernels: dict[tuple[int, str, CallForm, Backend, bool], NativeKernel] = {}
 
 
 def native_kernel(kernel: Any, form: CallForm, device: torch.device) -> NativeKernel:
     backend = backend_for(device)
-    key = (id(kernel), kernel.cache_key, form, backend)
+    key = (id(kernel), kernel.cache_key, form, backend, _compat.triton_debugs())
     if key not in _kernels:
         _kernels[key] = NativeKernel(kernel, form, backend)
     return _kernels[key]

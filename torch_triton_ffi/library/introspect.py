@@ -8,7 +8,7 @@ import torch
 
 from .. import _compat
 from ..kernel import hooks
-from ..kernel.arguments import tensors_in
+from ..kernel.arguments import sequence_of, tensors_in
 from ..kernel.scratch import forget_allocator
 from ..plan.printing import format_plan
 from ..trace.torch_writes import written_by
@@ -93,7 +93,7 @@ def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
         if isinstance(value, dict):
             return {name: swap(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return getattr(value, "_make", type(value))([swap(item) for item in value])
+            return sequence_of(type(value), map(swap, value))
         return copies.get(id(value), value)
 
     try:

@@ -89,6 +89,11 @@ def under_default_device(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _count(counts: collections.Counter[str], lock: Any, counter: str) -> None:
+    with lock:
+        counts[counter] += 1
+
+
 class Learner:
     def __init__(self, fn: Callable[..., Any], contract: Contract, strict: bool) -> None:
         self._fn = fn
@@ -98,7 +103,8 @@ class Learner:
         self._warned: set[Reason] = set()
         self._counts: collections.Counter[str] = collections.Counter()
         self._counts_lock = threading.Lock()
-        self._on_compile = functools.partial(self._count, "compiles")
+        # Plans hold this where the garbage collector cannot see it, so it must not hold us.
+        self._on_compile = functools.partial(_count, self._counts, self._counts_lock, "compiles")
         self.cache: PlanCache | None = None
         hooks.learners.add(self)
 
@@ -113,8 +119,7 @@ class Learner:
         return self.cache
 
     def _count(self, counter: str) -> None:
-        with self._counts_lock:
-            self._counts[counter] += 1
+        _count(self._counts, self._counts_lock, counter)
 
     def counts(self) -> collections.Counter[str]:
         with self._counts_lock:

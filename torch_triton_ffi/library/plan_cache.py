@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 MAX_PLANS_PER_KEY = 32
 MAX_PLANS = 1024
 PLANS_ON_TRUST = 64
+# After so many, with no native plan among them, other sizes are taken to fail in the same way.
+REFUSALS_ALIKE = 4
 # The tuning keys of one plan.
 MAX_TUNED = 65536
 _FULL = "it has reached its limit of plans; tff.explain on an earlier call shows their guards"
@@ -42,6 +44,8 @@ class PlanCache:
         self._kept: list[Inputs] = []
         self._recent: dict[tuple[Key, Key], Inputs] = {}
         self._calls_before = 0
+        # Tuning keys that are whole sizes, which a stream of new sizes would record for ever.
+        self._keys_by_size = 0
 
     @property
     def native_calls(self) -> int:
@@ -63,13 +67,12 @@ class PlanCache:
                 return _FULL
             if len(plans) >= MAX_PLANS_PER_KEY:
                 if plans[-1].plan.guards:  # so that the runtime need not ask again
-                    from ..plan.assemble import Assembled
-
-                    plan = Plan("python", len(registers), (), Reason.of_function(_FULL, self._fn))
-                    self._install(key, Assembled(plan, self._on_compile), inputs)
+                    reason = Reason.of_function(_FULL, self._fn)
+                    self._install(key, self._for_every_call(reason, registers), inputs)
                 return _FULL
             calls = self.native_calls - self._calls_before
-            if len(self._by_id) < PLANS_ON_TRUST or calls >= len(self._by_id):
+            learnt = len(self._by_id) + self._keys_by_size
+            if learnt < PLANS_ON_TRUST or calls >= learnt:
                 return None
             if self._is_repeated(key, registers, inputs):
                 return None
@@ -98,6 +101,7 @@ class PlanCache:
             for known in self._by_key.get(key, ()):
                 if also_serves(known, inputs, registers, real, self._on_compile):
                     known.admit(registers)
+                    self._keys_by_size += not all(tuning.by_key for tuning in real.tunings)
                     return known, False
             if real.unsettled and not self._is_repeated(key, registers, inputs):
                 return None, False
@@ -106,9 +110,18 @@ class PlanCache:
             if doubtful and key not in self._doubted:
                 self._doubted.add(key)
                 return made, True
+            earlier = [known.plan for known in self._by_key.get(key, ())]
+            alike = [plan.tier == "python" and plan.reason == made.plan.reason for plan in earlier]
+            if made.plan.tier == "python" and len(alike) >= REFUSALS_ALIKE and all(alike):
+                made = self._for_every_call(made.plan.reason, registers)
             made.admit(registers)
             self._install(key, made, inputs)
             return made, True
+
+    def _for_every_call(self, reason: Reason | None, registers: Sequence[int]) -> "Assembled":
+        from ..plan.assemble import Assembled
+
+        return Assembled(Plan("python", len(registers), (), reason), self._on_compile)
 
     def _install(self, key: Key, made: "Assembled", inputs: Inputs) -> None:
         self._by_key.setdefault(key, []).append(made)
@@ -128,7 +141,7 @@ class PlanCache:
     def clear(self) -> None:
         with self._lock:
             _native.function("launcher.forget_plans")(self._launcher)
-            self._calls_before = self.native_calls
+            self._calls_before, self._keys_by_size = self.native_calls, 0
             for known in (
                 self._by_key,
                 self._by_id,

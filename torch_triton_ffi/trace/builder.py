@@ -40,6 +40,7 @@ class PlanBuilder:
         self.tuning_key: list[expr.Expr] = []
         self.slot_count = len(inputs.tensors)
         self.symbolic = symbolic
+        self.written: set[int] = set()
         self._returned: set[Slot] = set()
         self._roots: dict[int, Root] = {}
         self._stand_ins: dict[TensorInput | ScalarInput, Any] = {}
@@ -132,6 +133,7 @@ class PlanBuilder:
 
     def check_writes(self, writer: str, written: list[torch.Tensor]) -> None:
         for tensor in written:
+            self.written.add(self.root_of(tensor).slot.index)
             if name := self.root_of(tensor).read_only_name:
                 op_name = self.inputs.contract.name
                 raise SchemaViolation(undeclared_write_text(op_name, writer, name))

@@ -16,8 +16,8 @@ Watcher = Callable[[Any, Any], None]
 
 _PLAIN_OF = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _lock = threading.Lock()
-# How many threads need each namespace patched, by its id.
-_users: collections.Counter[int] = collections.Counter()
+# How many threads need each name shadowed, by its namespace's id.
+_users: collections.Counter[tuple[int, str]] = collections.Counter()
 
 
 class _State(threading.local):
@@ -34,28 +34,48 @@ def _isinstance(value: Any, classes: Any) -> bool:
     return builtins.isinstance(value, classes)
 
 
+class _TypeShadow(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        found = type(*args, **kwargs)
+        return type(_PLAIN_OF[found]) if _state.watcher and found in _PLAIN_OF else found
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, type)
+
+
+class _Type(type, metaclass=_TypeShadow):
+    pass
+
+
 @contextlib.contextmanager
 def plain_isinstance(
     fn: Callable[..., Any], watcher: Watcher = lambda value, classes: None
 ) -> Iterator[None]:
-    """Shadows the builtin in the modules that `fn` reaches. `watcher` sees this thread's checks."""
+    """Shadows the builtin in the modules that `fn` reaches, and `type` too if that could matter.
+
+    `watcher` sees this thread's checks.
+    """
+    shadows: dict[str, Any] = {"isinstance": _isinstance}
+    if _compares_number_types(fn):
+        shadows["type"] = _Type
     with _lock:
-        namespaces = [
-            namespace
-            for namespace in {id(f.__globals__): f.__globals__ for f in user_functions(fn)}.values()
-            if namespace.setdefault("isinstance", _isinstance) is _isinstance
-        ]
-        _users.update(map(id, namespaces))
+        places = {
+            (id(function.__globals__), name): function.__globals__
+            for function in user_functions(fn)
+            for name, shadow in shadows.items()
+            if function.__globals__.setdefault(name, shadow) is shadow
+        }
+        _users.update(places.keys())
     previous, _state.watcher = _state.watcher, watcher
     try:
         yield
     finally:
         _state.watcher = previous
         with _lock:
-            for namespace in namespaces:
-                _users[id(namespace)] -= 1
-                if _users[id(namespace)] == 0:
-                    del _users[id(namespace)], namespace["isinstance"]
+            for place, namespace in places.items():
+                _users[place] -= 1
+                if _users[place] == 0:
+                    del _users[place], namespace[place[1]]
 
 
 def tests_identity_of_bools(fn: Callable[..., Any]) -> bool:
@@ -63,7 +83,16 @@ def tests_identity_of_bools(fn: Callable[..., Any]) -> bool:
     return any(type(operand) is bool and test == "IS_OP" for operand, test in _tests(fn))
 
 
-def compares_number_types(fn: Callable[..., Any]) -> bool:
+def compares_number_classes(fn: Callable[..., Any]) -> bool:
+    """Whether `fn` may reach a test such as `n.__class__ is int`, which no shadow helps."""
+    return any(
+        "__class__" in code.co_names and _compares_number_types(function)
+        for function in user_functions(fn)
+        for code in nested_code(function.__code__)
+    )
+
+
+def _compares_number_types(fn: Callable[..., Any]) -> bool:
     """Whether `fn` reaches a test such as `type(n) is int`."""
     return any(operand is int or operand is float for operand, _ in _tests(fn))
 

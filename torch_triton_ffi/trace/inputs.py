@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from ..kernel.arguments import sequence_of
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def _mapped(container: Any, change: Callable[[Any, Any], Any]) -> Any:
         return {key: change(key, item) for key, item in container.items()}
     cls: Any = type(container)
     cls = _Size if cls is torch.Size else torch.Size if cls is _Size else cls
-    return getattr(cls, "_make", cls)([change(*pair) for pair in enumerate(container)])
+    return sequence_of(cls, [change(*pair) for pair in enumerate(container)])
 
 
 class Inputs:

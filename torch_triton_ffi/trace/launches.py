@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .. import _compat
 from .._errors import Untraceable
-from ..kernel.arguments import GRID_LIMITS, BoundLaunch, is_number, tensors_in
+from ..kernel.arguments import GRID_LIMITS, BoundLaunch, is_number, sequence_of, tensors_in
 from ..kernel.parameters import flatten, range_of
 from ..plan.expr import Expr, apply, as_float
 from ..plan.steps import Constant, Launch, Pointer
@@ -60,7 +60,7 @@ class LaunchLowering:
 
     def _pinned(self, value: Any) -> Any:
         if isinstance(value, tuple | list):
-            return getattr(value, "_make", type(value))(list(map(self._pinned, value)))
+            return sequence_of(type(value), map(self._pinned, value))
         if isinstance(value, tl.constexpr):
             return tl.constexpr(self._pinned(value.value))
         return self._symbols.pin(value)

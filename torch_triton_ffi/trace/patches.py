@@ -7,6 +7,7 @@ run one at a time. See Note [Floats stay out of sympy].
 import contextlib
 import math
 import operator
+import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from ..plan.expr import apply, as_float
 from .host_code import plain_isinstance, tests_identity_of_bools
 from .symbols import SYMBOLIC, Symbols, hint_of
 
+_RANDOM = "it draws random numbers, or uses their generator"
 _NUMBERS = (int, float, *SYMBOLIC)
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv", "pow": "fpow"}
 _DIVISIONS = ("floordiv", "mod")
@@ -170,6 +172,24 @@ def tracing_patches(
             refuse(f"it looks for the Python attribute '{name}' on a tensor")
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
 
+    set_on_any_fake: Any = _compat.FakeTensor.__setattr__
+
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        if is_traced_tensor(self) and _is_user_frame(1):
+            refuse(f"it assigns to a tensor's {name}")
+        set_on_any_fake(self, name, value)
+
+    def refusing_users_draws(draw: Callable[..., Any]) -> Callable[..., Any]:
+        refusing = refusing_on_this_thread(draw, _RANDOM)
+
+        def call(*args: Any) -> Any:
+            depth = 1
+            while sys._getframe(depth).f_code.co_filename == random.__file__:
+                depth += 1
+            return (refusing if _is_user_frame(depth) else draw)(*args)
+
+        return call
+
     with contextlib.ExitStack() as patches:
 
         def patch(target: Any, name: str, value: Any) -> None:
@@ -183,11 +203,15 @@ def tracing_patches(
                 patch(torch.SymInt, name, _deciding(symbols, getattr(torch.SymInt, name)))
         patch(triton.next_power_of_2, "fn", next_power_of_2)
         patch(_compat.FakeTensor, "__getattr__", missing_attribute)
+        patch(_compat.FakeTensor, "__setattr__", set_attribute)
+        for name in ("random", "getrandbits"):
+            patch(random.Random, name, refusing_users_draws(getattr(random.Random, name)))
         for points, why in (
             (
                 _compat.cuda_synchronisation_points(),
                 "it uses CUDA streams, events or synchronisation",
             ),
+            (_compat.random_state_points(), _RANDOM),
             ([_compat.compiled_launch_point()], "it launches a compiled kernel directly"),
         ):
             for target, name in points:

@@ -15,9 +15,9 @@ from ..kernel.backend import DirectLaunches, backend_for, launched_tensors
 from ..kernel.direct import direct_kernel
 from ..kernel.intercept import LaunchHandler, LaunchRequest, intercept
 from ..kernel.parameters import flatten
-from ..kernel.tuning import config_of, is_stock
+from ..kernel.tuning import config_of, declarations_of, is_stock
 from .inputs import Contract, Inputs, PendingWrite, SchemaViolation, undeclared_write_text
-from .recording import CallLog, Observer, Recording, SeenLaunch, random_state, seen
+from .recording import CallLog, Observer, Recording, SeenLaunch, Tuning, random_state, seen
 
 
 def _unlogged(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,6 +64,7 @@ class RealRun(DirectLaunches):
         self._on_compile = on_compile
         self._recording: Recording | None = None
         self._random_state: list[Any] = []
+        self._reached_base: Any = None
         self._after_timing: Callable[[], None] = lambda: None
 
     @functools.cached_property
@@ -72,8 +73,8 @@ class RealRun(DirectLaunches):
             return self._read_inputs()
 
     @functools.cached_property
-    def _default_device(self) -> torch.device:  # type: ignore[override]
-        return self._inputs.device or torch.device("cpu")
+    def _default_device(self) -> torch.device | None:  # type: ignore[override]
+        return self._inputs.device
 
     def call(self, fn: Callable[..., Any], args: Any, kwargs: Any, quickly: bool = False) -> Any:
         """`quickly` is for a function whose plan says Python, and whose op is guarding writes."""
@@ -110,7 +111,7 @@ class RealRun(DirectLaunches):
         self._random_state = random_state(self._inputs.device)
         tensors = tensors_in((args, kwargs)) if self._contract.is_launcher else []
         versions = list(map(_compat.version_of, tensors))
-        with _compat.only_function_mode(CallLog(recording.calls, self._check_write, observe)):
+        with _compat.only_function_mode(CallLog(recording, self._check_write, observe)):
             result = self.call(fn, args, kwargs)
         recording.drew_random_numbers |= random_state(self._inputs.device) != self._random_state
         with _compat.no_torch_function():
@@ -129,9 +130,11 @@ class RealRun(DirectLaunches):
         def forget_timing() -> None:
             del recording.calls[calls:], recording.launches[launches:]
             timed.append(True)
+            recording.timed = True
 
         def run_and_note(stand_in: Any, /, *args: Any, **kwargs: Any) -> Any:
-            reset = stand_in.pre_hook
+            reset, declared = stand_in.pre_hook, declarations_of(stand_in)
+            self._reached_base = None
             if is_stock(tuner):  # it resets its arguments once more, after the timing
                 stand_in.pre_hook = _unlogged(reset)
             try:
@@ -139,7 +142,9 @@ class RealRun(DirectLaunches):
             finally:
                 stand_in.pre_hook = reset
             made = recording.launches[launches:]
-            recording.configs.append(config_of(stand_in, made[-1].arguments) if made else None)
+            config = config_of(stand_in, made[-1].arguments) if made else None
+            by_key = is_stock(tuner) or self._reached_base == declared
+            recording.tunings.append(Tuning(config, by_key))
             has_leftovers = len(made) > 1 or (timed and len(recording.calls) > calls)
             recording.unsettled |= bool(has_leftovers) and not is_stock(tuner)
             return result
@@ -149,6 +154,9 @@ class RealRun(DirectLaunches):
             return super().tune(tuner, run_and_note, args, kwargs)
         finally:
             self._after_timing = outer
+
+    def reaches_base(self, tuner: Any) -> None:
+        self._reached_base = declarations_of(tuner)
 
     def has_timed(self) -> None:
         self._after_timing()

@@ -30,6 +30,7 @@ class SeenTensor:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     base: int | None  # its base_id, if it is a view
+    requires_grad: bool
 
 
 def seen(value: Any) -> Any:
@@ -47,6 +48,7 @@ def seen(value: Any) -> Any:
         tuple(value.shape),
         value.stride(),
         _compat.base_id(value) if _compat.is_view(value) else None,
+        value.requires_grad,
     )
 
 
@@ -99,16 +101,23 @@ class SeenCall:
         )
 
 
+@dataclass(frozen=True)
+class Tuning:
+    config: Any  # None if there is no telling
+    # Whether the autotuner went by its declared key alone.
+    by_key: bool
+
+
 @dataclass
 class Recording:
     launches: list[SeenLaunch] = field(default_factory=list)
     calls: list[SeenCall] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
     drew_random_numbers: bool = False
-    # The config that each autotuner chose, or None if there is no telling.
-    configs: list[Any] = field(default_factory=list)
+    tunings: list[Tuning] = field(default_factory=list)
     # Whether tuning has left launches or calls here that the next run may not make.
     unsettled: bool = False
+    timed: bool = False
     # The slots of the arguments whose version counters moved.
     written: list[int] = field(default_factory=list)
     # Why no plan can do what this call did.
@@ -118,25 +127,29 @@ class Recording:
     def choices(self) -> tuple[Any, ...]:
         """Every autotuner's, those inside other ops included."""
         inner = [call.served.assembled for call in self.calls if call.served]
-        return *self.configs, *(known.id for known in inner if known.plan.tuning_key)
+        return *self.tunings, *(known.id for known in inner if known.plan.tuning_key)
 
 
 class CallLog(TorchFunctionMode):
     """Unlike a dispatch mode, this does not change which kernels torch picks."""
 
     def __init__(
-        self, calls: list[SeenCall], check_write: Callable[[str, Any], None], observe: Observer
+        self, recording: Recording, check_write: Callable[[str, Any], None], observe: Observer
     ) -> None:
-        self._calls = calls
+        self._recording = recording
         self._check_write = check_write
         self._observe = observe
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            # Dynamo replays this. A trace would run the compiled function's eager code instead.
+            self._recording.obstacle = "it calls a function that torch.compile has compiled"
+            return func(*args, **kwargs)
         self._check_write(getattr(func, "__name__", ""), written_by(func, args, kwargs))
         result, served = self._observe(func, args, kwargs)
         if call := SeenCall.of(func, args, kwargs, result):
-            self._calls.append(replace(call, served=served))
+            self._recording.calls.append(replace(call, served=served))
         return result
 
 

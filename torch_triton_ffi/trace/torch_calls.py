@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
-from .._errors import Refusal, Untraceable
+from .._errors import Refusal, Untraceable, is_user_file
 from ..kernel import dlpack
 from ..kernel.arguments import leaves, tensors_in
 from ..plan.steps import Allocate, Call, Constant
@@ -38,6 +38,7 @@ _READS_STATE = {
     *("__dlpack__", "__cuda_array_interface__", "is_set_to", "is_pinned", "is_shared"),
     *("grad", "grad_fn", "is_leaf", "_base", "_is_view", "_version", "is_inference"),
     *("record_stream", "pin_memory", "requires_grad_", "backward"),
+    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
 }
 
 Guarded = Callable[[], contextlib.AbstractContextManager[None]]
@@ -49,9 +50,11 @@ def _autocast_device_types() -> list[str]:
 
 def _is_checking_a_descriptor() -> bool:
     frame: Any = sys._getframe(1)
-    while frame.f_code.co_name == "__torch_function__":
+    while frame and not is_user_file(frame.f_code.co_filename):
+        if frame.f_code.co_name == "__post_init__":
+            return isinstance(frame.f_locals.get("self"), _compat.descriptor_classes())
         frame = frame.f_back
-    return isinstance(frame.f_locals.get("self"), _compat.descriptor_classes())
+    return False
 
 
 class FunctionWatch(TorchFunctionMode):
@@ -148,6 +151,8 @@ class OpRecorder(_compat.TorchDispatchMode):
         if func is torch.ops.prim.device.default:
             return func(*args)
         if func is aten.detach_.default:
+            if args[0].requires_grad:
+                raise Untraceable("it detaches an argument in place")
             return args[0]
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._literal(args[0])

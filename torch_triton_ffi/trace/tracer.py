@@ -18,11 +18,11 @@ from ..plan.expr import as_float, reinterpreted
 from ..plan.steps import Plan, Slot, with_releases
 from . import current
 from .builder import PlanBuilder
-from .host_code import compares_number_types
+from .host_code import compares_number_classes
 from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .patches import tracing_patches
-from .recording import Recording, SeenCall, SeenTensor
+from .recording import Recording, SeenCall, SeenTensor, Tuning
 from .symbols import SYMBOLIC
 from .torch_calls import FunctionWatch, OpRecorder
 
@@ -70,12 +70,12 @@ class Tracer(LaunchHandler):
         self._first_error: Callable[[], Exception] | None = None
         self.calls: list[SeenCall] = []
         self._real_results: list[Any] = []
-        self._configs: Iterator[Any] = iter(())
+        self._tunings: Iterator[Tuning] = iter(())
 
     def trace(self, fn: Callable[..., Any], real: Recording) -> Plan:
         """Raises Refusal or SchemaViolation."""
         builder = self._builder
-        self._configs = iter(real.configs)
+        self._tunings = iter(real.tunings)
         self._real_results = real.results
         with contextlib.suppress(Exception), self._guarded(), _compat.below_autograd():
             results = self._results(self._run(fn, real.calls))
@@ -93,7 +93,7 @@ class Tracer(LaunchHandler):
             slot_count=builder.slot_count,
             steps=with_releases(builder.steps, arguments | returned),
             results=results,
-            written=tuple(real.written),
+            written=tuple(slot for slot in real.written if slot in builder.written),
             choices=real.choices,
             tuning_key=tuple(dict.fromkeys(builder.tuning_key)),
         )
@@ -124,7 +124,7 @@ class Tracer(LaunchHandler):
 
     def _run(self, fn: Callable[..., Any], real_calls: list[SeenCall]) -> Any:
         builder = self._builder
-        if self._symbolic and compares_number_types(fn):
+        if self._symbolic and compares_number_classes(fn):
             raise Refusal(Reason.of_function("it compares a type with int or float", fn))
         args, kwargs = builder.fake_arguments()
         watch = FunctionWatch(builder, self._guarded, self._check_state, real_calls)
@@ -163,11 +163,12 @@ class Tracer(LaunchHandler):
 
     def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Launches with the config of the real run. See Note [Tuned plans]."""
-        config = next(self._configs, tuner.configs[0])  # a preview has no real run
+        tuning = next(self._tunings, Tuning(tuner.configs[0], True))  # a preview has no real run
+        config = tuning.config
         if config is None:
             self.refuse(f"its {type(tuner).__name__} launches with none of its configs")
         with self._guarded(), _compat.no_torch_function():
-            for value in leaves(deciding_values(tuner, args, kwargs)):
+            for value in leaves(deciding_values(tuner, tuning.by_key, args, kwargs)):
                 if isinstance(value, torch.Tensor):
                     raise Untraceable("it has a tensor in an autotuner's key")
                 if isinstance(value, SYMBOLIC):
@@ -210,8 +211,13 @@ class Tracer(LaunchHandler):
     def _launcher_results(self, returned: list[Any], *context: list[Any]) -> tuple[Any, ...]:
         builder = self._builder
         tensors = {id(t): t for t in tensors_in(returned)}
-        pairs = zip(returned, self._real_results, strict=False)
-        bases = {id(fake): real.base for fake, real in pairs if isinstance(real, SeenTensor)}
+        pairs = zip(leaves((returned, context)), self._real_results, strict=False)
+        # Of a saved view, a backward can see only whether it requires grad.
+        bases = {
+            id(fake): real.base
+            for fake, real in pairs
+            if isinstance(real, SeenTensor) and (id(fake) in tensors or real.requires_grad)
+        }
         roots = [builder.root_of(tensor).slot for tensor in tensors.values()]
         slots: dict[int, Slot] = {}
 

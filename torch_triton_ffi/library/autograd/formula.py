@@ -40,6 +40,7 @@ class Context:
         "_non_differentiable",
         "_op_name",
         "_saved_for_forward",
+        "_shared",
         "needs_input_grad",
         "saved_tensors",
     )
@@ -47,6 +48,7 @@ class Context:
     def __init__(self, op_name: str, inputs: Flags) -> None:
         self._op_name = op_name
         self._detached: list[torch.Tensor] = []
+        self._shared: list[Any] = []  # containers that no copy can stand for
         self._dirty: tuple[torch.Tensor, ...] = ()
         self._dropped: Sequence[str] = ()
         self._materializes_grads = True
@@ -65,6 +67,10 @@ class Context:
                 f"ctx, but it does not name ctx.{name}, which was dropped. Read it as ctx.{name}."
             )
         return object.__getattribute__(self, name)
+
+    @property
+    def saved_variables(self) -> tuple[torch.Tensor | None, ...]:
+        return self.saved_tensors
 
     def save_for_backward(self, *tensors: torch.Tensor | None) -> None:
         self.saved_tensors = self._checked("save_for_backward", tensors)

@@ -147,7 +147,8 @@ def pack(
     known = tensors_in((inputs, outputs))
     is_op = formula.run_backward is None
     sees_memory = is_op and (hidden or all(map(_compat.is_plain, known)))
-    packer = Packer(known, sees_memory, context._detached)
+    # Checkpointing pairs a launcher's saved tensors with those of the class's own apply.
+    packer = Packer(known, sees_memory, context, saves_once=is_op)
     attributes = {
         name: value if packer.is_describable(value) or _may_read(formula, name) else _Dropped
         for name, value in vars(context).items()

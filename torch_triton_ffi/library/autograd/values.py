@@ -19,6 +19,7 @@ import torch
 from ... import _compat
 from ...kernel.arguments import is_number
 from ...trace.current import bits_of, float_of
+from .formula import Context
 
 Recipe = list[Any]
 
@@ -87,9 +88,14 @@ class Packer:
     """
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], sees_memory: bool, detached: Sequence[Any] = ()
+        self,
+        tensors: Sequence[torch.Tensor],
+        sees_memory: bool,
+        context: Context,
+        saves_once: bool = True,
     ) -> None:
-        self._detached = detached
+        self._context = context
+        self._saves_once = saves_once
         self.tensors = list(tensors)
         self._sees_memory = sees_memory
         self.sources: list[int] = []  # the positions in `tensors` of those that must be saved
@@ -97,7 +103,7 @@ class Packer:
         self.objects: list[Any] = []  # whatever no recipe describes
 
     def is_describable(self, value: Any) -> bool:
-        trial = Packer(self.tensors, sees_memory=False)
+        trial = Packer(self.tensors, False, self._context)
         trial.pack(value)
         return not trial.objects
 
@@ -114,6 +120,8 @@ class Packer:
             return ["float"]
         if type(value) in (bool, int, str, type(None)):
             return ["constant", value]
+        if any(value is shared for shared in self._context._shared):
+            return self._object(value)
         if type(value) in _SEQUENCES.values():
             return [type(value).__name__, *map(self.pack, value)]
         if type(value) is dict:
@@ -130,6 +138,9 @@ class Packer:
             is_record = dataclasses.is_dataclass(value) or name == _TRITON_CONFIG
             if is_record and hasattr(value, "__dict__"):
                 return ["dataclass", *name, self.pack(vars(value))]
+        return self._object(value)
+
+    def _object(self, value: Any) -> Recipe:
         self.objects.append(value)
         return ["object", *[["holding tensors"]] * _holds_tensors(value)]
 
@@ -138,9 +149,10 @@ class Packer:
         self._tensor(torch.empty(0, device=self.tensors[0].device))
 
     def _source(self, index: int) -> int:
-        if index not in self.sources:
-            self.sources.append(index)
-        return self.sources.index(index)
+        if self._saves_once and index in self.sources:
+            return self.sources.index(index)
+        self.sources.append(index)
+        return len(self.sources) - 1
 
     def _tensor(self, tensor: torch.Tensor) -> Recipe:
         for index, known in enumerate(self.tensors):
@@ -151,7 +163,7 @@ class Packer:
             for index in [i for i in bases if _compat.is_view_of(tensor, self.tensors[i])] or bases:
                 if view := self._view(tensor, self.tensors[index]):
                     recipe = [view[0], self._source(index), *view[1:]]
-                    is_detached = any(tensor is known for known in self._detached)
+                    is_detached = any(tensor is known for known in self._context._detached)
                     return ["detached", recipe] if is_detached else recipe
             tensor = copy_with_strides(tensor) if bases else tensor
         self.tensors.append(tensor)

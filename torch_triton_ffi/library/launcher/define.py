@@ -12,11 +12,10 @@ import torch
 from ... import _compat, _native
 from ..._build import BuildError
 from ...kernel.backend import launching_on_cpu
-from ...trace.reach import standing_for
 from ..autograd.formula import members_of_class
 from ..learner import Learner
 from . import function
-from .forward import Forward
+from .forward import Forward, host_function_of
 from .results import Shapes
 
 _lock = threading.Lock()
@@ -44,12 +43,11 @@ class Launcher:
         if self._is_class:
             self._take_members_of(fn)
         # A class with an `apply` of its own is no more than a function.
-        if self._is_class and fn.apply.__func__ is torch.autograd.Function.apply.__func__:  # type: ignore[attr-defined]
+        if self._is_class and not _compat.has_own_apply(fn):
             self._backward = function.Backward(name, fn, strict)
-            host_function = function.forward_of(name, fn, self._backward.formula, shapes)
+            host_function = function.forward_of(name, fn, self._backward, shapes)
         else:
-            plain = fn.apply if self._is_class else fn
-            host_function = standing_for(lambda *a, **k: (shapes.flatten(plain(*a, **k)),), plain)
+            host_function = host_function_of(fn.apply if self._is_class else fn, shapes)
         self._forward = forward = Forward(name, host_function, shapes, strict, bool(self._backward))
         if self._backward:
             self._backward.has_native_forward = lambda: forward._cache.has_native_plans()
@@ -138,7 +136,7 @@ def launcher(
 
     Args:
         fn: The function, or an `autograd.Function` class, whose launcher is called as its `apply`.
-        strict: Raise where a call would otherwise fall back to Python.
+        strict: Raise where a call would otherwise fall back to Python with a warning.
     """
     if fn is None:
         return lambda fn: launcher(fn, strict=strict)

@@ -10,10 +10,12 @@ import torch
 
 from ... import _compat
 from ...kernel import hooks
-from ...kernel.arguments import constant_types, leaves, tensors_in
+from ...kernel.arguments import constant_types, tensors_in
 from ...trace.inputs import Contract
+from ...trace.reach import standing_for
 from ...trace.recording import Recording
 from ..learner import HOOKS_REASON, Call, Learner
+from .containers import left_alone
 from .results import Shapes
 
 
@@ -87,23 +89,38 @@ class Forward(Learner):
         return NotImplemented
 
     def _record(self, call: Call) -> tuple[Any, Recording]:
-        before = list(leaves((call.args, call.kwargs)))
+        tensors = tensors_in((call.args, call.kwargs))
+        with _compat.no_torch_function():
+            before = [] if self._is_class else list(map(_compat.history_of, tensors))
         results, real = super()._record(call)
-        after = list(leaves((call.args, call.kwargs)))
-        if list(map(id, before)) != list(map(id, after)):
-            real.obstacle = "it changes a list or dict that it is given"
-        elif call.inputs.device is None:
+        with _compat.no_torch_function():
+            moved = any(
+                _compat.history_of(t) is not was for t, was in zip(tensors, before, strict=False)
+            )
+            joins_graph = moved or self._returns_history(tensors, tensors_in(results))
+        if call.inputs.device is None:
             real.obstacle = "its arguments name no CUDA or CPU device"
-        elif not self._is_class and _joins_graph(tensors_in(before), results[0], real):
-            real.obstacle = "autograd records one of its calls; make it an autograd.Function"
+        elif joins_graph:
+            real.obstacle = (
+                "autograd records one of its calls. A launcher can do that only for an "
+                "autograd.Function class, so wrap that class rather than its caller"
+            )
+            real.unsettled |= real.timed  # restore_value makes such calls
         return results, real
 
+    def _returns_history(self, arguments: list[torch.Tensor], results: list[torch.Tensor]) -> bool:
+        given = set(map(_compat.base_id, arguments))
+        return any(
+            _compat.base_id(t) not in given or (not self._is_class and _compat.history_of(t))
+            for t in results
+            if t.requires_grad and not any(t is argument for argument in arguments)
+        )
 
-def _joins_graph(arguments: list[torch.Tensor], results: Any, real: Recording) -> bool:
-    """A plan's steps run beneath autograd."""
-    with _compat.no_torch_function():
-        if torch.is_grad_enabled() and any(arguments[i].requires_grad for i in real.written):
-            return True
-        new = [t for t in tensors_in(results) if not any(t is given for given in arguments)]
-        is_view = _compat.is_view
-        return any(t.requires_grad and (torch.is_grad_enabled() or not is_view(t)) for t in new)
+
+def host_function_of(fn: Callable[..., Any], shapes: Shapes) -> Callable[..., Any]:
+    def host_function(*args: Any, **kwargs: Any) -> Any:
+        with left_alone((args, *kwargs.values())) as results:
+            results.append(fn(*args, **kwargs))
+        return (shapes.flatten(results[0]),)
+
+    return standing_for(host_function, fn)

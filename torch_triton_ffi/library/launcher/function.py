@@ -1,6 +1,7 @@
 """The forward and the backward of an autograd.Function, as host functions."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,15 +10,15 @@ import torch
 
 from ... import _compat, _native
 from ...kernel import hooks
-from ...kernel.arguments import leaves
 from ...kernel.backend import launching_on_cpu
 from ...trace.inputs import Contract
-from ...trace.reach import standing_for
+from ...trace.reach import names_in, standing_for
 from ..autograd import layout as layouts
 from ..autograd.formula import Context, Formula, formula_of_class, overridden
 from ..autograd.hidden_backward import SCHEMA
 from ..autograd.run_formula import Grads, call_formula
 from ..learner import HOOKS_REASON, Call, Learner
+from .containers import containers_in, identities, left_alone
 from .results import Shapes
 
 
@@ -38,18 +39,28 @@ class Backward(Learner):
         def backward(grads: Grads, saved: Any, numbers: Any, number: str) -> list[Any]:
             layout = layouts.from_number(int(number))
             context = layout.context(saved, numbers)
-            before = list(leaves(list(vars(context).items())))
+            before = {name: identities(value) for name, value in vars(context).items()}
             results = call_formula(layout, context, grads)
-            after = leaves(list(vars(context).items()))
-            # See BackwardNode::apply.
-            return results + [None] * (list(map(id, before)) != list(map(id, after)))
+            after = {name: identities(value) for name, value in vars(context).items()}
+            # A new attribute matters only to a backward that asks whether it is there.
+            kept = after if self._probes_context else {k: after.get(k) for k in before}
+            return results + [None] * (kept != before)  # see BackwardNode::apply
 
         found = formula_of_class(cls) or Formula(cls.backward)
+        self._backward = found.backward
         self.formula = dataclasses.replace(found, run_backward=self._serve)
         schema = _compat.parse_schema(f"backward{SCHEMA}")
         contract = Contract.of_launcher(f"the backward of {name}", schema)
         super().__init__(standing_for(backward, found.backward), contract, strict)
         self.has_native_forward: Callable[[], bool] = lambda: True
+
+    @functools.cached_property
+    def _probes_context(self) -> bool:
+        return bool(names_in(self._backward) & {"hasattr", "getattr", "AttributeError"})
+
+    @functools.cached_property
+    def may_change_lists(self) -> bool:
+        return bool(names_in(self._backward) & {"append", "extend", "insert", "pop", "clear"})
 
     def _serve(self, grads: Grads, saved: Any, numbers: Any, number: int) -> Any:
         note = _native.function("torch.take_handoff")(self._strict)
@@ -91,18 +102,25 @@ class Backward(Learner):
         }
 
 
-def forward_of(name: str, cls: Any, formula: Formula, shapes: Shapes) -> Callable[..., Any]:
+def forward_of(name: str, cls: Any, backward: Backward, shapes: Shapes) -> Callable[..., Any]:
     setup_context = overridden(cls, "setup_context")
 
     def forward(needs_gradient: bool, /, *args: Any) -> Any:
         inputs = _tensors_only(args)
         flags = [None if tensor is None else tensor.requires_grad for tensor in inputs]
         context = _Context(name, flags)
-        with _compat.forward_mode(False):
+        with _compat.forward_mode(False), left_alone(args) as results:
             if setup_context:
                 setup_context(context, args, output := cls.forward(*args))
             else:
                 output = cls.forward(context, *args)
+            results.append(output)
+        # The caller may change these, or look at them, before or after the backward.
+        context._shared = [
+            given
+            for given in containers_in(args)
+            if type(given) is dict or backward.may_change_lists
+        ]
         if not needs_gradient:
             context.saved_tensors = ()
             vars(context).clear()
@@ -110,11 +128,9 @@ def forward_of(name: str, cls: Any, formula: Formula, shapes: Shapes) -> Callabl
         needs = layouts.tensor_flags(flags)
         with _compat.no_torch_function():
             packed = layouts.pack(
-                formula, context, inputs, needs, outputs, has_tangents=False, hidden=True
+                backward.formula, context, inputs, needs, outputs, has_tangents=False, hidden=True
             )
-            # A view of an argument would be one that autograd restricts.
-            intermediates = [tensor.detach() for tensor in packed.intermediates]
-        return shapes.flatten(output), intermediates, packed.layout.header, packed.numbers
+        return shapes.flatten(output), packed.intermediates, packed.layout.header, packed.numbers
 
     vars(forward)["__signature__"] = _signature(cls)
     return standing_for(forward, cls.forward, setup_context)

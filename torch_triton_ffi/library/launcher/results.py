@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...kernel.arguments import constant_types
+from ...kernel.arguments import is_constant, sequence_of
 
 
 class Flat(list[Any]):
@@ -45,14 +45,15 @@ def _split(value: Any, flat: Flat) -> tuple[Any, Any]:
     cls = type(value)
     if cls in (str, torch.device):
         return (cls, value), (value,)
-    if isinstance(value, constant_types()):
+    if is_constant(value):
         return id(value), (value,)
     if cls is dict and all(type(key) is str for key in value):
         label: Any = tuple(value)
         constructor: Any = functools.partial(_dict_with, label)
         value = value.values()
     elif cls is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
-        label, constructor = cls, getattr(cls, "_make", cls)
+        label = cls
+        constructor = cls if cls in (tuple, list) else functools.partial(sequence_of, cls)
     else:
         flat.append(value)
         return None, None
