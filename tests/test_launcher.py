@@ -64,7 +64,7 @@ def test_arguments_that_look_alike_are_told_apart():
     describe = tff.launcher(lambda x, *rest, **named: (affine(x), repr((rest, named))))
     values = [None, True, False, 1, 0, 1.0, "", "1", (), [], {}, (1,), [1], torch.Size([1])]
     values += [Pair(1, 2), (1, 2), ((1,), 2), {"a": 1}, {"b": 1}, Mode.PLAIN, Mode.NEGATED]
-    values += [torch.half, torch.float, tl.float16, torch.device("cpu"), affine, torch.relu, Pair]
+    values += [torch.half, torch.float, tl.float16, torch.device("cpu"), affine, torch.relu]
     calls = [((value,), {}) for value in values]
     calls += [((True, "a"), {}), (("a", True), {}), ((), {"a": 1}), ((), {"b": 1}), ((), {})]
     x = randn(2)
@@ -164,6 +164,7 @@ class Holder:
         (lambda x, _: setattr(x, "mark", 1) or affine(x, 3.0), tuple, "assigns to a tensor's mark"),
         (lambda x, _: affine(x, 3.0 + (RNG.randrange(9) > 9)), tuple, "random numbers"),
         (lambda x, _: affine(x, 3.0 + (torch.initial_seed() < 0)), tuple, "random numbers"),
+        (lambda x, cls: affine(x, cls.factor), lambda: Holder, "gets a type"),
         (lambda x, big: affine(x, big / 2**70), lambda: 3 * 2**70, "gets a int"),
         (lambda x, y: affine(x, y.item()), lambda: torch.tensor(3.0), "reads a tensor's data"),
     ],

@@ -131,8 +131,9 @@ def test_it_does_what_apply_does(cls):
 
 def test_it_refuses_what_apply_refuses():
     for _ in ("cold", "warm"):
-        with pytest.raises(RuntimeError, match="leaf Variable.*in-place"):
-            DIRTY(leaf(3), None)
+        for written in (leaf(3), leaf(4)[1:]):
+            with pytest.raises(RuntimeError, match="leaf Variable.*in-place"):
+                DIRTY(written, None)
         with pytest.raises(RuntimeError, match="view.*custom Function"):
             RETURNS_INPUTS(leaf(3) * 1, randn(3))[0].mul_(2)
         x = leaf(2, 3, 8) * 1

@@ -224,7 +224,8 @@ void AdoptAsFunction(at::Tensor& output, int64_t flags, const NodePointer& node,
     output = output.view_as(output);
   }
   if (is_differentiable && is_dirty) {
-    TORCH_CHECK(!(output.is_leaf() && output.requires_grad()),
+    const at::TensorBase& base = output.is_view() ? output._base() : output;
+    TORCH_CHECK(!(base.is_leaf() && base.requires_grad()),
                 "a leaf Variable that requires grad has been used in an in-place operation.");
     TORCH_CHECK(!output.is_view() || output_count == 1, node->name(),
                 ": expected one result from a forward that writes a view, but got several.");

@@ -80,7 +80,7 @@ def constant_types() -> tuple[type, ...]:
     from triton.runtime import KernelInterface
 
     torchs = (torch.dtype, torch.layout, torch.memory_format)
-    return *torchs, tl.dtype, enum.Enum, type, KernelInterface
+    return *torchs, tl.dtype, enum.Enum, KernelInterface
 
 
 def is_constant(value: Any) -> bool:
