@@ -6,6 +6,7 @@ Triton, sympy and torch's symbolic shapes are slow to import, so functions impor
 import contextlib
 import copy
 import functools
+import importlib
 import inspect
 import sys
 import tempfile
@@ -235,12 +236,14 @@ def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None
 
 def callers_default_device() -> torch.device | None:
     """The default device where the op was called. Its mode steps aside while the op runs."""
-    for mode in torch.overrides._get_current_function_mode_stack():
+    for index in range(torch._C._len_torch_function_stack()):
+        mode = torch._C._get_function_stack_at(index)
         if isinstance(mode, _device.DeviceContext):
             return mode.device
     frame: Any = sys._getframe()
+    code = _device.DeviceContext.__torch_function__.__code__
     while frame is not None:
-        if frame.f_code is _device.DeviceContext.__torch_function__.__code__:
+        if frame.f_code is code:
             return frame.f_locals["self"].device  # type: ignore[no-any-return]
         frame = frame.f_back
     return None
@@ -649,16 +652,19 @@ def as_jit_function(kernel: Any) -> Any:
     return triton.JITFunction(kernel.fn, **kernel.kwargs) if is_interpreted(kernel) else kernel
 
 
-def is_interpreted(kernel: Any) -> bool:
-    import triton
+@functools.cache
+def _jit_module() -> Any:
+    return importlib.import_module("triton.runtime.jit")
 
-    return not isinstance(kernel, triton.JITFunction)
+
+def is_interpreted(kernel: Any) -> bool:
+    return not isinstance(kernel, _jit_module().JITFunction)
 
 
 def is_jit_callable(value: object) -> bool:
-    from triton.runtime.jit import JITCallable
-
-    return isinstance(value, (JITCallable, *launchable_classes()))
+    if isinstance(value, _jit_module().JITCallable):
+        return True
+    return isinstance(value, tuple(launchable_classes()))
 
 
 def wrap_autotuner_benchmark(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
