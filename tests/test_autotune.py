@@ -238,6 +238,7 @@ def test_tuning_during_capture_says_to_warm_up():
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         op(x)
+    op(x)  # tunes, which leaves what the other config wrote in the result
     expected, graph = op(x), torch.cuda.CUDAGraph()
     with natively(op), torch.cuda.graph(graph):
         out = op(x)
