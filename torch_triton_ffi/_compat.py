@@ -342,7 +342,7 @@ def history_of(tensor: torch.Tensor) -> Any:
 
 
 def has_own_apply(cls: type) -> bool:
-    """Newer torch gives each Function an `apply` of its own making."""
+    """Whether a Function overrides `apply`, which newer torch writes in C++."""
     bases = cls.__mro__[: cls.__mro__.index(torch.autograd.Function)]
     found = (vars(base).get("apply") for base in bases)
     return any(inspect.isfunction(getattr(apply, "__func__", apply)) for apply in found)
