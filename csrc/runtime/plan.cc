@@ -66,7 +66,7 @@ struct Operand {
 };
 
 // Allocates a slot's tensor, or conforms the one that a call left there.
-template <void (Host::*kMethod)(int, const Layout&)>
+template <auto kMethod>
 class LayoutStep final : public Step {
  public:
   explicit LayoutStep(const Record& record) : slot_(Field<int>(record, "slot")), layout_(record) {}
@@ -180,7 +180,7 @@ class LaunchStep final : public Step {
 };
 
 // Releases or marks a slot, or groups returned tensors.
-template <void (Host::*kMethod)(int)>
+template <auto kMethod>
 class CountStep final : public Step {
  public:
   explicit CountStep(const Record& record) : value_(Field<int>(record, "value")) {}

@@ -111,23 +111,22 @@ Handoff::Handoff(const ffi::Error& error) { handoff = {"error", error.kind(), er
 Handoff::~Handoff() { handoff = {}; }
 
 ReadOnlyScope::ReadOnlyScope(const c10::FunctionSchema& schema, const Stack& stack)
-    : schema_(schema), outer_(read_only) {
+    : schema_(schema), outer_(std::exchange(read_only, this)) {
   const auto values = torch::jit::last(stack, schema.arguments().size());
-  for (const bool written : {false, true}) {
-    for (size_t i = 0; i < values.size(); ++i) {
-      const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
-      if ((alias != nullptr && alias->isWrite()) != written) continue;
-      ForEachTensor(values[i], [&](const at::Tensor& tensor) {
-        const c10::StorageImpl* storage =
-            tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-        if (storage == nullptr) return;
-        if (!written) return storages_.push_back({storage, i});
-        const auto is_it = [&](const auto& entry) { return entry.first == storage; };
-        storages_.erase(std::remove_if(storages_.begin(), storages_.end(), is_it), storages_.end());
-      });
-    }
+  c10::SmallVector<const c10::StorageImpl*, 8> written;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
+    ForEachTensor(values[i], [&](const at::Tensor& tensor) {
+      const c10::StorageImpl* storage = StorageOf(tensor);
+      if (storage == nullptr) return;
+      if (alias != nullptr && alias->isWrite()) return written.push_back(storage);
+      storages_.push_back({storage, i});
+    });
   }
-  read_only = this;
+  for (const c10::StorageImpl* storage : written) {
+    const auto is_it = [&](const auto& entry) { return entry.first == storage; };
+    storages_.erase(std::remove_if(storages_.begin(), storages_.end(), is_it), storages_.end());
+  }
 }
 
 ReadOnlyScope::~ReadOnlyScope() { read_only = outer_; }
@@ -135,6 +134,13 @@ ReadOnlyScope::~ReadOnlyScope() { read_only = outer_; }
 bool IsReadOnly(const c10::TensorImpl& tensor) {
   return read_only != nullptr && std::ranges::any_of(read_only->storages_, [&](const auto& entry) {
            return entry.first == tensor.unsafe_storage().unsafeGetStorageImpl();
+         });
+}
+
+bool IsReadOnly(const void* address) {
+  const ReadOnlyScope* scope = read_only;
+  return scope != nullptr && std::ranges::any_of(scope->storages_, [&](const auto& entry) {
+           return Holds(*entry.first, address);
          });
 }
 

@@ -42,6 +42,7 @@ class ReadOnlyScope {
 
  private:
   friend bool IsReadOnly(const c10::TensorImpl& tensor);
+  friend bool IsReadOnly(const void* address);
   friend std::string DescribeReadOnly(const void* address);
 
   const c10::FunctionSchema& schema_;
@@ -51,9 +52,14 @@ class ReadOnlyScope {
 };
 
 bool IsReadOnly(const c10::TensorImpl& tensor);
+bool IsReadOnly(const void* address);
 
 // What follows "writes to" in an error, or nothing if `address` may be written.
 std::string DescribeReadOnly(const void* address);
+
+inline const c10::StorageImpl* StorageOf(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
 
 inline bool Holds(const c10::StorageImpl& storage, const void* address) {
   const auto start = reinterpret_cast<uintptr_t>(storage.data());

@@ -104,12 +104,12 @@ ffi::Any FfiCall::Run(const ffi::Function& function, std::string_view name) {
   }
   DLPackManagedTensorAllocator outer_allocator = nullptr;
   TVMFFIEnvSetDLPackManagedTensorAllocator(AllocateForDlPack, 0, &outer_allocator);
-  const auto restore =
-      c10::make_scope_exit([&, outer = std::exchange(call_place, {device_, stream})] {
-        call_place = outer;
-        TVMFFIEnvSetDLPackManagedTensorAllocator(outer_allocator, 0, nullptr);
-        if (device_) TVMFFIEnvSetStream(kDLCUDA, device_->index(), outer_stream, nullptr);
-      });
+  Place& place = call_place;
+  const auto restore = c10::make_scope_exit([&, outer = std::exchange(place, {device_, stream})] {
+    place = outer;
+    TVMFFIEnvSetDLPackManagedTensorAllocator(outer_allocator, 0, nullptr);
+    if (device_) TVMFFIEnvSetStream(kDLCUDA, device_->index(), outer_stream, nullptr);
+  });
   ffi::Any result;
   try {
     function.CallPacked(reinterpret_cast<const ffi::AnyView*>(arguments_.data()),

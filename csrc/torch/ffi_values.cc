@@ -7,22 +7,23 @@
 namespace tff {
 namespace {
 
+// The sizes and strides are copied, because Python may change the tensor's while it is shared.
 struct SharedTensor final : ffi::TensorObj {
-  SharedTensor(const at::Tensor& source, DLDataType element) : tensor(source) {
-    numbers.append(source.sizes().begin(), source.sizes().end());
-    numbers.append(source.strides().begin(), source.strides().end());
-    const auto rank = static_cast<int32_t>(source.dim());
-    static_cast<DLTensor&>(*this) = {source.unsafeGetTensorImpl()->mutable_data(),
-                                     ToDlDevice(source.device()),
-                                     rank,
-                                     element,
-                                     numbers.data(),
-                                     numbers.data() + rank,
-                                     0};
+  SharedTensor(at::Tensor&& source, DLDataType element) : tensor(std::move(source)) {
+    c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    const at::IntArrayRef sizes = impl.sizes(), steps = impl.strides();
+    const auto rank = static_cast<int32_t>(sizes.size());
+    numbers.resize(2 * rank);
+    for (int32_t dim = 0; dim < rank; ++dim) {
+      numbers[dim] = sizes[dim];
+      numbers[rank + dim] = steps[dim];
+    }
+    static_cast<DLTensor&>(*this) = {impl.mutable_data(), ToDlDevice(impl.device()), rank, element,
+                                     numbers.data(),      numbers.data() + rank,     0};
   }
 
   at::Tensor tensor;
-  c10::SmallVector<int64_t, 10> numbers;
+  SmallVector<int64_t, 10> numbers;
 };
 
 // All tensors have one type index, but each class has its own deleter.
@@ -32,14 +33,14 @@ TVMFFIObject* HeaderOf(ffi::AnyView object) { return object.CopyToTVMFFIAny().v_
 
 }  // namespace
 
-ffi::Tensor ToFfi(const at::Tensor& tensor) {
+ffi::Tensor ToFfi(at::Tensor tensor) {
   const std::optional<DLDataType> dtype = ToDlType(tensor.scalar_type());
-  if (!dtype || !IsPlain(*tensor.unsafeGetTensorImpl())) {
+  if (!dtype || !IsPlain(*tensor.unsafeGetTensorImpl())) [[unlikely]] {
     TVM_FFI_THROW(TypeError) << "expected a strided CUDA or CPU tensor of a common dtype, with "
                              << "memory of its own, but got a " << tensor.toString() << " on "
                              << tensor.device() << ". Convert it first.";
   }
-  ffi::Tensor shared(ffi::make_object<SharedTensor>(tensor, *dtype));
+  ffi::Tensor shared(ffi::make_object<SharedTensor>(std::move(tensor), *dtype));
   if (shared_tensor_deleter.load(std::memory_order_relaxed) == nullptr) {
     shared_tensor_deleter = HeaderOf(shared)->deleter;
   }

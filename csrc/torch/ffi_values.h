@@ -8,7 +8,7 @@
 namespace tff {
 
 // It shares the tensor's memory and keeps it alive. Throws for one that is not plain.
-ffi::Tensor ToFfi(const at::Tensor& tensor);
+ffi::Tensor ToFfi(at::Tensor tensor);
 
 // The tensor behind a Tensor or a DLTensor*, or null.
 const DLTensor* DlTensorOf(ffi::AnyView value);

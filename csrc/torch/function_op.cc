@@ -29,7 +29,9 @@ class FunctionKernel final : public c10::OperatorKernel {
     FfiCall call;
     for (size_t i = 0; i < is_dtype_.size(); ++i) {
       try {
-        call.Add(Argument(call, (*stack)[first + i], is_dtype_[i]));
+        const c10::IValue& value = (*stack)[first + i];
+        call.Add(value.isTensor() ? call.Share(value.toTensor())
+                                  : Argument(call, value, is_dtype_[i]));
       } catch (...) {
         RethrowForPython(schema.name() + ", argument '" + schema.arguments()[i].name() + "'");
       }
@@ -118,7 +120,7 @@ class FunctionKernel final : public c10::OperatorKernel {
       const bool must_be_new =
           i >= is_dtype_.size() && schema.returns()[i - is_dtype_.size()].alias_info() == nullptr;
       ForEachTensor(arguments_then_results[i], [&](const at::Tensor& tensor) {
-        const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
+        const c10::StorageImpl* storage = StorageOf(tensor);
         const auto overlaps = [&](const c10::StorageImpl* other) {
           return other == storage || Holds(*other, storage->data()) ||
                  Holds(*storage, other->data());

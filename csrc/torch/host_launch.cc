@@ -21,8 +21,9 @@ class ValueReader {
  public:
   bool Read(const ffi::AnyView& value, const ParameterRule& rule) {
     const auto add = [&](KernelArgument::Kind kind, int64_t bits, int32_t element_type = 0) {
-      arguments.push_back({kind, element_type, bits});
-      rule.specialization.Append(arguments.back(), key);
+      const KernelArgument argument{kind, element_type, bits};
+      arguments.push_back(argument);
+      rule.specialization.Append(argument, key);
       return true;
     };
     if (const DLTensor* tensor = DlTensorOf(value)) {
@@ -33,11 +34,6 @@ class ValueReader {
                  std::bit_cast<int32_t>(tensor->dtype));
     }
     const TVMFFIAny raw = value.CopyToTVMFFIAny();
-    if (const auto text = TextOf(value)) {
-      add(KernelArgument::kConstant, 0);
-      AppendText(*text, key);
-      return true;
-    }
     switch (raw.type_index) {
       case kTVMFFIInt:
         return rule.Holds(static_cast<double>(raw.v_int64)) &&
@@ -59,27 +55,23 @@ class ValueReader {
         }
         return true;
       }
-      default:
-        return false;
+      default: {
+        const auto text = TextOf(value);
+        if (!text) return false;
+        add(KernelArgument::kConstant, 0);
+        AppendText(*text, key);
+        return true;
+      }
     }
   }
 
-  // Names the first of these arguments that an op has promised not to write.
-  std::string FindUndeclaredWrite(const std::vector<int>& written) {
+  // The first of these addresses that an op has promised not to write, or null.
+  const void* FindUndeclaredWrite(const std::vector<int>& written) {
     for (int index : written) {
-      std::string what = DescribeReadOnly(reinterpret_cast<void*>(arguments[index].bits));
-      if (!what.empty()) return what;
+      const auto* address = reinterpret_cast<const void*>(arguments[index].bits);
+      if (IsReadOnly(address)) return address;
     }
-    return {};
-  }
-
-  void Launch(const ffi::Function& variant, const Grid& grid, void* stream) const {
-    if (std::ranges::count(grid, 0) != 0) return;
-    TorchHost host(variant, /*is_watched=*/false);
-    host.UseStream(stream);
-    host.ReserveSlots(1);
-    KernelCall call{host, grid, arguments.span(), /*scratch_slot=*/0};
-    variant(static_cast<void*>(&call));
+    return nullptr;
   }
 
   VariantKey key;
@@ -134,13 +126,13 @@ class HostKernel {
     void* const stream = request.stream ? *request.stream : CurrentStream(device);
     // Torch's allocator orders its memory only on torch's stream.
     const bool lacks_scratch = target->needs_scratch && stream != TorchStream(device);
-    if (lacks_scratch || !reader.FindUndeclaredWrite(target->written).empty()) {
+    if (lacks_scratch || reader.FindUndeclaredWrite(target->written) != nullptr) {
       return InPython(request, nullptr, targets);
     }
     const Grid grid = GridOf(request, target->others, target->blocks_per_program);
     std::atomic_ref(*reinterpret_cast<int64_t*>(PyByteArray_AS_STRING(counter_.ptr())))
         .fetch_add(1, std::memory_order_relaxed);
-    reader.Launch(target->launch, grid, stream);
+    LaunchVariant(target->launch, grid, reader.arguments.span(), stream);
   }
 
   // A launch on another thread may still be reading the old table, so that stays.
@@ -165,7 +157,10 @@ class HostKernel {
       size_t position = i;
       if (!name.empty()) {
         has_keywords = true;
-        position = std::ranges::find(names_, name) - names_.begin();
+        // Most keywords stand where their parameter does.
+        if (i >= names_.size() || names_[i] != name) {
+          position = std::ranges::find(names_, name) - names_.begin();
+        }
       } else if (has_keywords || i >= parameter_count_) {
         return false;
       }
@@ -283,12 +278,14 @@ ffi::Function BinaryLauncher(ffi::Function variant, std::string kernel, DLDevice
                                 << " to be a multiple of 16, as its signature says, but it is not. "
                                 << "Build the kernel without that ':16'.";
     }
-    if (const std::string what = reader.FindUndeclaredWrite(written); !what.empty()) {
-      TVM_FFI_THROW(RuntimeError) << "kernel " << kernel << " writes to " << what;
+    if (const void* address = reader.FindUndeclaredWrite(written)) {
+      TVM_FFI_THROW(RuntimeError) << "kernel " << kernel << " writes to "
+                                  << DescribeReadOnly(address);
     }
     const GridSize size{values[0].cast<int64_t>(), values[1].cast<int64_t>(),
                         values[2].cast<int64_t>()};
-    reader.Launch(variant, CheckedGrid(size, 1, kernel), CurrentStream(device));
+    LaunchVariant(variant, CheckedGrid(size, 1, kernel), reader.arguments.span(),
+                  CurrentStream(device));
   });
 }
 

@@ -179,7 +179,7 @@ class KernelEntry final : public Callable {
     const std::optional<Grid> grid = ReadGrid(extents.ptr(), target->blocks_per_program);
     if (!grid) return InPython(with_grid, nullptr);
     ++*reinterpret_cast<int64_t*>(PyByteArray_AS_STRING(native_calls_.ptr()));
-    if (std::ranges::count(*grid, 0) == 0) Launch(*target, *grid, reader);
+    Launch(*target, *grid, reader);
     if (!target->tuner_update.is_none()) PyDict_Update(members_.ptr(), target->tuner_update.ptr());
     return target->compiled;
   }
@@ -214,7 +214,7 @@ class KernelEntry final : public Callable {
     const c10::Device device = *reader.device;
     reader.key.push_back(device.index());
     // Triton launches on the current device, wherever the tensors are.
-    return device.is_cpu() || device == c10::impl::getDeviceGuardImpl(device.type())->getDevice();
+    return device.is_cpu() || device == CudaGuards().getDevice();
   }
 
   static PyObject* KeywordOf(const PythonCall& call, size_t index) {
@@ -239,10 +239,8 @@ class KernelEntry final : public Callable {
   static void Launch(const Target& target, const Grid& grid, const LaunchReader& reader) {
     try {
       py::gil_scoped_release no_gil;
-      TorchHost host(target.launch, /*is_watched=*/false);
-      host.ReserveSlots(1);
-      KernelCall call{host, grid, reader.arguments.span(), /*scratch_slot=*/0};
-      target.launch(static_cast<void*>(&call));
+      LaunchVariant(target.launch, grid, reader.arguments.span(),
+                    TorchStream(ToDlDevice(*reader.device)));
     } catch (const ffi::Error& error) {
       throw std::runtime_error(error.message());
     }

@@ -9,6 +9,8 @@
 
 #include <cmath>
 
+#include "torch_host.h"
+
 namespace tff {
 
 struct ParameterRule {
@@ -43,6 +45,31 @@ inline void AppendText(std::string_view text, VariantKey& key) {
 
 inline Grid GridLimits(int64_t blocks_per_program) {
   return {INT32_MAX / blocks_per_program, 65535, 65535};
+}
+
+// Lends a launch that no plan makes all that it can need: a stream, threads and scratch memory.
+class TorchLaunchHost final : public LaunchHost {
+ public:
+  explicit TorchLaunchHost(void* stream) : stream_(stream) {}
+
+  void* Stream(DLDevice) override { return stream_; }
+  ParallelFor ThreadPool() override { return OnTorchThreads; }
+  void Allocate(int, const Layout& layout) override { scratch_ = NewTensor(layout, std::nullopt); }
+  void* Data(int) override { return scratch_->mutable_data_ptr(); }
+  void Release(int) override { scratch_.reset(); }
+
+ private:
+  void* stream_;
+  std::optional<at::Tensor> scratch_;
+};
+
+// `variant` is what tff.kernel.variant_launcher gives.
+inline void LaunchVariant(const ffi::Function& variant, const Grid& grid,
+                          std::span<const KernelArgument> arguments, void* stream) {
+  if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return;
+  TorchLaunchHost host(stream);
+  KernelCall call{host, grid, arguments, /*scratch_slot=*/0};
+  variant(static_cast<void*>(&call));
 }
 
 }  // namespace tff

@@ -154,7 +154,7 @@ class OpEntry final : public Callable {
     if (count > positional_count_) return false;
     const size_t keyword_count = keywords == nullptr ? 0 : PyTuple_GET_SIZE(keywords);
     size_t keywords_used = 0;
-    stack.reserve(parameters_.size());
+    stack.reserve(parameters_.size() + op_.schema().returns().size());
     for (const Parameter& parameter : parameters_) {
       PyObject* given = stack.size() < count ? arguments[stack.size()] : nullptr;
       for (size_t k = 0; given == nullptr && k < keyword_count; ++k) {

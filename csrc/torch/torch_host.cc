@@ -116,13 +116,13 @@ void PreferHugePages(const c10::Storage& storage) {
           MADV_HUGEPAGE);
 }
 
+}  // namespace
+
 // at::parallel_for is a template, which would need us to link the very OpenMP that torch ships.
 void OnTorchThreads(int64_t count, int64_t grain, ParallelFunc body, void* context) {
   TORCH_CHECK(torch_parallel_for(0, count, grain, body, context) == AOTI_TORCH_SUCCESS,
               "torch's thread pool failed to run a kernel");
 }
-
-}  // namespace
 
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
@@ -293,7 +293,7 @@ void TorchHost::Add(const c10::IValue& argument, bool is_enum) {
 bool TorchHost::Call() {
   if (std::optional<c10::Device> device = tensor_device_ ? tensor_device_ : named_device_) {
     // A guard costs several calls into CUDA, even if it changes nothing.
-    if (*device != c10::impl::getDeviceGuardImpl(device->type())->getDevice()) {
+    if (*device != CudaGuards().getDevice()) {
       device_guard_.reset_device(*device);
       device = device_guard_.current_device();
     }
@@ -334,7 +334,7 @@ void TorchHost::Decline(const Miss& miss) {
       {miss.key.begin(), miss.key.end()}, {miss.inputs.begin(), miss.inputs.end()}, miss.plan_id};
 }
 
-void* TorchHost::Stream(DLDevice device) { return stream_ ? *stream_ : TorchStream(device); }
+void* TorchHost::Stream(DLDevice device) { return TorchStream(device); }
 
 ParallelFor TorchHost::ThreadPool() { return OnTorchThreads; }
 

@@ -64,8 +64,6 @@ class TorchHost final : public Host {
     return slots_[slot];
   }
   void FreeSpare() { spare_.reset(); }
-  // In place of torch's current one.
-  void UseStream(void* stream) { stream_ = stream; }
 
   std::span<const int64_t> Context() override { return context_.span(); }
   bool OnlyAsking() override;
@@ -90,7 +88,6 @@ class TorchHost final : public Host {
   c10::OptionalDeviceGuard device_guard_;
   std::optional<c10::Device> tensor_device_;
   std::optional<c10::Device> named_device_;
-  std::optional<void*> stream_;
   SmallVector<int64_t, 32> context_;
   SmallVector<ffi::AnyView, 32> arguments_;
   SmallVector<DLTensor, 12> tensors_;
@@ -144,6 +141,9 @@ DLDevice ToDlDevice(c10::Device device);
 inline const c10::impl::DeviceGuardImplInterface& CudaGuards() {
   return *c10::impl::getDeviceGuardImpl(c10::kCUDA);
 }
+
+void OnTorchThreads(int64_t count, int64_t grain, void (*body)(int64_t, int64_t, void*),
+                    void* context);
 
 // Torch's current one, or null for the CPU.
 void* TorchStream(DLDevice device);

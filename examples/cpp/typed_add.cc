@@ -7,7 +7,7 @@ tff::Tensor Add(tff::TensorView left, tff::TensorView right) {
                     std::ranges::equal(left.shape(), right.shape()),
                 ValueError)
       << "expected two contiguous tensors of one shape";
-  const tff::Tensor sum = tff::EmptyLike(left);
+  tff::Tensor sum = tff::EmptyLike(left);
   const int64_t count = left.numel();
   TFF_KERNEL(sum_kernel)
       .Launch({tff::CeilDiv(count, 1024)}, left, right, sum, count, tff::Named("BLOCK", 1024));

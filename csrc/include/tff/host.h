@@ -46,7 +46,21 @@ using ParallelFor = void (*)(int64_t count, int64_t grain,
                              void (*body)(int64_t begin, int64_t end, void* context),
                              void* context);
 
-class Host {
+// The part of a host that one launch uses.
+class LaunchHost {
+ public:
+  virtual void* Stream(DLDevice device) = 0;
+  // For CPU kernels. Null runs them on the calling thread.
+  virtual ParallelFor ThreadPool() = 0;
+  virtual void Allocate(int slot, const Layout& layout) = 0;
+  virtual void* Data(int slot) = 0;
+  virtual void Release(int slot) = 0;
+
+ protected:
+  ~LaunchHost() = default;
+};
+
+class Host : public LaunchHost {
  public:
   // Whatever besides the arguments decides which plan is right, such as the host's global modes.
   virtual std::span<const int64_t> Context() = 0;
@@ -54,12 +68,7 @@ class Host {
   virtual bool OnlyAsking() = 0;
   virtual void Decline(const Miss& miss) = 0;
 
-  virtual void* Stream(DLDevice device) = 0;
-  // For CPU kernels. Null runs them on the calling thread.
-  virtual ParallelFor ThreadPool() = 0;
-
   virtual void ReserveSlots(int count) = 0;
-  virtual void Allocate(int slot, const Layout& layout) = 0;
   // `byte_offset` counts from the first element of `base`, whose dtype may be another.
   virtual void View(int slot, int base, const Layout& layout, int64_t byte_offset) = 0;
   // As View, for a result that the host's caller must know to be a view of `base`.
@@ -68,8 +77,6 @@ class Host {
   virtual void MarkWritten(int slot) = 0;
   // Gives a tensor that a call produced the strides that later steps assume.
   virtual void Conform(int slot, const Layout& layout) = 0;
-  virtual void* Data(int slot) = 0;
-  virtual void Release(int slot) = 0;
 
   virtual void ReturnTensor(int slot) = 0;
   virtual void ReturnScalar(tvm::ffi::AnyView value) = 0;

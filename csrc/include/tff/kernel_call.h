@@ -51,7 +51,7 @@ struct Specialization {
 };
 
 struct KernelCall {
-  Host& host;
+  LaunchHost& host;
   Grid grid;
   std::span<const KernelArgument> arguments;
   // A reserved slot, for the kernel's scratch memory.
