@@ -347,3 +347,11 @@ def test_identity_and_type_tests_that_the_first_call_cannot_tell_apart():
     for op in (identity, types):
         assert [check(op, randn(n)) for n in (3, 4, 5, 6)] == [0, 1, 0, 1]
     assert tff.stats(identity).traces == tff.stats(types).traces == 2
+
+
+def test_a_plan_traced_with_a_default_left_out_serves_only_that_value():
+    op, x = define(affine), randn(8)
+    for factor in (3.0, 4.0):  # from here on it is symbolic
+        op(x, factor)
+    op(x.double())
+    assert_identical(check(op, x.double(), 8.0), (x * 8).double())

@@ -4,7 +4,11 @@ The names in `__all__` are the whole public API. Every submodule but `nn` is pri
 """
 
 from . import nn
+from .bundle.load import load
+from .bundle.precompile import precompile
+from .bundle.save import save
 from .cpp.flags import include_paths
+from .kernel.frozen import frozen
 from .library.binary import build_kernel, launch_kernel
 from .library.define import op
 from .library.introspect import explain, reset, stats
@@ -30,6 +34,7 @@ __all__ = [
     "build_kernel",
     "cross_entropy",
     "explain",
+    "frozen",
     "geglu",
     "include_paths",
     "jit",
@@ -37,12 +42,15 @@ __all__ = [
     "launcher",
     "layer_norm",
     "linear_cross_entropy",
+    "load",
     "nn",
     "op",
     "patch",
+    "precompile",
     "reset",
     "rms_norm",
     "rope",
+    "save",
     "softmax",
     "stats",
     "swiglu",

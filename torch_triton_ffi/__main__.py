@@ -1,13 +1,17 @@
-"""`python -m torch_triton_ffi build` and `python -m torch_triton_ffi info`."""
+"""The commands of `python -m torch_triton_ffi`."""
 
 import argparse
 import importlib.metadata
 import platform
+import shlex
 import sys
+from pathlib import Path
 
 import torch
 
 from . import __version__, _build, _native
+from .bundle.listing import listing
+from .bundle.sdk import copy_into
 
 
 def _version_of(distribution: str) -> str:
@@ -39,22 +43,43 @@ def _info() -> None:
 
 
 def _build_now() -> None:
-    try:
-        _native.bridge()
-    except _build.BuildError as error:
-        sys.exit(f"torch_triton_ffi: {error}")
+    _native.bridge()
     _print_build_state()
+
+
+def _inspect(file: str, plans: bool) -> None:
+    print("\n".join(listing(file, plans)))
+
+
+def _sdk(folder: Path, with_torch: bool) -> None:
+    print(shlex.join(copy_into(folder, with_torch)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m torch_triton_ffi")
-    commands = parser.add_subparsers(required=True, metavar="{build,info}")
+    commands = parser.add_subparsers(required=True, metavar="{build,info,inspect,sdk}")
+    parsers = {}
     for name, run, description in (
         ("build", _build_now, "build the native libraries now rather than on first use"),
         ("info", _info, "report versions, devices and the state of the build"),
+        ("inspect", _inspect, "list what a bundle holds"),
+        ("sdk", _sdk, "copy out what a C++ program needs to load bundles, and print its flags"),
     ):
-        commands.add_parser(name, help=description).set_defaults(run=run)
-    parser.parse_args().run()
+        parsers[name] = commands.add_parser(name, help=description)
+        parsers[name].set_defaults(run=run)
+    parsers["inspect"].add_argument("file")
+    parsers["inspect"].add_argument(
+        "--plans", action="store_true", help="show guards and steps too"
+    )
+    parsers["sdk"].add_argument("folder", type=Path)
+    parsers["sdk"].add_argument(
+        "--with-torch", action="store_true", help="for tff::LoadIntoTorch too"
+    )
+    arguments = vars(parser.parse_args())
+    try:
+        arguments.pop("run")(**arguments)
+    except (_build.BuildError, OSError, ValueError) as error:
+        sys.exit(f"torch_triton_ffi: {error}")
 
 
 if __name__ == "__main__":

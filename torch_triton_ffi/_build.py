@@ -39,6 +39,8 @@ _FLAGS = (
 )
 # It takes as long as the rest of its library.
 _COMPILED_APART = ("autograd.cc",)
+# What the library for C++ programs takes from the bridge.
+_FREE_OF_PYTHON = ("torch_host.cc", "torch_host.h", "op_call.cc")
 
 
 class BuildError(RuntimeError):
@@ -53,20 +55,24 @@ class Library:
     built_against: tuple[str, ...]
     include_dirs: tuple[Path, ...]
     link_with: tuple[Path, ...]
+    borrowed: tuple[Path, ...] = ()
+
+    @property
+    def sources(self) -> list[Path]:
+        return [*self.borrowed, *sorted((_SOURCES / self.name).iterdir())]
 
     @functools.cached_property
     def file_name(self) -> str:
         digest = hashlib.sha256(repr((self.built_against, _FLAGS)).encode())
-        for folder in (self.name, "include/tff"):
-            for source in sorted((_SOURCES / folder).iterdir()):
-                if source.suffix in (".cc", ".h"):
-                    digest.update(source.name.encode() + source.read_bytes())
+        for source in (*self.sources, *sorted((INCLUDE_DIR / "tff").iterdir())):
+            if source.suffix in (".cc", ".h"):
+                digest.update(source.name.encode() + source.read_bytes())
         return f"tff_{self.name}-{digest.hexdigest()[:16]}.so"
 
     @property
     def units(self) -> list[list[Path]]:
         """The sources that are compiled together. Most of a compile's time goes to headers."""
-        sources = sorted((_SOURCES / self.name).glob("*.cc"))
+        sources = [source for source in self.sources if source.suffix == ".cc"]
         apart = [[source] for source in sources if source.name in _COMPILED_APART]
         return [*apart, [source for source in sources if source.name not in _COMPILED_APART]]
 
@@ -116,6 +122,18 @@ def torch_library() -> Library:
             *runtime.link_with,
             *(torch / f"lib/lib{name}.so" for name in ("c10", "torch_cpu", "torch_python")),
         ),
+    )
+
+
+def libtorch_library() -> Library:
+    """For C++ programs that use torch. It is built only when asked for."""
+    bridge = torch_library()
+    return Library(
+        "libtorch",
+        bridge.built_against,
+        bridge.include_dirs[:-1],
+        bridge.link_with[:-1],
+        tuple(_SOURCES / "torch" / name for name in _FREE_OF_PYTHON),
     )
 
 

@@ -100,6 +100,28 @@ def rules_of(op: CustomOp) -> list[Any]:
     ]
 
 
+def autocast_rules_of(op: CustomOp) -> dict[str, torch.dtype]:
+    rules = {"cuda": op._autocast_cuda_dtype, "cpu": op._autocast_cpu_dtype}
+    return {kind: dtype for kind, dtype in rules.items() if dtype is not None}
+
+
+def schema_named(name: str, overload: str = "") -> torch.FunctionSchema | None:
+    try:
+        return torch._C._get_schema(name, overload)
+    except RuntimeError:
+        return None
+
+
+def dtype_numbered(number: int) -> torch.dtype:
+    """A schema holds a default dtype as an int."""
+    return torch.ops.aten.empty.memory_format([0], dtype=number, device="meta").dtype  # type: ignore[no-any-return]
+
+
+def undefine(op: CustomOp) -> None:
+    custom_ops.OPDEFS.pop(op._qualname, None)
+    op._lib._destroy()
+
+
 def tags_to_share(op: OpOverload) -> list[torch.Tag]:
     """For a hidden op that runs the same code."""
     return [tag for tag in op.tags if tag != torch.Tag.pointwise]
@@ -171,6 +193,10 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # type: ignore[attr
 without_dispatch_modes = torch._C._DisableTorchDispatch
 forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
 python_dispatcher = torch._C._EnablePythonDispatcher
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()  # type: ignore[attr-defined, no-any-return]
 
 
 @contextlib.contextmanager
@@ -263,6 +289,11 @@ def cuda_synchronisation_points() -> list[tuple[Any, str]]:
     }
     points = [(target, name) for target, listed in names.items() for name in listed.split()]
     return [point for point in points if hasattr(*point)]  # a CPU build has fewer
+
+
+def device_switch_points() -> list[tuple[Any, str]]:
+    """The functions behind `torch.cuda.device`, which give the index of the device before."""
+    return [(torch.cuda, "_exchange_device"), (torch.cuda, "_maybe_exchange_device")]
 
 
 def random_state_points() -> list[tuple[Any, str]]:
@@ -654,6 +685,15 @@ def assumptions_of(shape_env: Any) -> list[Any]:
 # ---- Triton ----
 
 
+@functools.cache
+def has_triton() -> bool:
+    try:
+        importlib.import_module("triton.runtime")
+    except ImportError:
+        return False
+    return True
+
+
 def swap_wrap_triton(enabled: bool) -> bool:
     """Sets whether `wrap_triton` sends this thread's launches to torch. Gives the old value."""
     previous = library_triton.is_wrap_triton_enabled()
@@ -704,6 +744,49 @@ def wrap_autotuner_benchmark(wrap: Callable[[Callable[..., Any]], Callable[..., 
     from triton.runtime import Autotuner
 
     Autotuner._bench = wrap(Autotuner._bench)
+
+
+def before_compiles(notify: Callable[[str, dict[str, str], list[dict[str, str]]], None]) -> None:
+    """Tells the kernel's name, the choices of the new variant and those of the ones that it has."""
+    import triton
+
+    compile_ = triton.JITFunction._do_compile
+
+    def choices(types: Any, constants: Any, attributes: Any, options: Any) -> Any:
+        found = {name: str(getattr(options, name)) for name in ("num_warps", "num_stages")}
+        for i, (name, type_) in enumerate(types.items()):
+            found[name] = _variant_choice(type_, constants.get((i,)), bool(attributes.get((i,))))
+        return found
+
+    def notifying(
+        kernel: Any, key: Any, types: Any, device: Any, constants: Any, options: Any, *rest: Any
+    ) -> Any:
+        known = [k for k in kernel.device_caches[device][0].values() if hasattr(k, "src")]
+        notify(
+            kernel.__name__,
+            choices(types, constants, rest[0], options),
+            [choices(k.src.signature, k.src.constants, k.src.attrs, k.metadata) for k in known],
+        )
+        return compile_(kernel, key, types, device, constants, options, *rest)
+
+    triton.JITFunction._do_compile = notifying
+
+
+def _variant_choice(type_: Any, value: Any, is_aligned: bool) -> str:
+    return str(value) if type_ == "constexpr" else f"{type_}{':16' * is_aligned}"
+
+
+def active_driver_point() -> tuple[Any, str]:
+    """The property through which Triton and host functions ask about the GPU."""
+    from triton.runtime import driver
+
+    return type(driver), "active"
+
+
+def gpu_target(architecture: int) -> Any:
+    from triton.backends.compiler import GPUTarget
+
+    return GPUTarget("cuda", architecture, 32)
 
 
 def copy_autotuner(autotuner: Any, results: dict[Any, Any], timer: Callable[..., Any]) -> Any:
@@ -858,12 +941,11 @@ def _mlir_context(backend: Any) -> Any:
 
 
 @functools.cache
-def _front_end_backend() -> Any:
-    """An H100's, so that the front end accepts what it does there. It needs no GPU."""
-    from triton.backends.compiler import GPUTarget
+def _front_end_backend(architecture: int = 90) -> Any:
+    """By default an H100's, so that the front end accepts what it does there. It needs no GPU."""
     from triton.compiler import make_backend
 
-    return make_backend(GPUTarget("cuda", 90, 32))
+    return make_backend(gpu_target(architecture))
 
 
 _binders: dict[int, tuple[Any, Callable[..., Any]]] = {}
@@ -872,7 +954,9 @@ _binders: dict[int, tuple[Any, Callable[..., Any]]] = {}
 class FrontEnd:
     """Triton's front end for one launch. It touches no driver and none of the kernel's caches."""
 
-    def __init__(self, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any], architecture: int = 90
+    ) -> None:
         from triton import knobs
         from triton.runtime import jit
 
@@ -881,6 +965,7 @@ class FrontEnd:
             binder = jit.create_function_from_signature(kernel.signature, kernel.params, backend)
             _binders[id(kernel)] = kernel, binder
         self._kernel = kernel
+        self._backend = _front_end_backend(architecture)
         self._kwargs = kwargs | {"debug": kwargs.get("debug", kernel.debug) or knobs.runtime.debug}
         self._bound = _binders[id(kernel)][1](*args, **self._kwargs)
         _, specialization, options = self._bound
@@ -897,11 +982,27 @@ class FrontEnd:
                     f"compiled, from {value} to {scope.get(name)}. Pass it as an argument."
                 )
 
+    @property
+    def choices(self) -> dict[str, str]:
+        """What tells its variant on the CPU from others."""
+        _, specialization, options = self._bound
+        pairs = zip(self._kernel.arg_names, specialization, strict=True)
+        found = {name: _variant_choice(type_, value, False) for name, (type_, value) in pairs}
+        return found | {name: str(value) for name, value in options.items()}
+
     def module(self) -> tuple[Any, dict[str, Any], Any]:
-        options, signature, constants, _ = self._kernel._pack_args(
-            _front_end_backend(), self._kwargs, *self._bound
-        )
+        options, signature, constants, _ = self._packed()
         return triton_module(self._kernel, signature, constants, options)
+
+    def compile(self) -> Any:
+        import triton
+
+        options, *stated = self._packed()
+        source = _source_class(self._kernel)(self._kernel, *stated)
+        return triton.compile(source, self._backend.target, vars(options))
+
+    def _packed(self) -> Any:
+        return self._kernel._pack_args(self._backend, self._kwargs, *self._bound)
 
 
 def triton_module(
@@ -941,12 +1042,11 @@ def compile_for_architecture(
 ) -> Any:
     """It touches no driver."""
     import triton
-    from triton.backends.compiler import GPUTarget
 
     attributes = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
     source = _source_class(kernel)(kernel, signature, constants, attributes)
     options = options | {"debug": bool(kernel.debug or triton_debugs())}
-    return triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+    return triton.compile(source, gpu_target(architecture), options)
 
 
 def _source_class(kernel: Any) -> Any:

@@ -41,6 +41,10 @@ class Reason:
         return cls(text)
 
     @classmethod
+    def of_error(cls, text: str, error: BaseException) -> "Reason":
+        return cls.at(text, traceback.extract_tb(error.__traceback__))
+
+    @classmethod
     def of_function(cls, text: str, fn: Callable[..., object]) -> "Reason":
         """A reason located at the start of `fn`."""
         code = getattr(inspect.unwrap(fn), "__code__", None)

@@ -77,7 +77,8 @@ void CpuFunction::Launch(const Grid& grid, ParallelFor parallel_for, const int64
   if (job.failure != 0) {
     const auto [x, y, z] = job.failed_program;
     TVM_FFI_THROW(RuntimeError) << "an assertion failed in program (" << x << ", " << y << ", " << z
-                                << ") of kernel " << name_ << ": " << assertions_[job.failure - 1];
+                                << ") of kernel " << name_ << ": "
+                                << assertions_.at(job.failure - 1);
   }
 }
 

@@ -1,11 +1,13 @@
 #include "cuda_driver.h"
 
 #include <dlfcn.h>
+#include <tff/table.h>
 
 namespace tff {
 namespace {
 
 // The few parts of the driver's stable ABI that we use, so that building needs no cuda.h.
+constexpr int kDeviceMajor = 75, kDeviceMinor = 76;
 constexpr int kDeviceMaxSharedOptIn = 97;
 constexpr int kFunctionStaticSharedBytes = 1;
 constexpr int kFunctionMaxDynamicSharedBytes = 8;
@@ -37,7 +39,7 @@ struct LaunchConfig {
 };
 
 void* Symbol(const char* name) {
-  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  void* const library = dlopen("libcuda.so.1", RTLD_NOW);
   void* symbol = library == nullptr ? nullptr : dlsym(library, name);
   if (symbol == nullptr) {
     TVM_FFI_THROW(RuntimeError) << "cannot load " << name << " from libcuda.so.1. Install an "
@@ -49,9 +51,9 @@ void* Symbol(const char* name) {
 [[noreturn]] void Fail(const char* call, int status, const std::string& kernel) {
   const char* text = nullptr;
   reinterpret_cast<int (*)(int, const char**)>(Symbol("cuGetErrorString"))(status, &text);
-  TVM_FFI_THROW(RuntimeError) << call << " failed for kernel " << kernel << ": "
-                              << (text != nullptr ? text : "unknown error") << " (CUDA error "
-                              << status << ")";
+  TVM_FFI_THROW(RuntimeError) << call << " failed" << (kernel.empty() ? "" : " for kernel ")
+                              << kernel << ": " << (text != nullptr ? text : "unknown error")
+                              << " (CUDA error " << status << ")";
   __builtin_unreachable();
 }
 
@@ -109,7 +111,53 @@ class ContextScope {
   void* previous_ = nullptr;
 };
 
+const std::string kNoKernel;
+
+void* ContextOf(int device) {
+  static Table<void*, 8> contexts;
+  const int64_t key[] = {device};
+  if (void* const* found = contexts.Find(key)) return *found;
+  int handle = 0;
+  void* context = nullptr;
+  Cuda().init(kNoKernel, 0);
+  Cuda().get_device(kNoKernel, &handle, device);
+  Cuda().retain_context(kNoKernel, &context, handle);
+  return contexts.Insert(key, context);
+}
+
 }  // namespace
+
+std::vector<int> GpuArchitectures() try {
+  std::vector<int> architectures;
+  if (Cuda().init.Unchecked(0) != 0) return {};
+  for (int handle = 0; Cuda().get_device.Unchecked(&handle, architectures.size()) == 0;) {
+    int major = 0, minor = 0;
+    Cuda().get_device_attribute.Unchecked(&major, kDeviceMajor, handle);
+    Cuda().get_device_attribute.Unchecked(&minor, kDeviceMinor, handle);
+    architectures.push_back(major * 10 + minor);
+  }
+  return architectures;
+} catch (const ffi::Error&) {
+  return {};
+}
+
+void* AllocateOnGpu(size_t bytes, int device, void* stream) {
+  static const Entry<void**, size_t, void*> allocate("cuMemAllocAsync");
+  const ContextScope scope(ContextOf(device), kNoKernel);
+  void* memory = nullptr;
+  if (const int status = allocate.Unchecked(&memory, bytes, stream)) {
+    TVM_FFI_THROW(MemoryError) << "cannot allocate " << bytes << " bytes on GPU " << device
+                               << " (CUDA error " << status << ")";
+  }
+  return memory;
+}
+
+void FreeOnGpu(void* memory, int device, void* stream) noexcept try {
+  static const Entry<void*, void*> release("cuMemFreeAsync");
+  const ContextScope scope(ContextOf(device), kNoKernel);
+  release.Unchecked(memory, stream);
+} catch (const ffi::Error&) {  // the driver has shut down
+}
 
 TensorMapFormat::TensorMapFormat(const Record& record)
     : box_(ListField<uint32_t>(record, "box")),
@@ -157,9 +205,8 @@ CudaFunction::CudaFunction(const Record& variant, int device)
       dependent_launch_(Field<bool>(variant, "dependent_launch")) {
   const Driver& cuda = Cuda();
   int handle = 0;
-  cuda.init(name_, 0);
+  context_ = ContextOf(device);
   cuda.get_device(name_, &handle, device);
-  cuda.retain_context(name_, &context_, handle);
   ContextScope scope(context_, name_);
 
   void* module = nullptr;

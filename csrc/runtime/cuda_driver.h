@@ -56,6 +56,13 @@ class CudaFunction {
   void* function_ = nullptr;
 };
 
+// Such as 90, for each GPU. There are none without a driver.
+std::vector<int> GpuArchitectures();
+
+// From the driver's pool, in the order of `stream`.
+void* AllocateOnGpu(size_t bytes, int device, void* stream);
+void FreeOnGpu(void* memory, int device, void* stream) noexcept;
+
 }  // namespace tff
 
 #endif  // TFF_RUNTIME_CUDA_DRIVER_H_

@@ -1,8 +1,10 @@
 // The runtime's functions in TVM-FFI's global registry.
 #include <tvm/ffi/reflection/registry.h>
 
+#include "bundle.h"
 #include "kernel.h"
 #include "launcher.h"
+#include "targets.h"
 
 namespace tff {
 namespace {
@@ -49,13 +51,33 @@ void Admit(KeySetRef set, Words key) {
   set->keys.Insert(std::vector<int64_t>(key.begin(), key.end()), true);
 }
 
+void ReadInputs(const Record& plan, const Words& inputs, Registers& registers) {
+  for (int64_t input : inputs) registers.push_back(input);
+  TVM_FFI_ICHECK_EQ(Field<size_t>(plan, "input_count"), registers.size());
+}
+
 // Every register of a plan's program, or nothing if a guard fails.
 ffi::Optional<Words> Evaluate(Record plan, Words inputs) {
   Registers registers;
-  for (int64_t input : inputs) registers.push_back(input);
-  TVM_FFI_ICHECK_EQ(Field<size_t>(plan, "input_count"), registers.size());
+  ReadInputs(plan, inputs, registers);
   if (!Program(plan).Run(registers)) return std::nullopt;
   return Words(registers.span().begin(), registers.span().end());
+}
+
+// The registers before the first that fails.
+Words EvaluateUntilFailure(Record plan, Words inputs) {
+  Registers registers;
+  ReadInputs(plan, inputs, registers);
+  const size_t count = Program(plan).RunUntilFailure(registers);
+  return Words(registers.data(), registers.data() + count);
+}
+
+// Of a plan that this process has made for one device.
+StockedPlanRef StockOwnPlan(Record description, DLDevice its_device, Record plan) {
+  return StockedPlanRef(ffi::make_object<StockedPlan>(description, [=](DLDevice device) {
+    const bool is_its = std::bit_cast<int64_t>(device) == std::bit_cast<int64_t>(its_device);
+    return is_its ? std::optional(plan) : std::nullopt;
+  }));
 }
 
 ffi::Function AsFunction(LauncherRef launcher) {
@@ -73,6 +95,9 @@ TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::ObjectDef<Kernel>();
   ffi::reflection::ObjectDef<KeySet>();
   ffi::reflection::ObjectDef<Launcher>();
+  ffi::reflection::ObjectDef<StockedPlan>();
+  ffi::reflection::ObjectDef<BundledKernel>();
+  ffi::reflection::ObjectDef<Bundle>();
   ffi::reflection::GlobalDef()
       .def("tff.kernel.create",
            [](ffi::Array<Record> rules) { return KernelRef(ffi::make_object<Kernel>(rules)); })
@@ -84,6 +109,23 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def("tff.plan.key_set", [] { return KeySetRef(ffi::make_object<KeySet>()); })
       .def("tff.plan.admit", Admit)
       .def("tff.plan.evaluate", Evaluate)
+      .def("tff.plan.evaluate_until_failure", EvaluateUntilFailure)
+      .def("tff.plan.stocked", StockOwnPlan)
+      .def("tff.bundle.cpu_target", [] { return CpuTargets().front(); })
+      .def("tff.bundle.open",
+           [](ffi::Bytes path) { return BundleRef(ffi::make_object<Bundle>(path)); })
+      .def("tff.bundle.manifest",
+           [](BundleRef bundle) { return ffi::String(std::string(bundle->manifest_text())); })
+      .def("tff.bundle.functions", [](BundleRef bundle) { return bundle->functions(); })
+      .def("tff.bundle.check_targets", [](BundleRef bundle) { bundle->CheckTargets(); })
+      .def("tff.bundle.plans",
+           [](BundleRef bundle, int64_t function, std::string role, Record bindings,
+              int64_t first_id) {
+             return bundle->Plans(function, role.c_str(), bindings, first_id);
+           })
+      .def(
+          "tff.launcher.set_stock",
+          [](LauncherRef launcher, ffi::Array<StockedPlanRef> plans) { launcher->SetStock(plans); })
       .def("tff.launcher.create", [] { return LauncherRef(ffi::make_object<Launcher>()); })
       .def("tff.launcher.as_function", AsFunction)
       .def("tff.launcher.install", Install)

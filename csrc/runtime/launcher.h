@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "plan.h"
+#include "stock.h"
 
 namespace tff {
 
@@ -17,26 +18,34 @@ namespace tff {
 class Launcher : public ffi::Object {
  public:
   Launcher() : plans_(new Table<Plan>) {}
-  ~Launcher() { delete plans_.load(); }
+  ~Launcher() {
+    delete plans_.load();
+    delete stock_.load();
+  }
 
   // Runs the plan that serves a call, or declines it. See tff/host.h for the arguments.
-  void Call(ffi::PackedArgs arguments);
+  void Call(ffi::PackedArgs host_and_arguments);
 
   void Install(std::span<const int64_t> key, const Record& plan);
   void ForgetPlans();
+  // These come before the installed plans, and replace the stock that it had.
+  void SetStock(const ffi::Array<StockedPlanRef>& plans);
   int64_t native_calls() const;
 
   static constexpr bool _type_mutable = true;
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("tff.Launcher", Launcher, ffi::Object);
 
  private:
+  void Retire(std::shared_ptr<void> plans);
+
   std::atomic<Table<Plan>*> plans_;
+  std::atomic<Stock*> stock_ = nullptr;
   std::atomic<int64_t> native_calls_ = 0;
 
-  // Forgotten plans wait here until ForgetPlans finds no call in flight.
+  // Forgotten plans wait here until Retire finds no call in flight.
   std::atomic<int> users_ = 0;
   std::mutex retired_mutex_;
-  std::vector<std::unique_ptr<Table<Plan>>> retired_;
+  std::vector<std::shared_ptr<void>> retired_;
 };
 
 class LauncherRef : public ffi::ObjectRef {

@@ -3,35 +3,11 @@
 #include <bit>
 #include <string>
 
+#include "bundled_kernel.h"
 #include "kernel.h"
 
 namespace tff {
 namespace {
-
-// A layout whose sizes and strides are in registers.
-class LayoutTemplate {
- public:
-  explicit LayoutTemplate(const Record& record)
-      : dtype_(std::bit_cast<DLDataType>(Field<int32_t>(record, "dtype"))),
-        device_(Field<DLDevice>(record, "device")),
-        sizes_then_strides_(ListField<int>(record, "sizes")),
-        rank_(sizes_then_strides_.size()) {
-    for (int stride : ListField<int>(record, "strides")) sizes_then_strides_.push_back(stride);
-  }
-
-  template <typename Use>
-  void With(const int64_t* registers, Use&& use) const {
-    SmallVector<int64_t, 16> values;
-    for (int index : sizes_then_strides_) values.push_back(registers[index]);
-    use(Layout{dtype_, device_, values.span().first(rank_), values.span().subspan(rank_)});
-  }
-
- private:
-  DLDataType dtype_;
-  DLDevice device_;
-  std::vector<int> sizes_then_strides_;
-  size_t rank_;
-};
 
 // A tensor's slot or a scalar's register, as a call or the result sees it.
 struct Operand {
@@ -125,11 +101,15 @@ class CallStep final : public Step {
 class LaunchStep final : public Step {
  public:
   explicit LaunchStep(const Record& record)
-      : kernel_(Field<KernelRef>(record, "kernel")),
-        compile_(Field<ffi::Function>(record, "compile")),
-        device_(Field<DLDevice>(record, "device")),
+      : device_(Field<DLDevice>(record, "device")),
         grid_(ListField<int>(record, "grid")),
         scratch_slot_(Field<int>(record, "scratch_slot")) {
+    if (record.count("compile") != 0) {
+      kernel_ = Field<KernelRef>(record, "kernel");
+      compile_ = Field<ffi::Function>(record, "compile");
+    } else {
+      bundled_ = Field<BundledKernelRef>(record, "kernel");
+    }
     for (const Record& argument : ListField<Record>(record, "arguments")) {
       sources_.push_back({static_cast<KernelArgument::Kind>(Field<int>(argument, "kind")),
                           Field<int>(argument, "element_type"), Field<int>(argument, "slot"),
@@ -138,19 +118,31 @@ class LaunchStep final : public Step {
     }
   }
 
+  bool HasVariant(const int64_t* registers, std::string* lack) const override {
+    if (!bundled_.defined()) return true;
+    // No address is known yet, so the variant must take any.
+    const auto bits_of = [&](int index) -> int64_t {
+      const Source& source = sources_[index];
+      return source.kind == KernelArgument::kPointer ? 1 : registers[source.value];
+    };
+    return bundled_->Has(bits_of, lack);
+  }
+
   void Run(Host& host, const int64_t* registers) const override {
     SmallVector<KernelArgument, 48> arguments;
     for (const Source& source : sources_) {
       int64_t bits = registers[source.value];
       if (source.kind == KernelArgument::kPointer) {
         // An empty tensor has a null address, as in torch, and so have its views.
-        const auto base = reinterpret_cast<int64_t>(host.Data(source.slot));
-        bits = base == 0 ? 0 : base + bits;
+        const auto base = reinterpret_cast<uint64_t>(host.Data(source.slot));
+        bits = base == 0 ? 0 : static_cast<int64_t>(base + bits);
       }
       arguments.push_back({source.kind, source.element_type, bits});
     }
     // A missing variant is compiled here, where Triton would, so no earlier step is repeated.
-    const Variant& variant = kernel_->Resolve(device_, arguments.span(), compile_);
+    const Variant& variant = bundled_.defined()
+                                 ? bundled_->Resolve(device_, arguments.span())
+                                 : kernel_->Resolve(device_, arguments.span(), compile_);
     for (int index : variant.written()) {
       const std::string& error = sources_[index].error_if_written;
       if (!error.empty()) TVM_FFI_THROW(SchemaViolation) << error;
@@ -158,7 +150,7 @@ class LaunchStep final : public Step {
 
     // The plan's guards keep each extent between zero and CUDA's limit.
     const Grid grid{registers[grid_[0]], registers[grid_[1]], registers[grid_[2]]};
-    if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return;
+    if (grid[0] <= 0 || grid[1] <= 0 || grid[2] <= 0) return;
     variant.Launch({host, grid, arguments.span(), scratch_slot_});
   }
 
@@ -171,8 +163,10 @@ class LaunchStep final : public Step {
     std::string error_if_written;
   };
 
-  KernelRef kernel_;
+  // It has either the first two or the third.
+  KernelRef kernel_{ffi::UnsafeInit{}};
   ffi::Function compile_;
+  BundledKernelRef bundled_{ffi::UnsafeInit{}};
   DLDevice device_;
   std::vector<int> grid_;
   int scratch_slot_;
@@ -236,6 +230,7 @@ Plan::Plan(const Record& record)
                                              {"return", Read<ReturnStep>},
                                              {"group", Read<CountStep<&Host::GroupReturned>>}});
     steps_.push_back(read(step));
+    if (read == Read<LaunchStep>) launches_.push_back(steps_.back().get());
   }
 }
 
@@ -245,6 +240,11 @@ bool Plan::Serves(Registers& registers) const {
   SmallVector<int64_t, 32> key;
   for (int index : tuning_key_) key.push_back(registers[index]);
   return tuned_for_.value()->keys.Find(key.span()) != nullptr;
+}
+
+bool Plan::HasVariants(const int64_t* registers, std::string* lack) const {
+  return std::ranges::all_of(launches_,
+                             [&](const Step* step) { return step->HasVariant(registers, lack); });
 }
 
 void Plan::Run(Host& host, const int64_t* registers) const {

@@ -6,7 +6,9 @@
 #include <tvm/ffi/object.h>
 #include <tvm/ffi/optional.h>
 
+#include <bit>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "program.h"
@@ -14,10 +16,36 @@
 
 namespace tff {
 
+// A layout whose sizes and strides are in registers.
+class LayoutTemplate {
+ public:
+  explicit LayoutTemplate(const Record& record)
+      : dtype_(std::bit_cast<DLDataType>(Field<int32_t>(record, "dtype"))),
+        device_(Field<DLDevice>(record, "device")),
+        sizes_then_strides_(ListField<int>(record, "sizes")),
+        rank_(sizes_then_strides_.size()) {
+    for (int stride : ListField<int>(record, "strides")) sizes_then_strides_.push_back(stride);
+  }
+
+  template <typename Use>
+  void With(const int64_t* registers, Use&& use) const {
+    SmallVector<int64_t, 16> values;
+    for (int index : sizes_then_strides_) values.push_back(registers[index]);
+    use(Layout{dtype_, device_, values.span().first(rank_), values.span().subspan(rank_)});
+  }
+
+ private:
+  DLDataType dtype_;
+  DLDevice device_;
+  std::vector<int> sizes_then_strides_;
+  size_t rank_;
+};
+
 class Step {
  public:
   virtual ~Step() = default;
   virtual void Run(Host& host, const int64_t* registers) const = 0;
+  virtual bool HasVariant(const int64_t*, std::string*) const { return true; }
 };
 
 struct KeySet : ffi::Object {
@@ -45,7 +73,11 @@ class Plan {
 
   // Computes the registers after the inputs.
   bool Serves(Registers& registers) const;
+  // Whether each kernel from a bundle has a variant for these values. `lack` may be null.
+  bool HasVariants(const int64_t* registers, std::string* lack) const;
   void Run(Host& host, const int64_t* registers) const;
+
+  const Program& program() const { return program_; }
 
  private:
   int64_t id_;
@@ -56,6 +88,7 @@ class Plan {
   std::vector<int> tuning_key_;
   ffi::Optional<KeySetRef> tuned_for_;
   std::vector<std::unique_ptr<const Step>> steps_;
+  std::vector<const Step*> launches_;
 };
 
 }  // namespace tff

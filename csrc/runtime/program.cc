@@ -70,6 +70,9 @@ Program::Program(const Record& plan) : input_count_(Field<int64_t>(plan, "input_
         {"feq", Op::kFEq}, {"flt", Op::kFLt}, {"fle", Op::kFLe}});
     // clang-format on
     std::vector<int64_t> operands = ListField<int64_t>(record, "operands");
+    for (int64_t operand : operands) {
+      if (op != Op::kConst) CheckIndex("operand", operand, register_count());
+    }
     operands.resize(3, op == Op::kConst ? 0 : operands.at(0));
     instructions_.push_back({op, operands[0], operands[1], operands[2]});
   }
@@ -125,13 +128,14 @@ Program::Program(const Record& plan) : input_count_(Field<int64_t>(plan, "input_
   return false;
 }
 
-bool Program::Run(Registers& registers) const {
-  registers.resize(input_count_ + instructions_.size());
+size_t Program::RunUntilFailure(Registers& registers) const {
+  registers.resize(register_count());
   int64_t* result = registers.data() + input_count_;
   for (const Instruction& instruction : instructions_) {
-    if (!Execute(instruction, registers.data(), *result++)) return false;
+    if (!Execute(instruction, registers.data(), *result)) break;
+    ++result;
   }
-  return true;
+  return result - registers.data();
 }
 
 }  // namespace tff

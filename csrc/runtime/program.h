@@ -20,7 +20,11 @@ class Program {
 
   // False if a guard fails, or if Python would give a result that this cannot: an overflow, a
   // division by zero, a complex power. The call is then left to Python, which knows the answer.
-  bool Run(Registers& registers) const;
+  bool Run(Registers& registers) const { return RunUntilFailure(registers) == register_count(); }
+  // The register of the first instruction that fails, or register_count().
+  size_t RunUntilFailure(Registers& registers) const;
+
+  size_t register_count() const { return input_count_ + instructions_.size(); }
 
  private:
   enum class Op : uint8_t;

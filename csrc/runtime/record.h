@@ -21,7 +21,17 @@ using Record = ffi::Map<ffi::String, ffi::Any>;
 
 template <typename T>
 T Field(const Record& record, const char* name) {
-  return record.at(name).cast<T>();
+  const auto found = record.find(name);
+  if (found == record.end()) TVM_FFI_THROW(ValueError) << "'" << name << "' is missing";
+  return (*found).second.cast<T>();
+}
+
+inline int64_t CheckIndex(const char* name, int64_t index, uint64_t count) {
+  if (static_cast<uint64_t>(index) >= count) {
+    TVM_FFI_THROW(ValueError) << "'" << name << "' is " << index << ", and must be 0 or more and "
+                              << "less than " << count;
+  }
+  return index;
 }
 
 template <typename T>
@@ -38,7 +48,7 @@ Enum EnumField(const Record& record, const char* name,
                std::initializer_list<std::pair<std::string_view, Enum>> choices) {
   const auto text = Field<ffi::String>(record, name);
   for (const auto& [spelling, value] : choices) {
-    if (spelling == text.c_str()) return value;
+    if (spelling == std::string_view(text.data(), text.size())) return value;
   }
   TVM_FFI_THROW(ValueError) << "unknown " << name << " '" << text << "'";
   __builtin_unreachable();

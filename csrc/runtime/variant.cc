@@ -16,7 +16,8 @@ Variant::Variant(const Record& record, DLDevice device)
       parameters_(ListField<Record>(record, "parameters")),
       written_(ListField<int>(record, "written")),
       scratch_bytes_per_program_(Field<int64_t>(record, "scratch_bytes")) {
-  if (scratch_bytes_per_program_ != 0) allocator_ = Field<ffi::Function>(record, "allocator");
+  if (record.count("allocator") != 0 && scratch_bytes_per_program_ != 0)
+    allocator_ = Field<ffi::Function>(record, "allocator");
 }
 
 void Variant::AskAllocators(bool ask) { ask_allocators = ask; }
@@ -35,7 +36,7 @@ int64_t Variant::Scratch(const KernelCall& call, void* stream) const {
   for (int64_t extent : call.grid) {
     if (__builtin_mul_overflow(bytes, extent, &bytes)) bytes = INT64_MAX;
   }
-  if (ask_allocators.load(std::memory_order_relaxed)) {
+  if (allocator_.has_value() && ask_allocators.load(std::memory_order_relaxed)) {
     const auto address = allocator_.value()(bytes, reinterpret_cast<int64_t>(stream));
     if (address.cast<int64_t>() != 0) return address.cast<int64_t>();
   }

@@ -52,12 +52,14 @@ std::shared_ptr<const Formula> ReadFormula(const Gradient& gradient) {
 // The header's words before those of the outputs, and the bits of each output's.
 constexpr size_t kHeaderFields = 3;
 constexpr int64_t kDifferentiable = 1, kDirty = 2;
+constexpr char kBadHeader[] = "a plan describes its ctx wrongly. Save its bundle again.";
 
 // `adopt(position, flags, node)` adds an output to the node, and may replace it.
 template <typename Adopt>
 void MakeGraph(const std::shared_ptr<const Formula>& formula, const Tensors& inputs,
                const Tensors& outputs, const PackedContext& context, Adopt&& adopt) {
   const Values header = context.header;
+  TORCH_CHECK(header.size() >= kHeaderFields + outputs.size(), kBadHeader);
   auto node = MakeNode<BackwardNode>(formula, EdgesOf(inputs), header[0].toInt(),
                                      header[1].toInt() != 0, context.numbers);
   BackwardNode& backward = *node;
@@ -72,6 +74,7 @@ void MakeGraph(const std::shared_ptr<const Formula>& formula, const Tensors& inp
     using Source = BackwardNode::Source;
     const bool is_kept = word.toInt() < 0;
     const size_t index = is_kept ? ~word.toInt() : word.toInt();
+    TORCH_CHECK(index < tensors.size(), kBadHeader);
     const at::Tensor& tensor = *tensors[index];
     const bool is_output = autograd::impl::grad_fn_unsafe(tensor) == &backward;
     if (is_kept) {
@@ -93,18 +96,18 @@ class HiddenForward {
       : op_(c10::Dispatcher::singleton().findSchemaOrThrow(
             gradient.at("forward_name").cast<std::string>().c_str(), "")),
         launcher_(gradient.at("forward_launcher").cast<ffi::Function>()),
-        is_enum_(FindEnums(schema)),
+        meanings_(IntMeanings(schema)),
         formula_(ReadFormula(gradient)) {}
 
   void Run(const Tensors& inputs, Stack& stack) const {
-    const Values arguments = torch::jit::last(stack, is_enum_.size());
+    const Values arguments = torch::jit::last(stack, meanings_.size());
     std::string needs;
     for (const at::Tensor* input : inputs) needs += input->requires_grad() ? '1' : '0';
     const c10::AutoGradMode no_grad(false);
 
     TorchHost host(launcher_);
     host.AddText(needs);
-    for (size_t i = 0; i < arguments.size(); ++i) host.Add(arguments[i], is_enum_[i]);
+    for (size_t i = 0; i < arguments.size(); ++i) host.Add(arguments[i], meanings_[i]);
     const std::vector<c10::Argument>& returns = op_.schema().returns();
     const size_t count = returns.size() - 3;
     c10::SmallVector<c10::IValue, 4> results;
@@ -146,7 +149,7 @@ class HiddenForward {
 
   c10::OperatorHandle op_;
   ffi::Function launcher_;
-  std::vector<char> is_enum_;
+  std::vector<IntMeaning> meanings_;
   std::shared_ptr<const Formula> formula_;
 };
 

@@ -23,12 +23,12 @@ class BackendKernel final : public c10::OperatorKernel {
       : python_(op.getComputedKernelForDispatchKey(
             key == DispatchKey::BackendSelect ? DispatchKey::CUDA : key)),
         launcher_(std::move(launcher)),
-        is_enum_(FindEnums(op.schema())) {}
+        meanings_(IntMeanings(op.schema())) {}
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
     TorchHost host(launcher_);
-    const size_t first = stack->size() - is_enum_.size();
-    for (size_t i = 0; i < is_enum_.size(); ++i) host.Add((*stack)[first + i], is_enum_[i]);
+    const size_t first = stack->size() - meanings_.size();
+    for (size_t i = 0; i < meanings_.size(); ++i) host.Add((*stack)[first + i], meanings_[i]);
     bool served = false;
     try {
       served = host.Call();
@@ -51,7 +51,7 @@ class BackendKernel final : public c10::OperatorKernel {
 
   c10::SafeKernelFunction python_;
   ffi::Function launcher_;
-  std::vector<char> is_enum_;
+  std::vector<IntMeaning> meanings_;
 };
 
 // Tells autograd which arguments the op writes.
@@ -91,7 +91,7 @@ ffi::Function AttachVersionKernel(std::string name) {
 // A plan that leaves its calls to Python comes as its bare id, which is quick to convert.
 ffi::Any TakeHandoff(bool wants_details) {
   ffi::Array<ffi::Any> note = std::exchange(handoff, {});
-  if (!wants_details && note.size() == 4 && note[3].cast<int64_t>() != kNoPlan) return note[3];
+  if (!wants_details && note.size() == 5 && note[3].cast<int64_t>() != kNoPlan) return note[3];
   return note;
 }
 
@@ -100,7 +100,7 @@ ffi::Any TakeHandoff(bool wants_details) {
 Handoff::Handoff(const TorchHost& host) {
   using Words = ffi::Array<int64_t>;
   if (const auto& miss = host.declined()) {
-    handoff = {"miss", Words(miss->key), Words(miss->inputs), miss->plan_id};
+    handoff = {"miss", Words(miss->key), Words(miss->inputs), miss->plan_id, miss->why};
   } else {
     handoff = {"unsupported"};
   }

@@ -47,12 +47,6 @@ ffi::Tensor ToFfi(at::Tensor tensor) {
   return shared;
 }
 
-const DLTensor* DlTensorOf(ffi::AnyView value) {
-  const TVMFFIAny raw = value.CopyToTVMFFIAny();
-  if (raw.type_index == kTVMFFITensor) return TVMFFITensorGetDLTensorPtr(raw.v_obj);
-  return raw.type_index == kTVMFFIDLTensorPtr ? static_cast<const DLTensor*>(raw.v_ptr) : nullptr;
-}
-
 at::Tensor ViewOf(const DLTensor& tensor, void* owner, c10::DeleterFnPtr release) {
   std::unique_ptr<void, c10::DeleterFnPtr> owned(owner, release);
   const at::IntArrayRef sizes(tensor.shape, tensor.ndim);
@@ -81,15 +75,6 @@ at::Tensor ViewOf(ffi::AnyView tensor) {
 at::Tensor FromFfi(ffi::AnyView tensor) {
   if (HeaderOf(tensor)->deleter != shared_tensor_deleter) return ViewOf(tensor);
   return static_cast<const SharedTensor*>(DlTensorOf(tensor))->tensor;
-}
-
-std::optional<std::string_view> TextOf(const ffi::AnyView& value) {
-  const auto& raw = reinterpret_cast<const TVMFFIAny&>(value);
-  if (raw.type_index == kTVMFFIRawStr) return raw.v_c_str;
-  if (raw.type_index == kTVMFFISmallStr) return {{raw.v_bytes, raw.small_str_len}};
-  if (raw.type_index != kTVMFFIStr) return std::nullopt;
-  const TVMFFIByteArray* text = TVMFFIBytesGetByteArrayPtr(raw.v_obj);
-  return {{text->data, text->size}};
 }
 
 py::object ToPython(const ffi::AnyView& value) {

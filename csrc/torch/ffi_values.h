@@ -3,15 +3,15 @@
 #define TFF_TORCH_FFI_VALUES_H_
 
 #include "python_call.h"
+
+#include <tff/values.h>
+
 #include "torch_host.h"
 
 namespace tff {
 
 // It shares the tensor's memory and keeps it alive. Throws for one that is not plain.
 ffi::Tensor ToFfi(at::Tensor tensor);
-
-// The tensor behind a Tensor or a DLTensor*, or null.
-const DLTensor* DlTensorOf(ffi::AnyView value);
 
 inline void* FirstElement(const DLTensor& tensor) {
   return tensor.data == nullptr ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset;
@@ -24,8 +24,6 @@ at::Tensor ViewOf(ffi::AnyView tensor);
 
 // Of a Tensor. What ToFfi made gives its own tensor back.
 at::Tensor FromFfi(ffi::AnyView tensor);
-
-std::optional<std::string_view> TextOf(const ffi::AnyView& value);
 
 // An array becomes a tuple.
 py::object ToPython(const ffi::AnyView& value);

@@ -9,29 +9,20 @@
 namespace tff {
 namespace {
 
-bool HoldsDtypes(const c10::TypePtr& type) {
-  return type->kind() == c10::TypeKind::ScalarTypeType ||
-         std::ranges::any_of(type->containedTypes(), HoldsDtypes);
-}
-
 class FunctionKernel final : public c10::OperatorKernel {
  public:
   FunctionKernel(const c10::OperatorHandle& op, ffi::Function function)
-      : function_(std::move(function)) {
-    for (const c10::Argument& formal : op.schema().arguments()) {
-      is_dtype_.push_back(HoldsDtypes(formal.real_type()));
-    }
-  }
+      : function_(std::move(function)), meanings_(IntMeanings(op.schema())) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
     const c10::FunctionSchema& schema = op.schema();
-    const size_t first = stack->size() - is_dtype_.size();
+    const size_t first = stack->size() - meanings_.size();
     FfiCall call;
-    for (size_t i = 0; i < is_dtype_.size(); ++i) {
+    for (size_t i = 0; i < meanings_.size(); ++i) {
       try {
         const c10::IValue& value = (*stack)[first + i];
         call.Add(value.isTensor() ? call.Share(value.toTensor())
-                                  : Argument(call, value, is_dtype_[i]));
+                                  : Argument(call, value, meanings_[i] == IntMeaning::kDtype));
       } catch (...) {
         RethrowForPython(schema.name() + ", argument '" + schema.arguments()[i].name() + "'");
       }
@@ -50,7 +41,7 @@ class FunctionKernel final : public c10::OperatorKernel {
       }
     }
     CheckResultsAreNew(schema, torch::jit::last(*stack, stack->size() - first));
-    stack->erase(stack->begin() + first, stack->begin() + first + is_dtype_.size());
+    stack->erase(stack->begin() + first, stack->begin() + first + meanings_.size());
   }
 
  private:
@@ -118,7 +109,7 @@ class FunctionKernel final : public c10::OperatorKernel {
     c10::SmallVector<const c10::StorageImpl*, 8> seen;
     for (size_t i = 0; i < arguments_then_results.size(); ++i) {
       const bool must_be_new =
-          i >= is_dtype_.size() && schema.returns()[i - is_dtype_.size()].alias_info() == nullptr;
+          i >= meanings_.size() && schema.returns()[i - meanings_.size()].alias_info() == nullptr;
       ForEachTensor(arguments_then_results[i], [&](const at::Tensor& tensor) {
         const c10::StorageImpl* storage = StorageOf(tensor);
         const auto overlaps = [&](const c10::StorageImpl* other) {
@@ -126,7 +117,7 @@ class FunctionKernel final : public c10::OperatorKernel {
                  Holds(*storage, other->data());
         };
         TORCH_CHECK(!must_be_new || std::ranges::none_of(seen, overlaps), schema.name(),
-                    ": expected new tensors as results, but result ", i - is_dtype_.size(),
+                    ": expected new tensors as results, but result ", i - meanings_.size(),
                     " shares memory with an argument or another result. Return a copy of it.");
         seen.push_back(storage);
       });
@@ -134,7 +125,7 @@ class FunctionKernel final : public c10::OperatorKernel {
   }
 
   ffi::Function function_;
-  std::vector<char> is_dtype_;
+  std::vector<IntMeaning> meanings_;
 };
 
 ffi::Function AttachFunction(std::string name, std::string key, ffi::Function function) {

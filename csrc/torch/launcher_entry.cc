@@ -38,23 +38,23 @@ class ArgumentReader {
     } else if (const std::optional<int64_t> number = ReadInt(object)) {
       host_.AddInt(*number);
     } else if (object == Py_None) {
-      host_.Add({}, false);
+      host_.Add({});
     } else if (PyBool_Check(object)) {
-      host_.AddConstant(TorchHost::kBool | (object == Py_True));
+      host_.Add(object == Py_True);
     } else if (PyFloat_CheckExact(object)) {
-      host_.Add(PyFloat_AS_DOUBLE(object), false);
+      host_.Add(PyFloat_AS_DOUBLE(object));
     } else if (const auto text = ReadText(object)) {
       host_.AddText(*text);
     } else if (THPDevice_Check(object)) {
-      host_.Add(reinterpret_cast<THPDevice*>(object)->device, false);
+      host_.Add(reinterpret_cast<THPDevice*>(object)->device);
     } else if (depth < kDeepest && (PyList_CheckExact(object) || IsBareTuple(object))) {
-      host_.AddConstant(AddressOf(Py_TYPE(object)));
+      host_.AddToken(AddressOf(Py_TYPE(object)));
       host_.AddList(ItemsOf(object).size());
       for (PyObject* item : ItemsOf(object)) Read(item, depth + 1);
     } else if (depth < kDeepest && PyDict_CheckExact(object)) {
       ReadDict(object, depth + 1);
     } else if (IsConstant(object, constant_types_)) {
-      host_.AddConstant(AddressOf(object));
+      host_.AddToken(AddressOf(object));
     } else if (THPVariable_Check(object)) {
       ReadTensor(THPVariable_Unpack(object));
       has_special_tensor = true;
@@ -74,7 +74,7 @@ class ArgumentReader {
   }
 
   void ReadDict(PyObject* dict, int depth) {
-    host_.AddConstant(AddressOf(&PyDict_Type));
+    host_.AddToken(AddressOf(&PyDict_Type));
     host_.AddList(PyDict_GET_SIZE(dict));
     PyObject *key = nullptr, *value = nullptr;
     for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
@@ -194,7 +194,7 @@ class LauncherEntry final : public Callable {
         inputs.push_back(&THPVariable_Unpack(value));
         needs_gradient |= inputs.back()->requires_grad() && c10::GradMode::is_enabled();
       }
-      host->AddConstant(TorchHost::kBool | needs_gradient);
+      host->Add(needs_gradient);
       no_grad.emplace(false);
     }
     py::object note;
@@ -209,7 +209,8 @@ class LauncherEntry final : public Callable {
         no_grad.reset();
         return undecorated();
       }
-      note = py::make_tuple("miss", ToTuple(miss->key), ToTuple(miss->inputs), miss->plan_id);
+      note = py::make_tuple("miss", ToTuple(miss->key), ToTuple(miss->inputs), miss->plan_id,
+                            miss->why);
     } else if (!note && !host->was_served()) {
       no_grad.reset();
       return unsupported(Py_None);

@@ -83,6 +83,12 @@ class OpCall {
     for (size_t i = 0; i < specs.size(); ++i) {
       arguments_.emplace_back(specs[i], op_.schema().arguments().at(i).type());
     }
+    // A bundle may come from a torch in which the op had fewer.
+    for (const c10::Argument& later : c10::ArrayRef(op_.schema().arguments()).slice(specs.size())) {
+      TORCH_CHECK(later.default_value(), name, " now takes '", later.name(),
+                  "' too. Save the bundle again with this torch.");
+      defaults_.push_back(*later.default_value());
+    }
   }
 
   void operator()(ffi::PackedArgs operands, ffi::Any*) const {
@@ -94,6 +100,7 @@ class OpCall {
     for (const ArgumentRecipe& argument : arguments_) {
       stack.push_back(argument.Build(host, operand));
     }
+    stack.insert(stack.end(), defaults_.begin(), defaults_.end());
     {
       // The plan already holds the casts that autocast made when it was traced.
       c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -119,6 +126,7 @@ class OpCall {
   c10::OperatorHandle op_;
   std::shared_ptr<c10::RegistrationHandleRAII> name_;
   std::vector<ArgumentRecipe> arguments_;
+  std::vector<c10::IValue> defaults_;
 };
 
 ffi::Function BindOp(std::string name, std::string overload,

@@ -2,6 +2,7 @@
 #include "python_call.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <structmember.h>
 #include <tvm/ffi/reflection/registry.h>
 
@@ -69,6 +70,15 @@ PyObject* RouteCallsToEntry(PyObject*, PyObject* type) {
   if (!PyType_Check(type)) return PyErr_Format(PyExc_TypeError, "expected a class");
   reinterpret_cast<PyTypeObject*>(type)->tp_call = CallThroughEntry;
   Py_RETURN_NONE;
+}
+
+// Torch's Python functions take a device guard, even for a fake tensor. Only for use with no GPU.
+// Gives whether it was pretending before.
+bool PretendGpu(bool pretends) {
+  static const c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> nothing;
+  auto& registered = c10::impl::device_guard_impl_registry[static_cast<size_t>(c10::kCUDA)];
+  static const auto* const real = registered.load();
+  return registered.exchange(pretends ? &nothing : real) == &nothing;
 }
 
 PyMemberDef entry_members[] = {
@@ -145,6 +155,7 @@ PyMODINIT_FUNC PyInit_tff_torch() {
   if (!module || !entry || PyModule_AddObjectRef(module.ptr(), "Entry", entry.ptr()) < 0) {
     return nullptr;
   }
+  module.attr("pretend_gpu") = py::cpp_function(tff::PretendGpu);
   module.attr("host_kernel") = py::cpp_function(tff::MakeHostKernel);
   module.attr("watch_calls_of") = py::cpp_function(tff::WatchCallsOf);
   module.attr("tensor_at") = py::cpp_function(tff::TensorAt);

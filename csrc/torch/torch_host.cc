@@ -29,6 +29,9 @@ namespace {
 thread_local const void* asked_launcher = nullptr;
 std::atomic<bool> has_launch_hooks = false;
 
+constexpr char kTooFewResults[] =
+    "a plan has fewer results than its schema. Save its bundle again.";
+
 struct TypePair {
   at::ScalarType torch;
   DLDataType dlpack;
@@ -90,11 +93,46 @@ int64_t AmbientState() {
   return state;
 }
 
-bool IsEnum(const c10::TypePtr& type) {
+// AmbientState in words. Bundles store them, so none may change its spelling or its meaning.
+Modes AmbientModes() {
+  const at::Context& context = at::globalContext();
+  const auto on = [](bool is_on) { return is_on ? "on" : "off"; };
+  const auto name = [](at::ScalarType dtype) {
+    return std::string(c10::getDtypeNames(dtype).first);
+  };
+  const auto autocast = [&](c10::DispatchKey key, c10::DeviceType device) -> std::string {
+    if (c10::impl::tls_is_dispatch_key_excluded(key)) return "off";
+    return name(at::autocast::get_autocast_dtype(device));
+  };
+  const auto precision = [&](at::Float32Backend backend, at::Float32Op op) {
+    return context.float32Precision(backend, op);
+  };
+  using Backend = at::Float32Backend;
+  using Precision = at::Float32Precision;
+  return {
+      {"grad mode", on(c10::GradMode::is_enabled())},
+      {"inference mode", on(c10::InferenceMode::is_enabled())},
+      {"the default dtype", name(c10::get_default_dtype_as_scalartype())},
+      {"CUDA autocast", autocast(c10::DispatchKey::AutocastCUDA, c10::kCUDA)},
+      {"CPU autocast", autocast(c10::DispatchKey::AutocastCPU, c10::kCPU)},
+      {"determinism", !context.deterministicAlgorithms()          ? "off"
+                      : context.deterministicAlgorithmsWarnOnly() ? "warn only"
+                                                                  : "on"},
+      {"the filling of new memory", on(context.deterministicFillUninitializedMemory())},
+      {"matmul precision",
+       precision(Backend::CUDA, at::Float32Op::MATMUL) != Precision::TF32     ? "highest"
+       : precision(Backend::MKLDNN, at::Float32Op::MATMUL) == Precision::BF16 ? "medium"
+                                                                              : "high"},
+      {"TF32 convolution", on(precision(Backend::CUDA, at::Float32Op::CONV) == Precision::TF32)}};
+}
+
+IntMeaning MeaningOf(const c10::Type& type) {
   using Kind = c10::TypeKind;
-  return type->kind() == Kind::ScalarTypeType || type->kind() == Kind::LayoutType ||
-         type->kind() == Kind::MemoryFormatType ||
-         std::ranges::any_of(type->containedTypes(), IsEnum);
+  if (type.kind() == Kind::ScalarTypeType) return IntMeaning::kDtype;
+  if (type.kind() == Kind::LayoutType || type.kind() == Kind::MemoryFormatType) {
+    return IntMeaning::kEnum;
+  }
+  return type.containedTypes().empty() ? IntMeaning::kNumber : MeaningOf(*type.containedType(0));
 }
 
 // The stride of a dimension of size 1 addresses nothing.
@@ -127,6 +165,7 @@ void OnTorchThreads(int64_t count, int64_t grain, ParallelFunc body, void* conte
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
       .def("tff.torch.thread_pool", [] { return reinterpret_cast<void*>(OnTorchThreads); })
+      .def("tff.torch.modes", AmbientModes)
       .def("tff.torch.set_launch_hooks", [](bool any) { has_launch_hooks = any; })
       .def("tff.torch.ask", [](ffi::Optional<ffi::Function> launcher) {
         asked_launcher = launcher.has_value() ? launcher.value().get() : nullptr;
@@ -144,12 +183,12 @@ bool IsPlain(const c10::TensorImpl& tensor) {
 
 bool HasLaunchHooks() { return has_launch_hooks.load(std::memory_order_relaxed); }
 
-std::vector<char> FindEnums(const c10::FunctionSchema& schema) {
-  std::vector<char> is_enum;
+std::vector<IntMeaning> IntMeanings(const c10::FunctionSchema& schema) {
+  std::vector<IntMeaning> meanings;
   for (const c10::Argument& argument : schema.arguments()) {
-    is_enum.push_back(IsEnum(argument.real_type()));
+    meanings.push_back(MeaningOf(*argument.real_type()));
   }
-  return is_enum;
+  return meanings;
 }
 
 at::ScalarType ToScalarType(DLDataType dtype) {
@@ -249,24 +288,11 @@ void TorchHost::AddTensor(const at::Tensor& tensor) {
   arguments_.push_back(&tensors_.back());
 }
 
-// It goes into the context. A placeholder tells it from None.
-void TorchHost::AddConstant(int64_t word) {
-  arguments_.push_back(true);
-  context_.push_back(word);
-}
-
-void TorchHost::AddList(size_t size) { AddConstant(static_cast<int64_t>(size)); }
-
 void TorchHost::AddText(std::string_view text) {
-  AddConstant(kText | static_cast<int64_t>(text.size()));
-  for (size_t start = 0; start < text.size(); start += sizeof(int64_t)) {
-    int64_t word = 0;
-    text.copy(reinterpret_cast<char*>(&word), sizeof(word), start);
-    context_.push_back(word);
-  }
+  arguments_.push_back(texts_.emplace_back(ffi::String(text.data(), text.size())));
 }
 
-void TorchHost::Add(const c10::IValue& argument, bool is_enum) {
+void TorchHost::Add(const c10::IValue& argument, IntMeaning meaning) {
   if (argument.isTensor()) {
     AddTensor(argument.toTensor());
   } else if (argument.isNone()) {
@@ -276,15 +302,20 @@ void TorchHost::Add(const c10::IValue& argument, bool is_enum) {
   } else if (argument.isDouble()) {
     arguments_.push_back(argument.toDouble());
   } else if (argument.isInt()) {
-    is_enum ? AddConstant(argument.toInt()) : AddInt(argument.toInt());
+    if (meaning == IntMeaning::kNumber) return AddInt(argument.toInt());
+    const auto dtype =
+        meaning == IntMeaning::kDtype ? ToDlType(argument.toScalarType()) : std::nullopt;
+    dtype ? arguments_.push_back(*dtype) : AddToken(argument.toInt());
   } else if (argument.isDevice()) {
-    if (argument.toDevice().is_cuda() && !named_device_) named_device_ = argument.toDevice();
-    AddConstant(kDevice | Word(argument.toDevice()));
+    const c10::Device device = argument.toDevice();
+    if (!device.is_cuda() && !device.is_cpu()) return AddToken(Word(device));
+    if (device.is_cuda() && !named_device_) named_device_ = device;
+    arguments_.push_back(DLDevice{device.is_cuda() ? kDLCUDA : kDLCPU, device.index()});
   } else if (argument.isString()) {
     AddText(argument.toStringRef());
   } else if (argument.isList()) {
     AddList(argument.toListRef().size());
-    for (const c10::IValue& item : argument.toListRef()) Add(item, is_enum);
+    for (const c10::IValue& item : argument.toListRef()) Add(item, meaning);
   } else {
     supported_ = false;
   }
@@ -298,6 +329,7 @@ bool TorchHost::Call() {
       device = device_guard_.current_device();
     }
     context_.push_back(Word(*device));
+    device_ = {kDLCUDA, device->index()};
   }
   if (!supported_) return false;
   context_.push_back(AmbientState());
@@ -315,23 +347,37 @@ bool TorchHost::Call() {
 }
 
 c10::ArrayRef<c10::IValue> TorchHost::TakeList() {
+  TORCH_CHECK(lists_taken_ < list_sizes_.size(), kTooFewResults);
   const size_t size = list_sizes_[lists_taken_++];
   results_taken_ += size;
   return c10::ArrayRef<c10::IValue>(results_).slice(results_taken_ - size, size);
 }
 
 c10::IValue TorchHost::TakeResult(const c10::Type& type) {
-  if (type.kind() != c10::TypeKind::ListType) return std::move(results_[results_taken_++]);
+  if (type.kind() != c10::TypeKind::ListType) {
+    TORCH_CHECK(results_taken_ < results_.size(), kTooFewResults);
+    return std::move(results_[results_taken_++]);
+  }
   c10::impl::GenericList list(type.containedType(0));
   for (const c10::IValue& item : TakeList()) list.push_back(item);
   return list;
 }
 
+Modes TorchHost::NamedModes() {
+  std::string digits;
+  for (size_t i = 0; i < tensors_.size(); ++i) digits += slots_[i].requires_grad() ? '1' : '0';
+  Modes modes = AmbientModes();
+  modes.Set("requires_grad", digits);
+  return modes;
+}
+
 bool TorchHost::OnlyAsking() { return asked_launcher == launcher_.get(); }
 
 void TorchHost::Decline(const Miss& miss) {
-  declined_ = Declined{
-      {miss.key.begin(), miss.key.end()}, {miss.inputs.begin(), miss.inputs.end()}, miss.plan_id};
+  declined_ = Declined{{miss.key.begin(), miss.key.end()},
+                       {miss.inputs.begin(), miss.inputs.end()},
+                       miss.plan_id,
+                       miss.why};
 }
 
 void* TorchHost::Stream(DLDevice device) { return TorchStream(device); }

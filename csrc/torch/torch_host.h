@@ -28,7 +28,11 @@ struct Declined {
   std::vector<int64_t> key;
   std::vector<int64_t> inputs;
   int64_t plan_id;
+  std::string why;
 };
+
+// The dispatcher boxes a dtype, a layout and a memory format as an int.
+enum class IntMeaning : char { kNumber, kDtype, kEnum };
 
 // Lends one call of a launcher torch's allocator, stream and tensors.
 class TorchHost final : public Host {
@@ -37,16 +41,13 @@ class TorchHost final : public Host {
   TorchHost(const ffi::Function& launcher, bool is_watched);
   explicit TorchHost(const ffi::Function& launcher);
 
-  // Each adds the next argument. `is_enum` marks a dtype, layout or memory format, which the
-  // dispatcher boxes as an int. A list's items are added after it.
-  void Add(const c10::IValue& argument, bool is_enum);
+  // Each adds the next argument. A list's items are added after it.
+  void Add(const c10::IValue& argument, IntMeaning meaning = IntMeaning::kNumber);
   void AddTensor(const at::Tensor& tensor);
   void AddInt(int64_t value) { arguments_.push_back(value); }
   void AddText(std::string_view text);
-  void AddList(size_t size);
-  // For what is no tensor or number. A word with a Tag differs from every size and address.
-  void AddConstant(int64_t word);
-  enum Tag : int64_t { kText = 1LL << 56, kDevice = 2LL << 56, kBool = 3LL << 56 };
+  void AddList(size_t size) { arguments_.push_back(ListToken(size)); }
+  void AddToken(int64_t word) { arguments_.push_back(Token(word)); }
 
   // Makes the arguments' device current for as long as the host lives, and runs their plan. If
   // there is none it gives false, and declined() is set unless no launcher could take the call.
@@ -66,6 +67,8 @@ class TorchHost final : public Host {
   void FreeSpare() { spare_.reset(); }
 
   std::span<const int64_t> Context() override { return context_.span(); }
+  Modes NamedModes() override;
+  DLDevice Device() override { return device_; }
   bool OnlyAsking() override;
   void Decline(const Miss& miss) override;
   void* Stream(DLDevice device) override;
@@ -88,6 +91,8 @@ class TorchHost final : public Host {
   c10::OptionalDeviceGuard device_guard_;
   std::optional<c10::Device> tensor_device_;
   std::optional<c10::Device> named_device_;
+  DLDevice device_{kDLCPU, 0};
+  c10::SmallVector<ffi::Any, 2> texts_;
   SmallVector<int64_t, 32> context_;
   SmallVector<ffi::AnyView, 32> arguments_;
   SmallVector<DLTensor, 12> tensors_;
@@ -121,8 +126,8 @@ inline bool HasDispatchModes() {
 // Whether a Triton launch hook may be set, which only launches from Python reach.
 bool HasLaunchHooks();
 
-// For each argument of `schema`, what TorchHost::Add takes as `is_enum`.
-std::vector<char> FindEnums(const c10::FunctionSchema& schema);
+// One for each argument.
+std::vector<IntMeaning> IntMeanings(const c10::FunctionSchema& schema);
 
 template <typename Visit>
 void ForEachTensor(const c10::IValue& value, Visit&& visit) {

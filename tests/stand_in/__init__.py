@@ -75,14 +75,19 @@ def _decode(launch):
     return {name: read((i,), kind) for i, (name, kind) in enumerate(source.signature.items())}
 
 
+def build_library(folder):
+    library = Path(folder, "libcuda.so.1").resolve()
+    include = Path(nvidia.__file__).parent / "include"
+    source = Path(__file__).with_name("libcuda.c")
+    flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", "-Wl,-soname,libcuda.so.1", f"-I{include}"]
+    subprocess.run(["cc", *flags, source, "-o", library], check=True)
+    return library
+
+
 class StandIn:
     def __init__(self, folder):
         torch.cuda.is_available()  # torch must make up its mind before it can find this libcuda
-        library = Path(folder, "libcuda.so.1").resolve()
-        include = Path(nvidia.__file__).parent / "include"
-        source = Path(__file__).with_name("libcuda.c")
-        flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", "-Wl,-soname,libcuda.so.1", f"-I{include}"]
-        subprocess.run(["cc", *flags, source, "-o", library], check=True)
+        library = build_library(folder)
         self.library = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
         os.environ["TRITON_LIBCUDA_PATH"] = str(library.parent)
 

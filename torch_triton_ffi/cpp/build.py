@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import _build, _cache, _native
+from .. import _build, _cache, _frozen, _native
 from .flags import Flags
 from .source import Source, global_name, line_directive, preamble
 
@@ -76,6 +76,7 @@ def _library(
             digests, _, library = entry.partition(b"\n")
             if all(_digest_of(file) == digest for file, digest in json.loads(digests).items()):
                 return library
+        _frozen.check(name, "compile its C++", "it is not in the cache")
         started = time.time()
         library, files = _compile(
             name, header + line_directive(source) + source.text, command, flags

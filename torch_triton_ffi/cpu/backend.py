@@ -1,11 +1,12 @@
 """Compiles and launches Triton kernels for CPU tensors."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
 import operator
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ import torch
 from .. import _compat, _native
 from .._build import BuildError
 from .._errors import KernelError, Reason
+from ..kernel import frozen
 from ..kernel.arguments import BoundLaunch
-from ..kernel.backend import Backend
+from ..kernel.backend import Backend, Portable
 from ..kernel.intercept import LaunchRequest
 from ..kernel.parameters import Record, descriptors_of, flat_values, parameter_records
 from ..kernel.signature import Signature
@@ -53,7 +55,10 @@ def _refusal(kernel: Any, what: str) -> KernelError:
     return KernelError.lacking(kernel.__name__, what, Reason.of_function("", kernel.fn))
 
 
-def _build(kernel: Any, lower: Callable[[], Any], request: LaunchRequest | None) -> CpuKernel:
+def _translated(
+    kernel: Any, lower: Callable[[], Any], request: LaunchRequest | None
+) -> tuple[str, dict[str, Any], Record]:
+    """Its C++, its signature and its record, less its code and its parameters."""
     if kernel.is_gluon():
         raise _refusal(kernel, "Gluon")
     triton_module, signature, options = lower()
@@ -65,22 +70,33 @@ def _build(kernel: Any, lower: Callable[[], Any], request: LaunchRequest | None)
     if options.enable_fp_fusion:
         contract(module.root)
     translation = translate(module, entry, kernel.__name__)
-    try:
-        _native.bridge()
-        function = toolchain.load(translation.source)[ENTRY]
-    except (BuildError, OSError) as error:
-        text = f"cannot build kernel {kernel.__name__} for the CPU: {error}"
-        raise KernelError(RuntimeError, text) from None
     record = {
         "name": kernel.__name__,
-        "cpu_entry": ctypes.cast(function, ctypes.c_void_p).value,
         "arena_bytes": translation.arena_bytes,
         "work": translation.work,
         "assertions": translation.assertions,
         "scratch_bytes": 0,
         "written": sorted(written),
     }
-    return CpuKernel(kernel, kernel.__name__, signature, written, record)
+    return translation.source, signature, record
+
+
+@contextlib.contextmanager
+def _building(kernel: Any) -> Iterator[None]:
+    try:
+        yield
+    except (BuildError, OSError) as error:
+        text = f"cannot build kernel {kernel.__name__} for the CPU: {error}"
+        raise KernelError(RuntimeError, text) from None
+
+
+def _build(kernel: Any, lower: Callable[[], Any], request: LaunchRequest | None) -> CpuKernel:
+    source, signature, record = _translated(kernel, lower, request)
+    with _building(kernel):
+        _native.bridge()
+        function = toolchain.load(source)[ENTRY]
+    record["cpu_entry"] = ctypes.cast(function, ctypes.c_void_p).value
+    return CpuKernel(kernel, kernel.__name__, signature, frozenset(record["written"]), record)
 
 
 def _cell(parameter: Record, values: list[Any]) -> int:
@@ -106,12 +122,16 @@ def _parameters(signature: dict[str, Any], request: LaunchRequest | None) -> lis
 class CpuBackend(Backend):
     def __init__(self) -> None:
         self._variants: dict[tuple[int, str], CpuKernel] = {}
+        self._choices: dict[int, list[dict[str, str]]] = {}
 
     def compile(self, request: LaunchRequest, on_compile: Callable[[], None]) -> CpuKernel:
         front_end = _compat.FrontEnd(request.kernel, request.args, request.kwargs)
         key = (id(request.kernel), front_end.key)
         if key not in self._variants:
+            earlier = self._choices.setdefault(id(request.kernel), [])
+            frozen.check_variant(request.kernel.__name__, front_end.choices, earlier)
             self._variants[key] = _build(request.kernel, front_end.module, request)
+            earlier.append(front_end.choices)
             on_compile()
         return self._variants[key]
 
@@ -119,6 +139,7 @@ class CpuBackend(Backend):
         return "cpu"
 
     def build(self, signature: Signature, target: str) -> CpuKernel:
+        frozen.check_compile(signature.kernel.__name__, "tff.build_kernel was called")
         stated = signature.kernel, signature.types, signature.constants, signature.options
         return _build(signature.kernel, functools.partial(_compat.triton_module, *stated), None)
 
@@ -127,6 +148,13 @@ class CpuBackend(Backend):
 
     def describe(self, compiled: CpuKernel, request: LaunchRequest | None) -> dict[str, Any]:
         return compiled.record | {"parameters": _parameters(compiled.signature, request)}
+
+    def export(self, request: LaunchRequest, target: str) -> Portable:
+        front_end = _compat.FrontEnd(request.kernel, request.args, request.kwargs)
+        source, signature, record = _translated(request.kernel, front_end.module, request)
+        with _building(request.kernel):
+            code = toolchain.portable_library(source, target)
+        return Portable(record | {"parameters": _parameters(signature, request)}, code)
 
     def run(self, request: LaunchRequest) -> CpuKernel:
         for hook in request.kernel.pre_run_hooks:

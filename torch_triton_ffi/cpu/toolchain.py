@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import hashlib
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from .. import _build, _cache
 
 _FLAGS = (
-    *("-std=c++17", "-O3", "-march=native", "-fPIC", "-w", "-fno-exceptions"),
+    *("-std=c++17", "-O3", "-fPIC", "-w", "-fno-exceptions"),
     # Integers and addresses wrap, and a pointer may be cast to any type.
     *("-fno-strict-overflow", "-fno-strict-aliasing", "-fno-delete-null-pointer-checks"),
     # Floats round as written, and nobody reads their flags.
@@ -17,20 +18,43 @@ _FLAGS = (
 )
 
 
+def _cache_path(command: tuple[str, ...], source: str) -> Path:
+    key = hashlib.sha256(repr((command, _cache.predefined_macros(command), source)).encode())
+    return _build.cache_dir() / "cpu" / f"{key.hexdigest()[:32]}.so"
+
+
+@contextlib.contextmanager
+def _compiled(command: tuple[str, ...], source: str, name: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="tff-") as scratch:
+        text, built = Path(scratch, "kernel.cc"), Path(scratch, name)
+        text.write_text(source, "utf-8")
+        _build.run([*command, "-shared", "-Wl,--as-needed", str(text), "-o", str(built)])
+        yield built
+
+
 def load(source: str) -> ctypes.CDLL:
     """The library that `source` compiles to. It is never unloaded."""
-    command = (*_build.compiler(), *_FLAGS)
-    key = hashlib.sha256(repr((command, _cache.predefined_macros(command), source)).encode())
-    path = _build.cache_dir() / "cpu" / f"{key.hexdigest()[:32]}.so"
+    command = (*_build.compiler(), *_FLAGS, "-march=native")
+    path = _cache_path(command, source)
     if _cache.read(path):
         with contextlib.suppress(OSError):
             return ctypes.CDLL(str(path))
-    with tempfile.TemporaryDirectory(prefix="tff-") as scratch:
-        text, built = Path(scratch, "kernel.cc"), Path(scratch, path.name)
-        text.write_text(source, "utf-8")
-        _build.run([*command, "-shared", "-Wl,--as-needed", str(text), "-o", str(built)])
+    with _compiled(command, source, path.name) as built:
         # A cache that is read-only or full only costs the next process a compile.
         with contextlib.suppress(OSError):
             _cache.write(path, built.read_bytes())
             return ctypes.CDLL(str(path))
         return ctypes.CDLL(str(built))
+
+
+def portable_library(source: str, target: str) -> bytes:
+    """For every CPU of a target of csrc/runtime/targets.cc."""
+    command = (*_build.compiler(), *_FLAGS, f"-march={target}", "-s", "-Wl,-z,noseparate-code")
+    path = _cache_path(command, source)
+    if library := _cache.read(path):
+        return library
+    with _compiled(command, source, path.name) as built:
+        library = built.read_bytes()
+    with contextlib.suppress(OSError):
+        _cache.write(path, library)
+    return library

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .. import _compat
 from .dlpack import DTYPES
 from .intercept import LaunchRequest
 
@@ -86,10 +87,12 @@ def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
 @functools.cache
 def constant_types() -> tuple[type, ...]:
     """Those whose instances we take to be unchanging, and tell apart by identity."""
+    torchs = (torch.dtype, torch.layout, torch.memory_format)
+    if not _compat.has_triton():
+        return torchs
     import triton.language as tl
     from triton.runtime import KernelInterface
 
-    torchs = (torch.dtype, torch.layout, torch.memory_format)
     return *torchs, tl.dtype, enum.Enum, KernelInterface
 
 

@@ -4,6 +4,7 @@ import abc
 import functools
 import importlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -14,26 +15,16 @@ from .intercept import LaunchHandler, LaunchRequest, current_handler, intercept,
 from .signature import Signature
 
 
-class Backend(abc.ABC):
+class LaunchBackend(abc.ABC):
+    """What a run of a host function needs."""
+
     @abc.abstractmethod
     def compile(self, request: LaunchRequest, on_compile: Callable[[], None]) -> Any:
         """The compiled kernel for `request`. Calls `on_compile` unless it was already there."""
 
     @abc.abstractmethod
-    def target_of(self, device: torch.device) -> str:
-        """Such as "sm_90"."""
-
-    @abc.abstractmethod
-    def build(self, signature: Signature, target: str) -> Any:
-        """The compiled kernel for stated types. The methods below take None as its request."""
-
-    @abc.abstractmethod
     def written(self, compiled: Any, request: LaunchRequest | None) -> frozenset[int]:
         """Positions of the written pointers, among the flat arguments."""
-
-    @abc.abstractmethod
-    def describe(self, compiled: Any, request: LaunchRequest | None) -> dict[str, Any]:
-        """What the runtime needs in order to launch `compiled`."""
 
     @abc.abstractmethod
     def run(self, request: LaunchRequest) -> Any:
@@ -42,6 +33,32 @@ class Backend(abc.ABC):
     def autotuner(self, autotuner: Any) -> Any:
         """What tunes in its place."""
         return autotuner
+
+
+@dataclass(frozen=True)
+class Portable:
+    """A variant that any process can load."""
+
+    record: dict[str, Any]
+    code: bytes
+
+
+class Backend(LaunchBackend):
+    @abc.abstractmethod
+    def target_of(self, device: torch.device) -> str:
+        """Such as "sm_90"."""
+
+    @abc.abstractmethod
+    def build(self, signature: Signature, target: str) -> Any:
+        """The compiled kernel for stated types. The other methods take None as its request."""
+
+    @abc.abstractmethod
+    def describe(self, compiled: Any, request: LaunchRequest | None) -> dict[str, Any]:
+        """What the runtime needs in order to launch `compiled`."""
+
+    @abc.abstractmethod
+    def export(self, request: LaunchRequest, target: str) -> Portable:
+        """The variant for `request` on a bundle's target, which need not be in this machine."""
 
 
 # Each is imported when a kernel first needs it.
@@ -67,6 +84,9 @@ class DirectLaunches(LaunchHandler):
         """With no default, a launch that has no tensor is left to Triton."""
         self._default_device = default_device
 
+    def backend_on(self, device: torch.device) -> LaunchBackend:
+        return backend_for(device)
+
     def device_of(self, args: Any, kwargs: Any) -> torch.device:
         default = self._default_device
         if default and default.type == "cuda":  # its kernels can also address pinned memory
@@ -79,7 +99,7 @@ class DirectLaunches(LaunchHandler):
     def launch(self, request: LaunchRequest) -> Any:
         if _compat.is_interpreted(request.kernel):
             return request.forward()
-        return backend_for(self.device_of(request.args, request.kwargs)).run(request)
+        return self.backend_on(self.device_of(request.args, request.kwargs)).run(request)
 
     def enters(self, wrapper: Any) -> bool:
         return True
@@ -88,7 +108,7 @@ class DirectLaunches(LaunchHandler):
         with tuning_lock(tuner):
             stand_in = tuner
             if not _compat.triton_interprets():
-                stand_in = backend_for(self.device_of(args, kwargs)).autotuner(tuner)
+                stand_in = self.backend_on(self.device_of(args, kwargs)).autotuner(tuner)
             result = run(stand_in, *args, **kwargs)
             if hasattr(stand_in, "best_config"):
                 tuner.best_config = stand_in.best_config

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .backend import Backend
+from . import frozen
+from .backend import Backend, Portable
 from .intercept import LaunchRequest
 from .parameters import Record, descriptors_of, parameter_records
 from .scratch import an_allocator, ask_users_allocator
@@ -39,6 +40,7 @@ class CudaBackend(Backend):
             return f"sm_{_compat.current_architecture()}"
 
     def build(self, signature: Signature, target: str) -> Any:
+        frozen.check_compile(signature.kernel.__name__, "tff.build_kernel was called")
         return _compat.compile_for_architecture(
             signature.kernel,
             signature.types,
@@ -62,6 +64,20 @@ class CudaBackend(Backend):
 
     def describe(self, compiled: Any, request: LaunchRequest | None) -> dict[str, Any]:
         _compat.check_resources(compiled)
+        allocator = functools.partial(ask_users_allocator, compiled.metadata.global_scratch_align)
+        return self._record(compiled, request) | {
+            "cubin": compiled.asm["cubin"],
+            "allocator": allocator,
+        }
+
+    def export(self, request: LaunchRequest, target: str) -> Portable:
+        architecture = int(target.removeprefix("sm_"))
+        compiled = _compat.FrontEnd(
+            request.kernel, request.args, request.kwargs, architecture
+        ).compile()
+        return Portable(self._record(compiled, request), compiled.asm["cubin"])
+
+    def _record(self, compiled: Any, request: LaunchRequest | None) -> Record:
         metadata = compiled.metadata
         parameters = self._parameters(compiled, request)
         entry = re.search(r"\.entry\s[^(]*\(([^)]*)\)", compiled.asm.get("ptx", ""))
@@ -72,14 +88,12 @@ class CudaBackend(Backend):
             )
         return {
             "name": metadata.name,
-            "cubin": compiled.asm["cubin"],
             "num_warps": metadata.num_warps,
             "num_ctas": metadata.num_ctas,
             "shared_bytes": metadata.shared,
             "cooperative": bool(metadata.launch_cooperative_grid),
             "dependent_launch": bool(metadata.launch_pdl),
             "scratch_bytes": metadata.global_scratch_size * metadata.num_ctas,
-            "allocator": functools.partial(ask_users_allocator, metadata.global_scratch_align),
             "parameters": parameters,
             "written": sorted(self.written(compiled, request)),
         }

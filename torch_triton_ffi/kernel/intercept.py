@@ -183,6 +183,8 @@ def _subclasses(cls: type) -> list[type]:
 
 
 def _install_hooks() -> None:
+    if not _compat.has_triton():  # an op from a bundle needs none
+        return
     from triton.runtime import Autotuner, KernelInterface
 
     with _hook_lock:

@@ -7,11 +7,16 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
+from . import frozen
 from .arguments import CallForm, decode, encode
-from .backend import Backend, backend_for
+from .backend import Backend, Portable, backend_for
 from .dlpack import to_device
 from .intercept import LaunchRequest
 from .parameters import rebuild, rule_of, rules_of
+
+# A launch's flat arguments, each as `encode` gives it.
+Arguments = tuple[tuple[int, ...], ...]
+_ANY_DEVICE = torch.device("cpu")
 
 
 class _Failure(threading.local):
@@ -41,27 +46,50 @@ class NativeKernel:
         self._structure = form.structure or (None,) * len(kernel.params)
         pairs = zip(kernel.params, self._structure, strict=True)
         rules = [rule for pair in pairs for rule in rules_of(*pair)]
-        self.handle = _native.function("kernel.create")(
-            rules + [rule_of(None)] * len(self._options)
-        )
+        self.rules = rules + [rule_of(None)] * len(self._options)
+        self.handle = _native.function("kernel.create")(self.rules)
+        # The arguments of one launch of each variant so far, by its device or its bundle's target.
+        self.examples: dict[torch.device | str, list[Arguments]] = {}
+        self._exported: dict[tuple[str, tuple[int, ...]], Portable] = {}
+
+    def _request(self, arguments: Sequence[Sequence[int]]) -> LaunchRequest:
+        flat = (decode(*argument) for argument in arguments)
+        values = [*(rebuild(part, flat) for part in self._structure), *flat]
+        by_name = dict(zip((*self._kernel.arg_names, *self._options), values, strict=True))
+        args = tuple(values[: self._form.positional_count])
+        keywords = {name: by_name[name] for name in self._form.keywords}
+        return LaunchRequest(self._kernel, None, True, args, keywords)
 
     def compiler(self, on_compile: Callable[[], None]) -> Callable[..., Any]:
         """The function that the runtime calls for a variant that it lacks."""
 
         def compile_variant(device: Any, arguments: Sequence[Sequence[int]]) -> dict[str, Any]:
             try:
-                flat = (decode(*argument) for argument in arguments)
-                values = [*(rebuild(part, flat) for part in self._structure), *flat]
-                by_name = dict(zip((*self._kernel.arg_names, *self._options), values, strict=True))
-                args = tuple(values[: self._form.positional_count])
-                keywords = {name: by_name[name] for name in self._form.keywords}
-                request = LaunchRequest(self._kernel, None, True, args, keywords)
-                return self._backend.describe(self._backend.compile(request, on_compile), request)
+                request = self._request(arguments)
+                with frozen.on_behalf_of(getattr(on_compile, "op_name", None)):
+                    compiled = self._backend.compile(request, on_compile)
+                record = self._backend.describe(compiled, request)
             except BaseException as error:
                 _failure.error = error
                 raise
+            place = (
+                torch.device("cpu") if device.type == "cpu" else torch.device("cuda", device.index)
+            )
+            self.examples.setdefault(place, []).append(tuple(map(tuple, arguments)))
+            return record
 
         return _compat.without_dynamo(compile_variant)
+
+    def export(self, target: str, arguments: Arguments, on_compile: Callable[[], None]) -> Portable:
+        words = _native.function("kernel.variant_key")(
+            self.handle, to_device(_ANY_DEVICE), arguments
+        )
+        key = target, tuple(words)
+        if key not in self._exported:
+            frozen.check_compile(self._kernel.__name__, f"it has no such variant for {target}")
+            self._exported[key] = self._backend.export(self._request(arguments), target)
+            on_compile()
+        return self._exported[key]
 
     def load(
         self, device: torch.device, values: Sequence[Any], on_compile: Callable[[], None]

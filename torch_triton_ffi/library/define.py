@@ -13,7 +13,7 @@ from .function_op import FunctionOp
 from .op import DeviceTypes, Op, as_list
 from .schema import check_differentiable, checked_schema
 
-_QUALIFIED_NAME = re.compile(r"[A-Za-z_]\w*::[A-Za-z_]\w*", re.ASCII)
+QUALIFIED_NAME = re.compile(r"[A-Za-z_]\w*::[A-Za-z_]\w*", re.ASCII)
 
 
 @overload
@@ -70,7 +70,7 @@ def op(
         tags: `torch.Tag`s for the op.
         strict: Raise where a call would otherwise fall back to Python.
     """
-    if not isinstance(name, str) or not _QUALIFIED_NAME.fullmatch(name):
+    if not isinstance(name, str) or not QUALIFIED_NAME.fullmatch(name):
         raise ValueError(
             f"tff.op: expected a name of the form 'namespace::name', but got {name!r}. Write "
             "@tff.op('mylib::my_op', mutates_args=())."

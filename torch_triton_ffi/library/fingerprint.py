@@ -70,10 +70,12 @@ def _parts_of_function(function: types.FunctionType) -> Iterator[Any]:
         return
     yield from (function.__code__, *named_by(function))
     for code in nested_code(function.__code__):
-        yield from _imported_sources(code, function.__globals__.get("__package__"))
+        yield from (
+            text for _, text in imported_sources(code, function.__globals__.get("__package__"))
+        )
 
 
-def _imported_sources(code: types.CodeType, package: str | None) -> Iterator[bytes]:
+def imported_sources(code: types.CodeType, package: str | None) -> Iterator[tuple[str, bytes]]:
     """The files of the imports inside a function, which may not have run yet."""
     instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
     for level, members, module in zip(
@@ -91,4 +93,4 @@ def _imported_sources(code: types.CodeType, package: str | None) -> Iterator[byt
             except (ImportError, ValueError):
                 continue
             if spec and spec.origin and spec.origin.endswith(".py") and is_user_file(spec.origin):
-                yield Path(spec.origin).read_bytes()
+                yield candidate, Path(spec.origin).read_bytes()

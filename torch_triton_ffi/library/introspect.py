@@ -40,7 +40,7 @@ class Stats(Mapping[str, int]):
         return len(vars(self))
 
 
-def _resolve(caller: str, fn: object) -> Op | Launcher:
+def resolve(caller: str, fn: object) -> Op | Launcher:
     found = fn if isinstance(fn, Launcher) else _compat.find_custom_op(_compat.op_name_of(fn))
     if not isinstance(found, Op | Launcher):
         raise TypeError(
@@ -56,12 +56,12 @@ def stats(fn: object) -> Stats:
     Each run of its backward counts too.
     """
     direct = fn if isinstance(fn, NativeFunction) else direct_kernel_of(fn)
-    counts = [direct.counts()] if direct else [r.counts() for r in _resolve("stats", fn)._runners]
+    counts = [direct.counts()] if direct else [r.counts() for r in resolve("stats", fn)._runners]
     return Stats(*(sum(c[field.name] for c in counts) for field in dataclasses.fields(Stats)))
 
 
 def reset() -> None:
-    """Forgets every plan and zeroes the counters. Compiled kernels are kept."""
+    """Forgets every plan that can be traced again, and zeroes the counters. Kernels are kept."""
     for learner in list(hooks.learners):
         learner.reset()
     forget_allocator()
@@ -73,7 +73,7 @@ def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
     If the call has no plan yet, the op runs once to make one. Your tensors are never written.
     For a call that needs a gradient, the plans that the op's backward has so far follow.
     """
-    found = _resolve("explain", fn)
+    found = resolve("explain", fn)
     tensors = tensors_in((args, kwargs))
     if isinstance(found, FunctionOp) and not (found._gradient and is_differentiated(tensors)):
         return f"{found._runner.name} runs natively, with no plan: it is one TVM-FFI function"
@@ -91,7 +91,7 @@ def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
             "does not run its host function for these arguments: its fake implementation or a "
             "kernel from register_kernel serves them"
         )
-    copies = {id(tensor): _copy_with_layout(tensor) for tensor in written}
+    copies = {id(tensor): copy_with_layout(tensor) for tensor in written}
 
     def swap(value: Any) -> Any:
         if isinstance(value, dict):
@@ -111,7 +111,7 @@ def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
     return f"{forward.name} {otherwise}"
 
 
-def _copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
+def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
     if not _compat.is_plain(tensor) or tensor.layout != torch.strided:
         return tensor.clone()
     storage = tensor.untyped_storage().clone()

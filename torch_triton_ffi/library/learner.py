@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import threading
 import warnings
 import weakref
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .. import _compat, _native
+from .. import _compat, _frozen, _native
 from .._errors import KernelError, Reason
 from ..kernel import hooks
 from ..kernel.variants import take_compile_error
@@ -19,7 +18,7 @@ from ..plan.steps import Plan
 from ..trace.inputs import Contract, Inputs, PendingWrite
 from ..trace.real_run import RealRun
 from ..trace.recording import Recording, Served
-from .plan_cache import Key, PlanCache
+from .plan_cache import Key, PlanCache, Planned
 
 if TYPE_CHECKING:
     from ..plan.assemble import Assembled
@@ -66,11 +65,14 @@ def forget_plans_that_use(op_name: str) -> None:
         hooks.forget_all_plans()
 
 
+def note_call_of(op_name: str) -> None:
+    _called.add(op_name)
+
+
 def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Served | None]:
-    name = _compat.op_name_of(function) or ""
-    _called.add(name)
+    note_call_of(name := _compat.op_name_of(function) or "")
     learner = by_op_name.get(name)
-    if learner is None:
+    if learner is None or not learner.has_source:
         return function(*args, **kwargs), None
     with learner.asking(explaining=False) as question:
         return function(*args, **kwargs), question.served
@@ -89,9 +91,25 @@ def under_default_device(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _count(counts: collections.Counter[str], lock: Any, counter: str) -> None:
-    with lock:
-        counts[counter] += 1
+class _Counters:
+    """Plans hold it where the garbage collector cannot see, so it must not hold its learner."""
+
+    def __init__(self, op_name: str) -> None:
+        self.op_name = op_name
+        self.lock = threading.Lock()
+        self.counts: collections.Counter[str] = collections.Counter()
+
+    def __call__(self, counter: str = "compiles") -> None:
+        with self.lock:
+            self.counts[counter] += 1
+
+
+@dataclass(frozen=True)
+class Stocked:
+    """A plan that the launcher finds by its pattern. See csrc/runtime/stock.h."""
+
+    handle: Any
+    text: str
 
 
 class Learner:
@@ -101,10 +119,12 @@ class Learner:
         self.name = contract.name
         self._strict = strict
         self._warned: set[Reason] = set()
-        self._counts: collections.Counter[str] = collections.Counter()
-        self._counts_lock = threading.Lock()
-        # Plans hold this where the garbage collector cannot see it, so it must not hold us.
-        self._on_compile = functools.partial(_count, self._counts, self._counts_lock, "compiles")
+        self._count = self._on_compile = counters = _Counters(self.name)
+        self._counts, self._counts_lock = counters.counts, counters.lock
+        self.precompiled: list[Planned] = []
+        self._stock: dict[int, Stocked] = {}
+        # False for a function from a bundle, whose `fn` serves only fake tensors.
+        self.has_source = True
         self.cache: PlanCache | None = None
         hooks.learners.add(self)
 
@@ -118,8 +138,32 @@ class Learner:
         assert self.cache is not None
         return self.cache
 
-    def _count(self, counter: str) -> None:
-        _count(self._counts, self._counts_lock, counter)
+    @property
+    def can_learn(self) -> bool:
+        return self.has_source and _compat.has_triton()
+
+    @property
+    def has_stock(self) -> bool:
+        return bool(self._stock)
+
+    def stock(self, plans: dict[int, Stocked]) -> None:
+        """`plans` has each by its id."""
+        self.launcher()
+        self._stock = self._stock | plans
+        self._cache.set_stock([stocked.handle for stocked in self._stock.values()])
+
+    def _consult_stock(self, call: Call, plan_id: int, lack: str) -> None:
+        """Raises for a miss that Python must not serve. `lack` is the launcher's reason for it."""
+        if call.explaining and plan_id in self._stock:
+            raise Answer(self._stock[plan_id].text)
+        if not self.can_learn:
+            raise self.unserved(lack or "expected a bundle with a plan for it, but none is loaded")
+
+    def unserved(self, lack: str) -> RuntimeError:
+        remedy = "" if not self.has_source else ", or install Triton"
+        return RuntimeError(
+            f"{self.name}: {lack}. Precompile such a call, and save the bundle again{remedy}."
+        )
 
     def counts(self) -> collections.Counter[str]:
         with self._counts_lock:
@@ -136,8 +180,10 @@ class Learner:
             self._counts["native_calls"] = -self.cache.native_calls if self.cache else 0
 
     def forget_plans(self) -> None:
-        if self.cache:
+        if self.cache and self.has_source:
             self.cache.clear()
+            self.precompiled, self._stock = [], {}
+            self._cache.set_stock([])
 
     @contextlib.contextmanager
     def asking(self, *, explaining: bool) -> Iterator[Question]:
@@ -184,7 +230,7 @@ class Learner:
         return run.call(under_default_device(self._fn), call.args, call.kwargs)
 
     def _run_python(self, call: Call, plan: Plan) -> Any:
-        if call.explaining or self._strict:
+        if call.explaining or self._strict or not self.has_source:
             self._report(call.explaining, plan)
         result = self._run(call)
         self._report(False, plan)  # afterwards, so that a call which raises does not also warn
@@ -199,16 +245,19 @@ class Learner:
         preview = format_plan("Otherwise it", preview_plan(self._fn, call.inputs))
         raise Answer(f"{self.name} runs as Python: {why}\n{preview}")
 
-    def _run_and_trace(self, call: Call, key: Key, registers: list[int]) -> Any:
+    def _run_and_trace(self, call: Call, key: Key, registers: list[int], lack: str) -> Any:
         if hooks.are_launch_hooks_set():
             return self._run_python(call, self._python_plan(HOOKS_REASON))
         if why := self._cache.why_not_trace(key, registers, call.inputs):
             return self._run_python(call, self._python_plan(why))
         if not _compat.can_use_dispatch_modes():
             return self._run_python(call, self._python_plan("dispatch modes are switched off"))
+        news = _frozen.is_on() and self._cache.what_is_new(key, registers, call.inputs)
+        if news:
+            _frozen.check(self.name, "be traced", lack or news)
         self._count("python_calls")
         result, real = self._record(call)
-        made, traced = self._cache.learn(key, registers, call.inputs, real)
+        made, traced = self._cache.learn(key, registers, call.inputs, real, was_expected=bool(news))
         if traced:
             self._count("traces")
         if made:
@@ -232,6 +281,8 @@ class Learner:
         reason = plan.reason
         if plan.tier != "python" or reason is None:
             return
+        if not self.has_source:
+            raise self.unserved(f"expected a call that a plan can serve, but {reason.text}")
         if self._strict:
             raise RuntimeError(
                 f"{self.name} has strict=True but cannot run natively: {reason}\n"

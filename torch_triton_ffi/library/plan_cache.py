@@ -2,13 +2,16 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .. import _native
+from .. import _frozen, _native
 from .._errors import Reason
 from ..kernel.arguments import float_to_bits
+from ..plan.printing import format_expr
 from ..plan.steps import Plan
 from ..trace.inputs import Inputs
+from ..trace.pattern import current_modes, first_difference
 from ..trace.recording import Recording
 
 if TYPE_CHECKING:
@@ -27,6 +30,20 @@ _FULL = "it has reached its limit of plans; tff.explain on an earlier call shows
 Key = tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Planned:
+    """A plan, with the call that it was traced for."""
+
+    assembled: "Assembled"
+    # A key holds the address of each constant argument, which this keeps alive.
+    inputs: Inputs
+    modes: dict[str, str]
+    # If it was made ahead of time.
+    target: str | None = None
+    # Whether only another function's call asked for it.
+    is_inner: bool = False
+
+
 class PlanCache:
     def __init__(self, fn: Callable[..., Any], on_compile: Callable[[], None]) -> None:
         self._fn = fn
@@ -40,8 +57,7 @@ class PlanCache:
         self._doubted: set[Key] = set()
         self._first_scalars: dict[str, tuple[type, int]] = {}
         self._varying: set[str] = set()
-        # A key holds the address of each constant argument, which its Inputs keeps alive.
-        self._kept: list[Inputs] = []
+        self.planned: list[Planned] = []
         self._recent: dict[tuple[Key, Key], Inputs] = {}
         self._calls_before = 0
         # Tuning keys that are whole sizes, which a stream of new sizes would record for ever.
@@ -56,6 +72,25 @@ class PlanCache:
 
     def plans(self) -> list["Assembled"]:
         return list(self._by_id.values())
+
+    def set_stock(self, handles: list[Any]) -> None:
+        _native.function("launcher.set_stock")(self._launcher, handles)
+
+    def what_is_new(self, key: Key, registers: Sequence[int], inputs: Inputs) -> str | None:
+        """Why this call must be traced, beside the plan that comes closest. None if it need not."""
+        with self._lock:
+            alike, planned = list(self._by_key.get(key, ())), list(self.planned)
+        if any(known.evaluate(registers) for known in alike):
+            return None
+        if alike:
+            _, guard = max((known.failing_guard(registers) for known in alike), key=lambda p: p[0])
+            return (
+                f"the guard `{format_expr(guard)}` fails" if guard else "its arithmetic overflows"
+            )
+        if not planned:
+            return "it has no plan yet"
+        modes = current_modes()
+        return min(first_difference(inputs, modes, old.inputs, old.modes) for old in planned)[1]
 
     def has_native_plans(self) -> bool:
         return any(known.plan.tier != "python" for known in self.plans())
@@ -88,11 +123,17 @@ class PlanCache:
         return False
 
     def learn(
-        self, key: Key, registers: Sequence[int], inputs: Inputs, real: Recording
+        self,
+        key: Key,
+        registers: Sequence[int],
+        inputs: Inputs,
+        real: Recording,
+        was_expected: bool,
     ) -> tuple["Assembled | None", bool]:
         """The plan for a call that has just run, and whether it had to be traced.
 
-        There is none yet if tuning has blurred the recording.
+        There is none yet if tuning has blurred the recording. `was_expected` says that
+        `tff.frozen` has heard of the trace.
         """
         from ..trace.planner import also_serves, make_plan
 
@@ -105,6 +146,8 @@ class PlanCache:
                     return known, False
             if real.unsettled and not self._is_repeated(key, registers, inputs):
                 return None, False
+            if not was_expected:
+                _frozen.check(inputs.contract.name, "be traced", "its kernels have other configs")
             varying = self._varying_scalars(inputs)
             made, doubtful = make_plan(self._fn, inputs, registers, varying, real, self._on_compile)
             if doubtful and key not in self._doubted:
@@ -126,7 +169,7 @@ class PlanCache:
     def _install(self, key: Key, made: "Assembled", inputs: Inputs) -> None:
         self._by_key.setdefault(key, []).append(made)
         self._by_id[made.id] = made
-        self._kept.append(inputs)
+        self.planned.append(Planned(made, inputs, current_modes()))
         _native.function("launcher.install")(self._launcher, key, made.record)
 
     def _varying_scalars(self, inputs: Inputs) -> set[str]:
@@ -148,7 +191,7 @@ class PlanCache:
                 self._doubted,
                 self._first_scalars,
                 self._varying,
-                self._kept,
+                self.planned,
                 self._recent,
             ):
                 known.clear()

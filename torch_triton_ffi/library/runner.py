@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .. import _compat, _native
+from .. import _compat, _frozen, _native
 from .._build import BuildError
 from ..kernel import hooks
 from ..kernel.arguments import tensors_in
@@ -48,6 +48,8 @@ class Runner(Learner):
         super().__init__(fn, contract, strict)
         self.overload = _compat.lookup_overload(contract.schema.name)
         self._go_native = go_native
+        # Serves by way of another call one that the stock lacks, or gives NotImplemented.
+        self.detour: Callable[..., Any] = lambda *args, **kwargs: NotImplemented
         by_op_name[contract.schema.name] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,12 +71,19 @@ class Runner(Learner):
                 return self._run_python(call, known.plan)
             self._note(call, known)
             return self.overload(*args, **kwargs)
+        if kind == "miss":
+            cannot_trace = note[3] and (_frozen.is_on() or not self.can_learn)
+            if cannot_trace and (result := self.detour(*args, **kwargs)) is not NotImplemented:
+                return result
+            self._consult_stock(call, *note[2:])
+        elif not self.can_learn:
+            return self._without_learning(call, kind)
         if _compat.triton_interprets():
             return self._run_as_asked(call, "TRITON_INTERPRET=1 is set")
         if call.inputs.device is None:
             return self._run_as_asked(call, "its arguments name no CUDA or CPU device")
         if kind == "miss":
-            return self._run_and_trace(call, tuple(note[0]), list(note[1]))
+            return self._run_and_trace(call, tuple(note[0]), list(note[1]), note[3])
         if kind != "unsupported":
             return self._call_again_natively(call)
         if resolved := _with_lazy_views_resolved(self._contract, args):
@@ -82,6 +91,15 @@ class Runner(Learner):
         text = "plans take only strided tensors of common dtypes, numbers and strings"
         return self._run_python(
             call, self._python_plan(HOOKS_REASON if hooks.are_launch_hooks_set() else text)
+        )
+
+    def _without_learning(self, call: Call, kind: str | None) -> Any:
+        if kind is None and _thread.retried is not self:
+            return self._call_again_natively(call)
+        if resolved := _with_lazy_views_resolved(self._contract, call.args):
+            return self.overload(*resolved, **call.kwargs)
+        raise self.unserved(
+            "expected strided CUDA or CPU tensors of common dtypes, and no Triton launch hook"
         )
 
     def _call_again_natively(self, call: Call) -> Any:

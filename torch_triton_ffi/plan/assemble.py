@@ -1,6 +1,7 @@
 """Turns a plan into the record that csrc/runtime/plan.cc reads."""
 
-import itertools
+import abc
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..kernel import dlpack
 from ..kernel.arguments import ArgumentKind, bits_to_float, constant_number, float_to_bits
 from ..kernel.variants import native_kernel
 from .expr import Expr, Number, const
+from .printing import format_expr
 from .steps import (
     Allocate,
     Call,
@@ -33,7 +35,7 @@ Evaluator = Callable[[Expr], Number]
 _COMMUTATIVE = {"add", "mul", "eq", "ne", "min", "max", "and", "or", "xor"}
 _KINDS = {int: ArgumentKind.INT, float: ArgumentKind.FLOAT, bool: ArgumentKind.BOOL}
 # The numbers by which the dispatcher knows them.
-_ENUMS = {
+ENUMS = {
     torch.strided: 0,
     torch.contiguous_format: 0,
     torch.preserve_format: 1,
@@ -41,7 +43,23 @@ _ENUMS = {
     torch.channels_last_3d: 3,
 }
 _NONE = {"type": "none", "index": 0}
-_plan_ids = itertools.count()
+_ids_lock = threading.Lock()
+_next_id = 0
+
+
+def take_plan_ids(count: int) -> int:
+    """The first of so many in a row."""
+    global _next_id
+    with _ids_lock:
+        _next_id += count
+        return _next_id - count
+
+
+def kind_of(value: Pointer | Expr | Constant) -> tuple[ArgumentKind, int]:
+    """Of a launch's argument, with its element type."""
+    if isinstance(value, Pointer):
+        return ArgumentKind.POINTER, dlpack.DTYPES.index(value.dtype)
+    return ArgumentKind.CONSTANT if isinstance(value, Constant) else _KINDS[value.type], 0
 
 
 class _Program:
@@ -75,67 +93,55 @@ class _Program:
         return [{"op": op, "operands": operands} for op, operands in self._by_instruction]
 
 
-class Assembled:
-    """A plan with its record."""
+class Assembler(abc.ABC):
+    """A plan's fields. A subclass says how they name a device, an op and a kernel."""
 
-    def __init__(self, plan: Plan, on_compile: Callable[[], None]) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.id = next(_plan_ids)
-        self._on_compile = on_compile
         self._program = _Program(plan.input_count)
+        self._guards: dict[int, Expr] = {}
         for guard in plan.guards:
-            self._program.emit("require", self._program.register(guard))
+            self._guards[self._program.emit("require", self._program.register(guard))] = guard
         for expr in plan.evaluated:
             self._program.register(expr)
         self._tuning_key = [self._program.register(expr) for expr in plan.tuning_key]
-        self._tuned_for = _native.function("plan.key_set")() if plan.tuning_key else None
-        self.admitted: set[tuple[int, ...]] = set()
         steps = [{"step": "mark written", "value": slot} for slot in plan.written]
         steps += [record for step in plan.steps for record in self._step(step)]
         steps += [record for result in plan.results for record in self._result(result)]
-        self.record = tvm_ffi.convert(
-            {
-                "id": self.id,
-                "is_native": plan.tier != "python",
-                "input_count": plan.input_count,
-                "slot_count": plan.slot_count + 1,  # the last is for kernels' scratch memory
-                "instructions": self._program.instructions(),
-                "steps": steps,
-                "tuning_key": self._tuning_key,
-                "tuned_for": self._tuned_for,
-            }
-        )
+        self.fields: Record = {
+            "input_count": plan.input_count,
+            "slot_count": plan.slot_count + 1,  # the last is for kernels' scratch memory
+            "instructions": self._program.instructions(),
+            "steps": steps,
+        }
 
-    def evaluate(self, inputs: Sequence[int]) -> Evaluator | None:
-        """The runtime's own values of the plan's expressions, or None if a guard fails."""
-        registers = _native.function("plan.evaluate")(self.record, inputs)
-        if registers is None:
-            return None
+    def guard_texts(self) -> list[Record]:
+        return [{"register": r, "text": format_expr(guard)} for r, guard in self._guards.items()]
 
-        def value_of(expr: Expr) -> Number:
-            bits = registers[self._program.registers[expr]]
-            return bits_to_float(bits) if expr.type is float else expr.type(bits)  # type: ignore[no-any-return]
+    @abc.abstractmethod
+    def _device(self, device: torch.device) -> Any: ...
 
-        return value_of
+    @abc.abstractmethod
+    def _op_fields(self, name: str, overload: str, recipes: list[Any]) -> Record: ...
 
-    def admit(self, inputs: Sequence[int]) -> None:
-        """Note [Tuned plans]
+    @abc.abstractmethod
+    def _kernel_fields(self, step: Launch) -> Record: ...
 
-        A plan holds one config for each autotuner, and serves only the tuning keys for which Triton
-        has been seen to choose those. A new key runs once as Python, and needs no new trace.
-        """
-        registers = _native.function("plan.evaluate")(self.record, inputs)
-        key = tuple(registers[index] for index in self._tuning_key)
-        if key and key not in self.admitted:
-            self.admitted.add(key)
-            _native.function("plan.admit")(self._tuned_for, key)
+    @abc.abstractmethod
+    def _foreign(self, step: Foreign) -> Record: ...
+
+    def _device_text(self, device: torch.device) -> str:
+        return str(device)
+
+    def _constant_number(self, value: Any) -> int:
+        return constant_number(value)
 
     def _layout(self, step: str, slot: Slot, layout: Layout) -> Record:
         return {
             "step": step,
             "slot": slot.index,
             "dtype": dlpack.to_dtype(layout.dtype),
-            "device": dlpack.to_device(layout.device),
+            "device": self._device(layout.device),
             "sizes": [self._program.register(size) for size in layout.sizes],
             "strides": [self._program.register(stride) for stride in layout.strides],
         }
@@ -178,8 +184,8 @@ class Assembled:
         recipes = [self._recipe(argument, operands) for argument in step.arguments]
         operands += [self._operand(result and result[0]) for result in step.results]
         schema = _compat.schema_of(step.op)
-        function = _native.function("torch.bind_op")(schema.name, schema.overload_name, recipes)
-        return {"step": "call", "function": function, "operands": operands}
+        op = self._op_fields(schema.name, schema.overload_name, recipes)
+        return {"step": "call", "operands": operands} | op
 
     def _recipe(self, argument: Any, operands: list[Record]) -> list[Any]:
         """An ArgumentRecipe of csrc/torch/op_call.cc. Appends the operands that it consumes."""
@@ -190,12 +196,97 @@ class Assembled:
                 case torch.dtype():
                     return ["dtype", dlpack.to_dtype(argument.value)]
                 case torch.device():
-                    return ["device", str(argument.value)]
+                    return ["device", self._device_text(argument.value)]
                 case str():
                     return ["text", argument.value]
-            argument = None if argument.value is None else const(_ENUMS[argument.value])
+            argument = None if argument.value is None else const(ENUMS[argument.value])
         operands.append(self._operand(argument))
         return ["tensor" if isinstance(argument, Slot) else "scalar"]
+
+    def _launch(self, step: Launch) -> Record:
+        return {
+            "step": "launch",
+            **self._kernel_fields(step),
+            "device": self._device(step.device),
+            "grid": [self._program.register(extent) for extent in step.grid],
+            "scratch_slot": self.plan.slot_count,
+            "arguments": [self._kernel_argument(value) for value in step.arguments.values()],
+        }
+
+    def _kernel_argument(self, value: Pointer | Expr | Constant) -> Record:
+        kind, element_type = kind_of(value)
+        record = {
+            "kind": kind.value,
+            "element_type": element_type,
+            "slot": 0,
+            "error_if_written": "",
+        }
+        if isinstance(value, Pointer):
+            record |= {"slot": value.base.index, "error_if_written": value.error_if_written}
+            value = value.byte_offset
+        elif isinstance(value, Constant):
+            value = const(self._constant_number(value.value))
+        return record | {"register": self._program.register(value)}
+
+
+class Assembled(Assembler):
+    """A plan with the record that this process runs."""
+
+    def __init__(self, plan: Plan, on_compile: Callable[[], None]) -> None:
+        self._on_compile = on_compile
+        super().__init__(plan)
+        self.id = take_plan_ids(1)
+        self._tuned_for = _native.function("plan.key_set")() if plan.tuning_key else None
+        self.admitted: set[tuple[int, ...]] = set()
+        self.record = tvm_ffi.convert(
+            self.fields
+            | {
+                "id": self.id,
+                "is_native": plan.tier != "python",
+                "tuning_key": self._tuning_key,
+                "tuned_for": self._tuned_for,
+            }
+        )
+        self.fields = {}
+
+    def evaluate(self, inputs: Sequence[int]) -> Evaluator | None:
+        """The runtime's own values of the plan's expressions, or None if a guard fails."""
+        registers = _native.function("plan.evaluate")(self.record, inputs)
+        if registers is None:
+            return None
+
+        def value_of(expr: Expr) -> Number:
+            bits = registers[self._program.registers[expr]]
+            return bits_to_float(bits) if expr.type is float else expr.type(bits)  # type: ignore[no-any-return]
+
+        return value_of
+
+    def admit(self, inputs: Sequence[int]) -> None:
+        """Note [Tuned plans]
+
+        A plan holds one config for each autotuner, and serves only the tuning keys for which Triton
+        has been seen to choose those. A new key runs once as Python, and needs no new trace.
+        """
+        registers = _native.function("plan.evaluate")(self.record, inputs)
+        key = tuple(registers[index] for index in self._tuning_key)
+        if key and key not in self.admitted:
+            self.admitted.add(key)
+            _native.function("plan.admit")(self._tuned_for, key)
+
+    def failing_guard(self, inputs: Sequence[int]) -> tuple[int, Expr | None]:
+        """How far its program gets, and the guard that stops it, if that is a guard."""
+        reached = len(_native.function("plan.evaluate_until_failure")(self.record, inputs))
+        return reached, self._guards.get(reached)
+
+    def _device(self, device: torch.device) -> Any:
+        return dlpack.to_device(device)
+
+    def _op_fields(self, name: str, overload: str, recipes: list[Any]) -> Record:
+        return {"function": _native.function("torch.bind_op")(name, overload, recipes)}
+
+    def _kernel_fields(self, step: Launch) -> Record:
+        kernel = native_kernel(step.kernel, step.form, step.device)
+        return {"kernel": kernel.handle, "compile": kernel.compiler(self._on_compile)}
 
     def _foreign(self, step: Foreign) -> Record:
         operands: list[Record] = []
@@ -218,30 +309,3 @@ class Assembled:
             recipes,
         )
         return {"step": "call", "function": function, "operands": operands}
-
-    def _launch(self, step: Launch) -> Record:
-        kernel = native_kernel(step.kernel, step.form, step.device)
-        return {
-            "step": "launch",
-            "kernel": kernel.handle,
-            "compile": kernel.compiler(self._on_compile),
-            "device": dlpack.to_device(step.device),
-            "grid": [self._program.register(extent) for extent in step.grid],
-            "scratch_slot": self.plan.slot_count,
-            "arguments": [self._kernel_argument(value) for value in step.arguments.values()],
-        }
-
-    def _kernel_argument(self, value: Pointer | Expr | Constant) -> Record:
-        record: Record = {"element_type": 0, "slot": 0, "error_if_written": ""}
-        if isinstance(value, Pointer):
-            kind, expr = ArgumentKind.POINTER, value.byte_offset
-            record = {
-                "element_type": dlpack.DTYPES.index(value.dtype),
-                "slot": value.base.index,
-                "error_if_written": value.error_if_written,
-            }
-        elif isinstance(value, Constant):
-            kind, expr = ArgumentKind.CONSTANT, const(constant_number(value.value))
-        else:
-            kind, expr = _KINDS[value.type], value
-        return record | {"kind": kind.value, "register": self._program.register(expr)}

@@ -121,6 +121,12 @@ class _Printer:
         return ", ".join(texts)
 
 
+def format_expr(expr: Expr) -> str:
+    printer = _Printer()
+    text = printer.value(expr)
+    return "; ".join([text, *(f"{short} = {long}" for long, short in printer.names.items())])
+
+
 def format_plan(name: str, plan: Plan) -> str:
     heading = f"{name} {_HEADINGS[plan.tier]}" + (f": {plan.reason}" if plan.reason else "")
     if plan.tier == "python":

@@ -108,6 +108,27 @@ Tier = Literal["symbolic", "exact", "python"]
 
 
 @dataclass(frozen=True)
+class Provenance:
+    """What went into a plan, for when it is to serve calls that no real run has confirmed."""
+
+    # Those of the modes that a pattern can leave open which the function was seen to read.
+    modes_read: frozenset[str] = frozenset()
+    inlined_ops: frozenset[str] = frozenset()
+    # Each autotuned kernel, with its config.
+    configs: tuple[str, ...] = ()
+    # Whether a config may be wrong for a key that it was not tuned for, though the guards hold.
+    is_tuned_narrowly: bool = False
+
+    def __or__(self, other: "Provenance") -> "Provenance":
+        return Provenance(
+            self.modes_read | other.modes_read,
+            self.inlined_ops | other.inlined_ops,
+            self.configs + other.configs,
+            self.is_tuned_narrowly or other.is_tuned_narrowly,
+        )
+
+
+@dataclass(frozen=True)
 class Plan:
     tier: Tier
     input_count: int
@@ -125,6 +146,7 @@ class Plan:
     # What its autotuners chose, and the numbers that they went by. See Note [Tuned plans].
     choices: tuple[Any, ...] = ()
     tuning_key: tuple[Expr, ...] = ()
+    provenance: Provenance = Provenance()
 
     @property
     def unknown_slots(self) -> list[Slot]:

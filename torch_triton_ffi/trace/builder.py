@@ -10,7 +10,7 @@ from .. import _compat
 from .._errors import Untraceable
 from ..kernel import dlpack
 from ..plan import expr
-from ..plan.steps import Layout, Slot, Step, View
+from ..plan.steps import Layout, Provenance, Slot, Step, View
 from .inputs import Inputs, ScalarInput, SchemaViolation, TensorInput, undeclared_write_text
 from .symbols import Symbols
 
@@ -38,6 +38,7 @@ class PlanBuilder:
         self.fake_mode = _compat.new_fake_mode(self.symbols.shape_env)
         self.steps: list[Step] = []
         self.tuning_key: list[expr.Expr] = []
+        self.provenance = Provenance()
         self.slot_count = len(inputs.tensors)
         self.symbolic = symbolic
         self.written: set[int] = set()
@@ -46,7 +47,10 @@ class PlanBuilder:
         self._stand_ins: dict[TensorInput | ScalarInput, Any] = {}
         for scalar in inputs.scalars:
             value = expr.input_(scalar.register, scalar.name, type(scalar.value))
-            self._stand_ins[scalar] = self.number(value, scalar.value)
+            if scalar in inputs.omitted_scalars:
+                self.symbols.require_same(value, expr.const(scalar.value))
+            else:
+                self._stand_ins[scalar] = self.number(value, scalar.value)
         for tensor in inputs.tensors:
             same = [other for other in inputs.tensors if other.identity == tensor.identity]
             if tensor is same[0]:
@@ -55,6 +59,9 @@ class PlanBuilder:
                 root = Root(Slot(tensor.slot, tensor.name), fake, protected)
                 self._roots[_compat.storage_id(fake)] = root
                 self._stand_ins.update(dict.fromkeys(same, fake))
+
+    def note_read(self, mode: str) -> None:
+        self.provenance |= Provenance(modes_read=frozenset([mode]))
 
     def fake_arguments(self) -> tuple[list[Any], dict[str, Any]]:
         return self.inputs.rebuild(self._stand_ins.__getitem__)

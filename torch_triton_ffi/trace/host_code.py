@@ -4,6 +4,7 @@ import builtins
 import collections
 import contextlib
 import dis
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -81,6 +82,23 @@ def plain_isinstance(
 def tests_identity_of_bools(fn: Callable[..., Any]) -> bool:
     """Whether `fn` reaches a test such as `even is True`, which no symbolic bool passes."""
     return any(type(operand) is bool and test == "IS_OP" for operand, test in _tests(fn))
+
+
+def may_test_identity_of_tensors(fn: Callable[..., Any]) -> bool:
+    """Whether `fn` reaches `id`, or an `is` between two variables."""
+    for function in user_functions(fn):
+        for code in nested_code(function.__code__):
+            pairs = itertools.pairwise(dis.get_instructions(code))
+            tested = (before for before, after in pairs if after.opname == "IS_OP")
+            if "id" in code.co_names or not all(map(_loads_no_tensor, tested)):
+                return True
+    return False
+
+
+def _loads_no_tensor(instruction: dis.Instruction) -> bool:
+    if instruction.opname == "LOAD_ATTR":  # such as torch.float32
+        return not callable(getattr(torch, instruction.argval, callable))
+    return instruction.opname in ("LOAD_CONST", "LOAD_GLOBAL")
 
 
 def compares_number_classes(fn: Callable[..., Any]) -> bool:

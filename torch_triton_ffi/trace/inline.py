@@ -10,7 +10,19 @@ from .. import _compat
 from ..kernel.arguments import float_to_bits
 from ..plan.assemble import Evaluator
 from ..plan.expr import Expr, apply, as_float
-from ..plan.steps import Allocate, Call, Foreign, Launch, Layout, Pointer, Release, Slot, Step, View
+from ..plan.steps import (
+    Allocate,
+    Call,
+    Foreign,
+    Launch,
+    Layout,
+    Pointer,
+    Provenance,
+    Release,
+    Slot,
+    Step,
+    View,
+)
 from .builder import PlanBuilder
 from .inputs import by_name
 from .recording import Served
@@ -55,6 +67,8 @@ def inline(builder: PlanBuilder, served: Served, args: Any, kwargs: dict[str, An
         fake for tensor, fake in zip(inputs.tensors, tensors, strict=True) if tensor.writable
     ]
     builder.check_writes(inputs.contract.name, written)
+    builder.provenance |= served.assembled.plan.provenance
+    builder.provenance |= Provenance(inlined_ops=frozenset([inputs.contract.name]))
     return _Splice(builder, served, tensors, numbers, value_of).run()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from ..kernel.arguments import sequence_of
+from ..kernel.arguments import float_to_bits, leaves, sequence_of
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Contract:
     # A launcher may write any argument. Its forward has no schema, only its arguments' `names`.
     is_launcher: bool = False
     names: tuple[str, ...] | None = None
+    # A launcher's forward for a Function takes first whether a gradient is needed.
+    is_class: bool = False
 
     @classmethod
     def of_launcher(
@@ -55,12 +57,15 @@ class Contract:
         name: str,
         schema: torch.FunctionSchema | None = None,
         names: tuple[str, ...] | None = None,
+        is_class: bool = False,
     ) -> "Contract":
         schema = schema or _compat.parse_schema("launcher() -> ()")
-        return cls(name, schema, results_may_alias=True, is_launcher=True, names=names)
+        return cls(
+            name, schema, results_may_alias=True, is_launcher=True, names=names, is_class=is_class
+        )
 
 
-class _Size(list[Any]):
+class SizeStandIn(list[Any]):
     """Stands for a torch.Size, which can hold only numbers."""
 
 
@@ -68,7 +73,7 @@ def _mapped(container: Any, change: Callable[[Any, Any], Any]) -> Any:
     if isinstance(container, dict):
         return {key: change(key, item) for key, item in container.items()}
     cls: Any = type(container)
-    cls = _Size if cls is torch.Size else torch.Size if cls is _Size else cls
+    cls = SizeStandIn if cls is torch.Size else torch.Size if cls is SizeStandIn else cls
     return sequence_of(cls, [change(*pair) for pair in enumerate(container)])
 
 
@@ -81,6 +86,7 @@ class Inputs:
         self.scalars: list[ScalarInput] = []
         self.register_count = 0
         self._named_devices: list[torch.device] = []
+        self._omitted: list[Any] = []
         self._args: list[Any] = []
         self._kwargs: dict[str, Any] = {}
         if contract.names is not None:
@@ -93,7 +99,7 @@ class Inputs:
             elif formal.name in kwargs:
                 self._kwargs[formal.name] = self._read(formal, formal.name, kwargs[formal.name])
             else:  # the dispatcher drops arguments that equal their defaults
-                self._read(formal, formal.name, formal.default_value)
+                self._omitted.append(self._read(formal, formal.name, formal.default_value))
 
     @property
     def device(self) -> torch.device | None:
@@ -104,6 +110,23 @@ class Inputs:
             on_cpu = {device.type for device in devices} == {"cpu"}
             return torch.device("cpu") if on_cpu else None
         return torch.device("cuda", torch.cuda.current_device()) if cuda.index is None else cuda
+
+    @property
+    def omitted_scalars(self) -> list[ScalarInput]:
+        """The function does not get these, and uses its own defaults."""
+        return [leaf for leaf in leaves(self._omitted) if isinstance(leaf, ScalarInput)]
+
+    @property
+    def registers(self) -> list[int]:
+        """As the runtime reads them."""
+        registers = [0] * self.register_count
+        for tensor in self.tensors:
+            fields = (*tensor.sizes, *tensor.strides, tensor.offset * tensor.dtype.itemsize)
+            registers[tensor.register : tensor.register + len(fields)] = fields
+        for scalar in self.scalars:
+            value = scalar.value
+            registers[scalar.register] = float_to_bits(value) if isinstance(value, float) else value
+        return registers
 
     def _read(self, formal: torch.Argument | None, name: str, value: Any) -> Any:
         if isinstance(value, list | tuple | dict):
@@ -151,6 +174,10 @@ class Inputs:
             return replace(value) if isinstance(value, TensorInput | ScalarInput) else value
 
         return visit(self._args), {name: visit(value) for name, value in self._kwargs.items()}
+
+    def described(self) -> tuple[list[Any], dict[str, Any]]:
+        """The call's args and kwargs, with a TensorInput or ScalarInput for each of those."""
+        return self._args, self._kwargs
 
     def read_only(self) -> Iterator[TensorInput]:
         """Tensors whose memory belongs to no argument in `mutates_args`."""

@@ -20,7 +20,9 @@ import triton
 from .. import _compat
 from .._errors import is_user_file
 from ..plan.expr import apply, as_float
+from .builder import PlanBuilder
 from .host_code import plain_isinstance, tests_identity_of_bools
+from .pattern import GETTERS
 from .symbols import SYMBOLIC, Symbols, hint_of
 
 _RANDOM = "it draws random numbers, or uses their generator"
@@ -138,8 +140,9 @@ def _deciding(symbols: Symbols, compare: Callable[[Any, Any], Any]) -> Callable[
 
 @contextlib.contextmanager
 def tracing_patches(
-    symbols: Symbols, fn: Callable[..., Any], fake_mode: Any, refuse: Callable[[str], NoReturn]
+    builder: PlanBuilder, fn: Callable[..., Any], refuse: Callable[[str], NoReturn]
 ) -> Iterator[None]:
+    symbols, fake_mode = builder.symbols, builder.fake_mode
     plain_power_of_2 = triton.next_power_of_2.fn
 
     def next_power_of_2(n: Any) -> Any:
@@ -190,6 +193,14 @@ def tracing_patches(
 
         return call
 
+    def noting(mode: str, getter: Callable[[], Any]) -> Callable[[], Any]:
+        def call() -> Any:
+            if _is_user_frame(1):
+                builder.note_read(mode)
+            return getter()
+
+        return call
+
     with contextlib.ExitStack() as patches:
 
         def patch(target: Any, name: str, value: Any) -> None:
@@ -201,6 +212,8 @@ def tracing_patches(
         if tests_identity_of_bools(fn):
             for name in (f"__{comparison}__" for comparison in _COMPARISONS):
                 patch(torch.SymInt, name, _deciding(symbols, getattr(torch.SymInt, name)))
+        for mode, name in GETTERS.items():
+            patch(torch, name, noting(mode, getattr(torch, name)))
         patch(triton.next_power_of_2, "fn", next_power_of_2)
         patch(_compat.FakeTensor, "__getattr__", missing_attribute)
         patch(_compat.FakeTensor, "__setattr__", set_attribute)

@@ -70,7 +70,8 @@ def _check_and_load(
     real: Recording,
     on_compile: Callable[[], None],
 ) -> None:
-    for step, values in verify(plan, value_of, inputs, calls, real):
+    launches = verify(plan, value_of, inputs, calls, real)
+    for step, values in () if real.is_dry else launches:  # a dry run has compiled for its target
         native_kernel(step.kernel, step.form, step.device).load(step.device, values, on_compile)
 
 

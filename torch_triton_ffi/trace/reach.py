@@ -39,7 +39,7 @@ def _is_users(cls: type) -> bool:
     return is_user_file(path) if path else cls.__module__ == "__main__"
 
 
-def _is_machinery(holder: Any) -> bool:
+def is_machinery(holder: Any) -> bool:
     """Torch and the like, which add members as they are used."""
     if isinstance(holder, types.ModuleType):
         path = vars(holder).get("__file__")
@@ -58,7 +58,7 @@ def named_by(function: types.FunctionType) -> list[Any]:
     named += (function.__kwdefaults__ or {}).values()
     seen: set[int] = set()
     for holder in named:  # it grows
-        if id(holder) not in seen and not _is_machinery(holder):
+        if id(holder) not in seen and not is_machinery(holder):
             seen.add(id(holder))
             members = getattr(holder, "__dict__", {})
             named += [members[name] for name in names if name in members]

@@ -10,8 +10,9 @@ import torch
 
 from .. import _compat
 from .._errors import KernelError
+from ..kernel import frozen
 from ..kernel.arguments import GRID_LIMITS, BoundLaunch, leaves, tensors_in
-from ..kernel.backend import DirectLaunches, backend_for, launched_tensors
+from ..kernel.backend import DirectLaunches, launched_tensors
 from ..kernel.direct import direct_kernel
 from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.parameters import flatten
@@ -93,7 +94,10 @@ class RealRun(DirectLaunches):
         try:
             if caches_casts:
                 torch.set_autocast_cache_enabled(False)
-            with intercept(_Quickly(self) if quickly else self, has_hooks=quickly):
+            with (
+                intercept(_Quickly(self) if quickly else self, has_hooks=quickly),
+                frozen.on_behalf_of(self._op_name),
+            ):
                 if contract.uses_autograd:
                     with _compat.with_autograd():
                         result = fn(*args, **kwargs)
@@ -117,17 +121,20 @@ class RealRun(DirectLaunches):
         self, fn: Callable[..., Any], args: Any, kwargs: Any, observe: Observer
     ) -> tuple[Any, Recording]:
         self._recording = recording = Recording()
-        self._random_state = random_state(self._inputs.device)
+        self._random_state = self._read_random_state()
         tensors = tensors_in((args, kwargs)) if self._contract.is_launcher else []
         versions = list(map(_compat.version_of, tensors))
         with _compat.only_function_mode(CallLog(recording, self._check_write, observe)):
             result = self.call(fn, args, kwargs)
-        recording.drew_random_numbers |= random_state(self._inputs.device) != self._random_state
+        recording.drew_random_numbers |= self._read_random_state() != self._random_state
         with _compat.no_torch_function():
             recording.results = [seen(leaf) for leaf in leaves(result)]
         now = map(_compat.version_of, tensors)
         recording.written = [i for i, version in enumerate(now) if version != versions[i]]
         return result, recording
+
+    def _read_random_state(self) -> list[Any]:
+        return random_state(self._inputs.device)
 
     def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Leaves in the recording only what a call that needs no tuning does."""
@@ -170,18 +177,18 @@ class RealRun(DirectLaunches):
     def has_timed(self) -> None:
         self._after_timing()
         if self._recording is not None:  # a timer may shuffle
-            self._random_state = random_state(self._inputs.device)
+            self._random_state = self._read_random_state()
 
     def launch(self, request: LaunchRequest) -> Any:
         if self._recording is None:
             return self._checked_launch(request)
         # Compiling takes seconds, in which other threads may well draw random numbers.
         with _compat.no_torch_function():
-            state = random_state(self._inputs.device)
+            state = self._read_random_state()
         self._recording.drew_random_numbers |= state != self._random_state
         compiled = self._checked_launch(request)
         with _compat.no_torch_function():
-            self._random_state = random_state(self._inputs.device)
+            self._random_state = self._read_random_state()
         return compiled
 
     def call_foreign(self, request: ForeignCall) -> Any:
@@ -199,7 +206,7 @@ class RealRun(DirectLaunches):
         if request.warmup or _compat.is_interpreted(kernel) or kernel.pre_run_hooks:
             return super().launch(request)
         device = self.device_of(request.args, request.kwargs)
-        backend = backend_for(device)
+        backend = self.backend_on(device)
         with _compat.no_torch_function():
             for tensor in launched_tensors(request.args, request.kwargs):
                 self._check_device(kernel, device, tensor)

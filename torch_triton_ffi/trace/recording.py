@@ -33,6 +33,13 @@ class SeenTensor:
     requires_grad: bool
 
 
+def address_of(tensor: torch.Tensor) -> int:
+    """A fake tensor's storage is taken to be aligned, as torch's allocators make it."""
+    if isinstance(tensor, _compat.FakeTensor):
+        return int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.data_ptr()
+
+
 def seen(value: Any) -> Any:
     if type(value) in (tuple, list) and tensors_in(value):
         return [seen(item) for item in value]
@@ -42,7 +49,7 @@ def seen(value: Any) -> Any:
         return None
     return SeenTensor(
         StorageWeakRef(value.untyped_storage()),
-        Address(value.dtype, value.data_ptr()),
+        Address(value.dtype, address_of(value)),
         value.device,
         int(value.storage_offset()) * value.element_size(),
         tuple(value.shape),
@@ -131,6 +138,8 @@ class Recording:
     written: list[int] = field(default_factory=list)
     # Why no plan can do what this call did.
     obstacle: str | None = None
+    # Whether it ran on fake tensors, and launched nothing.
+    is_dry: bool = False
 
     @property
     def choices(self) -> tuple[Any, ...]:

@@ -110,6 +110,8 @@ class FunctionWatch(TorchFunctionMode):
             if name == "__set__":
                 raise Untraceable(f"it assigns to a tensor's {attribute}")
             name = attribute
+        if name == "requires_grad":
+            self._builder.note_read(name)
         if name in _READS_DATA:
             raise Untraceable("it reads a tensor's data")
         if name in _READS_STATE or kwargs.get("pin_memory"):

@@ -16,7 +16,7 @@ from ..kernel.foreign import UnknownResult, refuse_unknown
 from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.tuning import deciding_values
 from ..plan.expr import as_float, reinterpreted
-from ..plan.steps import Plan, Slot, with_releases
+from ..plan.steps import Plan, Provenance, Slot, with_releases
 from . import current
 from .builder import PlanBuilder
 from .foreign_calls import foreign_step
@@ -68,6 +68,8 @@ class Tracer(LaunchHandler):
             self._builder = PlanBuilder(inputs, symbolic, constants)
         # With no device among the arguments, a plan is only ever shown.
         self._device = inputs.device or torch.device("cpu")
+        self._has_streams = self._device.type == "cuda" and torch.cuda.is_available()
+        self._is_ahead = False
         # Not the exception itself, whose traceback would keep the caller's tensors alive.
         self._first_error: Callable[[], Exception] | None = None
         self.calls: list[SeenCall] = []
@@ -81,6 +83,7 @@ class Tracer(LaunchHandler):
         self._tunings = iter(real.tunings)
         self._foreign_calls = iter(real.foreign_calls)
         self._real_results = real.results
+        self._is_ahead = real.is_dry
         with contextlib.suppress(Exception), self._guarded(), _compat.below_autograd():
             results = self._results(self._run(fn, real.calls))
             guards = builder.symbols.guards()
@@ -100,6 +103,7 @@ class Tracer(LaunchHandler):
             written=tuple(slot for slot in real.written if slot in builder.written),
             choices=real.choices,
             tuning_key=tuple(dict.fromkeys(builder.tuning_key)),
+            provenance=builder.provenance,
         )
 
     @property
@@ -134,22 +138,20 @@ class Tracer(LaunchHandler):
         watch = FunctionWatch(builder, self._guarded, self._check_state, real_calls)
         self.calls = watch.calls
         with contextlib.ExitStack() as stack:
-            if self._device.type == "cuda":
+            if self._has_streams:
                 # On a stream of our own, a switch to any other shows, even to the caller's.
                 stack.enter_context(torch.cuda.Stream(self._device))
             self._entry_state = self._state()
             stack.enter_context(intercept(self))
             stack.enter_context(current.tracing(self))
-            stack.enter_context(
-                tracing_patches(builder.symbols, fn, builder.fake_mode, self.refuse)
-            )
+            stack.enter_context(tracing_patches(builder, fn, self.refuse))
             stack.enter_context(builder.fake_mode)
             stack.enter_context(OpRecorder(builder, watch))
             stack.enter_context(_compat.only_function_mode(watch))
             return fn(*args, **kwargs)
 
     def _state(self) -> tuple[Any, tuple[Any, ...]]:
-        stream = torch.accelerator.current_stream() if self._device.type == "cuda" else None
+        stream = torch.accelerator.current_stream() if self._has_streams else None
         return stream, _numerics_settings()
 
     def _check_state(self) -> None:
@@ -177,11 +179,26 @@ class Tracer(LaunchHandler):
                     raise Untraceable("it has a tensor in an autotuner's key")
                 if isinstance(value, SYMBOLIC):
                     self._builder.tuning_key.append(self._builder.symbols.lower(value))
+        is_narrow = not (tuning.by_key and self._guards_pruning(tuner, config, args, kwargs))
+        chosen = f"{tuner.base_fn.__name__}: {config}"
+        self._builder.provenance |= Provenance(configs=(chosen,), is_tuned_narrowly=is_narrow)
         tuner.best_config = config
         kwargs = kwargs | config.all_kwargs()
         if config.pre_hook:
             config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | kwargs)
         return tuner.fn.run(*args, **kwargs)
+
+    def _guards_pruning(self, tuner: Any, config: Any, args: Any, kwargs: Any) -> bool:
+        """Whether `config` survives the tuner's pruning wherever the plan's guards hold."""
+        if not tuner.early_config_prune or len(tuner.configs) == 1:
+            return True
+        if not self._is_ahead:  # a key's first call asks Triton, so no guard is needed
+            return False
+        named = dict(zip(tuner.arg_names, args, strict=False))
+        with contextlib.suppress(Exception):
+            kept = tuner.early_config_prune(list(tuner.configs), named, **kwargs)
+            return any(other.all_kwargs() == config.all_kwargs() for other in kept)
+        return False
 
     def launch(self, request: LaunchRequest) -> Any:
         with self._guarded():

@@ -1,9 +1,10 @@
 // The contract between a launcher and the framework that calls it.
 //
 // A launcher is a tvm::ffi::Function called as `launcher(host, arguments...)`. `host` is a
-// tff::Host* passed as an opaque pointer. Each argument is None, a bool, an int, a float or a
-// DLTensor* that has strides, whose `data` is the start of its storage and whose `byte_offset`
-// leads to its first element. Arguments that are the same tensor pass the same DLTensor*.
+// tff::Host* passed as an opaque pointer. Each argument is None, a bool, an int, a float, a string,
+// a DLDataType, a DLDevice, a Token or a DLTensor* that has strides, whose `data` is the start of
+// its storage and whose `byte_offset` leads to its first element. Arguments that are the same
+// tensor pass the same DLTensor*. A GPU with no index is the call's own.
 //
 // Ownership: the host owns every tensor, in numbered slots. The tensor arguments fill the first
 // slots, in order. Pointers and spans passed to a method are valid until it returns.
@@ -15,9 +16,12 @@
 
 #include <dlpack/dlpack.h>
 #include <tvm/ffi/any.h>
+#include <tvm/ffi/container/map.h>
+#include <tvm/ffi/string.h>
 
 #include <cstdint>
 #include <span>
+#include <string>
 
 namespace tff {
 
@@ -27,6 +31,15 @@ struct Layout {
   std::span<const int64_t> sizes;
   std::span<const int64_t> strides;
 };
+
+// An argument that is only ever compared: the address of an object, or the number of an enum.
+inline void* Token(int64_t word) { return reinterpret_cast<void*>(word); }
+
+// A list is this Token, and then its items.
+inline constexpr int64_t kListTag = int64_t{1} << 56;
+inline void* ListToken(size_t size) { return Token(kListTag | static_cast<int64_t>(size)); }
+
+using Modes = tvm::ffi::Map<tvm::ffi::String, tvm::ffi::String>;
 
 inline constexpr int64_t kNoPlan = -1;
 
@@ -38,6 +51,8 @@ struct Miss {
   std::span<const int64_t> inputs;
   // The plan whose guards hold, if it leaves the call to the host or the host only asked.
   int64_t plan_id;
+  // What the launcher's stock lacks, if it has one.
+  std::string why;
 };
 
 // Calls `body` on ranges that cover [0, count), on as many threads as leave each about `grain` or
@@ -64,6 +79,10 @@ class Host : public LaunchHost {
  public:
   // Whatever besides the arguments decides which plan is right, such as the host's global modes.
   virtual std::span<const int64_t> Context() = 0;
+  // The same in words that outlive the process. A plan's other modes are taken to hold.
+  virtual Modes NamedModes() = 0;
+  // Where the call's kernels run.
+  virtual DLDevice Device() = 0;
   // True to learn, through Decline, which plan serves the call without running it.
   virtual bool OnlyAsking() = 0;
   virtual void Decline(const Miss& miss) = 0;

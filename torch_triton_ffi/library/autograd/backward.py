@@ -122,7 +122,7 @@ def differentiate(
             or ("object" in layout.kinds and not _compat.is_plain(saved[-1]))
         )
     try:
-        if in_view and "holding tensors" not in layout.kinds:
+        if in_view and not layout.formula.hidden_fakes and "holding tensors" not in layout.kinds:
             return _run_in_view(layout, grads, saved, numbers)  # type: ignore[no-any-return]
     except _Opaque:
         pass

@@ -26,6 +26,8 @@ class Formula:
     from_class: bool = False
     # A launcher's, which runs its backward with no op.
     run_backward: Callable[..., Any] | None = None
+    # A bundle's has no code to run. These give the fake results of its two hidden ops.
+    hidden_fakes: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
 
 class Context:

@@ -1,6 +1,7 @@
 """The op that runs a backward formula on a packed context, out of sight of tracers and modes."""
 
 import functools
+import operator
 import threading
 from typing import Any
 
@@ -36,6 +37,12 @@ def _as_new_tensors(results: Grads, arguments: list[torch.Tensor]) -> list[torch
     return new
 
 
+def with_plain_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `contiguous`, it also corrects the strides of dimensions of size 1."""
+    plain = tensor.new_empty(tensor.shape)
+    return tensor if plain.stride() == tensor.stride() else plain.copy_(tensor)
+
+
 class HiddenBackward:
     """There is one for each name. It outlives every definition, as their graphs may."""
 
@@ -58,7 +65,7 @@ class HiddenBackward:
 
     def serve(self, formula: Formula, strict: bool) -> None:
         def backward(grads: Grads, saved: list[Any], numbers: list[Any], layout: str) -> Any:
-            found = self._find(layout)
+            found = self.find(layout)
             needs = tensor_flags(found.inputs)
             shown = [source < len(needs) and needs[source] for source in found.sources]
             saved[: len(shown)] = presented(saved[: len(shown)], shown)
@@ -78,6 +85,25 @@ class HiddenBackward:
         with self._lock:
             self._kernels.detach_all()
             self.runner = Runner(self._host_function, contract, strict, self.go_native)
+            self.runner.has_source = not formula.hidden_fakes
+            self.runner.detour = self._in_plainest_form
+
+    def _in_plainest_form(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Any:
+        """As a precompiled backward is called: by a bare number, with contiguous gradients."""
+        number = str(self.find(layout).number)
+        if layout != number:
+            results = self.overload(grads, saved, numbers, number)
+            return _as_new_tensors(results, tensors_in((grads, saved)))
+        packed = [None if grad is None else with_plain_strides(grad) for grad in grads]
+        if all(map(operator.is_, packed, grads)):
+            return NotImplemented
+        return self.overload(packed, saved, numbers, layout)
+
+    def names_of(self, layout: ContextLayout) -> list[str]:
+        """Its bare number, and then the names under which its results must be new."""
+        positions = (i for i, formula in enumerate(self.formulas) if formula is layout.formula)
+        in_graphs = (f"{position} {layout.text}" for position in positions)
+        return [str(layout.number), f"{layout.number}{_NEW_RESULTS}", *in_graphs]
 
     def go_native(self) -> None:
         with self._lock:
@@ -96,13 +122,12 @@ class HiddenBackward:
                     "importable names and containers of them, which a compiled graph can carry, "
                     "but it holds another object. Keep on ctx what that object is made from."
                 )
-            position = list(map(id, self.formulas)).index(id(layout.formula))
-            name = f"{position} {layout.text}"
+            name = self.names_of(layout)[2]
         if visibly and any(map(_compat.is_legacy_batched, tensors_in(grads))):
             return call_under_legacy_vmap(self.overload, grads, saved, numbers, name)
         return list(self.overload(grads, saved, numbers, name))
 
-    def _find(self, name: str) -> ContextLayout:
+    def find(self, name: str) -> ContextLayout:
         if name.removesuffix(_NEW_RESULTS).isdigit():
             return layouts.from_number(int(name.removesuffix(_NEW_RESULTS)))
         position, _, text = name.partition(" ")
@@ -118,13 +143,19 @@ class HiddenBackward:
             "launches a kernel itself, runs under no_grad or takes a tensor from an object on ctx. "
             "Move each launch into an op that has a backward, and use ctx.save_for_backward."
         )
+        if self.find(args[-1]).formula.hidden_fakes:
+            error = (
+                f"{self.op_name}: expected the op's source, for a second derivative, but it comes "
+                "from a bundle. Import the module that defines it before tff.load."
+            )
         if any(map(_compat.has_tangent, tensors)):
             raise NotImplementedError(error)
         return without_formula(f"{self.op_name}__backward", tensors, [], error, below)
 
     def _fake(self, *args: Any) -> Any:
         try:
-            return call_without_launching(self._host_function, *args)
+            fakes = self.find(args[-1]).formula.hidden_fakes
+            return call_without_launching(fakes[1] if fakes else self._host_function, *args)
         except Exception as error:
             if not _compat.is_data_dependent(error):
                 raise
@@ -135,7 +166,7 @@ class HiddenBackward:
 
     def _kernel(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Any:
         """Learns which arguments the formula writes, by stopping it each time it is about to."""
-        written = self._find(layout).written
+        written = self.find(layout).written
         known = set(written)
         try:
             return self.runner(grads, saved, numbers, layout)

@@ -15,7 +15,7 @@ from ...kernel.arguments import tensors_in
 from ...trace.inputs import Contract, by_name
 from ...trace.reach import names_in
 from ...trace.torch_writes import written_by
-from ..autocast import autocast_state
+from ..autocast import autocast_state, under_autocast
 from ..batching import loop_over_batch
 from ..fake import call_without_launching
 from ..runner import Runner
@@ -112,8 +112,18 @@ class Gradient:
         forward = hidden_forward(self._schema, formula, self._host_function, self._call_op)
         contract = Contract(self._schema.name, _compat.schema_of(self._forward), uses_autograd=True)
         self.runner = Runner(forward, contract, strict, go_native)
+        self.runner.has_source = not formula.hidden_fakes
+        self.runner.detour = self._under_ambient_autocast
         self.backward.serve(formula, strict)
         self.backward_runner = self.backward.runner
+
+    def _under_ambient_autocast(self, wanted_text: str, /, *args: Any, **kwargs: Any) -> Any:
+        """As C++ calls the hidden forward."""
+        wanted = Wanted.parse(wanted_text)
+        if not wanted.autocast:
+            return NotImplemented
+        with under_autocast(wanted.autocast):
+            return self._forward(str(dataclasses.replace(wanted, autocast=())), *args, **kwargs)
 
     def native_fields(self) -> dict[str, Any]:
         """The Gradient of csrc/torch/autograd.cc."""
@@ -216,4 +226,6 @@ class Gradient:
 
     def _forward_fake(self, *args: Any, **kwargs: Any) -> Any:
         forward = hidden_forward(self._schema, self.formula, self._host_function, self._call_fake)
+        if self.formula.hidden_fakes:
+            forward = self.formula.hidden_fakes[0]
         return call_without_launching(forward, *args, **kwargs)

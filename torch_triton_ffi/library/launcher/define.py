@@ -4,6 +4,7 @@ import functools
 import importlib
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -19,6 +20,7 @@ from .forward import Forward, host_function_of
 from .results import Shapes
 
 _lock = threading.Lock()
+launchers: "weakref.WeakSet[Launcher]" = weakref.WeakSet()
 
 
 def _is_function_class(fn: Any) -> bool:
@@ -50,7 +52,10 @@ class Launcher:
             host_function = host_function_of(fn.apply if self._is_class else fn, shapes)
         self._forward = forward = Forward(name, host_function, shapes, strict, bool(self._backward))
         if self._backward:
-            self._backward.has_native_forward = lambda: forward._cache.has_native_plans()
+            self._backward.has_native_forward = lambda: (
+                forward.has_stock or forward._cache.has_native_plans()
+            )
+        launchers.add(self)
 
     def _take_members_of(self, cls: type) -> None:
         """Dynamo looks for an object's methods in its class, so this one gets its own class."""

@@ -29,7 +29,7 @@ class Forward(Learner):
             names = ("", *inspect.signature(fn).parameters)[not is_class :]
         except (TypeError, ValueError):
             names = ()
-        super().__init__(fn, Contract.of_launcher(name, names=names), strict)
+        super().__init__(fn, Contract.of_launcher(name, names=names, is_class=is_class), strict)
         self._shapes = shapes
         self._is_class = is_class
         # The entry counts the calls that it passes straight to the undecorated function.
@@ -64,7 +64,7 @@ class Forward(Learner):
     @_compat.never_compiled
     def _on_unsupported(self, kind: type | None) -> None:
         if kind is None:
-            hooked = hooks.are_launch_hooks_set()
+            hooked = self.can_learn and hooks.are_launch_hooks_set()
             self.fall_back(HOOKS_REASON if hooked else "it gets a tensor that plans cannot take")
         else:
             self.fall_back(f"it gets a {kind.__name__} that plans cannot take")
@@ -76,13 +76,14 @@ class Forward(Learner):
         (kind, *note), needs_gradient = news
         if kind == "error":
             raise self._native_error(*note)
-        key, registers, plan_id = note
+        key, registers, plan_id, lack = note
         call = self._read_call((needs_gradient, *args) if self._is_class else args, kwargs)
         if known := self._cache.find(plan_id):
             return self._run_python(call, known.plan)
+        self._consult_stock(call, plan_id, lack)
         if _compat.triton_interprets():
             return self._run_as_asked(call, "TRITON_INTERPRET=1 is set")
-        results = self._run_and_trace(call, key, list(registers))
+        results = self._run_and_trace(call, key, list(registers), lack)
         return results if results is NotImplemented else (results[0].original, *results[1:])
 
     def _run(self, call: Call) -> Any:

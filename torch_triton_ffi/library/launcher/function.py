@@ -71,6 +71,8 @@ class Backward(Learner):
         kind, *note = note
         if kind == "error":
             raise self._native_error(*note)
+        if kind == "miss" and not self.can_learn:
+            raise self.unserved(note[3] or "expected a plan for it, but there is none")
         if not self.has_native_forward() or _compat.triton_interprets():
             return self._run_plainly(args)
         call = self._read_call(args, {})
@@ -80,7 +82,7 @@ class Backward(Learner):
             return self._run_python(call, self._python_plan(HOOKS_REASON))
         if known := self._cache.find(note[2]):
             return self._run_python(call, known.plan)
-        return self._run_and_trace(call, tuple(note[0]), list(note[1]))
+        return self._run_and_trace(call, tuple(note[0]), list(note[1]), note[3])
 
     def _run(self, call: Call) -> Any:
         return self._run_plainly(call.args)
@@ -132,11 +134,11 @@ def forward_of(name: str, cls: Any, backward: Backward, shapes: Shapes) -> Calla
             )
         return shapes.flatten(output), packed.intermediates, packed.layout.header, packed.numbers
 
-    vars(forward)["__signature__"] = _signature(cls)
+    vars(forward)["__signature__"] = signature_of(cls)
     return standing_for(forward, cls.forward, setup_context)
 
 
-def _signature(cls: Any) -> inspect.Signature:
+def signature_of(cls: Any) -> inspect.Signature:
     signature = inspect.signature(cls.forward)
     parameters = list(signature.parameters.values())
     if not overridden(cls, "setup_context") and parameters[0].kind != parameters[0].VAR_POSITIONAL:
@@ -146,7 +148,7 @@ def _signature(cls: Any) -> inspect.Signature:
 
 def binding_fields(name: str, cls: Any) -> dict[str, Any]:
     """How the entry turns keywords and, where torch would, defaults into positions."""
-    signature = _signature(cls)
+    signature = signature_of(cls)
     parameters = list(signature.parameters.values())
     if any(parameter.kind != parameter.POSITIONAL_OR_KEYWORD for parameter in parameters):
         parameters = []

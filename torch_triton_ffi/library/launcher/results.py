@@ -19,7 +19,7 @@ class Flat(list[Any]):
     original: Any
 
 
-def _dict_with(keys: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
+def dict_with(keys: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
     return dict(zip(keys, values, strict=True))
 
 
@@ -32,12 +32,15 @@ class Shapes:
     def flatten(self, result: Any) -> Flat:
         flat = Flat([0])
         flat.original = result
-        key, shape = _split(result, flat)
-        with self._lock:
-            flat[0] = self._numbers.setdefault(key, len(self.by_number))
-            if flat[0] == len(self.by_number):
-                self.by_number.append(shape)
+        flat[0] = self.number_of(*_split(result, flat))
         return flat
+
+    def number_of(self, key: Any, shape: Any) -> int:
+        with self._lock:
+            number = self._numbers.setdefault(key, len(self.by_number))
+            if number == len(self.by_number):
+                self.by_number.append(shape)
+        return number
 
 
 def _split(value: Any, flat: Flat) -> tuple[Any, Any]:
@@ -49,7 +52,7 @@ def _split(value: Any, flat: Flat) -> tuple[Any, Any]:
         return id(value), (value,)
     if cls is dict and all(type(key) is str for key in value):
         label: Any = tuple(value)
-        constructor: Any = functools.partial(_dict_with, label)
+        constructor: Any = functools.partial(dict_with, label)
         value = value.values()
     elif cls is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
         label = cls

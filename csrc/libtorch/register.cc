@@ -1,0 +1,130 @@
+// A bundle's ops in torch's dispatcher, for a process with no Python.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <tff/bundle.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
+#include <tvm/ffi/container/array.h>
+
+#include <mutex>
+
+#include "../torch/torch_host.h"
+
+namespace tff {
+namespace {
+
+using Entry = ffi::Map<ffi::String, ffi::Any>;
+using Entries = ffi::Array<Entry>;
+
+template <typename... Args>
+ffi::Any Runtime(const std::string& name, Args&&... args) {
+  return ffi::Function::GetGlobalRequired("tff." + name)(std::forward<Args>(args)...);
+}
+
+class BundledOp final : public c10::OperatorKernel {
+ public:
+  BundledOp(const c10::FunctionSchema& schema, ffi::Function launcher)
+      : launcher_(std::move(launcher)), meanings_(IntMeanings(schema)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    const c10::FunctionSchema& schema = op.schema();
+    TorchHost host(launcher_);
+    const size_t first = stack->size() - meanings_.size();
+    for (size_t i = 0; i < meanings_.size(); ++i) host.Add((*stack)[first + i], meanings_[i]);
+    try {
+      TORCH_CHECK(
+          host.Call(), schema.name(), ": ",
+          host.declined() ? host.declined()->why : "expected strided tensors of common dtypes",
+          ". Precompile such a call, and save the bundle again.");
+    } catch (const ffi::Error& error) {
+      TORCH_CHECK(false, schema.name(), ": ", error.message());
+    }
+    stack->resize(first);
+    for (const c10::Argument& result : schema.returns()) {
+      stack->push_back(host.TakeResult(*result.type()));
+    }
+  }
+
+ private:
+  ffi::Function launcher_;
+  std::vector<IntMeaning> meanings_;
+};
+
+struct Definition {
+  c10::FunctionSchema schema;
+  ffi::Function launcher;
+};
+
+void CheckCallsExist(const Entry& function, const std::vector<Definition>& bundled,
+                     const std::string& path) {
+  for (const Entry& plan : function.at("plans").cast<Entries>()) {
+    for (const Entry& step : plan.at("steps").cast<Entries>()) {
+      if (step.at("step").cast<std::string>() != "call") continue;
+      const c10::OperatorName called(step.at("op").cast<std::string>(),
+                                     step.at("overload").cast<std::string>());
+      const auto is_it = [&](const Definition& one) {
+        return one.schema.operator_name() == called;
+      };
+      TORCH_CHECK(
+          c10::Dispatcher::singleton().findSchema(called) || std::ranges::any_of(bundled, is_it),
+          "cannot load the bundle ", path, ": ", function.at("name").cast<std::string>(), " calls ",
+          called, ", which is not defined. Load its library first.");
+    }
+  }
+}
+
+void Define(const Definition& op, std::vector<c10::RegistrationHandleRAII>& handles) {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  const std::string origin = "registered by tff::LoadIntoTorch";
+  handles.push_back(dispatcher.registerDef(op.schema, origin));
+  handles.push_back(dispatcher.registerImpl(
+      op.schema.operator_name(), c10::DispatchKey::CompositeExplicitAutograd,
+      c10::KernelFunction::makeFromBoxedKernel(
+          c10::BoxedKernel::makeFromFunctor(std::make_unique<BundledOp>(op.schema, op.launcher))),
+      std::nullopt, nullptr, origin));
+}
+
+}  // namespace
+
+std::vector<std::string> LoadIntoTorch(const std::string& path) {
+  static std::mutex mutex;
+  // Never freed: torch's dispatcher may be gone before static destructors run.
+  static auto& handles = *new std::vector<c10::RegistrationHandleRAII>;
+  static auto& libraries = *new std::vector<torch::Library>;
+  const std::lock_guard lock(mutex);
+
+  const ffi::Any bundle = Runtime("bundle.open", path);
+  Runtime("bundle.check_targets", bundle);
+  const auto functions = Runtime("bundle.functions", bundle).cast<Entries>();
+  std::vector<Definition> ops;
+  std::vector<std::string> names;
+  for (int64_t i = 0; i < std::ssize(functions); ++i) {
+    if (functions[i].count("schema") == 0) continue;
+    const auto name = functions[i].at("name").cast<std::string>();
+    auto schema = torch::jit::parseSchema(name + functions[i].at("schema").cast<std::string>());
+    TORCH_CHECK(schema.getNamespace() && std::ranges::count(names, name) == 0 &&
+                    !c10::Dispatcher::singleton().findSchema(schema.operator_name()),
+                "cannot load the bundle ", path, ": ", name,
+                " is defined already. Load each op once.");
+    schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
+    const ffi::Any launcher = Runtime("launcher.create");
+    Runtime("launcher.set_stock", launcher,
+            Runtime("bundle.plans", bundle, i, "plans", Entry(), 0));
+    ops.push_back(
+        {std::move(schema), Runtime("launcher.as_function", launcher).cast<ffi::Function>()});
+    names.push_back(name);
+  }
+  for (const Entry& function : functions) {
+    if (function.count("schema") != 0) CheckCallsExist(function, ops, path);
+  }
+  for (const Definition& op : ops) {
+    Define(op, handles);
+    // A backward through it raises, where torch's default would give no gradient and only warn.
+    libraries.emplace_back(torch::Library::IMPL, std::string(*op.schema.getNamespace()),
+                           c10::DispatchKey::Autograd, __FILE__, __LINE__);
+    libraries.back().impl(op.schema.name().c_str(),
+                          torch::autograd::autogradNotImplementedFallback());
+  }
+  return names;
+}
+
+}  // namespace tff

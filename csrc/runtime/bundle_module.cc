@@ -1,0 +1,137 @@
+// A bundle as a TVM-FFI module, whose functions are its ops.
+#include <tff/bundle.h>
+#include <tvm/ffi/reflection/registry.h>
+
+#include <map>
+
+#include "bundle.h"
+#include "plain_host.h"
+
+namespace tff {
+namespace {
+
+class PlainOp {
+ public:
+  PlainOp(const Record& function, const ffi::Array<StockedPlanRef>& plans)
+      : name_(Field<std::string>(function, "name")), stock_(plans) {
+    for (const Record& parameter : ListField<Record>(function, "parameters")) {
+      std::optional<ffi::Any> fallback;
+      if (parameter.count("default") != 0) fallback = parameter.at("default");
+      if (parameter.count("default_dtype") != 0) {
+        fallback = std::bit_cast<DLDataType>(Field<int32_t>(parameter, "default_dtype"));
+      }
+      parameters_.push_back(
+          {Field<std::string>(parameter, "name"), Field<bool>(parameter, "is_float"), fallback});
+    }
+  }
+
+  ffi::Any Call(ffi::PackedArgs values) try {
+    PlainHost host;
+    const int count = std::min<int>(values.size(), parameters_.size());
+    for (int i = 0; i < count; ++i) host.Add(values.data()[i], parameters_[i].is_float);
+    for (const Parameter& omitted : std::span(parameters_).subspan(count)) {
+      if (!omitted.fallback)
+        TVM_FFI_THROW(TypeError) << "expected the argument '" << omitted.name << "'.";
+      host.Add(*omitted.fallback, omitted.is_float);
+    }
+    CallKey key;
+    Registers registers;
+    ReadCall(host, host.Arguments(), key, registers);
+    const Stock::Match* match = stock_.Choose(host, host.Arguments(), key, registers);
+    if (match == nullptr) {
+      TVM_FFI_THROW(RuntimeError) << stock_.Explain(host, host.Arguments(), registers)
+                                  << ". Precompile such a call, and save the bundle again.";
+    }
+    host.Expect(OutputsOf(*match, host.Device()), values.Slice(count), registers.data());
+    match->plan->Run(host, registers.data());
+    return host.TakeResults();
+  } catch (const ffi::Error& error) {
+    throw ffi::Error(error.kind(), name_ + ": " + error.message(), error.backtrace());
+  }
+
+ private:
+  struct Parameter {
+    std::string name;
+    bool is_float;
+    std::optional<ffi::Any> fallback;
+  };
+
+  const std::vector<Output>& OutputsOf(const Stock::Match& match, DLDevice device) {
+    const int64_t key[] = {reinterpret_cast<int64_t>(match.plan)};
+    if (const auto* known = outputs_.Find(key)) return *known;
+    return outputs_.Insert(key, Output::ListOf(match.stocked->description(), device));
+  }
+
+  std::string name_;
+  std::vector<Parameter> parameters_;
+  Stock stock_;
+  Table<std::vector<Output>, 16> outputs_;
+};
+
+class BundleModule final : public ffi::ModuleObj {
+ public:
+  BundleModule(const std::string& path, const std::vector<std::string>& only) {
+    const BundleRef bundle(ffi::make_object<Bundle>(path));
+    bundle->CheckTargets();
+    int64_t position = -1;
+    for (const Record& function : bundle->functions()) {
+      ++position;
+      const auto name = Field<std::string>(function, "name");
+      const bool is_wanted = only.empty() || std::ranges::count(only, name) != 0;
+      if (!is_wanted || function.count("schema") == 0) continue;
+      RefuseTorchSteps(*bundle.get(), function);
+      const auto op = std::make_shared<PlainOp>(function, bundle->Plans(position, "plans", {}, 0));
+      ops_[name] = ffi::Function::FromPacked(
+          [op](ffi::PackedArgs arguments, ffi::Any* result) { *result = op->Call(arguments); });
+    }
+    for (const std::string& name : only) {
+      if (!ops_.contains(name))
+        bundle->Refuse("it has no op " + name + ". Inspect it for the names.");
+    }
+  }
+
+  const char* kind() const override { return "tff"; }
+  int GetPropertyMask() const override { return ffi::Module::kRunnable; }
+
+  // By its whole name, or by what follows the :: if only one op has that.
+  ffi::Optional<ffi::Function> GetFunction(const ffi::String& wanted) override {
+    if (const auto found = ops_.find(wanted); found != ops_.end()) return found->second;
+    std::vector<ffi::Function> found;
+    for (const auto& [name, op] : ops_) {
+      if (name.ends_with("::" + std::string(wanted))) found.push_back(op);
+    }
+    if (found.size() != 1) return std::nullopt;
+    return found[0];
+  }
+
+ private:
+  static void RefuseTorchSteps(const Bundle& bundle, const Record& function) {
+    for (const Record& plan : ListField<Record>(function, "plans")) {
+      for (const Record& step : ListField<Record>(plan, "steps")) {
+        if (Field<std::string>(step, "step") != "call") continue;
+        if (!CanRun(Field<std::string>(plan, "target"))) break;
+        bundle.Refuse(Field<std::string>(function, "name") +
+                      " needs the torch host, because a plan of "
+                      "it calls " +
+                      Field<std::string>(step, "op") +
+                      ". Use tff::LoadIntoTorch or "
+                      "tff.load, or name the other ops to tff::LoadBundle.");
+      }
+    }
+  }
+
+  std::map<std::string, ffi::Function> ops_;
+};
+
+}  // namespace
+
+ffi::Module LoadBundle(const std::string& path, const std::vector<std::string>& only) {
+  return ffi::Module(ffi::make_object<BundleModule>(path, only));
+}
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  ffi::reflection::GlobalDef().def("ffi.Module.load_from_file.tff",
+                                   [](std::string path, std::string) { return LoadBundle(path); });
+}
+
+}  // namespace tff

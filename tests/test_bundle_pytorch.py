@@ -1,0 +1,200 @@
+"""Ops from a bundle with gradients, fake tensors, torch.compile and export."""
+
+import pytest
+import torch
+from torch import Tensor
+
+import torch_triton_ffi as tff
+from torch_triton_ffi.bundle.sources import BUILT_IN
+
+from bundles import NO_TRITON, meta, ready, rewrite, without_source
+from functions import Norm, norm_reference
+from helpers import DEVICE, assert_identical, define, gradients, leaf, packet, randn, run_script
+from op_cases import CASES, is_float
+from sample_kernels import affine, differentiable_affine, launch_affine, row_sum
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "ops.tff"
+
+
+@pytest.fixture
+def norm(path):
+    op = define(Norm)
+    tff.precompile(op, meta(4, 8, requires_grad=True), meta(8, requires_grad=True))
+    return without_source(path, op)
+
+
+def test_gradients_are_native_for_plain_and_summed_results(norm):
+    x, weight = leaf(5, 7), leaf(7)
+    expected = torch.autograd.grad(norm_reference(x, weight).sum(), (x, weight))
+    with ready(norm):
+        torch.testing.assert_close(gradients(norm, x, weight), gradients(norm_reference, x, weight))
+        torch.testing.assert_close(
+            torch.autograd.grad(norm(x, weight).sum(), (x, weight)), expected
+        )
+
+
+def test_a_gradient_of_another_layout_is_copied(norm):
+    args, grad = (leaf(5, 7), leaf(7)), randn(7, 5).T
+    expected = gradients(norm_reference, *args, grad=grad)
+    torch.testing.assert_close(gradients(norm, *args, grad=grad), expected)
+
+
+def test_gradients_that_were_not_precompiled_raise(norm):
+    with pytest.raises(RuntimeError, match="expected '_wanted' to be '11', but got '10'"):
+        norm(leaf(5, 7), randn(7))
+    x = leaf(5, 7)
+    (first,) = torch.autograd.grad(norm(x, leaf(7)).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="source, for a second derivative"):
+        first.sum().backward()
+
+
+def test_a_formula_keeps_its_numbers_and_may_write_its_gradient(path):
+    op = differentiable_affine()
+    writes = define(affine)
+    writes.register_autograd(lambda ctx, grad: (launch_affine(grad, grad, 2.0), None, None))
+    for fn in (op, writes):
+        tff.precompile(fn, meta(8, requires_grad=True))
+    op, writes = without_source(path, op, writes)
+    x, grad = leaf(33), torch.ones(33, device=DEVICE)
+    with ready(op, writes):
+        assert_identical(torch.autograd.grad(op(x, 0.75), x, grad)[0], grad * 0.75)
+        assert torch.autograd.grad(writes(x), x, grad)[0].tolist() == [2] * 33
+    assert grad.tolist() == [1] * 33
+
+
+def test_a_launcher_of_a_function_has_its_backward(path):
+    launcher = tff.launcher(type("ShippedNorm", (Norm,), {}))
+    tff.precompile(launcher, meta(4, 8, requires_grad=True), meta(8, requires_grad=True))
+    tff.save(path, launcher)
+    launcher._name = "renamed"
+    loaded, args = tff.load(path)["ShippedNorm"], (leaf(5, 7), leaf(7))
+    assert loaded is not launcher
+    with ready(loaded):
+        torch.testing.assert_close(gradients(loaded.apply, *args), gradients(norm_reference, *args))
+
+
+def test_fakes_pass_torchs_checks(norm):
+    torch.library.opcheck(packet(norm).default, (leaf(5, 7), leaf(7)))
+    out = norm(meta(9, 6), meta(6))
+    assert out.is_meta and out.shape == (9, 6)
+    with pytest.raises(RuntimeError, match="to be a 2-D float32 tensor"):
+        norm(meta(9, 6, dtype=torch.half), meta(6))
+
+
+def test_one_compiled_graph_trains_on_every_size(norm):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(
+        lambda *a: norm(*a).sin(), backend=backend, dynamic=True, fullgraph=True
+    )
+    for rows in (3, 10, 64):
+        args = leaf(rows, 7), leaf(7)
+        expected = gradients(lambda *a: norm_reference(*a).sin(), *args)
+        torch.testing.assert_close(gradients(compiled, *args), expected)
+    assert len(graphs) == 1
+
+
+def test_a_fake_guards_the_branch_that_decides_its_shape(path):
+    @define
+    def at_most_ten(x: Tensor) -> Tensor:
+        return affine(x[:10] if x.shape[0] > 10 else x)
+
+    for count in (4, 20):
+        tff.precompile(at_most_ten, meta(count))
+    loaded = without_source(path, at_most_ten)
+    compiled = torch.compile(lambda x: loaded(x).shape[0] + x, backend="aot_eager", dynamic=True)
+    for count in (5, 30, 7, 11):
+        assert_identical(compiled(x := randn(count)), x + min(count, 10))
+
+
+def test_export_leaves_a_size_unbounded(path):
+    op = define(row_sum)
+    tff.precompile(op, meta(4, 8))
+    loaded = without_source(path, op)
+
+    class Sums(torch.nn.Module):
+        def forward(self, x):
+            return loaded(x)
+
+    rows = {0: torch.export.Dim("rows", min=2)}
+    program = torch.export.export(Sums(), (randn(4, 8),), dynamic_shapes=(rows,))
+    torch.testing.assert_close(program.module()(x := randn(50, 8)), x.sum(1))
+
+
+FIRST_CASES = list({case.op_name: case for case in reversed(CASES)}.values())
+
+
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("case", FIRST_CASES, ids=str)
+def test_each_built_in_op_ships_with_its_backward(case, path):
+    args = case.make(torch.float32)
+    leaves = [arg for arg in args if is_float(arg) and arg.requires_grad]
+
+    def outcome(fn):
+        results = fn(*args)
+        results = results if isinstance(results, tuple) else (results,)
+        grads = [torch.ones(r.shape, device=DEVICE) for r in results]
+        return results, torch.autograd.grad(results, leaves, grads)
+
+    metas = (
+        a.detach().to("meta").requires_grad_(a.requires_grad) if torch.is_tensor(a) else a
+        for a in args
+    )
+    tff.precompile(case.op, *metas)
+    tff.save(path, case.op)
+    tff.reset()
+    tff.load(path)
+    with ready(case.op):
+        actual = outcome(case.op)
+    torch.testing.assert_close(actual, outcome(case.reference), rtol=1e-3, atol=1e-3)
+
+
+def test_a_built_in_op_of_another_release_keeps_its_own_backward(path):
+    tff.precompile(tff.softmax, meta(4, 8, requires_grad=True))
+    tff.save(path, tff.softmax)
+    rewrite(path, lambda manifest: manifest["functions"][0].update(sources={BUILT_IN: "older"}))
+    tff.reset()
+    tff.load(path)
+    x = leaf(3, 7)
+    with ready(tff.softmax):
+        torch.testing.assert_close(gradients(tff.softmax, x), gradients(lambda x: x.softmax(-1), x))
+
+
+def test_a_process_with_no_triton_and_no_compiler(tmp_path, path):
+    op, launcher = tff.op("shipped::norm", Norm, mutates_args=()), tff.launcher(row_sum)
+    tff.precompile(op, meta(4, 8, requires_grad=True), meta(8, requires_grad=True))
+    tff.precompile(launcher, meta(4, 8))
+    tff.precompile(tff.softmax, meta(4, 8))
+    tff.save(path, [op, launcher, tff.softmax])
+    args = leaf(5, 7), leaf(7)
+    torch.save((args, gradients(norm_reference, *args, grad=args[0])), tmp_path / "case.pt")
+    script = f"""
+import pytest, torch, torch_triton_ffi as tff
+
+args, expected = torch.load({str(tmp_path / "case.pt")!r})
+functions, x = tff.load({str(path)!r}), args[0].detach()
+
+def check(norm):
+    out = norm(*args)
+    torch.testing.assert_close((out, torch.autograd.grad(out, args, x)), expected)
+
+with tff.frozen():
+    out, sums, scores = functions["norm"](*args), functions["row_sum"](x), tff.softmax(x)
+    assert "torch._dynamo" not in sys.modules
+    check(torch.ops.shipped.norm)
+    torch.testing.assert_close((sums, scores), (x.sum(1), x.softmax(-1)))
+assert tff.stats(functions["norm"]).python_calls == 0
+check(torch.compile(functions["norm"], backend="aot_eager", fullgraph=True))
+with pytest.raises(RuntimeError, match="tff::softmax.*lacks .*BLOCK=128.*or install Triton"):
+    tff.softmax(x.new_ones(2, 100))
+with pytest.raises(RuntimeError, match="tff::add: expected a bundle"):
+    tff.add(x, x)
+"""
+    run_script(tmp_path, NO_TRITON + script, CXX="false")

@@ -1,0 +1,77 @@
+"""Names, in a bundle, for what each process numbers in its own way.
+
+A name that begins with @ stands for the spellings of an argument, and any other for a number.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from ..kernel.arguments import sequence_of
+from ..library.launcher.results import Shapes, dict_with
+
+_CLASSES = {"list": list, "tuple": tuple, "dict": dict, "Size": torch.Size}
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def context_number(index: int) -> str:
+    return f"context {index}"
+
+
+def context_argument(index: int, returns_new_tensors: bool) -> str:
+    return f"@context {index}" + ", with new results" * returns_new_tensors
+
+
+def needs_argument(digits: str) -> str:
+    return f"@needs {digits}"
+
+
+def shape_number(index: int) -> str:
+    return f"shape {index}"
+
+
+def object_name(value: Any) -> str | None:
+    """Of a constant that a launcher takes or returns, if every process has it."""
+    if isinstance(value, _TORCH_CONSTANTS):
+        return f"@{value}"
+    return next((f"@{name}" for name, cls in _CLASSES.items() if cls is value), None)
+
+
+def object_named(name: str) -> Any:
+    found = _CLASSES.get(name[1:]) or vars(torch).get(name.removeprefix("@torch."))
+    if object_name(found) is None:
+        raise KeyError(name)
+    return found
+
+
+def stored_shape(shape: Any) -> Any:
+    """A shape of library/launcher/results.py, as JSON. Raises LookupError for a user's class."""
+    match shape:
+        case None:
+            return None
+        case (str() as text,):
+            return {"text": text}
+        case (constant,) if object_name(constant):
+            return {"constant": object_name(constant)}
+        case (functools.partial() as make, items) if make.func is dict_with:
+            return {"keys": list(make.args[0]), "items": list(map(stored_shape, items))}
+        case (make, items) if name := object_name(getattr(make, "args", [make])[0]):
+            return {"class": name, "items": list(map(stored_shape, items))}
+    raise LookupError(shape[0])
+
+
+def _loaded_shape(stored: Any) -> Any:
+    if stored is None:
+        return None
+    if "items" not in stored:
+        return (stored["text"] if "text" in stored else object_named(stored["constant"]),)
+    items = tuple(map(_loaded_shape, stored["items"]))
+    if "keys" in stored:
+        return functools.partial(dict_with, tuple(stored["keys"])), items
+    cls = object_named(stored["class"])
+    return cls if cls in (tuple, list) else functools.partial(sequence_of, cls), items
+
+
+def number_of_shape(shapes: Shapes, stored: Any) -> int:
+    return shapes.number_of(("bundled", repr(stored)), _loaded_shape(stored))

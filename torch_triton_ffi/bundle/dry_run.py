@@ -1,0 +1,207 @@
+"""Makes a plan with no real call: the function runs on fake tensors, and launches nothing."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import _compat, _frozen
+from .._errors import KernelError, Reason
+from ..kernel.arguments import Address, BoundLaunch, encode
+from ..kernel.backend import LaunchBackend, backend_for
+from ..kernel.intercept import ForeignCall, LaunchRequest, intercept
+from ..kernel.parameters import flatten
+from ..kernel.variants import native_kernel
+from ..library.learner import Learner, by_op_name, note_call_of
+from ..library.op import Op
+from ..library.plan_cache import Planned
+from ..trace.inputs import Inputs, ScalarInput, TensorInput
+from ..trace.pattern import current_modes, first_difference
+from ..trace.planner import also_serves, make_plan
+from ..trace.real_run import RealRun
+from ..trace.recording import Recording, Served, address_of
+from . import targets
+from .describing import stock_own
+from .examples import as_dispatched
+from .functions import check_has_plans
+
+
+class NeedsTuning(Exception):
+    """Its argument is the kernel's name."""
+
+
+class Unplannable(RuntimeError):
+    def __init__(self, name: str, reason: Reason | str | None) -> None:
+        super().__init__(
+            f"{name}: expected a call that a plan can serve, but {reason}\nChange that, or leave "
+            "this call to Python, which a bundle cannot hold."
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    target: str
+    device: torch.device
+    # Whether this process can run the result on `device`.
+    is_local: bool
+    # A triton.Config for every autotuner, or one for each by its kernel or its kernel's name.
+    config: Any
+
+    def config_for(self, tuner: Any) -> Any:
+        if not isinstance(self.config, Mapping):
+            return self.config
+        named = (
+            c for key, c in self.config.items() if key is tuner or key == tuner.base_fn.__name__
+        )
+        return next(named, None)
+
+
+class _DryBackend(LaunchBackend):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def compile(self, request: LaunchRequest, on_compile: Callable[[], None]) -> Any:
+        job, kernel = self._job, request.kernel
+        bound = BoundLaunch.of(request, kernel)
+        form, groups = flatten(kernel, bound)
+        values = [
+            Address(value.dtype, address_of(value)) if isinstance(value, torch.Tensor) else value
+            for group in (*groups, bound.options)
+            for value in group.values()
+        ]
+        native, arguments = native_kernel(kernel, form, job.device), tuple(map(encode, values))
+        with _compat.unobserved():
+            portable = native.export(job.target, arguments, on_compile)
+            if job.is_local:
+                native.load(job.device, values, lambda: None)
+        needed, most = portable.record.get("shared_bytes", 0), targets.most_shared_bytes(job.target)
+        if most and needed > most:
+            raise KernelError(
+                RuntimeError,
+                f"expected kernel {kernel.__name__} to fit the {most} bytes of shared memory of "
+                f"{job.target}, but it needs {needed}. Use smaller blocks or fewer stages.",
+            )
+        if arguments not in (examples := native.examples.setdefault(job.target, [])):
+            examples.append(arguments)
+        return portable
+
+    def written(self, compiled: Any, request: LaunchRequest | None) -> frozenset[int]:
+        return frozenset(compiled.record["written"])
+
+    def run(self, request: LaunchRequest) -> Any:
+        return None
+
+    def autotuner(self, autotuner: Any) -> Any:
+        def refuse(*args: Any, **kwargs: Any) -> Any:
+            raise NeedsTuning(autotuner.base_fn.__name__)
+
+        tuned = backend_for(self._job.device).autotuner(autotuner)
+        twin = _compat.copy_autotuner(autotuner, dict(tuned.cache), refuse)
+        twin.cache_results = tuned.cache_results  # Triton's results on disk count as tuned
+        if config := self._job.config_for(autotuner):
+            twin.configs = [config]
+        return twin
+
+
+class _DryRun(RealRun):
+    def __init__(self, learner: Learner, inputs: Inputs, job: Job) -> None:
+        super().__init__(inputs.contract, lambda: inputs, learner._on_compile)
+        self._backend = _DryBackend(job)
+
+    def backend_on(self, device: torch.device) -> LaunchBackend:
+        return self._backend
+
+    def _read_random_state(self) -> list[Any]:
+        return []  # the trace refuses a draw
+
+    def launch(self, request: LaunchRequest) -> Any:
+        if request.warmup or request.kernel.pre_run_hooks:
+            return None  # and these
+        return super().launch(request)
+
+    def call_foreign(self, request: ForeignCall) -> Any:
+        raise Unplannable(self._op_name, f"it calls {request.name}, which is no Triton kernel")
+
+
+def _fakes_of(inputs: Inputs) -> tuple[Any, list[Any], dict[str, Any]]:
+    mode = _compat.new_fake_mode(_compat.new_shape_env())
+    made: dict[int, torch.Tensor] = {}
+
+    def fake(leaf: TensorInput | ScalarInput) -> Any:
+        if isinstance(leaf, ScalarInput):
+            return leaf.value
+        if leaf.identity not in made:
+            layout = leaf.sizes, leaf.strides, leaf.offset, leaf.dtype, leaf.device
+            made[leaf.identity] = _compat.new_fake_tensor(mode, *layout, leaf.requires_grad)
+        return made[leaf.identity]
+
+    return mode, *inputs.rebuild(fake)
+
+
+def _record(learner: Learner, example: Inputs, job: Job) -> tuple[Inputs, Any, Recording]:
+    def observe(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Served | None]:
+        if function is torch.Tensor.data_ptr:
+            return address_of(args[0]), None
+        note_call_of(name := _compat.op_name_of(function) or "")
+        inner, served = by_op_name.get(name), None
+        if inner and inner.has_source:
+            with _compat.unobserved(), intercept(None):
+                served = _plan_inner_call(name, args, kwargs, job)
+        return function(*args, **kwargs), served
+
+    mode, args, kwargs = _fakes_of(example)
+    inputs = Inputs(example.contract, tuple(args), kwargs)
+    try:
+        with mode:
+            result, recording = _DryRun(learner, inputs, job).record(
+                learner._fn, args, kwargs, observe
+            )
+    except Exception as error:
+        if not _compat.is_data_dependent(error):
+            raise
+        raise Unplannable(
+            learner.name, Reason.of_error("it reads a tensor's data", error)
+        ) from None
+    return inputs, result, dataclasses.replace(recording, is_dry=True)
+
+
+def plan_ahead(
+    learner: Learner, example: Inputs, job: Job, is_inner: bool = False
+) -> tuple[Planned, Any]:
+    """The plan for a call, which the learner keeps, and the call's fake results."""
+    modes = current_modes()
+    with _compat.below_autograd():
+        inputs, result, recording = _record(learner, example, job)
+        registers, on_compile = inputs.registers, learner._on_compile
+        for position, known in enumerate(learner.precompiled):
+            is_alike = (
+                known.target == job.target
+                and not first_difference(inputs, modes, known.inputs, known.modes)[0]
+            )
+            if is_alike and also_serves(known.assembled, inputs, registers, recording, on_compile):
+                known.assembled.admit(registers)
+                if not is_inner:
+                    learner.precompiled[position] = dataclasses.replace(known, is_inner=False)
+                return known, result
+        _frozen.check(learner.name, "be traced", "tff.precompile was called")
+        varying = [scalar.name for scalar in inputs.scalars]
+        made, _ = make_plan(learner._fn, inputs, registers, varying, recording, on_compile)
+    learner._count("traces")
+    if made.plan.tier == "python":
+        raise Unplannable(learner.name, made.plan.reason)
+    made.admit(registers)
+    learner.precompiled.append(planned := Planned(made, inputs, modes, job.target, is_inner))
+    if job.is_local:
+        stock_own(learner, planned, job.device)
+    return planned, result
+
+
+def _plan_inner_call(name: str, args: Any, kwargs: dict[str, Any], job: Job) -> Served:
+    op = _compat.find_custom_op(name)
+    check_has_plans(op, job.device)
+    assert isinstance(op, Op)
+    with as_dispatched(op, args, kwargs, job.device) as (args, kwargs):
+        inputs = Inputs(op._contract, args, kwargs)
+        return Served(plan_ahead(op._runner, inputs, job, is_inner=True)[0].assembled, inputs)

@@ -1,0 +1,240 @@
+"""The fake implementation of an op from a bundle, which is read off its plans."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import _compat, _native
+from ..kernel import dlpack
+from ..kernel.arguments import bits_to_float, float_to_bits
+from ..trace.inputs import Contract
+from ..trace.pattern import current_modes, leaves_of, spelling
+
+Record = dict[str, Any]
+
+_ARITHMETIC = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")},
+    **{"min": torch.sym_min, "max": torch.sym_max},
+}
+_COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le")}
+# Those that can change a result's dtype.
+_TYPING_MODES = ("CUDA autocast", "CPU autocast", "the default dtype")
+
+
+def _hint(number: Any) -> int:
+    hint = _compat.hint_of(number) if isinstance(number, torch.SymInt) else number
+    return 2 if hint is None else int(hint)
+
+
+class _Registers:
+    """A plan's registers for one call. Reading one adds the guards that its value needs."""
+
+    def __init__(self, plan: "BundledPlan", inputs: list[Any]) -> None:
+        self.plan = plan
+        self._known = dict(enumerate(inputs))
+        evaluate = _native.function("plan.evaluate_until_failure")
+        self.hints = list(evaluate(plan.program, list(map(_hint, inputs))))
+        self.hold = len(self.hints) == len(inputs) + len(plan.instructions)
+
+    def __getitem__(self, index: int) -> Any:
+        if index not in self._known:
+            self._known[index] = self._compute(index)
+        return self._known[index]
+
+    def _compute(self, index: int) -> Any:
+        op, operands = self.plan.instruction(index)
+        values = [] if op == "const" else [self[operand] for operand in operands]
+        hint = self.hints[index] if index < len(self.hints) else 0
+        if not any(isinstance(value, torch.SymInt) for value in values):
+            return hint
+        if op in _ARITHMETIC and index < len(self.hints):
+            return _ARITHMETIC[op](*values)
+        if op in _COMPARISONS:
+            return int(bool(_COMPARISONS[op](*values)))
+        if op == "select":
+            return values[1] if values[0] != 0 else values[2]
+        if not (op == "next_power_of_2" and hint // 2 < values[0] <= hint):
+            list(map(int, values))
+        return hint
+
+    def guard_outcome(self) -> None:
+        """Keeps compiled code to the sizes for which the plan holds, or fails, as it does now."""
+        if not self.hold:
+            self[len(self.hints)]
+        for guard in self.plan.record["guards"] if self.hold else ():
+            self[guard["register"]]
+
+
+class BundledPlan:
+    def __init__(self, record: Record, bindings: dict[str, Any]) -> None:
+        self.record, self._bindings = record, bindings
+
+    @functools.cached_property
+    def instructions(self) -> list[Record]:
+        instructions = list(self.record["instructions"])
+        for bound in self.record["bound"]:
+            instructions[bound["instruction"]] = {
+                "op": "const",
+                "operands": [self._bindings[bound["name"]]],
+            }
+        return instructions
+
+    @functools.cached_property
+    def program(self) -> Any:
+        import tvm_ffi
+
+        return tvm_ffi.convert(
+            {"input_count": self.record["input_count"], "instructions": self.instructions}
+        )
+
+    def instruction(self, register: int) -> tuple[str, list[int]]:
+        found = self.instructions[register - self.record["input_count"]]
+        return found["op"], found["operands"]
+
+    def mismatch(self, spelled: list[str]) -> str | None:
+        """As a Pattern, except that a meta tensor stands for one on any device."""
+        for argument, given in zip(self.record["arguments"], spelled, strict=False):
+            wanted = self._bindings.get(argument["is"][0], argument["is"])
+            if given.endswith((" on meta", "device meta")):
+                given, wanted = (
+                    given.removesuffix("meta"),
+                    [w.rpartition(" ")[0] + " " for w in wanted],
+                )
+            if not any(
+                given == w or (w.endswith("*") and given.startswith(w[:-1])) for w in wanted
+            ):
+                return f"expected '{argument['name']}' to be {wanted[0]}, but got {given}"
+        return None if len(spelled) == len(self.record["arguments"]) else "expected other lists"
+
+    def _layouts(self) -> dict[int, Record]:
+        return {step["slot"]: step for step in self.record["steps"] if "sizes" in step}
+
+    def _returns(self) -> Iterator[Record]:
+        return (step for step in self.record["steps"] if step["step"] in ("return", "group"))
+
+    @functools.cached_property
+    def formulas(self) -> int:
+        """The same for plans whose results are alike at every size."""
+        digests = list(range(self.record["input_count"]))
+        for one in self.instructions:
+            operands = (
+                one["operands"] if one["op"] == "const" else [digests[i] for i in one["operands"]]
+            )
+            digests.append(hash((one["op"], repr(operands))))
+        layouts, parts = self._layouts(), list[Any]()
+        for step in self._returns():
+            if step.get("type") == "tensor" and (layout := layouts.get(step["index"])):
+                numbers = [
+                    *layout["sizes"],
+                    *layout["strides"],
+                    *filter(None, [layout.get("byte_offset")]),
+                ]
+                parts.append((layout["dtype"], *(digests[i] for i in numbers)))
+            elif step.get("type") in ("int", "float", "bool"):
+                parts.append((step["type"], digests[step["index"]]))
+            else:
+                parts.append(tuple(step.values()))
+        return hash(tuple(parts))
+
+    def results(
+        self, registers: _Registers, tensors: list[torch.Tensor], device: torch.device
+    ) -> list[Any]:
+        layouts = self._layouts()
+
+        def tensor(slot: int) -> torch.Tensor:
+            if slot not in layouts:
+                return torch.empty_like(tensors[slot])
+            layout = layouts[slot]
+            dtype = dlpack.dtype_with_bits(layout["dtype"])
+            assert dtype is not None
+            place = (
+                torch.device("cpu")
+                if layout["device"] == "cpu" and device.type == "cuda"
+                else device
+            )
+            sizes, strides = ([registers[i] for i in layout[name]] for name in ("sizes", "strides"))
+            new = torch.empty_strided(sizes, strides, dtype=dtype, device=place)
+            if "base" not in layout:
+                return new
+            if layout["base"] < len(tensors):  # the caller gets a copy of such a view
+                return new.clone()
+            start = registers[layout["byte_offset"]] // dtype.itemsize
+            if isinstance(start, int) and start == 0:
+                return new
+            end = start + 1 + sum((n - 1) * step for n, step in zip(sizes, strides, strict=True))
+            return new.new_empty(torch.sym_max(end, start)).as_strided(sizes, strides, start)
+
+        read = {
+            "none": lambda index: None,
+            "tensor": tensor,
+            "int": registers.__getitem__,
+            "float": lambda index: bits_to_float(registers[index]),
+            "bool": lambda index: bool(registers[index]),
+        }
+        results: list[Any] = []
+        for step in self._returns():
+            if step["step"] == "return":
+                results.append(read[step["type"]](step["index"]))  # type: ignore[operator]
+            else:
+                start = len(results) - step["value"]
+                results[start:] = [results[start:]]
+        return results
+
+
+class BundledFake:
+    def __init__(self, name: str, schema: torch.FunctionSchema) -> None:
+        self.__name__ = name
+        self._contract = Contract(name, schema)
+        self.plans: list[BundledPlan] = []
+        # What a compile cache is keyed by.
+        self.value: list[int] = []
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        values = [value for _, value in leaves_of(self._contract, args, kwargs)]
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        devices = [
+            getattr(v, "device", v) for v in values if isinstance(v, torch.Tensor | torch.device)
+        ]
+        device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+        chosen = self._choose(list(map(spelling, values)), list(_inputs_of(values)))
+        results = chosen.plan.results(chosen, tensors, device)
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _choose(self, spelled: list[str], inputs: list[Any]) -> _Registers:
+        mismatches = [plan.mismatch(spelled) for plan in self.plans]
+        fitting = [plan for plan, why in zip(self.plans, mismatches, strict=True) if not why]
+        if not fitting:
+            raise self._unserved(next(iter(mismatches), None) or "expected a plan, but it has none")
+        modes = current_modes()
+        alike = [p for p in fitting if all(p.record["modes"][m] == modes[m] for m in _TYPING_MODES)]
+        rivals = [_Registers(plan, inputs) for plan in alike or fitting]
+        chosen = next((registers for registers in rivals if registers.hold), None)
+        if chosen is None:
+            closest = max(rivals, key=lambda registers: len(registers.hints))
+            guards = {guard["register"]: guard["text"] for guard in closest.plan.record["guards"]}
+            text = guards.get(len(closest.hints), "its arithmetic is in range")
+            raise self._unserved(f"expected the guard `{text}` to hold")
+        # At other sizes no plan may serve the call, which then raises, but none with other results.
+        for rival in rivals:
+            if rival.plan.formulas != chosen.plan.formulas:
+                (chosen if rival.hold else rival).guard_outcome()
+        return chosen
+
+    def _unserved(self, lack: str) -> RuntimeError:
+        return RuntimeError(
+            f"{self.__name__}: {lack}. Precompile such a call, and save the bundle again."
+        )
+
+
+def _inputs_of(values: list[Any]) -> Iterator[Any]:
+    """As csrc/runtime/call_key.cc reads them."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield from (*value.shape, *value.stride(), value.storage_offset() * value.itemsize)
+        elif isinstance(value, float | torch.SymFloat):
+            yield float_to_bits(float(value))
+        elif isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
+            yield value

@@ -1,0 +1,64 @@
+"""A bundle's bytes. csrc/runtime/bundle_file.cc reads them."""
+
+import json
+import os
+import secrets
+import struct
+import zlib
+from pathlib import Path
+from typing import Any
+
+from .. import _native
+
+FORMAT = 1
+_MAGIC = b"\x89TFF\r\n\x1a\n"
+_HEADER = struct.Struct("<8sIIQQ")
+
+
+def packed(manifest: dict[str, Any], code: bytes) -> bytes:
+    text = json.dumps(manifest, separators=(",", ":")).encode()
+    return (
+        _HEADER.pack(_MAGIC, FORMAT, zlib.crc32(code, zlib.crc32(text)), len(text), len(code))
+        + text
+        + code
+    )
+
+
+def write(path: str | os.PathLike[str], manifest: dict[str, Any], code: bytes) -> None:
+    """The file appears whole, or stays as it was."""
+    final = Path(os.path.realpath(path))
+    draft = final.with_name(f".tff-{secrets.token_hex(8)}")
+    try:
+        with open(draft, "xb") as file:
+            file.write(packed(manifest, code))
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            OpenBundle(draft)  # such as one that is too large
+        except ValueError as error:
+            raise ValueError(f"tff.save: {str(error).replace(str(draft), str(path))}") from None
+        draft.replace(final)
+    except OSError as error:
+        raise type(error)(error.errno, f"tff.save: {error.strerror}", str(path)) from None
+    finally:
+        if os.path.lexists(draft):
+            draft.unlink()
+
+
+class Refusal(ValueError):
+    """A bundle that is sound, but does not fit this process."""
+
+
+class OpenBundle:
+    """One that the runtime has read and checked."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        os.stat(path)  # for Python's own errors
+        self.handle = _native.function("bundle.open")(os.fsencode(path))
+        text = str(_native.function("bundle.manifest")(self.handle))
+        self.manifest: dict[str, Any] = json.loads(text)
+        self.digest = zlib.crc32(text.encode())
+
+    def refusal(self, why: str) -> Refusal:
+        return Refusal(f"cannot load the bundle {self.path}: {why}")

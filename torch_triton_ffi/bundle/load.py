@@ -1,0 +1,184 @@
+"""`tff.load`."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .. import _compat, _native
+from ..library.autograd import layout as layouts
+from ..library.autograd.formula import Formula
+from ..library.define import QUALIFIED_NAME
+from ..library.launcher.define import Launcher, launchers
+from ..library.learner import Stocked, note_call_of
+from ..library.op import Op
+from . import bindings, sourceless
+from .fakes import BundledPlan
+from .file import OpenBundle, Refusal
+from .functions import ROLES, learners_of
+from .sources import BUILT_IN, first_change, sources_of
+
+Record = dict[str, Any]
+_one_at_a_time = threading.Lock()
+
+
+class Functions(dict[str, Any]):
+    """An op is also found by what follows its ::, if no other has that."""
+
+    def __missing__(self, key: str) -> Any:
+        found = [function for name, function in self.items() if name.endswith(f"::{key}")]
+        if len(found) != 1:
+            raise KeyError(f"expected one of {list(self)}, but got {key!r}")
+        return found[0]
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The functions of a bundle by name. Its ops are registered, with fakes and gradients.
+
+    It needs neither Triton nor their source. A function that is defined already gains the bundle's
+    plans, if they were made from the same source. If it raises, nothing has changed.
+
+    A bundle is native code: load only one that you would trust as a shared library.
+    """
+    bundle = OpenBundle(path)
+    _native.function("bundle.check_targets")(bundle.handle)
+    entries, new_ops = bundle.manifest["functions"], list[Op]()
+    with _one_at_a_time:
+        try:
+            functions = [_already_defined(bundle, entry) for entry in entries]
+            _check_calls(bundle)
+            for position, entry in enumerate(entries):
+                if functions[position] is None and "schema" in entry:
+                    new_ops.append(op := sourceless.define_op(entry))
+                    functions[position] = op
+            ready = [
+                f or sourceless.define_launcher(e) for f, e in zip(functions, entries, strict=True)
+            ]
+            additions = [_prepared(bundle, *pair) for pair in enumerate(ready)]
+        except BaseException as error:
+            for op in new_ops:
+                _compat.undefine(op)
+            if isinstance(error, Refusal) or not isinstance(error, Exception):
+                raise
+            why = f"it is malformed: {type(error).__name__}: {error}. Save it again."
+            raise bundle.refusal(why) from error
+        for add in additions:
+            add()
+    return Functions(
+        {entry["name"]: function for entry, function in zip(entries, ready, strict=True)}
+    )
+
+
+def _already_defined(bundle: OpenBundle, entry: Record) -> Op | Launcher | None:
+    name = entry["name"]
+    if "schema" not in entry:
+        # Names are not unique, so one with other source is another function.
+        alike = (f for f in list(launchers) if f._name == name and f._forward.has_source)
+        return next((f for f in alike if not first_change(entry["sources"], sources_of(f))), None)
+    if not QUALIFIED_NAME.fullmatch(name):
+        raise ValueError(f"{name!r} is no op's name")
+    schema, existing = _compat.parse_schema(name + entry["schema"]), _compat.schema_named(name)
+    if existing is None:
+        return None
+    op = _compat.find_custom_op(name)
+    if not isinstance(op, Op):
+        raise bundle.refusal(f"{name} is defined already, and not by tff.op. Rename one of them.")
+    ours = sourceless.defined[op][0] if op in sourceless.defined else sources_of(op)
+    # A built-in op means the same in every release.
+    change = None if BUILT_IN in ours else first_change(entry["sources"], ours)
+    if str(existing) != str(schema):
+        change = "schema"
+    elif entry["has_gradient"] != (op._gradient is not None):
+        change = "backward"
+    if change:
+        raise bundle.refusal(
+            f"{name} is defined already, from other source than the bundle's: its {change} differs. "
+            "Save the bundle again, or load it in a process that does not define the op."
+        )
+    return op
+
+
+def _check_calls(bundle: OpenBundle) -> None:
+    entries = bundle.manifest["functions"]
+    own = {entry["name"] for entry in entries}
+    if len(own) != len(entries):
+        raise ValueError("two functions have one name")
+    for entry in entries:
+        steps = (step for role in ROLES for plan in entry[role] for step in plan["steps"])
+        for name, overload in {(step["op"], step["overload"]) for step in steps if "op" in step}:
+            if name not in own and _compat.schema_named(name, overload) is None:
+                raise bundle.refusal(
+                    f"{entry['name']} calls {name}, which is not defined. Import the module that "
+                    "defines it first."
+                )
+
+
+def _formula_for(entry: Record, function: Op | Launcher) -> tuple[Formula | None, bool]:
+    """What the bundle's contexts belong to, and whether that is the function's own."""
+    if isinstance(function, Launcher):
+        return function._backward and function._backward.formula, True
+    if function._gradient is None:
+        return None, True
+    if (
+        BUILT_IN in entry["sources"]
+        and entry["sources"] != sources_of(function)
+        and function._runner.has_source
+    ):
+        # Another release's forward may keep other things than our backward reads.
+        fakes = sourceless.fakes_for(entry["name"], entry["schema"])
+        return sourceless.formula_without_source(entry["name"], fakes), False
+    return function._gradient.formula, True
+
+
+def _bindings(entry: Record, function: Op | Launcher) -> Record:
+    formula, is_own = _formula_for(entry, function)
+    gradient = getattr(function, "_gradient", None)
+    found: Record = {}
+    for index, text in enumerate(entry["contexts"]):
+        assert formula is not None
+        layout = layouts.from_text(entry["name"], formula, text)
+        names = gradient.backward.names_of(layout) if gradient else [layout.number]
+        found[bindings.context_number(index)] = layout.number
+        for is_new in (False, True):
+            found[bindings.context_argument(index, is_new)] = [
+                f"'{name}'" for name in names[: None if is_new else 1]
+            ]
+    if isinstance(function, Launcher):
+        for index, shape in enumerate(entry["shapes"]):
+            found[bindings.shape_number(index)] = bindings.number_of_shape(
+                function._forward._shapes, shape
+            )
+    for name in {a["is"][0] for role in ROLES for plan in entry[role] for a in plan["arguments"]}:
+        if name.startswith(prefix := bindings.needs_argument("")):
+            # Compiled code adds what it expects of ctx, which a plan's guards see to.
+            head = name.removeprefix(prefix)
+            found[name] = [f"'{head}'", f"'{head}|*"][: 1 + is_own]
+        elif name.startswith("@") and name not in found:
+            found[name] = [f"constant {id(bindings.object_named(name))}"]
+    return found
+
+
+def _prepared(bundle: OpenBundle, position: int, function: Op | Launcher) -> Callable[[], None]:
+    """A function that gives `function` its plans, and cannot fail."""
+    from ..plan.assemble import take_plan_ids
+
+    entry = bundle.manifest["functions"][position]
+    function._go_native()
+    bound, learners, stocks = _bindings(entry, function), learners_of(function), {}
+    for role in learners:
+        first = take_plan_ids(len(entry[role]))
+        handles = _native.function("bundle.plans")(bundle.handle, position, role, bound, first)
+        pairs = enumerate(zip(handles, entry[role], strict=True), first)
+        stocks[role] = {id_: Stocked(handle, str(plan["text"])) for id_, (handle, plan) in pairs}
+    inlined = list(map(str, entry["inlined"]))
+
+    def add() -> None:
+        for name in inlined:
+            note_call_of(name)
+        for role, learner in learners.items():
+            learner.stock(stocks[role])
+            if fake := sourceless.defined.get(function, ({}, {}))[1].get(role):
+                fake.plans += (BundledPlan(plan, bound) for plan in entry[role])
+                fake.value.append(bundle.digest)
+
+    return add

@@ -1,0 +1,197 @@
+"""Builds a bundle's manifest. docs/bundle-format.md describes it."""
+
+import importlib.metadata
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..kernel import dlpack, frozen
+from ..library.autograd import layout as layouts
+from ..library.autograd.hidden_forward import Wanted
+from ..library.launcher.define import Launcher
+from ..library.learner import Learner
+from ..library.op import Op
+from ..library.plan_cache import Planned
+from ..plan.assemble import Record
+from ..plan.steps import Call
+from ..trace.pattern import Token, first_difference, leaves_of_inputs
+from . import bindings, targets
+from .describing import describe
+from .functions import BACKWARD_PLANS, FORWARD_PLANS, ROLES, check_has_plans, learners_of, name_of
+from .kernels import Kernels
+from .signatures import stored_signature
+from .sources import sources_of
+from .stored_plan import StoredPlan, returns_new_tensors
+
+
+def _plans_of(learner: Learner) -> list[tuple[Planned, str]]:
+    """Each with its target. That of a real call is left out if a precompiled one serves it."""
+    plans = [(planned, planned.target or "") for planned in learner.precompiled]
+    for planned in list(learner.cache.planned) if learner.cache else ():
+        made, inputs = planned.assembled, planned.inputs
+        if made.plan.tier == "python" or inputs.device is None:
+            continue
+        target = targets.target_of(inputs.device)
+        if not any(
+            known.target == target
+            and not first_difference(inputs, planned.modes, known.inputs, known.modes)[0]
+            and known.assembled.evaluate(inputs.registers)
+            and made.admitted <= known.assembled.admitted
+            for known in learner.precompiled
+        ):
+            plans.append((planned, target))
+    return plans
+
+
+def _ops_called_by(planned: Planned) -> set[str]:
+    steps = planned.assembled.plan.steps
+    return {_compat.schema_of(step.op).name for step in steps if isinstance(step, Call)}
+
+
+def _with_callees(functions: list[Op | Launcher]) -> tuple[list[Op | Launcher], set[str]]:
+    """Each function once, and then our ops that their plans call. With all the names called."""
+    found, called = list(dict.fromkeys(functions)), set()
+    for function in found:  # it grows
+        check_has_plans(function)
+        for planned, _ in (pair for learner in function._runners for pair in _plans_of(learner)):
+            called |= (names := _ops_called_by(planned))
+            ops = map(_compat.find_custom_op, sorted(names))
+            found += [
+                o for o in ops if isinstance(o, Op) and o._runner.has_source and o not in found
+            ]
+    return found, called
+
+
+class _Entry:
+    """One of the manifest's functions."""
+
+    def __init__(self, function: Op | Launcher, kernels: Kernels, is_called: bool) -> None:
+        self._function, self._kernels = function, kernels
+        self._contexts: dict[str, int] = {}
+        self._shapes: list[Any] = []
+        self.record: Record = {"name": name_of(function), "sources": sources_of(function)}
+        self.record |= {role: [] for role in ROLES}
+        inlined: set[str] = set()
+        for role, learner in learners_of(function).items():
+            for planned, target in _plans_of(learner):
+                # A plan that nobody asked for must not make the op need the torch host.
+                if planned.is_inner and not is_called and _ops_called_by(planned):
+                    continue
+                inlined |= planned.assembled.plan.provenance.inlined_ops
+                with frozen.on_behalf_of(learner.name):
+                    stored = self._stored(role, learner, planned, target)
+                self.record[role] += [stored] * (stored not in self.record[role])
+        self.record |= {"inlined": sorted(inlined), "contexts": list(self._contexts)}
+        if isinstance(function, Op):
+            self.record |= _op_fields(function)
+        else:
+            self.record |= {"shapes": self._shapes} | stored_signature(function)
+
+    def _context(self, layout: layouts.ContextLayout) -> int:
+        return self._contexts.setdefault(layout.text, len(self._contexts))
+
+    def _refusal(self, what: str) -> ValueError:
+        return ValueError(
+            f"{self.record['name']}: expected tensors, numbers, strings, dtypes and plain containers, "
+            f"which any process has, but it {what}. Call it from a function that has none."
+        )
+
+    def _stored(self, role: str, learner: Learner, planned: Planned, target: str) -> Record:
+        plan, inputs = planned.assembled.plan, planned.inputs
+        last = len(leaves_of_inputs(inputs)) - 1
+
+        def spell(position: int, value: Any) -> list[str] | None:
+            if role == FORWARD_PLANS and position == 0:
+                head = value.partition("|")[0]
+                return (
+                    [bindings.needs_argument(head)]
+                    if not Wanted.parse(value).has_tangents
+                    else None
+                )
+            if role == BACKWARD_PLANS and position == last:
+                gradient = getattr(self._function, "_gradient", None)
+                layout = (
+                    gradient.backward.find(value) if gradient else layouts.from_number(int(value))
+                )
+                is_new = returns_new_tensors(plan, len(inputs.tensors))
+                return [bindings.context_argument(self._context(layout), is_new)]
+            if isinstance(value, Token) and type(value.value) is not int:
+                if (name := bindings.object_name(value.value)) is None:
+                    raise self._refusal(f"takes {value.value!r}")
+                return [name]
+            return None
+
+        bound = {}
+        if role == FORWARD_PLANS or inputs.contract.is_class:
+            layout = layouts.from_number(plan.results[-2][0].value)
+            bound[len(plan.results) - 2] = bindings.context_number(self._context(layout))
+        if isinstance(self._function, Launcher) and role != BACKWARD_PLANS:
+            bound[0] = bindings.shape_number(self._shape(self._function, plan.results[0][0].value))
+        stored = StoredPlan(planned, target, self._kernels, bound)
+        return describe(learner, planned, target, spell) | stored.fields
+
+    def _shape(self, launcher: Launcher, number: int) -> int:
+        try:
+            shape = bindings.stored_shape(launcher._forward._shapes.by_number[number])
+        except LookupError as error:
+            raise self._refusal(f"returns {error.args[0]!r}") from None
+        self._shapes += [shape] * (shape not in self._shapes)
+        return self._shapes.index(shape)
+
+
+def _parameter(formal: Any) -> Record:
+    """For a caller that has no parser of schemas."""
+    record = {"name": formal.name, "is_float": "float" in str(formal.type)}
+    default = formal.default_value
+    if "ScalarType" in str(formal.real_type) and type(default) is int:
+        return record | {"default_dtype": dlpack.to_dtype(_compat.dtype_numbered(default))}
+    is_plain = not isinstance(default, torch.device | complex)
+    return record | ({"default": default} if formal.has_default_value() and is_plain else {})
+
+
+def _op_fields(op: Op) -> Record:
+    rules = _compat.autocast_rules_of(op)
+    return {
+        "schema": op._schema,
+        "parameters": list(map(_parameter, op._contract.schema.arguments)),
+        "tags": sorted({tag.name for tag in op._overload.tags}),
+        "autocast": {kind: dlpack.dtype_name(dtype) for kind, dtype in rules.items()},
+        "has_gradient": op._gradient is not None,
+    }
+
+
+def manifest_of(functions: list[Op | Launcher]) -> tuple[Record, bytes]:
+    """With the code that follows it. Our ops that the plans call come too."""
+    from .. import __version__
+
+    functions, called = _with_callees(functions)
+    kernels, records = Kernels(), list[Record]()
+    for function in functions:
+        name = name_of(function)
+        if any(record["name"] == name for record in records):
+            raise ValueError(f"tff.save: expected one function named {name}. Rename the other.")
+        records.append(_Entry(function, kernels, name in called).record)
+        if not any(records[-1][role] for role in ROLES):
+            raise ValueError(_why_no_plan(function))
+    stored_kernels, code = kernels.stored()
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "triton")}
+    return {
+        "made_by": {"torch_triton_ffi": __version__} | versions,
+        "targets": sorted(
+            {p["target"] for record in records for role in ROLES for p in record[role]}
+        ),
+        "functions": records,
+        "kernels": stored_kernels,
+    }, code
+
+
+def _why_no_plan(function: Op | Launcher) -> str:
+    caches = [learner.cache for learner in function._runners if learner.cache]
+    reasons = [known.plan.reason for cache in caches for known in cache.plans()]
+    why = (
+        f"runs as Python: {reasons[0]}\nChange that"
+        if reasons
+        else "has none. Call tff.precompile first"
+    )
+    return f"{name_of(function)}: expected a plan to save, but it {why}."

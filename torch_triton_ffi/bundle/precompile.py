@@ -1,0 +1,118 @@
+"""`tff.precompile`."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..kernel.arguments import tensors_in
+from ..library.introspect import resolve
+from ..library.launcher.define import Launcher
+from ..library.op import Op
+from ..trace.torch_writes import written_by
+from . import targets
+from .examples import as_fakes, as_real, devices_in
+from .functions import check_has_plans, name_of
+
+
+def precompile(
+    fn: object, /, *args: Any, target: str | None = None, config: Any = None, **kwargs: Any
+) -> None:
+    """Builds the plan and the kernels for a call, and for its backward if it needs a gradient.
+
+    Calls add up. Your tensors are never written.
+
+    Args:
+        fn: An op or a launcher.
+        args: Example arguments. Tensors may be real or on the meta device.
+        target: A GPU architecture such as "sm_90", which need not be here, or "cpu". By default
+            that of the tensors, or for meta tensors the current GPU if there is one.
+        config: A `triton.Config` in place of tuning, or a dict that has one for each autotuned
+            kernel, by that kernel or its name.
+    """
+    from .dry_run import Job, NeedsTuning  # they import Triton
+    from .passes import plan_all_passes
+
+    function, example = resolve("precompile", fn), (args, kwargs)
+    name = name_of(function)
+    _check_example(name, example, config)
+    function._go_native()
+    devices = devices_in(example)
+    own = _own_device(devices)
+    chosen = targets.target_of(own) if target is None else targets.parse(target)
+    local = own if targets.target_of(own) == chosen else targets.local_device(chosen)
+    job = Job(chosen, local or torch.device("cuda", 0), local is not None, config)
+    check_has_plans(function, job.device)
+
+    def plan() -> None:
+        tensors = tensors_in(example)
+        with targets.answering_for(chosen):
+            # A plan for one tensor given twice serves no other call.
+            for share in (True, False)[len(set(map(id, tensors))) == len(tensors) :]:
+                plan_all_passes(function, *as_fakes(example, job.device, share), job)
+
+    # A real call comes first where it can, so that no cache of the function's keeps a fake tensor.
+    has_data = local is not None and all(d.type != "meta" for d in devices) and local in devices
+    try:
+        if local and not (has_data and config is None):
+            with contextlib.suppress(NeedsTuning):
+                return plan()
+        if local:
+            _call_for_real(function, example, local)
+        plan()
+    except NeedsTuning as needs:
+        raise RuntimeError(
+            f"{name}: expected a config for the autotuned kernel {needs.args[0]}, which is not tuned "
+            f"for this call, and cannot be without an {chosen} device. Pass "
+            "config=triton.Config(...), or precompile on that device."
+        ) from None
+
+
+def _check_example(name: str, example: Any, config: Any) -> None:
+    for tensor in tensors_in(example):
+        if tensor.layout != torch.strided or tensor.is_nested or not _compat.is_plain(tensor):
+            raise TypeError(
+                f"{name}: expected plain strided tensors as examples, but got a "
+                f"{type(tensor).__name__} of {tensor.layout}. Pass a real or a meta tensor."
+            )
+    configs = config.values() if isinstance(config, Mapping) else filter(None, [config])
+    if not all(hasattr(one, "all_kwargs") for one in configs):
+        raise TypeError(
+            f"{name}: expected 'config' to be a triton.Config, or a dict of them by kernel, but got "
+            f"{config!r}. Write config=triton.Config({{'BLOCK': 128}})."
+        )
+    if _compat.triton_interprets():
+        raise RuntimeError(f"{name}: expected kernels that compile. Unset TRITON_INTERPRET.")
+
+
+def _own_device(devices: list[torch.device]) -> torch.device:
+    gpu = next((device for device in devices if device.type == "cuda"), None)
+    if gpu is not None and gpu.index is not None:
+        return gpu
+    is_open = not devices or any(device.type != "cpu" for device in devices)
+    if is_open and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def _call_for_real(function: Op | Launcher, example: Any, device: torch.device) -> None:
+    """It tunes what has to be tuned, whatever a bundle would serve the call with."""
+    is_op = isinstance(function, Op)
+    written = (
+        written_by(function._overload, *example)
+        if isinstance(function, Op)
+        else tensors_in(example)
+    )
+    args, kwargs = as_real(example, device, written)
+    leaves = [tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad]
+    has_backward = len(function._runners) > 1 and leaves and torch.is_grad_enabled()
+    with torch.set_grad_enabled(torch.is_grad_enabled() and bool(has_backward or is_op)):
+        forward = function._runners[is_op and bool(has_backward)]
+        with forward.asking(explaining=False) if is_op else contextlib.nullcontext():
+            outputs = [t for t in tensors_in(function(*args, **kwargs)) if t.requires_grad]
+    if has_backward and outputs:
+        with _compat.without_autocast():
+            grads = [torch.ones(t.shape, dtype=t.dtype, device=t.device) for t in outputs]
+            torch.autograd.grad(outputs, leaves, grads, allow_unused=True)

@@ -1,0 +1,79 @@
+"""A plan as a bundle holds it, with nothing in it that belongs to this process."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from ..kernel.arguments import leaves
+from ..library.plan_cache import Planned
+from ..plan.assemble import Assembler, Record
+from ..plan.expr import Expr, const
+from ..plan.printing import format_expr
+from ..plan.steps import Foreign, Launch, Plan, Slot, View
+from .kernels import Kernels
+
+
+class StoredPlan(Assembler):
+    """`bound` has names for the results whose values the loading process chooses."""
+
+    def __init__(
+        self, planned: Planned, target: str, kernels: Kernels, bound: dict[int, str]
+    ) -> None:
+        self._name, self._own_device = planned.inputs.contract.name, planned.inputs.device
+        self._target, self._kernels = target, kernels
+        plan = planned.assembled.plan
+        results = list(plan.results)
+        for position in bound:  # each is the first item of a list
+            results[position] = [Expr("bound", int, (const(position),)), *results[position][1:]]
+        super().__init__(dataclasses.replace(plan, results=tuple(results)))
+
+        instructions, self.fields["bound"] = self.fields["instructions"], []
+        for position, name in bound.items():
+            index = self._program.register(results[position][0]) - plan.input_count
+            instructions[index] = {"op": "const", "operands": [0]}
+            self.fields["bound"].append({"instruction": index, "name": name})
+        if plan.tuning_key or plan.provenance.configs:
+            self.fields["tuning"] = {
+                "key": self._tuning_key,
+                "names": list(map(format_expr, plan.tuning_key)),
+                "is_float": [expr.type is float for expr in plan.tuning_key],
+                "tuned_for": sorted(planned.assembled.admitted),
+                "serves_nearby": not plan.provenance.is_tuned_narrowly,
+                "configs": list(dict.fromkeys(plan.provenance.configs)),
+            }
+
+    def _refusal(self, what: str) -> ValueError:
+        return ValueError(
+            f"{self._name}: expected a plan that a bundle can hold, but it {what}. Leave it out."
+        )
+
+    def _device(self, device: torch.device) -> str:
+        if device.type == "cuda" and device.index is not None and device != self._own_device:
+            raise self._refusal("uses two GPUs")
+        return device.type
+
+    def _device_text(self, device: torch.device) -> str:
+        return self._device(device)
+
+    def _constant_number(self, value: Any) -> int:
+        return 0  # the step's kernel has this value compiled in
+
+    def _op_fields(self, name: str, overload: str, recipes: list[Any]) -> Record:
+        return {"op": name, "overload": overload, "recipes": recipes}
+
+    def _kernel_fields(self, step: Launch) -> Record:
+        return {"kernel": self._kernels.add(step, self._target)}
+
+    def _foreign(self, step: Foreign) -> Record:
+        raise self._refusal(f"calls {step.name}, which is no Triton kernel")
+
+
+def returns_new_tensors(plan: Plan, argument_count: int) -> bool:
+    bases = {step.slot: step.base for step in plan.steps if isinstance(step, View)}
+    roots = []
+    for slot in leaves(plan.results):
+        while slot in bases:
+            slot = bases[slot]
+        roots += [slot.index] if isinstance(slot, Slot) else []
+    return len(set(roots)) == len(roots) and all(root >= argument_count for root in roots)

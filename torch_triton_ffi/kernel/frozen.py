@@ -1,0 +1,95 @@
+"""`tff.frozen`, and its watch on Triton's compiles and autotuners."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import _compat, _frozen
+from .._imports import when_imported
+
+
+class _Caller(threading.local):
+    name: str | None = None
+    last_tuned: tuple[int, str] | None = None
+
+
+_caller = _Caller()
+
+
+class on_behalf_of:
+    """Names the op that this thread's compiles and tuning are for."""
+
+    def __init__(self, name: str | None) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._outer, _caller.name = _caller.name, self._name or _caller.name
+
+    def __exit__(self, *error: object) -> None:
+        _caller.name = self._outer
+
+
+def check_compile(kernel_name: str, why: str) -> None:
+    _frozen.check(_caller.name or "Triton", f"compile kernel {kernel_name}", why)
+
+
+def check_variant(kernel_name: str, new: dict[str, str], earlier: list[dict[str, str]]) -> None:
+    """Each variant is given as what Triton chose for each parameter."""
+    if not _frozen.is_on():
+        return
+    changes = (
+        [
+            f"{name} is {new[name]}, not {old.get(name)}"
+            for name in new
+            if new[name] != old.get(name)
+        ]
+        for old in earlier
+    )
+    fewest = min(changes, key=len, default=["it has no variant yet"])
+    check_compile(kernel_name, "; ".join(fewest) or "its options have changed")
+
+
+def _watching(benchmark: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(benchmark)
+    def watched(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _frozen.is_on():
+            named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
+            key = [f"{name}={named[name]}" for name in tuner.keys if name in named]
+            dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
+            why = f"its key is new ({', '.join(key + list(dict.fromkeys(dtypes)))})"
+            if _caller.last_tuned != (id(tuner.fn), why):  # once for all its configs
+                _frozen.check(
+                    _caller.name or "Triton", f"tune kernel {tuner.base_fn.__name__}", why
+                )
+                _caller.last_tuned = id(tuner.fn), why
+        return benchmark(tuner, *args, **kwargs)
+
+    return watched
+
+
+def _watch_triton() -> None:
+    _compat.before_compiles(check_variant)
+    _compat.wrap_autotuner_benchmark(_watching)
+
+
+@functools.cache
+def _watch_once() -> None:
+    with contextlib.suppress(ImportError):  # its import is blocked
+        when_imported("triton", _watch_triton)
+
+
+@contextlib.contextmanager
+def frozen(*, warn: bool = False) -> Iterator[None]:
+    """Raises on any trace, compile or tuning, on any thread, for as long as the block is open.
+
+    Args:
+        warn: Log a warning to the logger "torch_triton_ffi" instead, and do the work.
+    """
+    _watch_once()
+    _frozen.open_blocks.append(bool(warn))
+    try:
+        yield
+    finally:
+        _frozen.open_blocks.remove(bool(warn))
