@@ -10,6 +10,7 @@ import torch
 
 import torch_triton_ffi as tff
 
+import bundle_cases
 import first_calls
 import launch_cases
 import peers
@@ -200,6 +201,7 @@ BENCHMARKS: tuple[Benchmark, ...] = (
     ("Host time, 32 chained adds, us", chain_in_one_op_host_time, True),
     ("Host time, 32 chained adds under torch.compile, us", chain_compiled_host_time, True),
     *launch_cases.BENCHMARKS,
+    *bundle_cases.BENCHMARKS,
     ("GPU time, fp32 add of 2^27 elements, us", add_gpu_time, True),
     ("GPU time, fp32 softmax of 32768 x 4096, us", softmax_gpu_time, True),
     ("Memory growth over a million calls, KiB", memory_growth, False),

@@ -106,7 +106,8 @@ def run_example(folder, name, with_torch, *files):
 
 
 def test_the_python_example_needs_no_triton(shipped):
-    script = f"import runpy; runpy.run_path({str(EXAMPLES / 'serve.py')!r})['main']({str(shipped / 'ops.tff')!r})"
+    program, bundle = str(EXAMPLES / "serve.py"), str(shipped / "ops.tff")
+    script = f"import runpy; runpy.run_path({program!r})['main']({bundle!r})"
     output = run_script(shipped, NO_TRITON + script).stdout
     assert output.count("matches PyTorch") == 3 and "BLOCK=1024" in output
 

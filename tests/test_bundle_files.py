@@ -52,7 +52,8 @@ for device in ["cpu", *["cuda"] * has_its_gpu]:
     torch.testing.assert_close((out, leaf.grad), (leaf * 3, torch.full_like(leaf, 3)))
     assert [functions["tuned"](x.new_zeros(n))[0].item() for n in (20, 900)] == [16, 64]
     torch.testing.assert_close(functions["row_sum"](x), x.sum(1))
-    both = [(y := f(x.requires_grad_(), -1), torch.autograd.grad(y, x, x)) for f in (tff.softmax, torch.softmax)]
+    results = [f(x.requires_grad_(), -1) for f in (tff.softmax, torch.softmax)]
+    both = [(y, torch.autograd.grad(y, x, x)) for y in results]
     torch.testing.assert_close(*both)
 assert functions["affine"](torch.empty(9, device="meta")).shape == (9,)
 """

@@ -92,7 +92,7 @@ std::vector<std::string> LoadIntoTorch(const std::string& path) {
   static auto& libraries = *new std::vector<torch::Library>;
   const std::lock_guard lock(mutex);
 
-  const ffi::Any bundle = Runtime("bundle.open", path);
+  const ffi::Any bundle = Runtime("bundle.open", ffi::Bytes(path));
   Runtime("bundle.check_targets", bundle);
   const auto functions = Runtime("bundle.functions", bundle).cast<Entries>();
   std::vector<Definition> ops;

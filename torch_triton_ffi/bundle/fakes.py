@@ -195,7 +195,7 @@ class BundledFake:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         values = [value for _, value in leaves_of(self._contract, args, kwargs)]
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        devices = [
+        devices: list[Any] = [
             getattr(v, "device", v) for v in values if isinstance(v, torch.Tensor | torch.device)
         ]
         device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))

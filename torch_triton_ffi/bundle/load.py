@@ -92,8 +92,8 @@ def _already_defined(bundle: OpenBundle, entry: Record) -> Op | Launcher | None:
         change = "backward"
     if change:
         raise bundle.refusal(
-            f"{name} is defined already, from other source than the bundle's: its {change} differs. "
-            "Save the bundle again, or load it in a process that does not define the op."
+            f"{name} is defined already, from other source than the bundle's: its {change} "
+            "differs. Save the bundle again, or load it in a process that does not define the op."
         )
     return op
 
@@ -116,7 +116,7 @@ def _check_calls(bundle: OpenBundle) -> None:
 def _formula_for(entry: Record, function: Op | Launcher) -> tuple[Formula | None, bool]:
     """What the bundle's contexts belong to, and whether that is the function's own."""
     if isinstance(function, Launcher):
-        return function._backward and function._backward.formula, True
+        return function._backward.formula if function._backward else None, True
     if function._gradient is None:
         return None, True
     if (

@@ -93,8 +93,9 @@ class _Entry:
 
     def _refusal(self, what: str) -> ValueError:
         return ValueError(
-            f"{self.record['name']}: expected tensors, numbers, strings, dtypes and plain containers, "
-            f"which any process has, but it {what}. Call it from a function that has none."
+            f"{self.record['name']}: expected tensors, numbers, strings, dtypes and plain "
+            f"containers, which any process has, but it {what}. Call it from a function that has "
+            "none."
         )
 
     def _stored(self, role: str, learner: Learner, planned: Planned, target: str) -> Record:

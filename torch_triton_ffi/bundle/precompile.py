@@ -51,7 +51,8 @@ def precompile(
         with targets.answering_for(chosen):
             # A plan for one tensor given twice serves no other call.
             for share in (True, False)[len(set(map(id, tensors))) == len(tensors) :]:
-                plan_all_passes(function, *as_fakes(example, job.device, share), job)
+                fake_args, fake_kwargs = as_fakes(example, job.device, share)
+                plan_all_passes(function, fake_args, fake_kwargs, job)
 
     # A real call comes first where it can, so that no cache of the function's keeps a fake tensor.
     has_data = local is not None and all(d.type != "meta" for d in devices) and local in devices
@@ -64,8 +65,8 @@ def precompile(
         plan()
     except NeedsTuning as needs:
         raise RuntimeError(
-            f"{name}: expected a config for the autotuned kernel {needs.args[0]}, which is not tuned "
-            f"for this call, and cannot be without an {chosen} device. Pass "
+            f"{name}: expected a config for the autotuned kernel {needs.args[0]}, which is not "
+            f"tuned for this call, and cannot be without an {chosen} device. Pass "
             "config=triton.Config(...), or precompile on that device."
         ) from None
 
@@ -80,8 +81,8 @@ def _check_example(name: str, example: Any, config: Any) -> None:
     configs = config.values() if isinstance(config, Mapping) else filter(None, [config])
     if not all(hasattr(one, "all_kwargs") for one in configs):
         raise TypeError(
-            f"{name}: expected 'config' to be a triton.Config, or a dict of them by kernel, but got "
-            f"{config!r}. Write config=triton.Config({{'BLOCK': 128}})."
+            f"{name}: expected 'config' to be a triton.Config, or a dict of them by kernel, but "
+            f"got {config!r}. Write config=triton.Config({{'BLOCK': 128}})."
         )
     if _compat.triton_interprets():
         raise RuntimeError(f"{name}: expected kernels that compile. Unset TRITON_INTERPRET.")

@@ -49,20 +49,24 @@ def define_op(entry: dict[str, Any]) -> Op:
     tags = [tag for tag in tags if tag != torch.Tag.pt2_compliant_tag]
     op = Op(name, entry["schema"], fakes[PLANS], fakes[PLANS], __name__, None, tags, strict=False)
     op._runner.has_source = False
-    defined[op] = entry["sources"], fakes
-    for kind, dtype in entry["autocast"].items():
-        op.register_autocast(kind, getattr(torch, dtype))
-    if entry["has_gradient"]:
-        op._use_formula(formula_without_source(name, fakes))
+    try:
+        defined[op] = entry["sources"], fakes
+        for kind, dtype in entry["autocast"].items():
+            op.register_autocast(kind, getattr(torch, dtype))
+        if entry["has_gradient"]:
+            op._use_formula(formula_without_source(name, fakes))
+    except BaseException:
+        _compat.undefine(op)
+        raise
     return op
 
 
 def define_launcher(entry: dict[str, Any]) -> Launcher:
     def refuse(*args: Any) -> NoReturn:
         raise RuntimeError(
-            f"{entry['name']}: expected plain tensors, a call that its bundle has a plan for, and no "
-            "mode, transform or compiler, because a launcher needs its source for those. Import the "
-            "module that defines it before tff.load, or save it as an op."
+            f"{entry['name']}: expected plain tensors, a call that its bundle has a plan for, and "
+            "no mode, transform or compiler, because a launcher needs its source for those. Import "
+            "the module that defines it before tff.load, or save it as an op."
         )
 
     launcher = Launcher(stand_in_for(entry, refuse), strict=False)

@@ -93,7 +93,7 @@ class _Properties:
 
 @contextlib.contextmanager
 def answering_for(target: str) -> Iterator[None]:
-    """Has this thread's questions about the GPU answered for a target that is not the current one."""
+    """Has this thread's questions about the GPU answered for a target other than the current."""
     if not is_gpu(target) or (
         torch.cuda.is_available() and target_of(torch.device("cuda")) == target
     ):

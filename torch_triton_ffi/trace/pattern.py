@@ -178,7 +178,7 @@ def first_difference(
             min(n, 2) for n in (*other.sizes, *other.strides)
         ]:
             texts.append(
-                f"'{one.name}' has shape {list(one.sizes)} and strides {list(one.strides)}, with 0 or 1 "
-                f"in other places than {list(other.sizes)} and {list(other.strides)}"
+                f"'{one.name}' has shape {list(one.sizes)} and strides {list(one.strides)}, with "
+                f"0 or 1 in other places than {list(other.sizes)} and {list(other.strides)}"
             )
     return len(texts), next(iter(texts), "its arguments are of a new kind")
