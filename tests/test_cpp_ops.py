@@ -149,3 +149,26 @@ def test_an_exception_names_the_op():
 def test_a_name_needs_a_schema():
     with pytest.raises(TypeError, match="expected a schema"):
         define(host)
+
+
+@pytest.mark.parametrize("last", ["tff::TensorView", "tff::Tensor"])
+def test_a_typed_host_gets_views_or_owners_as_it_asks(last, each_back_end):
+    views = "".join(f"tff::TensorView x{i}, " for i in range(18))
+    code = f"""
+        #include <tff/launch.h>
+        tff::Tensor Last(tvm::ffi::Optional<tff::TensorView> bias, {views}{last} x) {{
+          tff::Tensor out = tff::EmptyLike(x);
+          TFF_KERNEL(affine_kernel).Launch({{1}}, x, bias, out, 1.0 * x0.stride(0), x.numel(), 64);
+          return out;
+        }}
+        TFF_HOST(Last);
+    """
+    tensors = ", ".join(f"Tensor x{i}" for i in range(19))
+    function = tff.wrap([affine], code, extra_cflags=["-O0"])("last")
+    op = define(function, schema=f"(Tensor? bias, {tensors}) -> Tensor")
+    first, x = randn(30)[::3], randn(11)[1:]
+    for bias in (None, randn(12)[2:]):
+        expected = x * 3 + (0 if bias is None else bias)
+        torch.testing.assert_close(warm_call(op, bias, *[first] * 18, x), expected)
+    with pytest.raises(TypeError, match="argument 'x0'.*common dtype"):
+        op(None, *[first.to(torch.float8_e8m0fnu)] * 18, x)

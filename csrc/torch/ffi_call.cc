@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 #include <cxxabi.h>
+#include <tff/table.h>
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/reflection/registry.h>
@@ -53,10 +54,22 @@ bool IsCudaInitialized() {
   throw py::error_already_set();
 }
 
-// Gives a function that calls what `load` gives on first use, and one that counts those calls.
+// The functions that can keep none of their tensors. Like their libraries, they are never freed.
+Table<ffi::Function>& Borrowers() {
+  static auto& borrowers = *new Table<ffi::Function>;
+  return borrowers;
+}
+
+void NoteBorrower(ffi::Function function) {
+  const int64_t key[] = {AddressOf(function.get())};
+  Borrowers().Insert(key, function);
+}
+
+// Gives a function that calls what `load` gives on first use, one that counts those calls, and one
+// that tells whether it is known to be a borrower.
 ffi::Array<ffi::Function> LoadOnFirstUse(ffi::Function load) {
   struct State {
-    std::atomic<bool> is_loaded = false;
+    std::atomic<bool> is_loaded = false, borrows = false;
     std::once_flag once;
     ffi::Function function;
     std::atomic<int64_t> calls = 0;
@@ -66,13 +79,16 @@ ffi::Array<ffi::Function> LoadOnFirstUse(ffi::Function load) {
     if (!state->is_loaded) {
       const auto loaded = load().cast<ffi::Function>();  // under no lock, as it takes the GIL
       std::call_once(state->once, [&] { state->function = loaded; });
+      const int64_t key[] = {AddressOf(loaded.get())};
+      state->borrows = Borrowers().Find(key) != nullptr;
       state->is_loaded = true;
     }
     state->calls.fetch_add(1, std::memory_order_relaxed);
     state->function.CallPacked(arguments, result);
   };
   return {ffi::Function::FromPacked(call),
-          ffi::Function::FromTyped([state] { return state->calls.load(); })};
+          ffi::Function::FromTyped([state] { return state->calls.load(); }),
+          ffi::Function::FromTyped([state] { return state->borrows.load(); })};
 }
 
 }  // namespace
@@ -82,6 +98,14 @@ ffi::Any FfiCall::Share(const at::Tensor& tensor) {
   names_device_ = true;
   if (tensor.is_cuda() && !device_) device_ = tensor.device();
   return ToFfi(tensor);
+}
+
+void FfiCall::Lend(const at::Tensor& tensor) {
+  if (!tensor.defined() || lent_count_ == std::size(lent_)) return Add(Share(tensor));
+  DLTensor& lent = lent_[lent_count_++] = Describe(tensor);
+  names_device_ = true;
+  if (lent.device.device_type == kDLCUDA && !device_) device_ = tensor.device();
+  arguments_.push_back(&lent);
 }
 
 ffi::Any FfiCall::Share(c10::Device device) {
@@ -112,8 +136,7 @@ ffi::Any FfiCall::Run(const ffi::Function& function, std::string_view name) {
   });
   ffi::Any result;
   try {
-    function.CallPacked(reinterpret_cast<const ffi::AnyView*>(arguments_.data()),
-                        static_cast<int32_t>(arguments_.size()), &result);
+    function.CallPacked(arguments_.data(), static_cast<int32_t>(arguments_.size()), &result);
   } catch (...) {
     RethrowForPython(name);
   }
@@ -158,6 +181,7 @@ void RethrowForPython(std::string_view name) {
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
       .def("tff.torch.allocate", NewSharedTensor)
+      .def("tff.torch.note_borrower", NoteBorrower)
       .def("tff.torch.load_on_first_use", LoadOnFirstUse);
 }
 

@@ -12,13 +12,18 @@ class FfiCall {
   ffi::Any Share(const at::Tensor& tensor);
   ffi::Any Share(c10::Device device);
 
-  void Add(ffi::Any argument) { arguments_.push_back(std::move(argument)); }
+  void Add(ffi::Any argument) { arguments_.push_back(owned_.emplace_back(std::move(argument))); }
+  // Adds a view, for a function that cannot keep it. `tensor` must outlive the call.
+  void Lend(const at::Tensor& tensor);
 
   // Needs no GIL. Whatever the function throws becomes a Python exception that begins with `name`.
   ffi::Any Run(const ffi::Function& function, std::string_view name);
 
  private:
-  c10::SmallVector<ffi::Any, 16> arguments_;
+  SmallVector<ffi::AnyView, 16> arguments_;
+  c10::SmallVector<ffi::Any, 16> owned_;
+  DLTensor lent_[16];
+  size_t lent_count_ = 0;
   std::optional<c10::Device> device_;
   bool names_device_ = false;
 };

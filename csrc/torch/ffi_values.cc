@@ -9,17 +9,15 @@ namespace {
 
 // The sizes and strides are copied, because Python may change the tensor's while it is shared.
 struct SharedTensor final : ffi::TensorObj {
-  SharedTensor(at::Tensor&& source, DLDataType element) : tensor(std::move(source)) {
-    c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-    const at::IntArrayRef sizes = impl.sizes(), steps = impl.strides();
-    const auto rank = static_cast<int32_t>(sizes.size());
-    numbers.resize(2 * rank);
-    for (int32_t dim = 0; dim < rank; ++dim) {
-      numbers[dim] = sizes[dim];
-      numbers[rank + dim] = steps[dim];
+  SharedTensor(at::Tensor&& source, const DLTensor& described) : tensor(std::move(source)) {
+    static_cast<DLTensor&>(*this) = described;
+    numbers.resize(2 * ndim);
+    for (int32_t dim = 0; dim < ndim; ++dim) {
+      numbers[dim] = shape[dim];
+      numbers[ndim + dim] = strides[dim];
     }
-    static_cast<DLTensor&>(*this) = {impl.mutable_data(), ToDlDevice(impl.device()), rank, element,
-                                     numbers.data(),      numbers.data() + rank,     0};
+    shape = numbers.data();
+    strides = numbers.data() + ndim;
   }
 
   at::Tensor tensor;
@@ -33,14 +31,27 @@ TVMFFIObject* HeaderOf(ffi::AnyView object) { return object.CopyToTVMFFIAny().v_
 
 }  // namespace
 
-ffi::Tensor ToFfi(at::Tensor tensor) {
+DLTensor Describe(const at::Tensor& tensor) {
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   const std::optional<DLDataType> dtype = ToDlType(tensor.scalar_type());
-  if (!dtype || !IsPlain(*tensor.unsafeGetTensorImpl())) [[unlikely]] {
+  if (!dtype || !IsPlain(impl)) [[unlikely]] {
     TVM_FFI_THROW(TypeError) << "expected a strided CUDA or CPU tensor of a common dtype, with "
                              << "memory of its own, but got a " << tensor.toString() << " on "
                              << tensor.device() << ". Convert it first.";
   }
-  ffi::Tensor shared(ffi::make_object<SharedTensor>(std::move(tensor), *dtype));
+  const at::IntArrayRef sizes = impl.sizes();
+  return {impl.mutable_data(),
+          ToDlDevice(impl.device()),
+          static_cast<int32_t>(sizes.size()),
+          *dtype,
+          const_cast<int64_t*>(sizes.data()),
+          const_cast<int64_t*>(impl.strides().data()),
+          0};
+}
+
+ffi::Tensor ToFfi(at::Tensor tensor) {
+  const DLTensor described = Describe(tensor);
+  ffi::Tensor shared(ffi::make_object<SharedTensor>(std::move(tensor), described));
   if (shared_tensor_deleter.load(std::memory_order_relaxed) == nullptr) {
     shared_tensor_deleter = HeaderOf(shared)->deleter;
   }

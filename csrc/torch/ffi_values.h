@@ -10,7 +10,10 @@
 
 namespace tff {
 
-// It shares the tensor's memory and keeps it alive. Throws for one that is not plain.
+// It points at the tensor's own sizes and strides. Throws for one that is not plain.
+DLTensor Describe(const at::Tensor& tensor);
+
+// It shares the tensor's memory and keeps it alive.
 ffi::Tensor ToFfi(at::Tensor tensor);
 
 inline void* FirstElement(const DLTensor& tensor) {

@@ -11,18 +11,23 @@ namespace {
 
 class FunctionKernel final : public c10::OperatorKernel {
  public:
-  FunctionKernel(const c10::OperatorHandle& op, ffi::Function function)
-      : function_(std::move(function)), meanings_(IntMeanings(op.schema())) {}
+  FunctionKernel(const c10::OperatorHandle& op, const ffi::Array<ffi::Function>& lazy)
+      : function_(lazy[0]), ask_if_it_borrows_(lazy[2]), meanings_(IntMeanings(op.schema())) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
     const c10::FunctionSchema& schema = op.schema();
     const size_t first = stack->size() - meanings_.size();
+    if (!borrows_.load(std::memory_order_relaxed) && ask_if_it_borrows_().cast<bool>())
+      borrows_ = true;
     FfiCall call;
     for (size_t i = 0; i < meanings_.size(); ++i) {
       try {
         const c10::IValue& value = (*stack)[first + i];
-        call.Add(value.isTensor() ? call.Share(value.toTensor())
-                                  : Argument(call, value, meanings_[i] == IntMeaning::kDtype));
+        if (value.isTensor() && borrows_.load(std::memory_order_relaxed)) {
+          call.Lend(value.toTensor());
+        } else {
+          call.Add(Argument(call, value, meanings_[i] == IntMeaning::kDtype));
+        }
       } catch (...) {
         RethrowForPython(schema.name() + ", argument '" + schema.arguments()[i].name() + "'");
       }
@@ -124,13 +129,15 @@ class FunctionKernel final : public c10::OperatorKernel {
     }
   }
 
-  ffi::Function function_;
+  ffi::Function function_, ask_if_it_borrows_;
+  std::atomic<bool> borrows_ = false;
   std::vector<IntMeaning> meanings_;
 };
 
-ffi::Function AttachFunction(std::string name, std::string key, ffi::Function function) {
+// `lazy` is what LoadOnFirstUse gives.
+ffi::Function AttachFunction(std::string name, std::string key, ffi::Array<ffi::Function> lazy) {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
-  return Attach<FunctionKernel>(op, c10::parseDispatchKey(key), op, function);
+  return Attach<FunctionKernel>(op, c10::parseDispatchKey(key), op, lazy);
 }
 
 }  // namespace

@@ -29,8 +29,8 @@ class _FunctionRunner(Runner):
 
     def launcher(self) -> Any:
         if self._function is None:
-            make = _native.function("torch.load_on_first_use")
-            self._function, self._count_calls = make(self._fn.loaded)
+            self._function = _native.function("torch.load_on_first_use")(self._fn.loaded)
+            self._count_calls = self._function[1]
         return self._function
 
     def counts(self) -> collections.Counter[str]:

@@ -16,16 +16,15 @@
 #include <tvm/ffi/reflection/registry.h>
 
 #include <initializer_list>
+#include <string>
 #include <type_traits>
 
 // One of the kernels that tff.wrap was given, by its name in Python.
 #define TFF_KERNEL(name) tff_kernel_##name
 
 // Makes `function` what the Python stub calls.
-#define TFF_HOST(function)                                            \
-  TVM_FFI_STATIC_INIT_BLOCK() {                                       \
-    ::tvm::ffi::reflection::GlobalDef().def(TFF_HOST_NAME, function); \
-  }                                                                   \
+#define TFF_HOST(function)                                                              \
+  TVM_FFI_STATIC_INIT_BLOCK() { ::tff::detail::RegisterHost(TFF_HOST_NAME, function); } \
   static_assert(true)
 
 namespace tff {
@@ -48,6 +47,28 @@ inline const Bindings& Bound() {
                                 << "loaded, and not yet for its static constructors.";
   }
   return *bindings;
+}
+
+template <typename T>
+constexpr bool kCannotOwn = std::is_arithmetic_v<T> || std::is_same_v<T, TensorView> ||
+                            std::is_same_v<T, DLDataType> || std::is_same_v<T, DLDevice> ||
+                            std::is_same_v<T, tvm::ffi::String> || std::is_same_v<T, std::string>;
+template <typename T>
+constexpr bool kCannotOwn<tvm::ffi::Optional<T>> = kCannotOwn<T>;
+
+// Whether a function can keep none of its tensors, which then need no owner.
+template <typename Function>
+constexpr bool kOnlyBorrows = false;
+template <typename Result, typename... Args>
+constexpr bool kOnlyBorrows<Result (*)(Args...)> = (kCannotOwn<std::decay_t<Args>> && ...);
+
+template <typename Function>
+void RegisterHost(const char* name, Function function) {
+  tvm::ffi::reflection::GlobalDef().def(name, function);
+  if constexpr (kOnlyBorrows<Function>) {
+    const auto find = [](const char* one) { return tvm::ffi::Function::GetGlobalRequired(one); };
+    find("tff.torch.note_borrower")(find(name));
+  }
 }
 
 }  // namespace detail
