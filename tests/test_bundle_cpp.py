@@ -45,6 +45,7 @@ def test_a_module_refuses_bad_calls_before_it_writes(tmp_path):
         return affine(launch_affine(x, x, 2.0), 1.0)
 
     function = as_module_function(tmp_path, double_and_copy, meta(16), mutates_args=["x"])
+    function(randn(9), randn(9))  # what it remembers of a good call must admit no bad one
     x = torch.ones(9, device=DEVICE)
     for arguments, text in (
         ((), "expected the argument 'x'"),
@@ -60,6 +61,15 @@ def test_a_module_refuses_bad_calls_before_it_writes(tmp_path):
             function(*arguments)
     function(x, out := randn(9))
     assert x.tolist() == out.tolist() == [2] * 9
+
+
+def test_repeated_calls_are_told_apart_beyond_those_that_it_remembers(tmp_path):
+    function, values = as_module_function(tmp_path, affine, meta(16), 3.0), randn(400)
+    for start in (0, 1):  # an address may choose another variant
+        for count in range(2, 150):
+            for factor in (0.5, 4):
+                function(x := values[start : start + count], factor, out := randn(count))
+                assert_identical(out, x * factor)
 
 
 def test_a_result_that_is_a_slice_must_be_allocated(tmp_path):

@@ -34,6 +34,13 @@ class PlainOp {
         TVM_FFI_THROW(TypeError) << "expected the argument '" << omitted.name << "'.";
       host.Add(*omitted.fallback, omitted.is_float);
     }
+    const ffi::PackedArgs given = values.Slice(count);
+    CallKey whole;
+    const bool can_recur = ReadWithoutAddresses(values, whole);
+    if (const Prepared* known = can_recur ? prepared_.Find(whole.span()) : nullptr) {
+      return Run(host, *known->plan, *known->outputs, given, known->registers.data(), known->spans);
+    }
+
     CallKey key;
     Registers registers;
     ReadCall(host, host.Arguments(), key, registers);
@@ -42,9 +49,16 @@ class PlainOp {
       TVM_FFI_THROW(RuntimeError) << stock_.Explain(host, host.Arguments(), registers)
                                   << ". Precompile such a call, and save the bundle again.";
     }
-    host.Expect(OutputsOf(*match, host.Device()), values.Slice(count), registers.data());
-    match->plan->Run(host, registers.data());
-    return host.TakeResults();
+    const std::vector<Output>& outputs = OutputsOf(*match, host.Device());
+    Spans spans;
+    host.Measure(outputs, given, registers.data(), spans);
+    if (can_recur && prepared_count_ < kMostPrepared) {
+      ++prepared_count_;
+      const auto copy = [](auto words) { return std::vector(words.begin(), words.end()); };
+      prepared_.Insert(whole.span(),
+                       {match->plan, &outputs, copy(registers.span()), copy(spans.span())});
+    }
+    return Run(host, *match->plan, outputs, given, registers.data(), spans.span());
   } catch (const ffi::Error& error) {
     throw ffi::Error(error.kind(), name_ + ": " + error.message(), error.backtrace());
   }
@@ -56,6 +70,22 @@ class PlainOp {
     std::optional<ffi::Any> fallback;
   };
 
+  // The guards and layout checks are half of a call's cost, and only addresses differ in a repeat.
+  struct Prepared {
+    const Plan* plan;
+    const std::vector<Output>* outputs;
+    std::vector<int64_t> registers, spans;
+  };
+  static constexpr int kMostPrepared = 256;
+
+  static ffi::Any Run(PlainHost& host, const Plan& plan, const std::vector<Output>& outputs,
+                      ffi::PackedArgs given, const int64_t* registers,
+                      std::span<const int64_t> spans) {
+    host.Expect(outputs, given, registers, spans);
+    plan.Run(host, registers);
+    return host.TakeResults();
+  }
+
   const std::vector<Output>& OutputsOf(const Stock::Match& match, DLDevice device) {
     const int64_t key[] = {reinterpret_cast<int64_t>(match.plan)};
     if (const auto* known = outputs_.Find(key)) return *known;
@@ -66,6 +96,8 @@ class PlainOp {
   std::vector<Parameter> parameters_;
   Stock stock_;
   Table<std::vector<Output>, 16> outputs_;
+  Table<Prepared, kMostPrepared> prepared_;
+  std::atomic<int> prepared_count_ = 0;
 };
 
 class BundleModule final : public ffi::ModuleObj {
@@ -110,12 +142,10 @@ class BundleModule final : public ffi::ModuleObj {
       for (const Record& step : ListField<Record>(plan, "steps")) {
         if (Field<std::string>(step, "step") != "call") continue;
         if (!CanRun(Field<std::string>(plan, "target"))) break;
-        bundle.Refuse(Field<std::string>(function, "name") +
-                      " needs the torch host, because a plan of "
-                      "it calls " +
-                      Field<std::string>(step, "op") +
-                      ". Use tff::LoadIntoTorch or "
-                      "tff.load, or name the other ops to tff::LoadBundle.");
+        bundle.Refuse(
+            Field<std::string>(function, "name") +
+            " needs the torch host, because a plan of it calls " + Field<std::string>(step, "op") +
+            ". Use tff::LoadIntoTorch or tff.load, or name the other ops to tff::LoadBundle.");
       }
     }
   }

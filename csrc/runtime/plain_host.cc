@@ -178,18 +178,17 @@ Modes PlainHost::NamedModes() {
   return {{"CUDA autocast", "off"}, {"CPU autocast", "off"}, {"the default dtype", "float32"}};
 }
 
-void PlainHost::Expect(const std::vector<Output>& outputs, ffi::PackedArgs given,
-                       const int64_t* registers) {
-  outputs_ = &outputs;
-  registers_ = registers;
-  if (given.size() != 0 && static_cast<size_t>(given.size()) != outputs.size()) {
+void PlainHost::Measure(const std::vector<Output>& outputs, ffi::PackedArgs given,
+                        const int64_t* registers, Spans& spans) const {
+  if (given.size() == 0) return;
+  if (static_cast<size_t>(given.size()) != outputs.size()) {
     TVM_FFI_THROW(TypeError) << "expected " << outputs.size() << " outputs after the arguments, or "
                              << "none, but got " << given.size() << ".";
   }
+  for (const DLTensor* tensor : tensors_.span()) spans.push_back(SpanOf(LayoutOf(*tensor)));
   for (int i = 0; i < given.size(); ++i) {
     const Output& output = outputs[i];
     const DLTensor* tensor = DlTensorOf(given[i]);
-    int64_t bytes = 0, root_bytes = 0;
     output.layout.With(
         registers, [&](const Layout& layout) {
           if (tensor == nullptr || !HasLayout(*tensor, layout)) {
@@ -198,37 +197,40 @@ void PlainHost::Expect(const std::vector<Output>& outputs, ffi::PackedArgs given
                 << (tensor ? LayoutText(LayoutOf(*tensor)) : given[i].GetTypeKey())
                 << ". Correct it, or pass no outputs.";
           }
-          bytes = SpanOf(layout);
+          spans.push_back(SpanOf(layout));
         });
-    if (output.byte_offset >= 0) {
-      output.root_layout.With(registers,
-                              [&](const Layout& layout) { root_bytes = SpanOf(layout); });
-      if (output.root_slot < 0 || registers[output.byte_offset] != 0 || root_bytes != bytes) {
-        TVM_FFI_THROW(ValueError) << "expected no outputs, because result " << i << " is a part of "
-                                  << "a larger tensor. Let the call allocate.";
-      }
+    if (output.byte_offset < 0) continue;
+    int64_t root_bytes = 0;
+    output.root_layout.With(registers, [&](const Layout& layout) { root_bytes = SpanOf(layout); });
+    if (output.root_slot < 0 || registers[output.byte_offset] != 0 || root_bytes != spans.back()) {
+      TVM_FFI_THROW(ValueError) << "expected no outputs, because result " << i << " is a part of "
+                                << "a larger tensor. Let the call allocate.";
     }
-    const Given next{output.root_slot, Advance(tensor->data, tensor->byte_offset), bytes};
-    CheckApart(next, i);
-    given_.push_back(next);
+  }
+}
+
+void PlainHost::Expect(const std::vector<Output>& outputs, ffi::PackedArgs given,
+                       const int64_t* registers, std::span<const int64_t> spans) {
+  outputs_ = &outputs;
+  registers_ = registers;
+  for (int i = 0; i < given.size(); ++i) {
+    const DLTensor& tensor = *DlTensorOf(given[i]);
+    given_.push_back({outputs[i].root_slot, Advance(tensor.data, tensor.byte_offset)});
+    CheckApart(i, spans);
   }
 }
 
 // The kernels were written for an output that is new.
-void PlainHost::CheckApart(const Given& output, size_t position) {
-  const auto overlaps = [&](const char* data, uint64_t bytes) {
-    const auto ours = reinterpret_cast<uint64_t>(output.data),
-               theirs = reinterpret_cast<uint64_t>(data);
-    return bytes != 0 && output.bytes != 0 && ours < theirs + bytes && theirs < ours + output.bytes;
-  };
-  bool is_shared = false;
-  for (size_t i = 0; i < tensors_.size(); ++i) {
-    is_shared |= overlaps(data_[i], SpanOf(LayoutOf(*tensors_[i])));
-  }
-  for (const Given& other : given_.span()) is_shared |= overlaps(other.data, other.bytes);
-  if (is_shared) {
-    TVM_FFI_THROW(ValueError) << "expected output " << position << " to have memory of its own, "
-                              << "but it overlaps an argument or another output. Pass another.";
+void PlainHost::CheckApart(size_t position, std::span<const int64_t> spans) {
+  const size_t count = tensors_.size();
+  const auto ours = reinterpret_cast<uint64_t>(given_[position].data);
+  const int64_t bytes = spans[count + position];
+  for (size_t i = 0; bytes != 0 && i < count + position; ++i) {
+    const auto theirs = reinterpret_cast<uint64_t>(i < count ? data_[i] : given_[i - count].data);
+    if (spans[i] != 0 && ours < theirs + spans[i] && theirs < ours + bytes) {
+      TVM_FFI_THROW(ValueError) << "expected output " << position << " to have memory of its own, "
+                                << "but it overlaps an argument or another output. Pass another.";
+    }
   }
 }
 

@@ -22,6 +22,9 @@ struct Output {
   int byte_offset;  // a register, or negative for none
 };
 
+// The bytes that each tensor argument spans, and then each output that is passed in.
+using Spans = SmallVector<int64_t, 16>;
+
 // Serves one call with no framework: on TVM-FFI's current stream, and with its current allocator or
 // else the system's.
 class PlainHost final : public Host {
@@ -30,9 +33,12 @@ class PlainHost final : public Host {
   void Add(const ffi::AnyView& argument, bool wants_float);
   ffi::PackedArgs Arguments();
 
-  // Has the plan write its tensors into `given`, which must have the very layouts. Or, if there are
-  // none, has it return new ones.
-  void Expect(const std::vector<Output>& outputs, ffi::PackedArgs given, const int64_t* registers);
+  // Throws unless `given` is empty or has the outputs' very layouts. It reads no address.
+  void Measure(const std::vector<Output>& outputs, ffi::PackedArgs given, const int64_t* registers,
+               Spans& spans) const;
+  // Has the plan write its tensors into `given`. Or, if there are none, has it return new ones.
+  void Expect(const std::vector<Output>& outputs, ffi::PackedArgs given, const int64_t* registers,
+              std::span<const int64_t> spans);
   // Nothing, the one result, or an array of them.
   ffi::Any TakeResults();
 
@@ -61,11 +67,10 @@ class PlainHost final : public Host {
   struct Given {
     int slot;
     char* data;
-    int64_t bytes;
   };
 
   void AddTensor(const DLTensor& tensor);
-  void CheckApart(const Given& output, size_t position);
+  void CheckApart(size_t position, std::span<const int64_t> spans);
 
   DLDevice device_{kDLCPU, 0};
   SmallVector<ffi::AnyView, 32> arguments_;
