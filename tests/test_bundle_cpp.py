@@ -68,8 +68,22 @@ def test_repeated_calls_are_told_apart_beyond_those_that_it_remembers(tmp_path):
     for start in (0, 1):  # an address may choose another variant
         for count in range(2, 150):
             for factor in (0.5, 4):
-                function(x := values[start : start + count], factor, out := randn(count))
+                function(x := values[start : start + count], factor, None, out := randn(count))
                 assert_identical(out, x * factor)
+
+
+def test_an_error_after_a_cpu_kernel_has_loaded_is_only_an_error(tmp_path):
+    tff.precompile(op := define(affine), meta(16), target="cpu")
+    tff.save(path := tmp_path / "ops.tff", op)
+    script = f"""
+        import tempfile, pytest, torch, tvm_ffi, torch_triton_ffi as tff
+
+        tff.load({str(path)!r})[{op._name!r}](torch.ones(9))
+        empty_files = [tempfile.TemporaryFile() for _ in range(20)]  # they take free descriptors
+        with pytest.raises(TypeError, match="expected the argument 'x'"):
+            tvm_ffi.load_module({str(path)!r})[{op._name!r}]()
+    """
+    run_script(tmp_path, script)
 
 
 def test_a_result_that_is_a_slice_must_be_allocated(tmp_path):

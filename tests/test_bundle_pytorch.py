@@ -1,5 +1,8 @@
 """Ops from a bundle with gradients, fake tensors, torch.compile and export."""
 
+from functools import partial
+from importlib import import_module
+
 import pytest
 import torch
 from torch import Tensor
@@ -7,15 +10,17 @@ from torch import Tensor
 import torch_triton_ffi as tff
 from torch_triton_ffi.bundle.sources import BUILT_IN
 
-from bundles import NO_TRITON, meta, ready, rewrite, without_source
+from bundles import NO_TRITON, meta, parts_of, ready, rewrite, without_source
 from functions import Norm, norm_reference
 from helpers import DEVICE, assert_identical, define, gradients, leaf, packet, randn, run_script
 from op_cases import CASES, is_float
 from sample_kernels import affine, differentiable_affine, launch_affine, row_sum
+from tiny_models import VOCABULARY, batch, step, stock_and_patched
 
 
 @pytest.fixture
 def path(tmp_path):
+    tff.reset()  # or a built-in op would be saved with the plans of other tests
     return tmp_path / "ops.tff"
 
 
@@ -43,7 +48,9 @@ def test_a_gradient_of_another_layout_is_copied(norm):
 
 
 def test_gradients_that_were_not_precompiled_raise(norm):
-    with pytest.raises(RuntimeError, match="expected '_wanted' to be '11', but got '10'"):
+    with pytest.raises(
+        RuntimeError, match="'requires_grad of each tensor' to be '11', but got '10'"
+    ):
         norm(leaf(5, 7), randn(7))
     x = leaf(5, 7)
     (first,) = torch.autograd.grad(norm(x, leaf(7)).square().sum(), x, create_graph=True)
@@ -150,10 +157,65 @@ def test_each_built_in_op_ships_with_its_backward(case, path):
     tff.precompile(case.op, *metas)
     tff.save(path, case.op)
     tff.reset()
-    tff.load(path)
+    assert list(tff.load(path).values()) == [case.op]
     with ready(case.op):
         actual = outcome(case.op)
-    torch.testing.assert_close(actual, outcome(case.reference), rtol=1e-3, atol=1e-3)
+    with tff.frozen():
+        compiled = outcome(torch.compile(case.op, backend="aot_eager", fullgraph=True))
+    for results in (actual, compiled):
+        torch.testing.assert_close(results, outcome(case.reference), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "swiglu"])
+def test_a_built_in_op_serves_any_number_of_rows(name, path):
+    op, reference = getattr(tff, name), import_module(f"torch_triton_ffi.ops.{name}").reference
+
+    def arguments(make, rows):
+        return make(rows, 48), make(rows, 48) if name == "swiglu" else make(48)
+
+    tff.precompile(op, *arguments(partial(meta, requires_grad=True), 4))
+    tff.save(path, op)
+    tff.reset()
+    tff.load(path)
+    for rows in (2, 37, 1500):
+        args = arguments(leaf, rows)
+        with ready(op):
+            actual = gradients(op, *args)
+        torch.testing.assert_close(actual, gradients(reference, *args), rtol=1e-3, atol=1e-3)
+
+
+def test_a_product_into_a_wider_dtype_is_planned_for_an_absent_gpu(path):
+    hidden, weight = (meta(n, 32, dtype=torch.bfloat16, requires_grad=True) for n in (64, 100))
+    labels = meta(64, dtype=torch.long)
+    tff.precompile(tff.linear_cross_entropy, hidden, weight, labels, target="sm_80")
+    tff.save(path, tff.linear_cross_entropy)
+    tff.reset()
+    (plan,) = parts_of(path)[0]["functions"][0]["forward_plans"]
+    assert ("aten::addmm", "dtype_out") in {(s.get("op"), s.get("overload")) for s in plan["steps"]}
+
+
+def test_a_patched_model_ships_with_all_that_it_ran(tmp_path, path):
+    stock, patched = stock_and_patched()
+    tff.reset()
+    step(patched, batch())
+    tff.save(path)
+    ids = torch.randint(3, VOCABULARY, (2, 7), device=DEVICE)
+    inputs = {"input_ids": ids, "labels": ids}
+    torch.save((stock, inputs, step(stock, inputs)), tmp_path / "case.pt")
+    script = f"""
+import torch, torch_triton_ffi as tff
+
+model, inputs, expected = torch.load({str(tmp_path / "case.pt")!r}, weights_only=False)
+tff.patch(model)
+ops = tff.load({str(path)!r})
+tff.reset()  # it keeps what cannot be traced again
+loss = model(**inputs).loss
+loss.backward()
+gradients = {{name: p.grad for name, p in model.named_parameters()}}
+torch.testing.assert_close((loss, gradients), (expected[0], expected[2]), atol=2e-5, rtol=1e-4)
+assert tff.stats(ops["_model_rms_norm"]).native_calls == 10
+"""
+    run_script(tmp_path, NO_TRITON + script)
 
 
 def test_a_built_in_op_of_another_release_keeps_its_own_backward(path):

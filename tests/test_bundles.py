@@ -269,6 +269,20 @@ def test_another_gpu_needs_a_config_named_or_tuned(path):
     assert ["BLOCK: 256" in plan["tuning"]["configs"][0] for plan in plans] == [False, True]
 
 
+def test_a_second_config_for_one_key_is_refused():
+    op = define(tuned_host()[0])
+    for _ in range(2):
+        tff.precompile(op, meta(64), config=config(16))
+    with pytest.raises(ValueError, match="one 'config' for a tuning key.*BLOCK: 16.*tff.reset"):
+        tff.precompile(op, meta(64), config=config(64))
+    assert op(torch.zeros(64, device=DEVICE)).unique().tolist() == [16]
+
+
+def test_a_config_for_a_misspelt_kernel_warns():
+    with pytest.warns(RuntimeWarning, match="has .'block_kernel'.*lacks .'block_size_kernel'"):
+        tff.precompile(define(tuned_host()[0]), meta(64), config={"block_kernel": config(16)})
+
+
 def test_a_function_sees_the_gpu_that_it_is_precompiled_for(path):
     @define
     def asks(x: Tensor) -> Tensor:
@@ -367,6 +381,20 @@ def test_two_bundles_of_one_op_add_up(tmp_path):
         assert_identical(loaded(x), x * 2)
 
 
+def test_saving_again_warns_of_loaded_plans_and_keeps_the_files_mode(path):
+    op = define(affine)
+    tff.precompile(op, meta(8))
+    tff.save(path, op)
+    path.chmod(0o600)
+    tff.reset()
+    loaded = tff.load(path)
+    assert op._name in loaded and loaded.get(op._name) is op and loaded.get("other") is None
+    tff.precompile(op, meta(8, dtype=torch.half))
+    with pytest.warns(RuntimeWarning, match="leaves out the plans that .* got from tff.load"):
+        tff.save(path, op)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
 def test_threads_share_the_first_calls(path):
     op = define(row_sum)
     for width in (8, 16, 32):
@@ -398,6 +426,7 @@ def test_what_cannot_be_bundled_says_why_and_writes_nothing(path):
         ([reads_data], ValueError, "has none. Call tff.precompile"),
         ([], ValueError, "empty"),
         ([affine], TypeError, "expected an op"),
+        (torch.nn.ReLU(), TypeError, "got a ReLU. Run the model"),
     ):
         with pytest.raises(error, match=text):
             tff.save(path, fns)

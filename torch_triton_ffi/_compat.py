@@ -550,7 +550,7 @@ DATA_DEPENDENT_ERRORS = (
 
 
 # Torch 2.11's fake of these takes the dtype for `beta`.
-ADDMM_WITH_DTYPE = (torch.ops.aten.addmm.dtype, torch.ops.aten.addmm.dtype_out)
+_ADDMM_WITH_DTYPE = (torch.ops.aten.addmm.dtype, torch.ops.aten.addmm.dtype_out)
 
 
 def new_shape_env() -> Any:
@@ -568,6 +568,15 @@ class _FakeMode(fake_tensor.FakeTensorMode):
     # Our devices all exist. With no GPU, torch 2.11 would register a stand-in for CUDA that dies
     # with the first thread to trace, and crash on the next trace.
     avoid_device_init = False
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _ADDMM_WITH_DTYPE:
+            return super().dispatch(func, types, args, kwargs or {})
+        with self:
+            product, out = torch.ops.aten.mm.dtype(*args[1:]), (kwargs or {}).get("out")
+            if out is not None and out.shape != product.shape:
+                out.resize_(product.shape)
+        return product if out is None else out
 
 
 def new_fake_mode(shape_env: Any) -> fake_tensor.FakeTensorMode:

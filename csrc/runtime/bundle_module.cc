@@ -109,7 +109,8 @@ class BundleModule final : public ffi::ModuleObj {
     for (const Record& function : bundle->functions()) {
       ++position;
       const auto name = Field<std::string>(function, "name");
-      const bool is_wanted = only.empty() || std::ranges::count(only, name) != 0;
+      const bool is_wanted = only.empty() ? function.count("is_for_compiled_backward") == 0
+                                          : std::ranges::count(only, name) != 0;
       if (!is_wanted || function.count("schema") == 0) continue;
       RefuseTorchSteps(*bundle.get(), function);
       const auto op = std::make_shared<PlainOp>(function, bundle->Plans(position, "plans", {}, 0));

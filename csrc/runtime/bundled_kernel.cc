@@ -29,16 +29,19 @@ void* LoadCpuEntry(std::string_view image, const std::string& kernel) {
     written = write(descriptor, image.data(), image.size());
   }
   std::string cause = std::strerror(errno);
-  void* entry = nullptr;
+  void *library = nullptr, *entry = nullptr;
   if (written >= 0) {
-    void* const library = dlopen(FreshPathOf(descriptor).c_str(), RTLD_NOW);
+    library = dlopen(FreshPathOf(descriptor).c_str(), RTLD_NOW);
     if (library != nullptr) entry = dlsym(library, "run_program");
     if (const char* error = entry == nullptr ? dlerror() : nullptr) cause = error;
   }
+  // The descriptor stays open: a backtrace reads each library by its path, and would crash on
+  // whatever file had taken the number.
+  if (entry != nullptr) return entry;
+  if (library != nullptr) dlclose(library);
   if (descriptor >= 0) close(descriptor);
-  if (entry == nullptr)
-    TVM_FFI_THROW(RuntimeError) << "cannot load kernel " << kernel << ": " << cause;
-  return entry;
+  TVM_FFI_THROW(RuntimeError) << "cannot load kernel " << kernel << ": " << cause;
+  TVM_FFI_UNREACHABLE();
 }
 
 }  // namespace

@@ -81,17 +81,21 @@ void ReadCall(Host& host, ffi::PackedArgs arguments, CallKey& key, Registers& in
 }
 
 bool ReadWithoutAddresses(ffi::PackedArgs values, CallKey& words) {
+  SmallVector<const DLTensor*, 16> tensors;
   for (int i = 0; i < values.size(); ++i) {
     if (const DLTensor* tensor = DlTensorOf(values[i])) {
+      tensors.push_back(tensor);
       int64_t first_same = 0;
-      while (DlTensorOf(values[first_same]) != tensor) ++first_same;
+      while (tensors[first_same] != tensor) ++first_same;
       const int rank = tensor->ndim, stride_count = tensor->strides ? rank : 0;
-      words.push_back(~(first_same << 32 | stride_count));
-      words.push_back(int64_t{rank} << 32 | std::bit_cast<uint32_t>(tensor->dtype));
-      words.push_back(std::bit_cast<int64_t>(tensor->device));
-      words.push_back(static_cast<int64_t>(tensor->byte_offset));
-      for (int dim = 0; dim < rank; ++dim) words.push_back(tensor->shape[dim]);
-      for (int dim = 0; dim < stride_count; ++dim) words.push_back(tensor->strides[dim]);
+      if (rank < 0) return false;
+      int64_t* word = words.extend(size_t{4} + rank + stride_count);
+      *word++ = ~(first_same << 32 | stride_count);
+      *word++ = int64_t{rank} << 32 | std::bit_cast<uint32_t>(tensor->dtype);
+      *word++ = std::bit_cast<int64_t>(tensor->device);
+      *word++ = static_cast<int64_t>(tensor->byte_offset);
+      for (int dim = 0; dim < rank; ++dim) *word++ = tensor->shape[dim];
+      for (int dim = 0; dim < stride_count; ++dim) *word++ = tensor->strides[dim];
     } else if (const auto text = TextOf(values.data()[i])) {
       words.push_back(kTVMFFIStr);
       ReadText(*text, words);

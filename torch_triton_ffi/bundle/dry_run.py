@@ -48,14 +48,16 @@ class Job:
     is_local: bool
     # A triton.Config for every autotuner, or one for each by its kernel or its kernel's name.
     config: Any
+    # The key of `config` for each autotuned kernel that has run, or None.
+    keys_by_kernel: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def config_for(self, tuner: Any) -> Any:
         if not isinstance(self.config, Mapping):
             return self.config
-        named = (
-            c for key, c in self.config.items() if key is tuner or key == tuner.base_fn.__name__
-        )
-        return next(named, None)
+        name = tuner.base_fn.__name__
+        key = next((key for key in self.config if key is tuner or key == name), None)
+        self.keys_by_kernel[name] = key
+        return self.config.get(key)
 
 
 class _DryBackend(LaunchBackend):
@@ -185,6 +187,8 @@ def plan_ahead(
                 if not is_inner:
                     learner.precompiled[position] = dataclasses.replace(known, is_inner=False)
                 return known, result
+            if is_alike and job.config and known.assembled.is_tuned_for(registers):
+                _check_same_configs(learner.name, known, recording)
         _frozen.check(learner.name, "be traced", "tff.precompile was called")
         varying = [scalar.name for scalar in inputs.scalars]
         made, _ = make_plan(learner._fn, inputs, registers, varying, recording, on_compile)
@@ -196,6 +200,15 @@ def plan_ahead(
     if job.is_local:
         stock_own(learner, planned, job.device)
     return planned, result
+
+
+def _check_same_configs(name: str, known: Planned, recording: Recording) -> None:
+    if known.assembled.plan.choices != recording.choices:
+        configs = "; ".join(dict.fromkeys(known.assembled.plan.provenance.configs))
+        raise ValueError(
+            f"{name}: expected one 'config' for a tuning key, but this call is precompiled with "
+            f"another ({configs}). Call tff.reset() first, to start again."
+        )
 
 
 def _plan_inner_call(name: str, args: Any, kwargs: dict[str, Any], job: Job) -> Served:

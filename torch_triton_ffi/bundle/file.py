@@ -1,8 +1,10 @@
 """A bundle's bytes. csrc/runtime/bundle_file.cc reads them."""
 
+import contextlib
 import json
 import os
 import secrets
+import shutil
 import struct
 import zlib
 from pathlib import Path
@@ -30,6 +32,8 @@ def write(path: str | os.PathLike[str], manifest: dict[str, Any], code: bytes) -
     draft = final.with_name(f".tff-{secrets.token_hex(8)}")
     try:
         with open(draft, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(final, draft)
             file.write(packed(manifest, code))
             file.flush()
             os.fsync(file.fileno())

@@ -25,11 +25,19 @@ _one_at_a_time = threading.Lock()
 class Functions(dict[str, Any]):
     """An op is also found by what follows its ::, if no other has that."""
 
+    def _ending_in(self, key: object) -> list[Any]:
+        return [function for name, function in self.items() if name.endswith(f"::{key}")]
+
     def __missing__(self, key: str) -> Any:
-        found = [function for name, function in self.items() if name.endswith(f"::{key}")]
-        if len(found) != 1:
+        if key not in self:
             raise KeyError(f"expected one of {list(self)}, but got {key!r}")
-        return found[0]
+        return self._ending_in(key)[0]
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or len(self._ending_in(key)) == 1
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -64,17 +72,14 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
             raise bundle.refusal(why) from error
         for add in additions:
             add()
-    return Functions(
-        {entry["name"]: function for entry, function in zip(entries, ready, strict=True)}
-    )
+    pairs = zip(entries, ready, strict=True)
+    return Functions({e["name"]: f for e, f in pairs if "is_for_compiled_backward" not in e})
 
 
 def _already_defined(bundle: OpenBundle, entry: Record) -> Op | Launcher | None:
     name = entry["name"]
     if "schema" not in entry:
-        # Names are not unique, so one with other source is another function.
-        alike = (f for f in list(launchers) if f._name == name and f._forward.has_source)
-        return next((f for f in alike if not first_change(entry["sources"], sources_of(f))), None)
+        return _launcher_for(bundle, entry)
     if not QUALIFIED_NAME.fullmatch(name):
         raise ValueError(f"{name!r} is no op's name")
     schema, existing = _compat.parse_schema(name + entry["schema"]), _compat.schema_named(name)
@@ -91,11 +96,28 @@ def _already_defined(bundle: OpenBundle, entry: Record) -> Op | Launcher | None:
     elif entry["has_gradient"] != (op._gradient is not None):
         change = "backward"
     if change:
-        raise bundle.refusal(
-            f"{name} is defined already, from other source than the bundle's: its {change} "
-            "differs. Save the bundle again, or load it in a process that does not define the op."
-        )
+        raise _other_source(bundle, name, change)
     return op
+
+
+def _launcher_for(bundle: OpenBundle, entry: Record) -> Launcher | None:
+    """Launchers may share a name, so one with the bundle's source is enough."""
+    change = None
+    for launcher in list(launchers):
+        if launcher._name == entry["name"] and launcher._forward.has_source:
+            change = first_change(entry["sources"], sources_of(launcher))
+            if change is None:
+                return launcher
+    if change:
+        raise _other_source(bundle, entry["name"], change)
+    return None
+
+
+def _other_source(bundle: OpenBundle, name: str, change: str) -> Refusal:
+    return bundle.refusal(
+        f"{name} is defined already, from other source than the bundle's: its {change} "
+        "differs. Save the bundle again, or load it in a process that does not define the function."
+    )
 
 
 def _check_calls(bundle: OpenBundle) -> None:

@@ -9,6 +9,7 @@ from .. import _compat
 from ..kernel import dlpack, frozen
 from ..library.autograd import layout as layouts
 from ..library.autograd.hidden_forward import Wanted
+from ..library.function_op import FunctionOp
 from ..library.launcher.define import Launcher
 from ..library.learner import Learner
 from ..library.op import Op
@@ -61,6 +62,21 @@ def _with_callees(functions: list[Op | Launcher]) -> tuple[list[Op | Launcher], 
                 o for o in ops if isinstance(o, Op) and o._runner.has_source and o not in found
             ]
     return found, called
+
+
+def _inlined_in_backward(functions: list[Op | Launcher]) -> list[Op | Launcher]:
+    """torch.compile traces a backward that has its source, and then calls these ops themselves."""
+    backwards = (learners_of(f).get(BACKWARD_PLANS) for f in functions if isinstance(f, Op))
+    plans = (
+        pair[0].assembled.plan for learner in filter(None, backwards) for pair in _plans_of(learner)
+    )
+    names = {name for plan in plans for name in plan.provenance.inlined_ops}
+    ops = map(_compat.find_custom_op, sorted(names))
+    return [op for op in ops if isinstance(op, Op) and has_plans(op)]
+
+
+def has_plans(function: Op | Launcher) -> bool:
+    return not isinstance(function, FunctionOp) and any(map(_plans_of, function._runners))
 
 
 class _Entry:
@@ -130,7 +146,10 @@ class _Entry:
         if isinstance(self._function, Launcher) and role != BACKWARD_PLANS:
             bound[0] = bindings.shape_number(self._shape(self._function, plan.results[0][0].value))
         stored = StoredPlan(planned, target, self._kernels, bound)
-        return describe(learner, planned, target, spell) | stored.fields
+        description = describe(learner, planned, target, spell)
+        if role == FORWARD_PLANS:
+            description["arguments"][0]["name"] = "requires_grad of each tensor"
+        return description | stored.fields
 
     def _shape(self, launcher: Launcher, number: int) -> int:
         try:
@@ -166,13 +185,16 @@ def manifest_of(functions: list[Op | Launcher]) -> tuple[Record, bytes]:
     """With the code that follows it. Our ops that the plans call come too."""
     from .. import __version__
 
-    functions, called = _with_callees(functions)
+    direct = _with_callees(functions)[0]
+    functions, called = _with_callees([*direct, *_inlined_in_backward(direct)])
     kernels, records = Kernels(), list[Record]()
     for function in functions:
         name = name_of(function)
         if any(record["name"] == name for record in records):
             raise ValueError(f"tff.save: expected one function named {name}. Rename the other.")
-        records.append(_Entry(function, kernels, name in called).record)
+        is_direct = function in direct
+        record = _Entry(function, kernels, name in called or not is_direct).record
+        records.append(record if is_direct else record | {"is_for_compiled_backward": True})
         if not any(records[-1][role] for role in ROLES):
             raise ValueError(_why_no_plan(function))
     stored_kernels, code = kernels.stored()

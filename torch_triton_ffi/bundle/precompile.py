@@ -1,6 +1,7 @@
 """`tff.precompile`."""
 
 import contextlib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,6 +54,8 @@ def precompile(
             for share in (True, False)[len(set(map(id, tensors))) == len(tensors) :]:
                 fake_args, fake_kwargs = as_fakes(example, job.device, share)
                 plan_all_passes(function, fake_args, fake_kwargs, job)
+        if isinstance(config, Mapping):
+            _warn_of_misspelt_kernels(name, config, job.keys_by_kernel)
 
     # A real call comes first where it can, so that no cache of the function's keeps a fake tensor.
     has_data = local is not None and all(d.type != "meta" for d in devices) and local in devices
@@ -86,6 +89,18 @@ def _check_example(name: str, example: Any, config: Any) -> None:
         )
     if _compat.triton_interprets():
         raise RuntimeError(f"{name}: expected kernels that compile. Unset TRITON_INTERPRET.")
+
+
+def _warn_of_misspelt_kernels(name: str, config: Mapping[Any, Any], used: dict[str, Any]) -> None:
+    """No error, because one dict may serve examples that launch different kernels."""
+    unused = [key for key in config if key not in used.values()]
+    if unused and (tuned := [kernel for kernel, key in used.items() if key is None]):
+        warnings.warn(
+            f"{name}: 'config' has {unused}, which this call does not launch, and lacks {tuned}, "
+            "which took a tuned config. If that is a slip, correct it after tff.reset().",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def _own_device(devices: list[torch.device]) -> torch.device:

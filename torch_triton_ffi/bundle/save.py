@@ -1,13 +1,21 @@
 """`tff.save`."""
 
 import os
+import warnings
 from collections.abc import Iterable
 
+import torch
+
+from .. import _compat
 from ..library.introspect import resolve
+from ..library.launcher.define import Launcher, launchers
+from ..library.learner import by_op_name
+from ..library.op import Op
 from . import file
+from .functions import name_of
 
 
-def save(path: str | os.PathLike[str], fns: object | Iterable[object]) -> None:
+def save(path: str | os.PathLike[str], fns: object | Iterable[object] | None = None) -> None:
     """Writes one file with every plan that the functions have, and the kernels that these launch.
 
     The plans are those of `tff.precompile` and of ordinary calls. It also compiles a variant of
@@ -15,14 +23,47 @@ def save(path: str | os.PathLike[str], fns: object | Iterable[object]) -> None:
 
     Args:
         path: The file. TVM-FFI knows a bundle by the extension ".tff".
-        fns: Ops and launchers, or one of them.
+        fns: Ops and launchers, or one of them. By default all that have a plan, such as those that
+            a patched model has run.
     """
     from .manifest import manifest_of  # it imports TVM-FFI
 
     os.fspath(path)
+    functions = _all_with_plans() if fns is None else _listed(fns)
+    manifest, code = manifest_of(functions)
+    for function in functions:
+        if any(learner.has_bundled_plans for learner in function._runners):
+            warnings.warn(
+                f"tff.save leaves out the plans that {name_of(function)} got from tff.load. Load "
+                "both files where you serve, or precompile every example before you load.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    file.write(path, manifest, code)
+
+
+def _listed(fns: object) -> list[Op | Launcher]:
+    if isinstance(fns, torch.nn.Module):
+        raise TypeError(
+            f"tff.save: expected 'fns' to be ops or launchers, but got a {type(fns).__name__}. Run "
+            "the model, and then call tff.save(path) to save every op that it used."
+        )
     listed = fns.values() if isinstance(fns, dict) else fns
     is_many = isinstance(listed, Iterable) and not callable(listed) and not isinstance(listed, str)
     functions = [resolve("save", fn) for fn in (listed if is_many else [listed])]  # type: ignore[attr-defined]
     if not functions:
         raise ValueError("tff.save: expected 'fns' to have an op or a launcher, but it is empty.")
-    file.write(path, *manifest_of(functions))
+    return functions
+
+
+def _all_with_plans() -> list[Op | Launcher]:
+    from .manifest import has_plans
+
+    known = [*map(_compat.find_custom_op, list(by_op_name)), *launchers]
+    functions = [f for f in known if isinstance(f, Op | Launcher) and has_plans(f)]
+    if not functions:
+        raise ValueError(
+            "tff.save: expected an op or a launcher with a plan, but none has one. Call them, or "
+            "tff.precompile, first."
+        )
+    return sorted(functions, key=name_of)

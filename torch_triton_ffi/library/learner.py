@@ -146,6 +146,10 @@ class Learner:
     def has_stock(self) -> bool:
         return bool(self._stock)
 
+    @property
+    def has_bundled_plans(self) -> bool:
+        return bool(self._stock.keys() - {own.assembled.id for own in self.precompiled})
+
     def stock(self, plans: dict[int, Stocked]) -> None:
         """`plans` has each by its id."""
         self.launcher()
@@ -172,7 +176,8 @@ class Learner:
         return counts
 
     def reset(self) -> None:
-        self.forget_plans()
+        if self.can_learn:
+            self.forget_plans()
         self._warned.clear()
         with self._counts_lock:
             self._counts.clear()

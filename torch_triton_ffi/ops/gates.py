@@ -23,10 +23,11 @@ def empty_result(op_name: str, gate: Tensor, up: Tensor) -> Tensor:
 def _launch(kernel: Any, inputs: tuple[Tensor, ...], outputs: tuple[Any, ...], gelu: bool) -> None:
     if all(tensor.is_contiguous() for tensor in inputs):
         count, width, strides = 1, inputs[0].numel(), (0,) * len(inputs)
+        tiles = tiling(1024, 1024, 1024, 256)  # one variant for every size
     else:
         inputs = tuple(map(as_rows, inputs))
         (count, width), strides = inputs[0].shape, row_strides(*inputs)
-    tiles = tiling(width, 1024, 1024, 256)
+        tiles = tiling(width, 1024, 1024, 256)
     grid = (tile_count(count, width, tiles),)
     kernel[grid](*inputs, *outputs, strides, count, width, gelu, **tiles)
 

@@ -147,7 +147,7 @@ def _norm_backward(
         STAGES=stages, RELOADS=reloads, **tiles,
     )  # fmt: skip
     if by_parameters:
-        rows = block_for(groups, 128)
+        rows = block_for(programs // blocks, 128)  # not by `groups`: one variant serves any count
         block = 2048 // rows
         kernels.norm_sum_parts[(cdiv(width, block), len(by_parameters))](
             *parts, *results, groups, width, rows, block

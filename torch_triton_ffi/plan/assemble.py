@@ -261,14 +261,20 @@ class Assembled(Assembler):
 
         return value_of
 
+    def _key_of(self, inputs: Sequence[int]) -> tuple[int, ...] | None:
+        registers = _native.function("plan.evaluate")(self.record, inputs)
+        return None if registers is None else tuple(registers[i] for i in self._tuning_key)
+
+    def is_tuned_for(self, inputs: Sequence[int]) -> bool:
+        return self._key_of(inputs) in self.admitted
+
     def admit(self, inputs: Sequence[int]) -> None:
         """Note [Tuned plans]
 
         A plan holds one config for each autotuner, and serves only the tuning keys for which Triton
         has been seen to choose those. A new key runs once as Python, and needs no new trace.
         """
-        registers = _native.function("plan.evaluate")(self.record, inputs)
-        key = tuple(registers[index] for index in self._tuning_key)
+        key = self._key_of(inputs)
         if key and key not in self.admitted:
             self.admitted.add(key)
             _native.function("plan.admit")(self._tuned_for, key)

@@ -34,7 +34,7 @@ def closure_of(function: types.FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
 
 
-def _is_users(cls: type) -> bool:
+def is_users(cls: type) -> bool:
     path = getattr(sys.modules.get(cls.__module__), "__file__", None)
     return is_user_file(path) if path else cls.__module__ == "__main__"
 
@@ -45,7 +45,7 @@ def is_machinery(holder: Any) -> bool:
         path = vars(holder).get("__file__")
         return bool(path) and not is_user_file(str(path))
     cls = holder if isinstance(holder, type) else type(holder)
-    return cls.__module__.partition(".")[0] in ("torch", "triton") and not _is_users(cls)
+    return cls.__module__.partition(".")[0] in ("torch", "triton") and not is_users(cls)
 
 
 def named_by(function: types.FunctionType) -> list[Any]:
@@ -82,14 +82,14 @@ def contents_of(item: Any) -> Iterable[Any] | None:
             return (item.fget,)
         case functools.partial():
             return item.func, item.args, item.keywords
-        case type() if _is_users(item):
+        case type() if is_users(item):
             return item.__bases__
-    return (type(item),) if _is_users(type(item)) else None
+    return (type(item),) if is_users(type(item)) else None
 
 
 def members_of(item: Any) -> list[tuple[str, Any]]:
     """Of one of the user's classes or objects. Python's own hold lines and caches, if no code."""
-    if not _is_users(item if isinstance(item, type) else type(item)):
+    if not is_users(item if isinstance(item, type) else type(item)):
         return []
     return [
         (name, value)

@@ -204,19 +204,11 @@ class OpRecorder(_compat.TorchDispatchMode):
         if func is aten.empty_like.default and self._keeps_strides(args[0], kwargs):
             options = {k: v for k, v in kwargs.items() if k != "memory_format"}
             return aten.new_empty_strided(args[0], args[0].shape, args[0].stride(), **options)
-        if func in _compat.ADDMM_WITH_DTYPE:
-            return self._run_fake_addmm(*args, out=kwargs.get("out"))
         try:
             with _compat.python_dispatcher():
                 return func(*args, **kwargs)
         except _compat.DATA_DEPENDENT_ERRORS:
             raise Untraceable("it reads a tensor's data") from None
-
-    def _run_fake_addmm(self, added: Any, *factors_and_dtype: Any, out: Any) -> Any:
-        product = self._run_fake(aten.mm.dtype, factors_and_dtype, {})
-        if out is not None and out.shape != product.shape:
-            raise Untraceable("aten.addmm resizes its out= argument")
-        return product if out is None else out
 
     def _keeps_strides(self, like: torch.Tensor, kwargs: dict[str, Any]) -> bool:
         """Eager `empty_like` copies a dense tensor's strides. The fake one rebuilds them."""

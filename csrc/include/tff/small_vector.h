@@ -30,6 +30,11 @@ class SmallVector {
     if (size > capacity_) Grow(size);
     size_ = size;
   }
+  // Gives the first of `count` new elements.
+  T* extend(size_t count) {
+    resize(size_ + count);
+    return data_ + size_ - count;
+  }
   void push_back(const T& value) {
     if (size_ == capacity_) Grow(size_ + 1);
     new (data_ + size_++) T(value);
