@@ -107,6 +107,7 @@ def test_aten_steps_need_the_torch_host(tmp_path):
 @pytest.fixture(scope="module")
 def shipped(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my deployment")
+    tff.reset()  # or the built-in ops would be saved with the plans of other tests
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(EXAMPLES)
         importlib.import_module("ship").main([str(folder), "--package"])

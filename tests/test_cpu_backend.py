@@ -322,7 +322,7 @@ class TestCache:
         monkeypatch.setenv("CXXFLAGS", "-DOTHER")
         toolchain.load(self.SOURCE)
         assert compiles() == 3
-        macros = _cache.predefined_macros((*_build.compiler(), *toolchain._FLAGS))
+        macros = _cache.predefined_macros((*_build.compiler(), *toolchain._FLAGS, "-march=native"))
         assert "__VERSION__" in macros
         assert "__AVX2__" in macros or "AVX" not in torch.backends.cpu.get_cpu_capability()
         monkeypatch.setattr(_cache, "predefined_macros", lambda _: macros + "#define __NEW__ 1")
