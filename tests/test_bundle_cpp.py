@@ -72,6 +72,24 @@ def test_repeated_calls_are_told_apart_beyond_those_that_it_remembers(tmp_path):
                 assert_identical(out, x * factor)
 
 
+def test_a_repeated_call_follows_its_views_to_new_addresses(tmp_path):
+    def halves(x: Tensor) -> tuple[Tensor, Tensor]:
+        middle = x.numel() // 2
+        swapped = torch.empty_like(x)
+        launch_affine(x[:middle], swapped[middle:], 2.0)
+        launch_affine(x[middle:], swapped[:middle], 3.0)
+        return affine(swapped, 4.0), swapped
+
+    function, memory = as_module_function(tmp_path, halves, meta(64)), randn(3, 4000)
+    for start in (0, 64, 1, 129, 256, 2):
+        x, scaled, swapped = memory[:, start : start + 64]
+        function(x, scaled, swapped)
+        expected = torch.cat([x[32:] * 3, x[:32] * 2])
+        assert_identical((swapped, scaled), (expected, expected * 4))
+        with pytest.raises(ValueError, match="output 1 .* overlaps"):
+            function(x, scaled, memory[0, start + 16 : start + 80])
+
+
 def test_an_error_after_a_cpu_kernel_has_loaded_is_only_an_error(tmp_path):
     tff.precompile(op := define(affine), meta(16), target="cpu")
     tff.save(path := tmp_path / "ops.tff", op)

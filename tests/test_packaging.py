@@ -66,6 +66,7 @@ def test_a_library_for_other_versions_or_sources_is_not_used(tmp_path, monkeypat
         assert dataclasses.replace(library).find()
         assert dataclasses.replace(library, built_against=("another",)).find() is None
     monkeypatch.setattr(_build, "_SOURCES", shutil.copytree(ROOT / "csrc", tmp_path / "csrc"))
+    monkeypatch.setattr(_build, "INCLUDE_DIR", tmp_path / "csrc/include")
     assert _build.runtime_library().find()
     with open(tmp_path / "csrc/include/tff/host.h", "a") as header:
         header.write("\n")

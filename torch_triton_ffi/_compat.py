@@ -101,8 +101,10 @@ def rules_of(op: CustomOp) -> list[Any]:
 
 
 def autocast_rules_of(op: CustomOp) -> dict[str, torch.dtype]:
-    rules = {"cuda": op._autocast_cuda_dtype, "cpu": op._autocast_cpu_dtype}
-    return {kind: dtype for kind, dtype in rules.items() if dtype is not None}
+    rules = getattr(op, "_autocast_dtype", None)
+    if rules is None:  # older torch has one attribute for each
+        rules = {kind: getattr(op, f"_autocast_{kind}_dtype") for kind in ("cuda", "cpu")}
+    return {kind: rules[kind] for kind in ("cuda", "cpu") if rules.get(kind) is not None}
 
 
 def schema_named(name: str, overload: str = "") -> torch.FunctionSchema | None:

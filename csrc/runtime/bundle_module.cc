@@ -6,6 +6,7 @@
 
 #include "bundle.h"
 #include "plain_host.h"
+#include "replay.h"
 
 namespace tff {
 namespace {
@@ -27,38 +28,16 @@ class PlainOp {
 
   ffi::Any Call(ffi::PackedArgs values) try {
     PlainHost host;
-    const int count = std::min<int>(values.size(), parameters_.size());
-    for (int i = 0; i < count; ++i) host.Add(values.data()[i], parameters_[i].is_float);
-    for (const Parameter& omitted : std::span(parameters_).subspan(count)) {
-      if (!omitted.fallback)
-        TVM_FFI_THROW(TypeError) << "expected the argument '" << omitted.name << "'.";
-      host.Add(*omitted.fallback, omitted.is_float);
-    }
-    const ffi::PackedArgs given = values.Slice(count);
-    CallKey whole;
-    const bool can_recur = ReadWithoutAddresses(values, whole);
-    if (const Prepared* known = can_recur ? prepared_.Find(whole.span()) : nullptr) {
-      return Run(host, *known->plan, *known->outputs, given, known->registers.data(), known->spans);
-    }
-
     CallKey key;
-    Registers registers;
-    ReadCall(host, host.Arguments(), key, registers);
-    const Stock::Match* match = stock_.Choose(host, host.Arguments(), key, registers);
-    if (match == nullptr) {
-      TVM_FFI_THROW(RuntimeError) << stock_.Explain(host, host.Arguments(), registers)
-                                  << ". Precompile such a call, and save the bundle again.";
-    }
-    const std::vector<Output>& outputs = OutputsOf(*match, host.Device());
-    Spans spans;
-    host.Measure(outputs, given, registers.data(), spans);
-    if (can_recur && prepared_count_ < kMostPrepared) {
-      ++prepared_count_;
-      const auto copy = [](auto words) { return std::vector(words.begin(), words.end()); };
-      prepared_.Insert(whole.span(),
-                       {match->plan, &outputs, copy(registers.span()), copy(spans.span())});
-    }
-    return Run(host, *match->plan, outputs, given, registers.data(), spans.span());
+    Replay::Addresses addresses;
+    const int output_count = values.size() - static_cast<int>(parameters_.size());
+    if (output_count <= 0 || !Replay::Read(values, key, addresses))
+      return RunPlan(host, values, {}, {});
+    const Repeat* known = repeats_.Find(key.span());
+    if (known == nullptr) return RunPlan(host, values, key.span(), addresses.span());
+    CheckApart(addresses.span(), known->spans, output_count);
+    known->replay.Run(host, addresses.span());
+    return {};
   } catch (const ffi::Error& error) {
     throw ffi::Error(error.kind(), name_ + ": " + error.message(), error.backtrace());
   }
@@ -69,20 +48,40 @@ class PlainOp {
     bool is_float;
     std::optional<ffi::Any> fallback;
   };
-
-  // The guards and layout checks are half of a call's cost, and only addresses differ in a repeat.
-  struct Prepared {
-    const Plan* plan;
-    const std::vector<Output>* outputs;
-    std::vector<int64_t> registers, spans;
+  struct Repeat {
+    Replay replay;
+    std::vector<int64_t> spans;
   };
-  static constexpr int kMostPrepared = 256;
+  static constexpr int kMostRepeats = 256;
 
-  static ffi::Any Run(PlainHost& host, const Plan& plan, const std::vector<Output>& outputs,
-                      ffi::PackedArgs given, const int64_t* registers,
-                      std::span<const int64_t> spans) {
-    host.Expect(outputs, given, registers, spans);
-    plan.Run(host, registers);
+  // The last two are empty for a call that cannot be replayed.
+  [[gnu::noinline]] ffi::Any RunPlan(PlainHost& host, ffi::PackedArgs values,
+                                     std::span<const int64_t> repeat_key,
+                                     std::span<const uint64_t> addresses) {
+    const int count = std::min<int>(values.size(), parameters_.size());
+    for (int i = 0; i < count; ++i) host.Add(values.data()[i], parameters_[i].is_float);
+    for (const Parameter& omitted : std::span(parameters_).subspan(count)) {
+      if (!omitted.fallback)
+        TVM_FFI_THROW(TypeError) << "expected the argument '" << omitted.name << "'.";
+      host.Add(*omitted.fallback, omitted.is_float);
+    }
+    CallKey key;
+    Registers registers;
+    ReadCall(host, host.Arguments(), key, registers);
+    const Stock::Match* match = stock_.Choose(host, host.Arguments(), key, registers);
+    if (match == nullptr) {
+      TVM_FFI_THROW(RuntimeError) << stock_.Explain(host, host.Arguments(), registers)
+                                  << ". Precompile such a call, and save the bundle again.";
+    }
+    Spans spans;
+    host.Expect(OutputsOf(*match, host.Device()), values.Slice(count), registers.data(), spans);
+    match->plan->Run(host, registers.data());
+    if (!repeat_key.empty() && host.has_only_launched() && repeat_count_ < kMostRepeats) {
+      ++repeat_count_;
+      Replay replay(addresses, host.roots());
+      match->plan->AddLaunchesTo(replay, host, registers.data());
+      repeats_.Insert(repeat_key, {std::move(replay), {spans.span().begin(), spans.span().end()}});
+    }
     return host.TakeResults();
   }
 
@@ -96,8 +95,8 @@ class PlainOp {
   std::vector<Parameter> parameters_;
   Stock stock_;
   Table<std::vector<Output>, 16> outputs_;
-  Table<Prepared, kMostPrepared> prepared_;
-  std::atomic<int> prepared_count_ = 0;
+  Table<Repeat, kMostRepeats> repeats_;
+  std::atomic<int> repeat_count_ = 0;
 };
 
 class BundleModule final : public ffi::ModuleObj {

@@ -25,6 +25,8 @@ void ReadTensor(const DLTensor& tensor, CallKey& key, Registers& inputs) {
   inputs.push_back(static_cast<int64_t>(tensor.byte_offset));
 }
 
+}  // namespace
+
 void ReadText(std::string_view text, CallKey& key) {
   key.push_back(static_cast<int64_t>(text.size()));
   for (size_t start = 0; start < text.size(); start += sizeof(int64_t)) {
@@ -33,8 +35,6 @@ void ReadText(std::string_view text, CallKey& key) {
     key.push_back(word);
   }
 }
-
-}  // namespace
 
 void ReadCall(Host& host, ffi::PackedArgs arguments, CallKey& key, Registers& inputs) {
   const std::span<const int64_t> context = host.Context();
@@ -78,35 +78,6 @@ void ReadCall(Host& host, ffi::PackedArgs arguments, CallKey& key, Registers& in
             << "them, but got " << arguments[i].GetTypeKey() << ".";
     }
   }
-}
-
-bool ReadWithoutAddresses(ffi::PackedArgs values, CallKey& words) {
-  SmallVector<const DLTensor*, 16> tensors;
-  for (int i = 0; i < values.size(); ++i) {
-    if (const DLTensor* tensor = DlTensorOf(values[i])) {
-      tensors.push_back(tensor);
-      int64_t first_same = 0;
-      while (tensors[first_same] != tensor) ++first_same;
-      const int rank = tensor->ndim, stride_count = tensor->strides ? rank : 0;
-      if (rank < 0) return false;
-      int64_t* word = words.extend(size_t{4} + rank + stride_count);
-      *word++ = ~(first_same << 32 | stride_count);
-      *word++ = int64_t{rank} << 32 | std::bit_cast<uint32_t>(tensor->dtype);
-      *word++ = std::bit_cast<int64_t>(tensor->device);
-      *word++ = static_cast<int64_t>(tensor->byte_offset);
-      for (int dim = 0; dim < rank; ++dim) *word++ = tensor->shape[dim];
-      for (int dim = 0; dim < stride_count; ++dim) *word++ = tensor->strides[dim];
-    } else if (const auto text = TextOf(values.data()[i])) {
-      words.push_back(kTVMFFIStr);
-      ReadText(*text, words);
-    } else {
-      const TVMFFIAny value = values[i].CopyToTVMFFIAny();
-      if (value.type_index >= kTVMFFIStaticObjectBegin) return false;
-      words.push_back(value.type_index);
-      words.push_back(value.v_int64);
-    }
-  }
-  return true;
 }
 
 }  // namespace tff

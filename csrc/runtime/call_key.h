@@ -13,8 +13,7 @@ using CallKey = SmallVector<int64_t, 64>;
 // Splits a call into what a plan is made for (the key) and what it computes with (the inputs).
 void ReadCall(Host& host, ffi::PackedArgs arguments, CallKey& key, Registers& inputs);
 
-// Appends all that a call says but its tensors' addresses. False if it has a list or an object.
-bool ReadWithoutAddresses(ffi::PackedArgs values, CallKey& words);
+void ReadText(std::string_view text, CallKey& key);
 
 }  // namespace tff
 

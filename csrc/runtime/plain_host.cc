@@ -4,6 +4,7 @@
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <map>
+#include <numeric>
 
 #include "cuda_driver.h"
 #include "pattern.h"
@@ -137,6 +138,21 @@ std::vector<Output> Output::ListOf(const Record& plan, DLDevice device) {
   return outputs;
 }
 
+void CheckApart(std::span<const uint64_t> addresses, std::span<const int64_t> spans,
+                size_t output_count) {
+  const size_t first_output = addresses.size() - output_count;
+  for (size_t output = first_output; output < addresses.size(); ++output) {
+    const uint64_t start = addresses[output], end = start + spans[output];
+    for (size_t i = 0; start != end && i < output; ++i) {
+      if (spans[i] != 0 && start < addresses[i] + spans[i] && addresses[i] < end) {
+        TVM_FFI_THROW(ValueError) << "expected output " << output - first_output
+                                  << " to have memory of its own, "
+                                  << "but it overlaps an argument or another output. Pass another.";
+      }
+    }
+  }
+}
+
 void PlainHost::Add(const ffi::AnyView& argument, bool wants_float) {
   if (const DLTensor* tensor = DlTensorOf(argument)) return AddTensor(*tensor);
   if (argument.type_index() == kTVMFFIArray) {
@@ -179,8 +195,7 @@ Modes PlainHost::NamedModes() {
 }
 
 void PlainHost::Measure(const std::vector<Output>& outputs, ffi::PackedArgs given,
-                        const int64_t* registers, Spans& spans) const {
-  if (given.size() == 0) return;
+                        Spans& spans) const {
   if (static_cast<size_t>(given.size()) != outputs.size()) {
     TVM_FFI_THROW(TypeError) << "expected " << outputs.size() << " outputs after the arguments, or "
                              << "none, but got " << given.size() << ".";
@@ -190,7 +205,7 @@ void PlainHost::Measure(const std::vector<Output>& outputs, ffi::PackedArgs give
     const Output& output = outputs[i];
     const DLTensor* tensor = DlTensorOf(given[i]);
     output.layout.With(
-        registers, [&](const Layout& layout) {
+        registers_, [&](const Layout& layout) {
           if (tensor == nullptr || !HasLayout(*tensor, layout)) {
             TVM_FFI_THROW(ValueError)
                 << "expected output " << i << " to be " << LayoutText(layout) << ", but got "
@@ -201,8 +216,8 @@ void PlainHost::Measure(const std::vector<Output>& outputs, ffi::PackedArgs give
         });
     if (output.byte_offset < 0) continue;
     int64_t root_bytes = 0;
-    output.root_layout.With(registers, [&](const Layout& layout) { root_bytes = SpanOf(layout); });
-    if (output.root_slot < 0 || registers[output.byte_offset] != 0 || root_bytes != spans.back()) {
+    output.root_layout.With(registers_, [&](const Layout& layout) { root_bytes = SpanOf(layout); });
+    if (output.root_slot < 0 || registers_[output.byte_offset] != 0 || root_bytes != spans.back()) {
       TVM_FFI_THROW(ValueError) << "expected no outputs, because result " << i << " is a part of "
                                 << "a larger tensor. Let the call allocate.";
     }
@@ -210,40 +225,39 @@ void PlainHost::Measure(const std::vector<Output>& outputs, ffi::PackedArgs give
 }
 
 void PlainHost::Expect(const std::vector<Output>& outputs, ffi::PackedArgs given,
-                       const int64_t* registers, std::span<const int64_t> spans) {
+                       const int64_t* registers, Spans& spans) {
   outputs_ = &outputs;
   registers_ = registers;
+  if (given.size() == 0) return;
+  Measure(outputs, given, spans);
+  SmallVector<uint64_t, 16> addresses;
+  for (char* data : data_.span()) addresses.push_back(reinterpret_cast<uint64_t>(data));
   for (int i = 0; i < given.size(); ++i) {
     const DLTensor& tensor = *DlTensorOf(given[i]);
     given_.push_back({outputs[i].root_slot, Advance(tensor.data, tensor.byte_offset)});
-    CheckApart(i, spans);
+    addresses.push_back(reinterpret_cast<uint64_t>(given_.back().data));
   }
-}
-
-// The kernels were written for an output that is new.
-void PlainHost::CheckApart(size_t position, std::span<const int64_t> spans) {
-  const size_t count = tensors_.size();
-  const auto ours = reinterpret_cast<uint64_t>(given_[position].data);
-  const int64_t bytes = spans[count + position];
-  for (size_t i = 0; bytes != 0 && i < count + position; ++i) {
-    const auto theirs = reinterpret_cast<uint64_t>(i < count ? data_[i] : given_[i - count].data);
-    if (spans[i] != 0 && ours < theirs + spans[i] && theirs < ours + bytes) {
-      TVM_FFI_THROW(ValueError) << "expected output " << position << " to have memory of its own, "
-                                << "but it overlaps an argument or another output. Pass another.";
-    }
-  }
+  CheckApart(addresses.span(), spans.span(), given_.size());
 }
 
 void* PlainHost::Stream(DLDevice device) {
   return device.device_type == kDLCUDA ? TVMFFIEnvGetStream(kDLCUDA, device.device_id) : nullptr;
 }
 
-void PlainHost::ReserveSlots(int count) { data_.resize(count); }
+void PlainHost::ReserveSlots(int count) {
+  data_.resize(count);
+  roots_.resize(count);
+  std::iota(roots_.data(), roots_.data() + count, 0);
+}
 
 void PlainHost::Allocate(int slot, const Layout& layout) {
-  for (const Given& output : given_.span()) {
-    if (output.slot == slot) return void(data_[slot] = output.data);
+  for (size_t i = 0; i < given_.size(); ++i) {
+    if (given_[i].slot != slot) continue;
+    data_[slot] = given_[i].data;
+    roots_[slot] = static_cast<int>(tensors_.size() + i);
+    return;
   }
+  has_allocated_ = true;
   const int64_t bytes = SpanOf(layout);
   data_[slot] = nullptr;
   if (bytes == 0) return;
@@ -255,6 +269,7 @@ void PlainHost::Allocate(int slot, const Layout& layout) {
 
 void PlainHost::View(int slot, int base, const Layout&, int64_t byte_offset) {
   data_[slot] = Advance(data_[base], byte_offset);
+  roots_[slot] = roots_[base];
   if (!owners_.empty()) owners_[slot] = ffi::Any(owners_[base]);
 }
 

@@ -25,6 +25,10 @@ struct Output {
 // The bytes that each tensor argument spans, and then each output that is passed in.
 using Spans = SmallVector<int64_t, 16>;
 
+// Throws unless each output has memory of its own: the kernels were written for a new one.
+void CheckApart(std::span<const uint64_t> addresses, std::span<const int64_t> spans,
+                size_t output_count);
+
 // Serves one call with no framework: on TVM-FFI's current stream, and with its current allocator or
 // else the system's.
 class PlainHost final : public Host {
@@ -33,12 +37,14 @@ class PlainHost final : public Host {
   void Add(const ffi::AnyView& argument, bool wants_float);
   ffi::PackedArgs Arguments();
 
-  // Throws unless `given` is empty or has the outputs' very layouts. It reads no address.
-  void Measure(const std::vector<Output>& outputs, ffi::PackedArgs given, const int64_t* registers,
-               Spans& spans) const;
-  // Has the plan write its tensors into `given`. Or, if there are none, has it return new ones.
+  // Has the plan write its tensors into `given`, which must have the outputs' very layouts. Or, if
+  // there are none, has it return new ones.
   void Expect(const std::vector<Output>& outputs, ffi::PackedArgs given, const int64_t* registers,
-              std::span<const int64_t> spans);
+              Spans& spans);
+  // Whether the plan has needed no memory and given no result.
+  bool has_only_launched() const { return !has_allocated_ && results_.empty(); }
+  // For each slot, the argument or passed output that it is a view of, if it is one.
+  std::span<const int> roots() const { return roots_.span(); }
   // Nothing, the one result, or an array of them.
   ffi::Any TakeResults();
 
@@ -70,16 +76,18 @@ class PlainHost final : public Host {
   };
 
   void AddTensor(const DLTensor& tensor);
-  void CheckApart(size_t position, std::span<const int64_t> spans);
+  void Measure(const std::vector<Output>& outputs, ffi::PackedArgs given, Spans& spans) const;
 
   DLDevice device_{kDLCPU, 0};
   SmallVector<ffi::AnyView, 32> arguments_;
   SmallVector<const DLTensor*, 16> tensors_;
   SmallVector<char*, 32> data_;
+  SmallVector<int, 32> roots_;
   SmallVector<Given, 4> given_;
   const std::vector<Output>* outputs_ = nullptr;
   const int64_t* registers_ = nullptr;
   size_t returned_ = 0;
+  bool has_allocated_ = false;
   // None of these touches the heap in a plain call that is given its outputs.
   std::vector<ffi::Any> kept_, owners_, results_;
 };

@@ -5,6 +5,7 @@
 
 #include "bundled_kernel.h"
 #include "kernel.h"
+#include "replay.h"
 
 namespace tff {
 namespace {
@@ -129,6 +130,21 @@ class LaunchStep final : public Step {
   }
 
   void Run(Host& host, const int64_t* registers) const override {
+    WithCall(host, registers,
+             [](const Variant& variant, const KernelCall& call) { variant.Launch(call); });
+  }
+
+  void AddTo(Replay& replay, Host& host, const int64_t* registers) const override {
+    std::vector<int> slots;
+    for (const Source& source : sources_) slots.push_back(source.slot);
+    WithCall(host, registers, [&](const Variant& variant, const KernelCall& call) {
+      replay.Add(variant, call, slots);
+    });
+  }
+
+ private:
+  template <typename Use>
+  void WithCall(Host& host, const int64_t* registers, Use&& use) const {
     SmallVector<KernelArgument, 48> arguments;
     for (const Source& source : sources_) {
       int64_t bits = registers[source.value];
@@ -151,10 +167,9 @@ class LaunchStep final : public Step {
     // The plan's guards keep each extent between zero and CUDA's limit.
     const Grid grid{registers[grid_[0]], registers[grid_[1]], registers[grid_[2]]};
     if (grid[0] <= 0 || grid[1] <= 0 || grid[2] <= 0) return;
-    variant.Launch({host, grid, arguments.span(), scratch_slot_});
+    use(variant, KernelCall{host, grid, arguments.span(), scratch_slot_});
   }
 
- private:
   struct Source {
     KernelArgument::Kind kind;
     int32_t element_type;
@@ -250,6 +265,10 @@ bool Plan::HasVariants(const int64_t* registers, std::string* lack) const {
 void Plan::Run(Host& host, const int64_t* registers) const {
   host.ReserveSlots(slot_count_);
   for (const auto& step : steps_) step->Run(host, registers);
+}
+
+void Plan::AddLaunchesTo(Replay& replay, Host& host, const int64_t* registers) const {
+  for (const Step* launch : launches_) launch->AddTo(replay, host, registers);
 }
 
 }  // namespace tff

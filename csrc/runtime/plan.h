@@ -41,11 +41,14 @@ class LayoutTemplate {
   size_t rank_;
 };
 
+class Replay;
+
 class Step {
  public:
   virtual ~Step() = default;
   virtual void Run(Host& host, const int64_t* registers) const = 0;
   virtual bool HasVariant(const int64_t*, std::string*) const { return true; }
+  virtual void AddTo(Replay&, Host&, const int64_t*) const {}
 };
 
 struct KeySet : ffi::Object {
@@ -76,6 +79,8 @@ class Plan {
   // Whether each kernel from a bundle has a variant for these values. `lack` may be null.
   bool HasVariants(const int64_t* registers, std::string* lack) const;
   void Run(Host& host, const int64_t* registers) const;
+  // After a run whose host has kept the address of every slot.
+  void AddLaunchesTo(Replay& replay, Host& host, const int64_t* registers) const;
 
   const Program& program() const { return program_; }
 

@@ -2,6 +2,7 @@
 #ifndef TFF_BUNDLE_H_
 #define TFF_BUNDLE_H_
 
+#include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/module.h>
 
 #include <string>
