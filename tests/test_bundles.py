@@ -367,6 +367,8 @@ def test_redefining_an_inlined_op_drops_the_bundled_plans(path):
         return affine(x, 7.0)
 
     assert_identical(outer(x := randn(8)), x * 7)
+    with pytest.raises(ValueError, match="its callee test::inlined > host function differs"):
+        tff.load(path)
 
 
 def test_two_bundles_of_one_op_add_up(tmp_path):

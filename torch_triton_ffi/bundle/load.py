@@ -88,7 +88,9 @@ def _already_defined(bundle: OpenBundle, entry: Record) -> Op | Launcher | None:
     op = _compat.find_custom_op(name)
     if not isinstance(op, Op):
         raise bundle.refusal(f"{name} is defined already, and not by tff.op. Rename one of them.")
-    ours = sourceless.defined[op][0] if op in sourceless.defined else sources_of(op)
+    ours = (
+        sourceless.defined[op][0] if op in sourceless.defined else sources_of(op, entry["inlined"])
+    )
     # A built-in op means the same in every release.
     change = None if BUILT_IN in ours else first_change(entry["sources"], ours)
     if str(existing) != str(schema):
@@ -105,7 +107,7 @@ def _launcher_for(bundle: OpenBundle, entry: Record) -> Launcher | None:
     change = None
     for launcher in list(launchers):
         if launcher._name == entry["name"] and launcher._forward.has_source:
-            change = first_change(entry["sources"], sources_of(launcher))
+            change = first_change(entry["sources"], sources_of(launcher, entry["inlined"]))
             if change is None:
                 return launcher
     if change:

@@ -86,7 +86,7 @@ class _Entry:
         self._function, self._kernels = function, kernels
         self._contexts: dict[str, int] = {}
         self._shapes: list[Any] = []
-        self.record: Record = {"name": name_of(function), "sources": sources_of(function)}
+        self.record: Record = {"name": name_of(function)}
         self.record |= {role: [] for role in ROLES}
         inlined: set[str] = set()
         for role, learner in learners_of(function).items():
@@ -98,6 +98,7 @@ class _Entry:
                 with frozen.on_behalf_of(learner.name):
                     stored = self._stored(role, learner, planned, target)
                 self.record[role] += [stored] * (stored not in self.record[role])
+        self.record["sources"] = sources_of(function, sorted(inlined))
         self.record |= {"inlined": sorted(inlined), "contexts": list(self._contexts)}
         if isinstance(function, Op):
             self.record |= _op_fields(function)

@@ -13,13 +13,14 @@ import inspect
 import numbers
 import sys
 import types
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy
 import torch
 
+from .. import _compat
 from .._errors import is_user_file
 from ..library.fingerprint import imported_sources
 from ..library.launcher.define import Launcher
@@ -199,13 +200,18 @@ def _members(item: Any) -> Iterator[tuple[str, Any]]:
     yield from own.items()
 
 
-def sources_of(function: Op | Launcher) -> dict[str, str]:
+def sources_of(function: Op | Launcher, inlined: Iterable[str] = ()) -> dict[str, str]:
+    """`inlined` names the ops in its plans, which it may reach through torch.ops."""
     if isinstance(function, Op) and _is_built_in(function):
         return {BUILT_IN: _built_in_digest()}
     reached, seen, state = dict[str, Any](), dict[int, Any](), State()
     # A member counts once any function names it, because objects are passed around.
     names, unnamed = set(_IMPLICIT), list[tuple[str, Any]]()
     pending = collections.deque(_parts(function))
+    for name in inlined:
+        inner = _compat.find_custom_op(name)
+        if isinstance(inner, Op) and inner._runner.has_source:
+            pending.append((f"callee {name}", inner))
     while pending:
         label, item = pending.popleft()
         reached.setdefault(label, item)
