@@ -1,6 +1,5 @@
 """Bundles as TVM-FFI modules, and the C++ programs of examples/deploy."""
 
-import importlib
 import os
 import subprocess
 
@@ -14,7 +13,16 @@ from torch_triton_ffi import _build
 from torch_triton_ffi.bundle.sdk import copy_into
 
 from bundles import NO_TRITON, meta
-from helpers import DEVICE, ROOT, assert_identical, define, randn, run_script
+from helpers import (
+    CHECKOUT_PATH,
+    DEVICE,
+    ROOT,
+    assert_identical,
+    define,
+    randn,
+    run_python,
+    run_script,
+)
 from sample_kernels import affine, launch_affine, row_sum
 
 EXAMPLES = ROOT / "examples/deploy"
@@ -125,10 +133,8 @@ def test_aten_steps_need_the_torch_host(tmp_path):
 @pytest.fixture(scope="module")
 def shipped(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my deployment")
-    tff.reset()  # or the built-in ops would be saved with the plans of other tests
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(EXAMPLES)
-        importlib.import_module("ship").main([str(folder), "--package"])
+    # In a process of its own, or the built-in ops would be saved with what other tests have run.
+    run_python(EXAMPLES / "ship.py", folder, "--package", PYTHONPATH=CHECKOUT_PATH)
     return folder
 
 

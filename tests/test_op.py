@@ -217,3 +217,14 @@ def test_threads_miss_together_and_survive_resets():
     assert (stats.traces, stats.native_calls + stats.python_calls) == (1, 160)
     run(200, lambda: [tff.reset() for _ in range(200)])
     assert results == [True] * (160 + 1600)
+
+
+def test_collecting_an_old_definition_leaves_the_new_ones_overload():
+    """The dispatcher keeps a pointer to that object, and no reference."""
+    old = tff.op("test::collected", affine, mutates_args=())
+    new = tff.op("test::collected", affine, mutates_args=())
+    reference = weakref.ref(old)
+    del old
+    gc.collect()
+    assert reference() is None
+    assert torch.ops.test.collected.default is new._overload

@@ -29,6 +29,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # ---- torch.library ----
 
+# Collecting one makes torch 2.14 drop the torch.ops entry of whatever op then has its name, to
+# which the dispatcher keeps a bare pointer.
+_destroyed_libraries: list[torch.library.Library] = []
+
 
 class CustomOp(custom_ops.CustomOpDef):
     """What `torch.library.custom_op` returns, with names for the parts that we use."""
@@ -44,6 +48,7 @@ class CustomOp(custom_ops.CustomOpDef):
         namespace, _, short_name = name.partition("::")
         self._autograd_kernel = without_dynamo(autograd_kernel)
         super().__init__(namespace, short_name, schema, fn, tags)
+        self._when_undefined(functools.partial(_destroyed_libraries.append, self._lib))
 
     def _register_to_dispatcher(self, tags: Sequence[torch.Tag]) -> None:
         impl = self._lib.impl
