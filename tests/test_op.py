@@ -228,3 +228,15 @@ def test_collecting_an_old_definition_leaves_the_new_ones_overload():
     gc.collect()
     assert reference() is None
     assert torch.ops.test.collected.default is new._overload
+
+
+def test_a_mode_still_sees_an_op_whose_first_definition_was_collected():
+    overloads = []
+    for _ in range(3):
+        op = tff.op("test::seen_again", affine, mutates_args=())
+        for _ in range(2):  # the first only frees the native entry
+            gc.collect()
+        with FakeTensorMode():
+            assert op(torch.ones(3)).shape == (3,)
+        overloads.append(weakref.ref(op._overload))
+    assert overloads[0]() is not None

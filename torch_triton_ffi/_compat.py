@@ -29,9 +29,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # ---- torch.library ----
 
-# Collecting one makes torch 2.14 drop the torch.ops entry of whatever op then has its name, to
-# which the dispatcher keeps a bare pointer.
-_destroyed_libraries: list[torch.library.Library] = []
+# The dispatcher keeps a bare pointer to the first overload that had a name. And collecting a library
+# makes torch 2.14 drop the overload of whatever op then has its name.
+_never_collected: list[OpOverload | torch.library.Library] = []
 
 
 class CustomOp(custom_ops.CustomOpDef):
@@ -48,7 +48,8 @@ class CustomOp(custom_ops.CustomOpDef):
         namespace, _, short_name = name.partition("::")
         self._autograd_kernel = without_dynamo(autograd_kernel)
         super().__init__(namespace, short_name, schema, fn, tags)
-        self._when_undefined(functools.partial(_destroyed_libraries.append, self._lib))
+        _never_collected.append(self._opoverload)
+        self._when_undefined(functools.partial(_never_collected.append, self._lib))
 
     def _register_to_dispatcher(self, tags: Sequence[torch.Tag]) -> None:
         impl = self._lib.impl
@@ -156,7 +157,8 @@ def define_op(
     library.impl(short_name, without_dynamo(kernel), "CompositeExplicitAutograd")
     library.impl(short_name, without_dynamo(autograd_kernel), "Autograd", with_keyset=True)
     library._register_fake(short_name, fake)
-    return lookup_overload(name)
+    _never_collected.append(overload := lookup_overload(name))
+    return overload
 
 
 def lookup_overload(name: str) -> OpOverload:
