@@ -29,8 +29,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # ---- torch.library ----
 
-# The dispatcher keeps a bare pointer to the first overload that had a name. And collecting a library
-# makes torch 2.14 drop the overload of whatever op then has its name.
+# The dispatcher keeps a bare pointer to the first overload that had a name. And collecting a
+# library makes torch 2.14 drop the overload of whatever op then has its name.
 _never_collected: list[OpOverload | torch.library.Library] = []
 
 
