@@ -252,6 +252,17 @@ def test_reduce_overhead():
     assert dict(tff.stats(norm)) == before, "the last step was not a replay"
 
 
+def test_a_new_definition_may_have_another_schema():
+    def scale_in_place(x: Tensor, factor: float) -> Tensor:
+        return affine(launch_affine(x, x, factor))
+
+    op, x = tff.op("test::reshaped", affine, mutates_args=()), torch.ones(3, device=DEVICE)
+    assert_identical(torch.compile(lambda x: op(x), backend="aot_eager", fullgraph=True)(x), x * 2)
+    op = tff.op("test::reshaped", scale_in_place, mutates_args=["x"])
+    compiled = torch.compile(lambda x: op(x, 3.0) + x, backend="aot_eager", fullgraph=True)
+    assert compiled(x).tolist() == [9] * 3 and x.tolist() == [3] * 3
+
+
 def test_compiled_code_follows_a_new_definition():
     def define_with(length, slope):
         op = tff.op(

@@ -29,9 +29,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # ---- torch.library ----
 
-# The dispatcher keeps a bare pointer to the first overload that had a name. And collecting a
-# library makes torch 2.14 drop the overload of whatever op then has its name.
-_never_collected: list[OpOverload | torch.library.Library] = []
+# Collecting one makes torch 2.14 drop the overload of whatever op then has its name.
+_destroyed_libraries: list[torch.library.Library] = []
+_overloads_by_name: dict[str, list[OpOverload]] = {}
+
+
+def _supersede_namesakes(overload: OpOverload) -> OpOverload:
+    """The dispatcher hands modes the first overload that had a name, by a bare pointer."""
+    earlier = _overloads_by_name.setdefault(overload._name, [])
+    for old in earlier:
+        old.__dict__ = vars(overload)
+    earlier.append(overload)
+    return overload
 
 
 class CustomOp(custom_ops.CustomOpDef):
@@ -48,8 +57,8 @@ class CustomOp(custom_ops.CustomOpDef):
         namespace, _, short_name = name.partition("::")
         self._autograd_kernel = without_dynamo(autograd_kernel)
         super().__init__(namespace, short_name, schema, fn, tags)
-        _never_collected.append(self._opoverload)
-        self._when_undefined(functools.partial(_never_collected.append, self._lib))
+        _supersede_namesakes(self._opoverload)
+        self._when_undefined(functools.partial(_destroyed_libraries.append, self._lib))
 
     def _register_to_dispatcher(self, tags: Sequence[torch.Tag]) -> None:
         impl = self._lib.impl
@@ -157,8 +166,7 @@ def define_op(
     library.impl(short_name, without_dynamo(kernel), "CompositeExplicitAutograd")
     library.impl(short_name, without_dynamo(autograd_kernel), "Autograd", with_keyset=True)
     library._register_fake(short_name, fake)
-    _never_collected.append(overload := lookup_overload(name))
-    return overload
+    return _supersede_namesakes(lookup_overload(name))
 
 
 def lookup_overload(name: str) -> OpOverload:
