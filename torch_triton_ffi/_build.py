@@ -40,7 +40,7 @@ _FLAGS = (
 # It takes as long as the rest of its library.
 _COMPILED_APART = ("autograd.cc",)
 # What the library for C++ programs takes from the bridge.
-_FREE_OF_PYTHON = ("torch_host.cc", "torch_host.h", "op_call.cc")
+_FREE_OF_PYTHON = ("torch_host.cc", "torch_host.h", "op_call.cc", "gate.cc", "gate.h")
 
 
 class BuildError(RuntimeError):

@@ -86,6 +86,52 @@ class CustomOp(custom_ops.CustomOpDef):
         self._lib._registration_handles.append(utils.RegistrationHandle(callback))
 
 
+class _Rerouted:
+    """Takes the place of the function behind a `torch.ops` entry, and differs only in its calls."""
+
+    __slots__ = ("_entry", "_original")
+
+    def __init__(self, original: Any, entry: Callable[..., Any]) -> None:
+        self._original, self._entry = original, entry
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._entry(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
+def reroute(overload: OpOverload, make_entry: Callable[[Any, bool], Any]) -> Any:
+    """Sends the calls of an overload, and of its packet, to `make_entry(torchs_entry, is_packet)`.
+
+    Gives what the overload now calls. Torch undoes it for a packet that gains another overload.
+    """
+    packet = overload._overloadpacket
+    for target in (overload, packet) if packet.overloads() == ["default"] else (overload,):
+        if not isinstance(target._op, _Rerouted):
+            rerouted = _Rerouted(target._op, make_entry(target._op, target is packet))
+            if target is packet:  # TorchScript knows an op by the identity of this function
+                torch.jit._builtins._register_builtin(rerouted, overload._name)
+            target._op = rerouted
+    return overload._op
+
+
+def before_missing_op_lookups(namespace: str, wait: Callable[[str], None]) -> None:
+    """Has `torch.ops.<namespace>` call `wait` with the qualified name of an op that it lacks."""
+    members = vars(getattr(torch.ops, namespace))
+
+    def look_again(name: str) -> Any:
+        wait(f"{namespace}::{name}")
+        if name not in members:
+            raise AttributeError(name)  # on which the namespace's own lookup runs
+        return members[name]
+
+    members.setdefault("__getattr__", look_again)
+
+
 def op_name_of(op: object) -> str | None:
     """The qualified name of an op object, overload or `torch.ops` packet."""
     if isinstance(op, OpOverloadPacket):
@@ -171,6 +217,10 @@ def define_op(
 
 def lookup_overload(name: str) -> OpOverload:
     return utils.lookup_op(name)
+
+
+def lookup_packet(name: str) -> OpOverloadPacket:
+    return lookup_overload(name)._overloadpacket
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:

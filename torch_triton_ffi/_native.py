@@ -1,5 +1,6 @@
 """Loads the native libraries, building them first if need be."""
 
+import atexit
 import ctypes
 import functools
 import importlib.util
@@ -7,11 +8,17 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from . import _build
+from . import _build, _shutdown
 
 _lock = threading.Lock()
 _bridge: ModuleType | None = None
 _failure: _build.BuildError | None = None
+
+
+@atexit.register
+def _at_exit() -> None:
+    if _bridge is not None:
+        _shutdown.end_other_threads_calls(_bridge)
 
 
 @functools.cache

@@ -1,18 +1,18 @@
 #include "launcher.h"
 
 namespace tff {
-namespace {
 
-class InUse {
+class Launcher::InUse {
  public:
-  explicit InUse(std::atomic<int>& users) : users_(users) { ++users_; }
-  ~InUse() { --users_; }
+  explicit InUse(Launcher& launcher) : launcher_(launcher) { ++launcher.users_; }
+  ~InUse() {
+    if (--launcher_.users_ == 0 && launcher_.has_retired_) [[unlikely]]
+      launcher_.FreeRetired();
+  }
 
  private:
-  std::atomic<int>& users_;
+  Launcher& launcher_;
 };
-
-}  // namespace
 
 void Launcher::Call(ffi::PackedArgs host_and_arguments) {
   Host& host = *static_cast<Host*>(host_and_arguments[0].cast<void*>());
@@ -22,7 +22,7 @@ void Launcher::Call(ffi::PackedArgs host_and_arguments) {
   ReadCall(host, arguments, key, registers);
   const size_t input_count = registers.size();
 
-  InUse in_use(users_);
+  const InUse in_use(*this);
   Stock* const stock = stock_.load();
   const Stock::Match* match = stock ? stock->Choose(host, arguments, key, registers) : nullptr;
   const auto serves = [&](const Plan& candidate) { return candidate.Serves(registers); };
@@ -39,7 +39,7 @@ void Launcher::Call(ffi::PackedArgs host_and_arguments) {
 int64_t Launcher::native_calls() const { return native_calls_.load(std::memory_order_relaxed); }
 
 void Launcher::Install(std::span<const int64_t> key, const Record& plan) {
-  InUse in_use(users_);
+  const InUse in_use(*this);
   plans_.load()->Insert(key, Plan(plan));
 }
 
@@ -52,11 +52,19 @@ void Launcher::ForgetPlans() {
 }
 
 void Launcher::Retire(std::shared_ptr<void> plans) {
+  const InUse in_use(*this);
+  const std::lock_guard lock(retired_mutex_);
+  retired_.push_back(std::move(plans));
+  has_retired_ = true;
+}
+
+void Launcher::FreeRetired() {
   // Plans hold Python callbacks, whose release takes the GIL: free them after unlocking.
   std::vector<std::shared_ptr<void>> unused;
-  std::lock_guard lock(retired_mutex_);
-  retired_.push_back(std::move(plans));
-  if (users_.load() == 0) unused.swap(retired_);
+  const std::lock_guard lock(retired_mutex_);
+  if (users_ != 0) return;
+  unused.swap(retired_);
+  has_retired_ = false;
 }
 
 }  // namespace tff

@@ -36,14 +36,18 @@ class Launcher : public ffi::Object {
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("tff.Launcher", Launcher, ffi::Object);
 
  private:
+  class InUse;
+
   void Retire(std::shared_ptr<void> plans);
+  void FreeRetired();
 
   std::atomic<Table<Plan>*> plans_;
   std::atomic<Stock*> stock_ = nullptr;
   std::atomic<int64_t> native_calls_ = 0;
 
-  // Forgotten plans wait here until Retire finds no call in flight.
+  // Forgotten plans wait here until no call is in flight.
   std::atomic<int> users_ = 0;
+  std::atomic<bool> has_retired_ = false;
   std::mutex retired_mutex_;
   std::vector<std::shared_ptr<void>> retired_;
 };

@@ -8,6 +8,7 @@
 
 #include <bit>
 
+#include "gate.h"
 #include "torch_host.h"
 
 namespace tff {
@@ -79,7 +80,10 @@ class OpCall {
                                                            name.overload_name.c_str())),
         // Keeps `op_` valid if the op is defined again.
         name_(std::make_shared<c10::RegistrationHandleRAII>(
-            c10::Dispatcher::singleton().registerName(name))) {
+            c10::Dispatcher::singleton().registerName(name))),
+        gate_(name.name.starts_with("aten::") ? nullptr : &Gate::Of(name.name)),
+        generation_(gate_ ? gate_->generation() : 0),
+        schema_(op_.schema()) {
     for (size_t i = 0; i < specs.size(); ++i) {
       arguments_.emplace_back(specs[i], op_.schema().arguments().at(i).type());
     }
@@ -93,6 +97,14 @@ class OpCall {
 
   void operator()(ffi::PackedArgs operands, ffi::Any*) const {
     auto& host = *static_cast<TorchHost*>(static_cast<Host*>(operands[0].cast<void*>()));
+    std::optional<Gate::Pass> pass;
+    if (gate_ != nullptr) {
+      pass.emplace(*gate_, [](auto&& wait) { wait(); });
+      TORCH_CHECK(
+          gate_->generation() == generation_ || (op_.hasSchema() && op_.schema() == schema_),
+          op_.operator_name(), " was defined again with another schema while an op that ",
+          "calls it was running. Define that op again too.");
+    }
     host.FreeSpare();
     const ffi::AnyView* operand = operands.data() + 1;
     torch::jit::Stack stack;
@@ -125,6 +137,9 @@ class OpCall {
  private:
   c10::OperatorHandle op_;
   std::shared_ptr<c10::RegistrationHandleRAII> name_;
+  Gate* gate_;
+  int64_t generation_;
+  c10::FunctionSchema schema_;
   std::vector<ArgumentRecipe> arguments_;
   std::vector<c10::IValue> defaults_;
 };

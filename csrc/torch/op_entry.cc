@@ -1,7 +1,7 @@
 // The entry from Python to a dispatcher op.
 //
-// It boxes the common argument types itself. Every other call, each bad one included, goes to the
-// op's torch.ops overload, so overrides and error messages are torch's own.
+// It boxes the common argument types itself. Every other call, each bad one included, goes to
+// torch's own entry, so overrides and error messages are torch's.
 #include "python_call.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
@@ -11,6 +11,8 @@
 
 #include <memory>
 #include <vector>
+
+#include "gate.h"
 
 namespace tff {
 namespace {
@@ -102,10 +104,14 @@ bool HoldsOnlyTensors(const c10::Type& type) {
 
 class OpEntry final : public Callable {
  public:
-  OpEntry(const char* name, py::object overload)
+  OpEntry(const char* name, py::dict fields)
       : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")),
         name_(c10::Dispatcher::singleton().registerName(op_.operator_name())),
-        overload_(std::move(overload)) {
+        gate_(Gate::Of(name)),
+        torchs_entry_(fields["torchs_entry"].ptr()),
+        is_undefined_(PyByteArray_AS_STRING(fields["is_undefined"].ptr())),
+        find_successor_(fields["find_successor"].ptr()),
+        result_count_(op_.schema().returns().size()) {
     for (const c10::Argument& argument : op_.schema().arguments()) {
       parameters_.push_back(
           {py::reinterpret_steal<py::object>(PyUnicode_InternFromString(argument.name().c_str())),
@@ -119,11 +125,17 @@ class OpEntry final : public Callable {
   }
 
   py::object Call(const PythonCall& call) override {
+    const Gate::Pass pass(gate_, [](auto&& wait) {
+      py::gil_scoped_release no_gil;
+      wait();
+    });
+    if (*is_undefined_) [[unlikely]]
+      return call.PassTo(find_successor_());
     Stack stack;
     if (at::impl::torch_function_mode_enabled() ||
         (may_return_numbers_ && c10::impl::dispatch_mode_enabled()) ||
         !Bind(call.values, call.positional_count, call.keywords, stack)) {
-      return call.PassTo(overload_);
+      return call.PassTo(torchs_entry_);
     }
     {
       // When C++ drops its last reference to a tensor, torch takes the GIL to release the Python
@@ -154,7 +166,7 @@ class OpEntry final : public Callable {
     if (count > positional_count_) return false;
     const size_t keyword_count = keywords == nullptr ? 0 : PyTuple_GET_SIZE(keywords);
     size_t keywords_used = 0;
-    stack.reserve(parameters_.size() + op_.schema().returns().size());
+    stack.reserve(parameters_.size() + result_count_);
     for (const Parameter& parameter : parameters_) {
       PyObject* given = stack.size() < count ? arguments[stack.size()] : nullptr;
       for (size_t k = 0; given == nullptr && k < keyword_count; ++k) {
@@ -176,7 +188,11 @@ class OpEntry final : public Callable {
 
   c10::OperatorHandle op_;
   c10::RegistrationHandleRAII name_;  // keeps `op_` valid if the op is defined again
-  py::object overload_;
+  Gate& gate_;
+  py::handle torchs_entry_;
+  const char* is_undefined_;
+  py::handle find_successor_;  // gives what has the op's name now
+  size_t result_count_;
   std::vector<Parameter> parameters_;
   size_t positional_count_ = 0;
   bool may_return_numbers_ = false;
@@ -185,7 +201,7 @@ class OpEntry final : public Callable {
 }  // namespace
 
 std::unique_ptr<Callable> MakeOpEntry(py::dict fields) {
-  return std::make_unique<OpEntry>(fields["name"].cast<std::string>().c_str(), fields["overload"]);
+  return std::make_unique<OpEntry>(fields["name"].cast<std::string>().c_str(), fields);
 }
 
 }  // namespace tff

@@ -6,6 +6,8 @@
 #include <structmember.h>
 #include <tvm/ffi/reflection/registry.h>
 
+#include "gate.h"
+
 namespace tff {
 namespace {
 
@@ -19,8 +21,20 @@ struct Entry {
   PyObject* fields;
 };
 
+// For torch_triton_ffi/_shutdown.py. The GIL guards both.
+int64_t calls_in_flight = 0;
+PyObject* before_each_call = nullptr;
+
+struct InFlight {
+  InFlight() { ++calls_in_flight; }
+  ~InFlight() { --calls_in_flight; }
+};
+
 PyObject* CallEntry(PyObject* self, PyObject* const* arguments, size_t flags, PyObject* keywords) {
   HANDLE_TH_ERRORS
+  if (before_each_call != nullptr) [[unlikely]]
+    Steal(PyObject_CallNoArgs(before_each_call));
+  const InFlight in_flight;
   const PythonCall call{arguments, static_cast<size_t>(PyVectorcall_NARGS(flags)), keywords};
   return reinterpret_cast<Entry*>(self)->callable->Call(call).release().ptr();
   END_HANDLE_TH_ERRORS
@@ -61,7 +75,12 @@ void DeleteEntry(PyObject* self) {
 PyObject* CallThroughEntry(PyObject* self, PyObject* arguments, PyObject* keywords) {
   static PyObject* const attribute = PyUnicode_InternFromString("_entry");
   const auto entry = py::reinterpret_steal<py::object>(PyObject_GetAttr(self, attribute));
-  return entry ? PyObject_Call(entry.ptr(), arguments, keywords) : nullptr;
+  if (!entry) return nullptr;
+  if (Py_TYPE(entry.ptr())->tp_new != NewEntry || (keywords && PyDict_GET_SIZE(keywords) != 0)) {
+    return PyObject_Call(entry.ptr(), arguments, keywords);
+  }
+  return CallEntry(entry.ptr(), &PyTuple_GET_ITEM(arguments, 0), PyTuple_GET_SIZE(arguments),
+                   nullptr);
 }
 
 // Makes `instance(...)` call `instance._entry(...)` with no Python frame. The class keeps its
@@ -79,6 +98,11 @@ bool PretendGpu(bool pretends) {
   auto& registered = c10::impl::device_guard_impl_registry[static_cast<size_t>(c10::kCUDA)];
   static const auto* const real = registered.load();
   return registered.exchange(pretends ? &nothing : real) == &nothing;
+}
+
+template <auto kMethod>
+py::cpp_function OnGateNamed() {
+  return py::cpp_function([](std::string_view name) { return (Gate::Of(name).*kMethod)(); });
 }
 
 PyMemberDef entry_members[] = {
@@ -155,6 +179,13 @@ PyMODINIT_FUNC PyInit_tff_torch() {
   if (!module || !entry || PyModule_AddObjectRef(module.ptr(), "Entry", entry.ptr()) < 0) {
     return nullptr;
   }
+  module.attr("is_inside_gate") = tff::OnGateNamed<&tff::Gate::HasThisThreadInside>();
+  module.attr("try_to_close_gate") = tff::OnGateNamed<&tff::Gate::TryToClose>();
+  module.attr("open_gate") = tff::OnGateNamed<&tff::Gate::Open>();
+  module.attr("note_undefined") = tff::OnGateNamed<&tff::Gate::NoteUndefined>();
+  module.attr("calls_in_flight") = py::cpp_function([] { return tff::calls_in_flight; });
+  module.attr("before_each_call") =
+      py::cpp_function([](py::object check) { tff::before_each_call = check.release().ptr(); });
   module.attr("pretend_gpu") = py::cpp_function(tff::PretendGpu);
   module.attr("host_kernel") = py::cpp_function(tff::MakeHostKernel);
   module.attr("watch_calls_of") = py::cpp_function(tff::WatchCallsOf);

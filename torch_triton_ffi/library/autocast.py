@@ -79,7 +79,7 @@ class AutocastTwin:
         self._fn = fn
         schema = _compat.schema_of(op)
         arguments, results = split_schema(schema)
-        self._twin = _compat.define_op(
+        self.overload = _compat.define_op(
             library,
             f"{schema.name}__autocast",
             f"(str _autocast, {arguments}) -> ({results})",
@@ -99,7 +99,7 @@ class AutocastTwin:
             and _is_changed_by_autocast(self._fn, args, kwargs)
         ):
             args = (" ".join(state), *args)
-            return _compat.redispatch_below_autograd(self._twin, keys, args, kwargs)
+            return _compat.redispatch_below_autograd(self.overload, keys, args, kwargs)
         return _compat.redispatch_below_autograd(self._op, keys, args, kwargs)
 
     def _call_op(self, state: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +109,7 @@ class AutocastTwin:
     def _autograd_kernel(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args)):
             return self._call_op(*args, **kwargs)
-        return _compat.redispatch_below_autograd(self._twin, keys, args, kwargs)
+        return _compat.redispatch_below_autograd(self.overload, keys, args, kwargs)
 
     def _fake(self, state: str, /, *args: Any, **kwargs: Any) -> Any:
         fake = _compat.fake_of(self._op)

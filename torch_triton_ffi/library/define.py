@@ -10,7 +10,7 @@ import torch
 from .autograd.formula import formula_of_class, host_function_of_class, overridden, prototype_of
 from .function import NativeFunction
 from .function_op import FunctionOp
-from .op import DeviceTypes, Op, as_list
+from .op import DeviceTypes, Op, as_list, replacing
 from .schema import check_differentiable, checked_schema
 
 QUALIFIED_NAME = re.compile(r"[A-Za-z_]\w*::[A-Za-z_]\w*", re.ASCII)
@@ -87,6 +87,10 @@ def op(
     module = sys._getframe(1).f_globals.get("__name__", "")
 
     def register(fn: Callable[..., Any]) -> Op:
+        with replacing(name):
+            return register_any(fn)
+
+    def register_any(fn: Callable[..., Any]) -> Op:
         if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
             return register_class(fn)
         if isinstance(fn, getattr(sys.modules.get("tvm_ffi"), "Function", ())):

@@ -261,8 +261,9 @@ class Learner:
         if news:
             _frozen.check(self.name, "be traced", lack or news)
         self._count("python_calls")
+        epoch = self._cache.epoch
         result, real = self._record(call)
-        made, traced = self._cache.learn(key, registers, call.inputs, real, was_expected=bool(news))
+        made, traced = self._cache.learn(key, registers, call.inputs, real, bool(news), epoch)
         if traced:
             self._count("traces")
         if made:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from .. import _compat, _native
+from .gate import enter_natively
 from .runner import Runner
 
 _DISPATCH_KEYS = {"cuda": "CUDA", "cpu": "CPU"}
@@ -22,6 +23,7 @@ class NativeKernels:
     ) -> None:
         """`gradient` is a Gradient of csrc/torch/autograd.cc."""
         schema = _compat.schema_of(runner.overload)
+        enter_natively(runner.overload)
         keys = [_DISPATCH_KEYS[kind] for kind in device_types]
         if selects_backend:
             keys.append("BackendSelect")

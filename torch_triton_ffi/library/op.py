@@ -6,7 +6,7 @@ import functools
 import importlib
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from .autograd.formula import Formula, members_of_class
 from .autograd.opaque import is_differentiated
 from .fake import call_without_launching
 from .fingerprint import fingerprint
+from .gate import calls_paused, enter_natively, note_undefined, successor_of
 from .learner import forget_plans_that_use
 from .native import NativeKernels
 from .runner import Runner
@@ -70,7 +71,6 @@ class Op(_compat.CustomOp):
         def python_kernel(*args: Any, **kwargs: Any) -> Any:
             return self._runner(*args, **kwargs)
 
-        _forget_dependents_of(name)
         super().__init__(name, schema, python_kernel, tags, self._differentiate)
         functools.update_wrapper(self, definition, updated=())
         self._host_function = fn
@@ -120,7 +120,7 @@ class Op(_compat.CustomOp):
         """Serves these device types with `fn` in place of the host function."""
         if fn is None:
             return functools.partial(self.register_kernel, device_types)
-        with self._lock:
+        with calls_paused(self._contract.name), self._lock:
             self._kernels.detach_all()
             try:
                 for device_type in as_list(device_types):
@@ -166,7 +166,7 @@ class Op(_compat.CustomOp):
     def _use_formula(self, formula: Formula) -> None:
         if formula.forward and None not in self._host_device_types:
             formula = dataclasses.replace(formula, forward=self._checking_device(formula.forward))
-        with self._lock:
+        with calls_paused(self._contract.name), self._lock:
             self._kernels.detach_all()
             self._gradient = self._gradient or kernels.Gradient(
                 self._overload, self._library, self._host_function, self._call_body, self._call_fake
@@ -197,6 +197,16 @@ class Op(_compat.CustomOp):
     def _runners(self) -> list[Runner]:
         gradient = self._gradient
         return [self._runner, *([gradient.runner, gradient.backward_runner] if gradient else [])]
+
+    @property
+    def _overloads(self) -> list[_compat.OpOverload]:
+        """Its own, and those of the hidden ops that are undefined with it."""
+        twin = [self._twin.overload] if hasattr(self, "_twin") else []
+        return [
+            self._overload,
+            *twin,
+            *([self._gradient.runner.overload] if self._gradient else []),
+        ]
 
     def _is_served_by_host_function(self, device_type: str) -> bool:
         for candidate in (device_type, None):
@@ -237,9 +247,7 @@ class Op(_compat.CustomOp):
                 return
             self._is_native = True
             self._attach()
-            self._entry = bridge.Entry(
-                "op", {"name": self._contract.name, "overload": self._overload}
-            )
+            self._entry, *_ = map(enter_natively, self._overloads)
             bridge.route_calls_to_entry(type(self))
 
     def _attach(self) -> None:
@@ -274,8 +282,10 @@ class Op(_compat.CustomOp):
         with self._lock:
             self._kernels.detach_all()
             self._is_native = False
-            self._retired_entry = self._entry  # it keeps this object's overload from dangling
-            self._entry = lambda *args, **kwargs: _compat.lookup_overload(name)(*args, **kwargs)
+            for overload in self._overloads:
+                note_undefined(overload)
+            if self._entry is self._overload:  # a native entry sees to this itself
+                self._entry = lambda *args, **kwargs: successor_of(name)(*args, **kwargs)
             defined_ops.discard(self)
 
     def _code(self) -> list[Any]:
@@ -299,10 +309,19 @@ def find_op(name: str, module: str) -> Op:
     return found
 
 
-def _forget_dependents_of(name: str) -> None:
-    forget_plans_that_use(name)
-    if isinstance(old := _compat.find_custom_op(name), Op):
-        old._forget_compiled_code()
+@contextlib.contextmanager
+def replacing(name: str) -> Iterator[None]:
+    """For the block that defines an op. Other threads see the old one, or the whole new one."""
+    old = _compat.find_custom_op(name)
+    try:
+        with calls_paused(name):
+            yield
+    finally:
+        # Only now, because a thread that traces or compiles may be waiting at the gate.
+        if _compat.find_custom_op(name) is not old:
+            forget_plans_that_use(name)
+            if isinstance(old, Op):
+                old._forget_compiled_code()
 
 
 def _digest_of_all_ops() -> str:

@@ -60,6 +60,8 @@ class PlanCache:
         self.planned: list[Planned] = []
         self._recent: dict[tuple[Key, Key], Inputs] = {}
         self._calls_before = 0
+        # How often it has been cleared.
+        self.epoch = 0
         # Tuning keys that are whole sizes, which a stream of new sizes would record for ever.
         self._keys_by_size = 0
 
@@ -106,7 +108,11 @@ class PlanCache:
                     self._install(key, self._for_every_call(reason, registers), inputs)
                 return _FULL
             calls = self.native_calls - self._calls_before
-            learnt = len(self._by_id) + self._keys_by_size
+            learnt = (
+                len(self._by_id)
+                + self._keys_by_size
+                + sum(k not in self._by_key for k in self._doubted)
+            )
             if learnt < PLANS_ON_TRUST or calls >= learnt:
                 return None
             if self._is_repeated(key, registers, inputs):
@@ -129,15 +135,18 @@ class PlanCache:
         inputs: Inputs,
         real: Recording,
         was_expected: bool,
+        epoch: int,
     ) -> tuple["Assembled | None", bool]:
         """The plan for a call that has just run, and whether it had to be traced.
 
-        There is none yet if tuning has blurred the recording. `was_expected` says that
-        `tff.frozen` has heard of the trace.
+        There is none yet if tuning has blurred the recording, or if plans have been forgotten since
+        the call began, in `epoch`. `was_expected` says that `tff.frozen` has heard of the trace.
         """
         from ..trace.planner import also_serves, make_plan
 
         with self._lock:
+            if epoch != self.epoch:
+                return None, False
             # Threads that miss together each run the function, but one trace serves them all.
             for known in self._by_key.get(key, ()):
                 if also_serves(known, inputs, registers, real, self._on_compile):
@@ -185,6 +194,7 @@ class PlanCache:
         with self._lock:
             _native.function("launcher.forget_plans")(self._launcher)
             self._calls_before, self._keys_by_size = self.native_calls, 0
+            self.epoch += 1
             for known in (
                 self._by_key,
                 self._by_id,

@@ -1,0 +1,251 @@
+"""Ops that change, and interpreters that end, while other threads call them."""
+
+import contextlib
+import gc
+import sys
+import threading
+
+import pytest
+import torch
+from torch import Tensor
+
+import torch_triton_ffi as tff
+
+from helpers import assert_identical, define, leaf, natively, packet, randn, run_script
+from sample_kernels import affine
+
+
+@contextlib.contextmanager
+def repeating(*calls):
+    """Each call runs over and over on a thread of its own. None may raise."""
+    stop, errors, counts = threading.Event(), [], [0] * len(calls)
+
+    def repeat(index):
+        try:
+            while not stop.is_set():
+                calls[index]()
+                counts[index] += 1
+        except BaseException as error:
+            errors.append(error)
+
+    def wait_for_more():
+        before = list(counts)
+        while not errors and any(now < then + 3 for now, then in zip(counts, before, strict=True)):
+            stop.wait(0.001)
+
+    threads = [threading.Thread(target=repeat, args=(i,), daemon=True) for i in range(len(calls))]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        for thread in threads:
+            thread.start()
+        yield wait_for_more
+    finally:
+        stop.set()
+        sys.setswitchinterval(interval)
+        for thread in threads:
+            thread.join(120)
+    if errors:
+        raise errors[0]
+    assert not any(thread.is_alive() for thread in threads)
+
+
+def scaling(name, factor):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x: Tensor) -> Tensor:
+            return affine(x, factor)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return affine(grad, factor)
+
+    return tff.op(name, Scale, mutates_args=())
+
+
+def test_a_call_gets_the_old_definition_or_the_new_one_by_every_entry():
+    first, x, factors = scaling("test::moving", 2.0), randn(20000), [2.0]
+    kept_packet, kept_overload = packet(first), packet(first).default
+
+    @define
+    def outer(x: Tensor) -> Tensor:
+        return torch.ops.test.moving(x)
+
+    def calling(entry):
+        def call():
+            oldest = max(len(factors) - 2, 0)
+            out = entry(x)
+            assert any(torch.equal(out, x * factor) for factor in factors[oldest:])
+
+        return call
+
+    def train():
+        weight = x.detach().requires_grad_()
+        out = torch.ops.test.moving(weight)
+        assert torch.equal(torch.autograd.grad(out, weight, x)[0], out)
+
+    by_name = lambda x: torch.ops.test.moving.default(x)  # noqa: E731
+    entries = (first, kept_packet, kept_overload, by_name, outer)
+    with repeating(*map(calling, entries), train) as wait_for_more:
+        for factor in range(3, 11):
+            wait_for_more()
+            factors.append(float(factor))
+            last = scaling("test::moving", factors[-1])
+        wait_for_more()
+    with natively(last, outer):
+        assert_identical([entry(x) for entry in entries], [x * 10] * len(entries))
+
+
+def test_an_op_may_get_kernels_and_formulas_while_it_is_called():
+    op, x = define(affine), randn(20000)
+
+    def give_formula():
+        op.register_autograd(lambda ctx, grad: (affine(grad), None, None))
+
+    def train():
+        weight = leaf(50)
+        assert_identical(torch.autograd.grad(op(weight), weight, x[:50])[0], x[:50] * 2)
+
+    give_formula()
+    with repeating(*[lambda: assert_identical(op(x), x * 2)] * 3, train) as wait_for_more:
+        for _ in range(5):
+            wait_for_more()
+            give_formula()
+        op.register_kernel(x.device.type, lambda x, factor=2.0, bias=None: x * factor)
+        wait_for_more()
+
+
+def test_a_plan_that_calls_an_op_notices_its_new_schema():
+    inside, resume, errors = threading.Event(), threading.Event(), []
+
+    @torch.library.custom_op("test::waits", mutates_args=())
+    def waits(x: Tensor) -> Tensor:
+        inside.set()
+        resume.wait()
+        return x.clone()
+
+    def shifted(x: Tensor) -> Tensor:
+        return x + 1
+
+    def wider(x: Tensor, y: Tensor, names: list[int]) -> Tensor:
+        return x + y
+
+    waits.register_fake(torch.empty_like)
+    tff.op("test::reshaped", shifted, mutates_args=()).register_kernel(None, shifted)
+
+    @define
+    def outer(x: Tensor) -> Tensor:
+        return torch.ops.test.reshaped(waits(x))
+
+    def call():
+        with natively(outer), pytest.raises(RuntimeError) as raised:
+            outer(x)
+        errors.append(str(raised.value))
+
+    x = randn(3)
+    resume.set()
+    outer(x)
+    inside.clear()
+    resume.clear()
+    (thread := threading.Thread(target=call)).start()
+    inside.wait()
+    tff.op("test::reshaped", wider, mutates_args=())
+    resume.set()
+    thread.join()
+    assert "test::reshaped was defined again with another schema" in errors[0]
+
+
+def test_a_plan_that_was_forgotten_during_its_first_call_is_not_kept():
+    scaling("test::overtaken", 2.0)
+    overtake = [lambda: scaling("test::overtaken", 3.0)]
+
+    @define
+    def outer(x: Tensor) -> Tensor:
+        out = torch.ops.test.overtaken(x)
+        if overtake:
+            (thread := threading.Thread(target=overtake.pop())).start()
+            thread.join()
+        return out
+
+    x = randn(9)
+    assert_identical([outer(x) for _ in range(3)], [x * 2, x * 3, x * 3])
+    assert tff.stats(outer).native_calls == 1
+
+
+def test_an_op_cannot_be_defined_again_from_its_own_call():
+    def rewrites_itself(x: Tensor, now: bool) -> Tensor:
+        if now:
+            tff.op("test::itself", affine, mutates_args=())
+        return affine(x)
+
+    op, x = tff.op("test::itself", rewrites_itself, mutates_args=()), randn(4)
+    op(x, False)
+    with pytest.raises(RuntimeError, match="test::itself: expected no change.*its own call"):
+        op(x, True)
+    with natively(op):
+        assert_identical(op(x, False), x * 2)
+
+
+def test_plans_forgotten_during_a_call_are_freed_when_it_ends():
+    resets = []
+
+    @torch.library.custom_op("test::resets", mutates_args=())
+    def resetting(x: Tensor) -> Tensor:
+        while resets:
+            resets.pop()()
+        return x.clone()
+
+    resetting.register_fake(torch.empty_like)
+
+    @define
+    def outer(x: Tensor) -> Tensor:
+        return affine(resetting(x))
+
+    def holders():
+        """A plan's launch holds the counters, to count its compiles."""
+        gc.collect()
+        return sys.getrefcount(outer._runner._on_compile)
+
+    x = randn(5)
+    outer(x)
+    with_plan = holders()
+    tff.reset()
+    without_plan = holders()
+    outer(x)
+    resets.append(tff.reset)
+    assert_identical(outer(x), x * 2)
+    assert holders() == without_plan < with_plan
+
+
+def test_the_interpreter_exits_while_daemon_threads_call(tmp_path):
+    done = run_script(
+        tmp_path,
+        """
+        import threading, time
+        import torch
+        import torch_triton_ffi as tff
+        from helpers import define, packet, randn
+        from sample_kernels import affine, affine_kernel
+
+        op, x, out = define(affine), randn(200_000), randn(200_000)
+        launcher, kernel, overload = tff.launcher(affine), tff.jit(affine_kernel), packet(op).default
+        calls = [
+            lambda: op(x),
+            lambda: overload(x),
+            lambda: launcher(x),
+            lambda: kernel[(196,)](x, None, out, 2.0, 200_000, BLOCK=1024),
+        ]
+
+        def repeat(call):
+            while True:
+                call()
+
+        for call in calls:
+            call()
+        for call in calls:
+            threading.Thread(target=repeat, args=(call,), daemon=True).start()
+        while min(tff.stats(fn).native_calls for fn in (op, launcher, kernel)) < 100:
+            time.sleep(0.01)
+        """,
+    )
+    assert (done.stdout, done.stderr) == ("", "")

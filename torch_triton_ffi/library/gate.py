@@ -1,0 +1,94 @@
+"""The native entries of ops, and the gate that holds their calls while an op changes.
+
+See Note [Gate] in csrc/torch/gate.h.
+"""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import _compat, _native
+
+# By op, while it is being changed.
+_changing: dict[str, tuple[int, threading.Event]] = {}
+# By op, the byte that its entries read.
+_is_undefined: dict[str, bytearray] = {}
+
+
+def enter_natively(overload: _compat.OpOverload) -> Callable[..., Any]:
+    """The op's entry, which from now on serves `torch.ops` too."""
+    bridge, name = _native.bridge(), _compat.schema_of(overload).name
+
+    def make_entry(torchs_entry: Any, is_packet: bool) -> Any:
+        fields = {
+            "name": name,
+            "torchs_entry": torchs_entry,
+            "is_undefined": _is_undefined.setdefault(name, bytearray(1)),
+            "find_successor": functools.partial(successor_of, name, is_packet),
+        }
+        return bridge.Entry("op", fields)
+
+    rerouted = _compat.reroute(overload, make_entry)
+    _route_calls_to_entry(type(rerouted))
+    entry: Callable[..., Any] = rerouted._entry
+    return entry
+
+
+@functools.cache
+def _route_calls_to_entry(cls: type) -> None:
+    _native.bridge().route_calls_to_entry(cls)
+
+
+def note_undefined(overload: _compat.OpOverload) -> None:
+    name = _compat.schema_of(overload).name
+    if flag := _is_undefined.pop(name, None):
+        flag[0] = True
+        _native.bridge().note_undefined(name)
+
+
+def successor_of(name: str, is_packet: bool = False) -> Any:
+    """What a call of an op that has been undefined goes to."""
+    if _compat.schema_named(name) is None:
+        raise RuntimeError(
+            f"{name}: expected the op to be defined, but it has been removed, as all are when the "
+            "interpreter exits. Define it again, or call it earlier."
+        )
+    return _compat.lookup_packet(name) if is_packet else _compat.lookup_overload(name)
+
+
+def _wait_for_change(name: str) -> None:
+    thread, done = _changing.get(name) or _changing.get(name.rpartition("__")[0]) or (None, None)
+    if done and thread != threading.get_ident():
+        done.wait()
+
+
+@contextlib.contextmanager
+def calls_paused(name: str) -> Iterator[None]:
+    """Waits for other threads' calls of the op to end, and holds their next ones for the block.
+
+    The block must take no lock that such a thread may hold.
+    """
+    ours = threading.get_ident(), threading.Event()
+    if not _native.is_loaded() or _changing.get(name, (None,))[0] == ours[0]:
+        yield
+        return
+    bridge = _native.bridge()
+    if bridge.is_inside_gate(name):
+        raise RuntimeError(
+            f"{name}: expected no change to the op from inside its own call, which is using its "
+            "kernels. Make the change before or after the call."
+        )
+    if _compat.find_custom_op(name) is not None:  # for a moment, torch.ops will not have it
+        _compat.before_missing_op_lookups(name.partition("::")[0], _wait_for_change)
+    try:
+        while _changing.setdefault(name, ours) is not ours or not bridge.try_to_close_gate(name):
+            time.sleep(0.0002)
+        yield
+    finally:
+        if _changing.get(name) is ours:
+            bridge.open_gate(name)
+            del _changing[name]
+            ours[1].set()
