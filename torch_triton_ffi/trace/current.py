@@ -3,26 +3,29 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn, Protocol
 
 import torch
 
 from .. import _compat
 from ..kernel.arguments import bits_to_float, float_to_bits
 
-if TYPE_CHECKING:
-    from .tracer import Tracer
+
+class Trace(Protocol):
+    def refuse(self, text: str) -> NoReturn: ...
+
+    def reinterpret(self, value: Any, hint: int | float) -> Any: ...
 
 
 class _State(threading.local):
-    tracer: "Tracer | None" = None
+    tracer: Trace | None = None
 
 
 _state = _State()
 
 
 @contextlib.contextmanager
-def tracing(tracer: "Tracer") -> Iterator[None]:
+def tracing(tracer: Trace) -> Iterator[None]:
     previous, _state.tracer = _state.tracer, tracer
     try:
         yield
