@@ -1,1 +1,1 @@
-"""The built-in ops. They use only the public API."""
+"""The built-in ops. Of this package they use only `tff.op`, and `_compat` for torch's state."""
