@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ..library.define import op
+from .rows import cdiv
+from .rules import Choices
 
 _DTYPES = (
     *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
@@ -103,7 +105,7 @@ def add(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
     from .kernels import add as kernels
 
     options = {"SUM_DTYPE": kernels.triton_dtype(torch.result_type(x, y)), "BLOCK": _BLOCK}
-    grid = ((count + _BLOCK - 1) // _BLOCK,)
+    grid = (cdiv(count, _BLOCK),)
     x, y = (operand.to(out.device).expand(out.shape) for operand in (x, y))
     dims = _merged_dims(out, x, y)
     if len(dims) > _KERNEL_RANK:
@@ -159,7 +161,7 @@ def _vmap(info: Any, in_dims: Any, x: Tensor, y: Tensor, *rest: Any) -> tuple[Te
     return add(*(operand.to(dtype) for operand in aligned), *rest), 0
 
 
-def _sharding(x: Any, y: Any, *rest: Any) -> list[tuple[list[Any], list[Any]]]:
+def _sharding(x: Any, y: Any, *rest: Any) -> Choices:
     from torch.distributed.tensor import Replicate, Shard
 
     def placement(operand: Any, dim: int) -> Any:

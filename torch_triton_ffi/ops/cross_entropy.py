@@ -1,5 +1,6 @@
 """`tff.cross_entropy`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -163,11 +164,10 @@ def _vmap(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, int]:
     logits, target = batch_first(info, in_dims, logits, target)
-    Loss(_NAME, ignore_index, reduction, label_smoothing).check("logits", logits, target)
-    wide = accumulator_dtype(logits.dtype)
-    each = cross_entropy(logits, target, ignore_index, "none", label_smoothing, wide)
-    dtype = losses.loss_dtype(_NAME, logits.dtype, logits.device, out_dtype)
-    return losses.reduced_by_sample(each, target, ignore_index, reduction).to(dtype), 0
+    options = Loss(_NAME, ignore_index, reduction, label_smoothing)
+    options.check("logits", logits, target)
+    loss = functools.partial(cross_entropy, logits)
+    return options.of_each_sample(loss, target, logits.dtype, out_dtype), 0
 
 
 def _sharding(

@@ -5,6 +5,7 @@ these unscaled, so the backward only scales them. With no reduction the weight's
 each row's own incoming gradient, so there the backward goes through the chunks again.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -252,12 +253,10 @@ def _vmap(
 
         return each_sample(of_sample, info, in_dims[:3], (hidden, weight, target))
     hidden, target = batch_first(info, (in_dims[0], in_dims[2]), hidden, target)
-    Loss(_NAME, ignore_index, reduction, label_smoothing).check("hidden", hidden, target)
-    logits_dtype = logits_dtype_of(hidden, weight)
-    wide = accumulator_dtype(logits_dtype)
-    each = linear_cross_entropy(hidden, weight, target, ignore_index, "none", label_smoothing, wide)
-    dtype = losses.loss_dtype(_NAME, logits_dtype, hidden.device, out_dtype)
-    return losses.reduced_by_sample(each, target, ignore_index, reduction).to(dtype), 0
+    options = Loss(_NAME, ignore_index, reduction, label_smoothing)
+    options.check("hidden", hidden, target)
+    loss = functools.partial(linear_cross_entropy, hidden, weight)
+    return options.of_each_sample(loss, target, logits_dtype_of(hidden, weight), out_dtype), 0
 
 
 def _sharding(

@@ -1,5 +1,6 @@
 """The checks, launches and rules that the cross-entropy losses share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,24 @@ class Loss:
 
     def empty_loss(self, target: Tensor, dtype: torch.dtype) -> Tensor:
         return target.new_empty(target.shape if self.reduction == "none" else (), dtype=dtype)
+
+    def of_each_sample(
+        self,
+        loss: Callable[..., Tensor],
+        target: Tensor,
+        logits_dtype: torch.dtype,
+        out_dtype: torch.dtype | None,
+    ) -> Tensor:
+        """Reduces all dimensions but the first. `loss` takes the op's arguments from `target`."""
+        each = loss(
+            target, self.ignore_index, "none", self.smoothing, accumulator_dtype(logits_dtype)
+        )
+        dtype = loss_dtype(self.op_name, logits_dtype, target.device, out_dtype)
+        if self.reduction == "none":
+            return each.to(dtype)
+        total = each[..., None].flatten(1).sum(1)
+        counted = (target.long() != self.ignore_index)[..., None].flatten(1).sum(1)
+        return (total / counted if self.reduction == "mean" else total).to(dtype)
 
     def score(
         self,
@@ -101,15 +120,6 @@ def loss_dtype(
             f"{given}. Omit it, and convert the result with .to()."
         )
     return given
-
-
-def reduced_by_sample(losses: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
-    """Reduces all dimensions but the first."""
-    if reduction == "none":
-        return losses
-    total = losses[..., None].flatten(1).sum(1)
-    counted = (target.long() != ignore_index)[..., None].flatten(1).sum(1)
-    return total / counted if reduction == "mean" else total
 
 
 def sharding(rows: Any, reduction: str, between: int) -> Choices:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..library.define import op
 from .checks import check_floats
 from .rows import RESIDENT_BYTES, accumulator_dtype, block_for, cdiv, whole_rows
-from .rules import autocast_dtype, batch_first
+from .rules import Choices, autocast_dtype, batch_first
 
 _LOOPED_TILE = 4096
 _WIDEST_INNER_BLOCK = 64
@@ -125,7 +125,7 @@ def _vmap_backward(info: Any, in_dims: Any, *args: Any) -> tuple[Tensor, int]:
     return _over_batch(_softmax_backward, batch_first(info, in_dims, *args[:2]), args[2])
 
 
-def _sharding(x: Any, dim: int = -1) -> list[tuple[list[Any], list[Any]]]:
+def _sharding(x: Any, dim: int = -1) -> Choices:
     from torch.distributed.tensor import Replicate, Shard
 
     others = [Shard(other) for other in range(x.ndim) if other != dim % x.ndim]
