@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from ..kernel.arguments import sequence_of
+from ..kernel.dlpack import TORCH_CONSTANTS
 from ..library.launcher.results import Shapes, dict_with
 
 _CLASSES = {"list": list, "tuple": tuple, "dict": dict, "Size": torch.Size}
-_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def context_number(index: int) -> str:
@@ -33,7 +33,7 @@ def shape_number(index: int) -> str:
 
 def object_name(value: Any) -> str | None:
     """Of a constant that a launcher takes or returns, if every process has it."""
-    if isinstance(value, _TORCH_CONSTANTS):
+    if isinstance(value, TORCH_CONSTANTS):
         return f"@{value}"
     return next((f"@{name}" for name, cls in _CLASSES.items() if cls is value), None)
 

@@ -10,10 +10,9 @@ import torch
 from .. import _compat, _native
 from ..kernel import dlpack
 from ..kernel.arguments import bits_to_float, float_to_bits
+from ..kernel.parameters import Record
 from ..trace.inputs import Contract
 from ..trace.pattern import current_modes, leaves_of, spelling
-
-Record = dict[str, Any]
 
 _ARITHMETIC = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")},

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from .._frozen import FrozenError
 from ..kernel.arguments import ArgumentKind, constant_number, encode
 from ..kernel.backend import Portable
+from ..kernel.parameters import Record
 from ..kernel.variants import Arguments, NativeKernel, native_kernel
-from ..plan.assemble import Record, kind_of
+from ..plan.assemble import kind_of
 from ..plan.expr import Expr
 from ..plan.steps import Constant, Launch
 from . import targets

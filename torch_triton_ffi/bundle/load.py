@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _compat, _native
+from ..kernel.parameters import Record
 from ..library.autograd import layout as layouts
 from ..library.autograd.formula import Formula
 from ..library.define import QUALIFIED_NAME
@@ -18,7 +19,6 @@ from .file import OpenBundle, Refusal
 from .functions import ROLES, learners_of
 from .sources import BUILT_IN, first_change, sources_of
 
-Record = dict[str, Any]
 _one_at_a_time = threading.Lock()
 
 

@@ -7,6 +7,7 @@ import torch
 
 from .. import _compat
 from ..kernel import dlpack, frozen
+from ..kernel.parameters import Record
 from ..library.autograd import layout as layouts
 from ..library.autograd.hidden_forward import Wanted
 from ..library.function_op import FunctionOp
@@ -14,7 +15,6 @@ from ..library.launcher.define import Launcher
 from ..library.learner import Learner
 from ..library.op import Op
 from ..library.plan_cache import Planned
-from ..plan.assemble import Record
 from ..plan.steps import Call
 from ..trace.pattern import Token, first_difference, leaves_of_inputs
 from . import bindings, targets

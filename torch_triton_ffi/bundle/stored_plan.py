@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ..kernel.arguments import leaves
+from ..kernel.parameters import Record
 from ..library.plan_cache import Planned
-from ..plan.assemble import Assembler, Record
+from ..plan.assemble import Assembler
 from ..plan.expr import Expr, const
 from ..plan.printing import format_expr
 from ..plan.steps import Foreign, Launch, Plan, Slot, View

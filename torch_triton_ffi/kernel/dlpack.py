@@ -1,4 +1,4 @@
-"""Torch's dtypes and devices in the runtime's terms."""
+"""Torch's dtypes, enums and devices in the runtime's terms."""
 
 import functools
 from typing import Any
@@ -33,6 +33,17 @@ TRITON_NAMES = {
     **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{"i1": "bool", "u1": "bool", "bf16": "bfloat16"},
     **{"fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"},
+}
+TRITON_FLOATS = ("fp16", "bf16", "fp32", "fp64")
+# The classes whose instances are singletons, with the same names in every process.
+TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+# The numbers by which the dispatcher knows them.
+ENUMS = {
+    torch.strided: 0,
+    torch.contiguous_format: 0,
+    torch.preserve_format: 1,
+    torch.channels_last: 2,
+    torch.channels_last_3d: 3,
 }
 
 

@@ -97,7 +97,7 @@ class Signature:
             if not isinstance(value, torch.Tensor) or value.dtype != dtype:
                 raise self._misfit(TypeError, name, f"a {dtype} tensor, for {type_}", value)
             return value
-        is_float = type_[0] in "fb"
+        is_float = type_ in dlpack.TRITON_FLOATS
         classes: Any = int | torch.SymInt
         if not isinstance(value, classes | float | torch.SymFloat if is_float else classes):
             raise self._misfit(TypeError, name, f"a number of type {type_}", value)
@@ -122,7 +122,7 @@ def _checked_type(where: str, word: str) -> str:
         if (
             not is_pointer
             and _SCALARS.fullmatch(element)
-            and not (is_aligned and element[0] in "fb")
+            and not (is_aligned and element in dlpack.TRITON_FLOATS)
         ):
             return element
     raise ValueError(

@@ -8,6 +8,7 @@ import torch
 
 from .. import _compat
 from ..kernel.arguments import tensors_in
+from ..kernel.dlpack import dtype_name
 from ..trace.reach import names_in
 from .fake import call_without_launching
 from .schema import split_schema
@@ -16,7 +17,7 @@ from .schema import split_schema
 def autocast_state() -> tuple[str, ...]:
     """Such as ("cuda=bfloat16",)."""
     return tuple(
-        f"{kind}={str(torch.get_autocast_dtype(kind)).removeprefix('torch.')}"
+        f"{kind}={dtype_name(torch.get_autocast_dtype(kind))}"
         for kind in ("cuda", "cpu")
         if torch.is_autocast_enabled(kind)
     )

@@ -11,6 +11,7 @@ import tvm_ffi
 from .. import _compat, _native
 from ..kernel import dlpack
 from ..kernel.arguments import ArgumentKind, bits_to_float, constant_number, float_to_bits
+from ..kernel.parameters import Record
 from ..kernel.variants import native_kernel
 from .expr import Expr, Number, const
 from .printing import format_expr
@@ -29,19 +30,10 @@ from .steps import (
     View,
 )
 
-Record = dict[str, Any]
 Evaluator = Callable[[Expr], Number]
 
 _COMMUTATIVE = {"add", "mul", "eq", "ne", "min", "max", "and", "or", "xor"}
 _KINDS = {int: ArgumentKind.INT, float: ArgumentKind.FLOAT, bool: ArgumentKind.BOOL}
-# The numbers by which the dispatcher knows them.
-ENUMS = {
-    torch.strided: 0,
-    torch.contiguous_format: 0,
-    torch.preserve_format: 1,
-    torch.channels_last: 2,
-    torch.channels_last_3d: 3,
-}
 _NONE = {"type": "none", "index": 0}
 _ids_lock = threading.Lock()
 _next_id = 0
@@ -199,7 +191,7 @@ class Assembler(abc.ABC):
                     return ["device", self._device_text(argument.value)]
                 case str():
                     return ["text", argument.value]
-            argument = None if argument.value is None else const(ENUMS[argument.value])
+            argument = None if argument.value is None else const(dlpack.ENUMS[argument.value])
         operands.append(self._operand(argument))
         return ["tensor" if isinstance(argument, Slot) else "scalar"]
 

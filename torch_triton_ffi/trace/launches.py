@@ -16,6 +16,7 @@ from ..kernel.arguments import (
     tensors_in,
     without_constexpr,
 )
+from ..kernel.dlpack import TRITON_FLOATS
 from ..kernel.parameters import flatten, range_of
 from ..plan.expr import Expr, apply, as_float
 from ..plan.steps import Constant, Launch, Pointer
@@ -105,7 +106,7 @@ class LaunchLowering:
         if not annotation:
             return value
         lowest, highest = range_of(annotation)
-        if annotation in ("fp16", "bf16", "fp32", "fp64"):
+        if annotation in TRITON_FLOATS:
             if annotation == "fp16":
                 size = apply("fabs", as_float(value))
                 fits = apply("not", apply("flt", highest, size))

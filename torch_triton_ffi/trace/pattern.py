@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
-from ..kernel.dlpack import DTYPES, dtype_name
+from ..kernel.dlpack import DTYPES, ENUMS, dtype_name
 from .host_code import may_test_identity_of_tensors
 from .inputs import Contract, Inputs, ScalarInput, SizeStandIn, TensorInput, by_name
 from .reach import names_in
@@ -34,8 +34,6 @@ def current_modes() -> dict[str, str]:
 
 
 def _schema_leaves(formal: Any, name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    from ..plan.assemble import ENUMS
-
     if isinstance(value, list | tuple):
         yield name, ListOf(len(value))
         for i, item in enumerate(value):
@@ -129,7 +127,7 @@ def pattern_of(
     modes: dict[str, str],
     modes_read: Iterable[str],
     functions: list[Callable[..., Any]],
-    spell: Callable[[int, Any], list[str] | None] = lambda position, value: None,
+    spell: Callable[[int, Any], list[str] | None],
 ) -> dict[str, Any]:
     """What a Pattern reads. `functions` are all that ran, and `spell` may respell an argument."""
     leaves = leaves_of_inputs(inputs)

@@ -18,13 +18,13 @@ import torch
 
 from ... import _compat
 from ...kernel.arguments import is_number
+from ...kernel.dlpack import TORCH_CONSTANTS
 from ...trace.current import bits_of, float_of
 from .formula import Context
 
 Recipe = list[Any]
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list, "Size": torch.Size}
-_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _TRITON_CONFIG = ["triton.runtime.autotuner", "Config"]
 _SCOPES = ("__globals__", "__builtins__")
 
@@ -40,7 +40,7 @@ def _name_of(value: Any) -> list[str] | None:
     if isinstance(value, enum.Enum):
         cls = type(value)
         place = [cls.__module__, f"{cls.__qualname__}.{value.name}"]
-    elif isinstance(value, _TORCH_CONSTANTS):
+    elif isinstance(value, TORCH_CONSTANTS):
         place = str(value).split(".")
     elif (language := sys.modules.get("triton.language")) and isinstance(value, language.dtype):
         names = (name for name, known in vars(language).items() if known is value)
