@@ -32,10 +32,7 @@ def mapped(value: Any, change: Callable[[Any], Any], share: bool = True) -> Any:
 
 
 def devices_in(value: Any) -> list[torch.device]:
-    found = (
-        getattr(leaf, "device", None) if isinstance(leaf, torch.Tensor) else leaf
-        for leaf in leaves(value)
-    )
+    found = (leaf.device if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves(value))
     return [device for device in found if isinstance(device, torch.device)]
 
 

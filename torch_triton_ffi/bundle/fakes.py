@@ -13,6 +13,7 @@ from ..kernel.arguments import bits_to_float, float_to_bits
 from ..kernel.parameters import Record
 from ..trace.inputs import Contract
 from ..trace.pattern import current_modes, leaves_of, spelling
+from .examples import devices_in
 
 _ARITHMETIC = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")},
@@ -194,10 +195,7 @@ class BundledFake:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         values = [value for _, value in leaves_of(self._contract, args, kwargs)]
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        devices: list[Any] = [
-            getattr(v, "device", v) for v in values if isinstance(v, torch.Tensor | torch.device)
-        ]
-        device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+        device = next((d for d in devices_in(values) if d.type != "cpu"), torch.device("cpu"))
         chosen = self._choose(list(map(spelling, values)), list(_inputs_of(values)))
         results = chosen.plan.results(chosen, tensors, device)
         return results[0] if len(results) == 1 else tuple(results) or None

@@ -149,6 +149,10 @@ def detached(results: Any) -> Any:
         return with_tensors(results, tensors)
 
 
+def is_function_class(fn: Any) -> bool:
+    return isinstance(fn, type) and issubclass(fn, torch.autograd.Function)
+
+
 def overridden(cls: type, name: str) -> Callable[..., Any] | None:
     method = getattr(cls, name)
     return None if method is getattr(torch.autograd.Function, name) else method

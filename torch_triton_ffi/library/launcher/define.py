@@ -13,7 +13,7 @@ import torch
 from ... import _compat, _native
 from ..._build import BuildError
 from ...kernel.backend import launching_on_cpu
-from ..autograd.formula import members_of_class
+from ..autograd.formula import is_function_class, members_of_class
 from ..learner import Learner
 from . import function
 from .forward import Forward, host_function_of
@@ -21,10 +21,6 @@ from .results import Shapes
 
 _lock = threading.Lock()
 launchers: "weakref.WeakSet[Launcher]" = weakref.WeakSet()
-
-
-def _is_function_class(fn: Any) -> bool:
-    return isinstance(fn, type) and issubclass(fn, torch.autograd.Function)
 
 
 class Launcher:
@@ -38,7 +34,7 @@ class Launcher:
         self._strict = strict
         self._binds = isinstance(fn, types.FunctionType)
         self._name = name = getattr(fn, "__name__", type(fn).__name__)
-        self._is_class = _is_function_class(fn)
+        self._is_class = is_function_class(fn)
         self._backward: function.Backward | None = None
         self._entry: Callable[..., Any] = self._first_call
         shapes = Shapes()
@@ -147,9 +143,9 @@ def launcher(
         return lambda fn: launcher(fn, strict=strict)
     if isinstance(fn, Launcher):
         fn = fn._definition
-    if _is_function_class(owner := getattr(fn, "__self__", None)) and fn == owner.apply:  # type: ignore[union-attr]
+    if is_function_class(owner := getattr(fn, "__self__", None)) and fn == owner.apply:  # type: ignore[union-attr]
         fn = owner
-    if not callable(fn) or (isinstance(fn, type) and not _is_function_class(fn)):
+    if not callable(fn) or (isinstance(fn, type) and not is_function_class(fn)):
         raise TypeError(
             f"tff.launcher: expected a host function, but got {fn!r}. Pass a function or an "
             "autograd.Function class."

@@ -15,6 +15,7 @@ from ...trace.inputs import Contract
 from ...trace.reach import names_in, standing_for
 from ..autograd import layout as layouts
 from ..autograd.formula import Context, Formula, formula_of_class, overridden
+from ..autograd.graph import node_name
 from ..autograd.hidden_backward import SCHEMA
 from ..autograd.run_formula import Grads, call_formula
 from ..learner import HOOKS_REASON, Call, Learner
@@ -94,7 +95,7 @@ class Backward(Learner):
     def gradient_fields(self, name: str) -> dict[str, Any]:
         """The Gradient of csrc/torch/function_graph.h."""
         return {
-            "node_name": f"{name}Backward",
+            "node_name": node_name(name),
             "backward_launcher": self.launcher(),
             "changed_context_error": (
                 f"{name}: expected one backward through this call, because the backward changes "
