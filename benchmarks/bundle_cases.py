@@ -14,11 +14,10 @@ import tvm_ffi
 import torch_triton_ffi as tff
 
 from bare_launch import bare_batch
-from plain import plain_add
+from plain import ADD_LENGTH, plain_add
 from timing import CALLS, Benchmark, Figures, batch_of, host_microseconds, in_a_new_process
 
 DEVICE = "cuda"
-LENGTH = 98_432
 PROCESSES = 5
 
 # Each op has a kernel of its own, and a backward.
@@ -67,13 +66,13 @@ def scaling_ops() -> list[Any]:
     sys.path.append(folder().name)
     ops = [getattr(importlib.import_module("scaling_ops"), f"times_{i}") for i in factors]
     for op in ops:
-        tff.precompile(op, torch.empty(LENGTH, device="meta", requires_grad=True))
+        tff.precompile(op, torch.empty(ADD_LENGTH, device="meta", requires_grad=True))
     return ops
 
 
 def start_up(count: int) -> Figures:
     path = saved(f"{count}", scaling_ops()[:count])
-    call = f"measure({path!r}, {DEVICE!r}, {LENGTH})"
+    call = f"measure({path!r}, {DEVICE!r}, {ADD_LENGTH})"
     runs = [in_a_new_process("bundle_start", call) for _ in range(PROCESSES)]
     times = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
     return times | {"size, KiB": Path(path).stat().st_size / 1024}
@@ -89,12 +88,12 @@ def add_routes() -> tuple[Any, str]:
 
 def save_add(into: str, device: str) -> None:
     op = tff.op("bundled::add", plain_add, mutates_args=())
-    tff.precompile(op, *torch.empty(2, LENGTH, device=device))
+    tff.precompile(op, *torch.empty(2, ADD_LENGTH, device=device))
     tff.save(f"{into}/add.tff", op)
 
 
 def warm_call() -> Figures:
-    x, y = torch.randn(2, LENGTH, device=DEVICE)
+    x, y = torch.randn(2, ADD_LENGTH, device=DEVICE)
     traced, path = add_routes()
     routes = {"traced": traced, "from a bundle": tff.load(path)["bundled::add"]}
     for add in routes.values():
@@ -105,7 +104,7 @@ def warm_call() -> Figures:
 
 
 def call_from_cpp() -> Figures:
-    x, y, bare_out, out, busy_out = torch.randn(5, LENGTH, device=DEVICE)
+    x, y, bare_out, out, busy_out = torch.randn(5, ADD_LENGTH, device=DEVICE)
     add, busy_add = (tvm_ffi.load_module(add_routes()[1])["bundled::add"] for _ in range(2))
     for length in range(2, 1002):  # more shapes than an op remembers
         busy_add(x[:length], y[:length], busy_out[:length])

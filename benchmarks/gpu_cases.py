@@ -15,9 +15,9 @@ import first_calls
 import launch_cases
 import peers
 from bare_launch import bare_batch
+from plain import ADD_LENGTH
 from timing import CALLS, Batch, Benchmark, Figures, batch_of, gpu_microseconds, host_microseconds
 
-ADD_LENGTH = 98_432
 SOFTMAX_SHAPE = (1823, 781)
 CHAIN_LENGTH = 32
 # More would fill the GPU's queue, and the host would wait for it.

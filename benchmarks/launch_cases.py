@@ -14,12 +14,11 @@ from torch import Tensor
 
 import torch_triton_ffi as tff
 
-from plain import BLOCK, add_kernel, plain_add
+from plain import ADD_LENGTH, BLOCK, add_kernel, plain_add
 from timing import Benchmark, Figures, batch_of, host_microseconds
 
 T = tl.tensor
 DEVICE = "cuda"
-LENGTH = 98_432
 
 tuned_kernel = triton.autotune(
     [triton.Config({"BLOCK": block}) for block in (256, 512, BLOCK, 2048)], key=["count"]
@@ -67,7 +66,7 @@ def forty_kernel(
 
 
 def time_adds(**routes: Any) -> Figures:
-    x, y = (torch.randn(LENGTH, device=DEVICE) for _ in range(2))
+    x, y = (torch.randn(ADD_LENGTH, device=DEVICE) for _ in range(2))
     for add in routes.values():
         torch.testing.assert_close(add(x, y), x + y)
     return host_microseconds(

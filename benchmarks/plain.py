@@ -6,6 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 BLOCK = 1024
+# Of the tensors in every benchmark of host time on a GPU.
+ADD_LENGTH = 98_432
 
 
 @triton.jit
