@@ -126,7 +126,7 @@ class Gradient:
             return self._forward(str(dataclasses.replace(wanted, autocast=())), *args, **kwargs)
 
     def native_fields(self) -> dict[str, Any]:
-        """The Gradient of csrc/torch/autograd.cc."""
+        """The Gradient of csrc/torch/function_graph.h."""
         if self._returns_views:
             return {}
         return {
