@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 BLOCK = 1024
-# Of the tensors in every benchmark of host time on a GPU.
+# Of the tensors whose add is timed on a GPU.
 ADD_LENGTH = 98_432
 
 
