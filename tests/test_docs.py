@@ -23,12 +23,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import symptoms
 import torch
 
 import torch_triton_ffi as tff
 from torch_triton_ffi.__main__ import main
 
+import symptoms
 from helpers import CHECKOUT_PATH, ROOT, run_python
 
 README, API = ROOT / "README.md", ROOT / "docs/api.md"

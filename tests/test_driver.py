@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import gc
 import threading
 
 import pytest
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch_triton_ffi.kernel import dlpack
 
 from helpers import assert_identical, check, define, natively, randn, warm_call
-from sample_kernels import affine, store_kernel
+from sample_kernels import affine, affine_kernel, store_kernel
 
 pytestmark = pytest.mark.usefixtures("driver")
 
@@ -121,3 +122,14 @@ def test_a_grid_over_the_limit_names_its_axis(axis):
     with pytest.raises(RuntimeError, match=f"65536 programs on grid axis {axis}.*at most 65535"):
         tall(x, 65536)
     check(tall, x, 4)
+
+
+@pytest.mark.stand_in
+def test_a_plan_outlives_tritons_caches():
+    """The stand-in, like the driver, refuses a kernel whose module has been unloaded."""
+    op, x = define(affine), randn(40)
+    check(op, x)
+    affine_kernel.device_caches.clear()
+    gc.collect()
+    with natively(op):
+        assert_identical(op(x), x * 2)

@@ -156,8 +156,7 @@ def test_built_in_ops_use_only_the_public_api(sources):
 
 
 def test_private_names_stay_in_compat(sources):
-    dispatcher_op = ("patching/deferred_logits.py", "aten._to_copy")
-    assert private_names_outside_compat(sources) - {dispatcher_op} == set()
+    assert private_names_outside_compat(sources) == set()
 
 
 @pytest.mark.parametrize("folder", ["runtime", "include/tff"])

@@ -6,7 +6,7 @@ import pytest
 
 from torch_triton_ffi._build import cache_dir
 
-from helpers import CHECKOUT_PATH, HAS_GPU, ROOT, run_python, run_script
+from helpers import CHECKOUT_PATH, HAS_GPU, run_python, run_script
 
 
 def test_the_interpreter_runs_the_python_function_on_every_call(tmp_path):
@@ -100,12 +100,6 @@ def test_the_demo():
     assert output.count("matches PyTorch") == 4
     assert "scale_kernel[" in output and ("plain Triton" in output) == HAS_GPU
     assert "native_calls=" in output and "native_calls=0" not in output
-
-
-def test_the_readmes_example(tmp_path):
-    example = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
-    example += "assert torch.equal(scale(x, 2.0), x * 2)\n"
-    run_script(tmp_path, example + "assert tff.stats(scale).native_calls > 0")
 
 
 @pytest.mark.gpu

@@ -228,10 +228,10 @@ def test_the_interpreter_exits_while_daemon_threads_call(tmp_path):
         from sample_kernels import affine, affine_kernel
 
         op, x, out = define(affine), randn(200_000), randn(200_000)
-        launcher, kernel, overload = tff.launcher(affine), tff.jit(affine_kernel), packet(op).default
+        launcher, kernel = tff.launcher(affine), tff.jit(affine_kernel)
         calls = [
             lambda: op(x),
-            lambda: overload(x),
+            lambda: packet(op)(x),
             lambda: launcher(x),
             lambda: kernel[(196,)](x, None, out, 2.0, 200_000, BLOCK=1024),
         ]

@@ -5,6 +5,7 @@ from its sources and from the versions that it was built against. `setup.py` loa
 its own: it must import nothing from the package, nor torch.
 """
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -17,8 +18,8 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,7 +41,13 @@ _FLAGS = (
 # It takes as long as the rest of its library.
 _COMPILED_APART = ("autograd.cc",)
 # What the library for C++ programs takes from the bridge.
-_FREE_OF_PYTHON = ("torch_host.cc", "torch_host.h", "op_call.cc", "gate.cc", "gate.h")
+_FREE_OF_PYTHON = (
+    "op_call.cc",
+    *(f"{name}.{kind}" for name in ("torch_host", "ambient_modes", "gate") for kind in ("cc", "h")),
+)
+_DIGEST_BYTES = hashlib.sha256().digest_size
+# Each version of ours, of torch and of TVM-FFI has libraries of its own.
+MAX_LIBRARIES = 64
 
 
 class BuildError(RuntimeError):
@@ -77,8 +84,32 @@ class Library:
         return [*apart, [source for source in sources if source.name not in _COMPILED_APART]]
 
     def find(self) -> Path | None:
-        candidates = (folder / self.file_name for folder in (_PACKAGE / "lib", cache_dir()))
-        return next((path for path in candidates if os.path.isfile(path)), None)
+        installed, cached = _PACKAGE / "lib" / self.file_name, cache_dir() / self.file_name
+        # A packager may strip an installed library, digest and all.
+        return installed if os.path.isfile(installed) else cached if read_sealed(cached) else None
+
+
+def sealed(data: bytes) -> bytes:
+    """A file in the cache ends with the digest of the rest, because damaged code could crash."""
+    return data + hashlib.sha256(data).digest()
+
+
+def read_sealed(path: Path) -> bytes | None:
+    try:
+        whole = path.read_bytes()
+    except OSError:
+        return None
+    return whole[:-_DIGEST_BYTES] if sealed(whole[:-_DIGEST_BYTES]) == whole else None
+
+
+def newest_first(paths: Iterable[Path]) -> list[tuple[Path, int]]:
+    """Those that still exist, each with its size."""
+    found = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            found.append((path.stat(), path))
+    found.sort(key=lambda pair: -pair[0].st_mtime_ns)
+    return [(path, status.st_size) for status, path in found]
 
 
 def cache_dir() -> Path:
@@ -158,11 +189,36 @@ def run(command: Sequence[str]) -> str:
     """The output of a compiler's command."""
     done = try_to_run(command)
     if done.returncode != 0:
-        raise BuildError(
-            "the build needs a C++20 compiler and Python's headers, and this command failed:\n"
-            f"{shlex.join(command)}\n{done.stderr[-4000:]}"
-        )
+        raise _failure(command, done.stderr)
     return done.stdout
+
+
+def _failure(command: Sequence[str], output: str) -> BuildError:
+    return BuildError(
+        "the build needs a C++20 compiler, Python's headers and room on the disk, and this command "
+        f"failed:\n{shlex.join(command)}\n{output[-4000:]}"
+    )
+
+
+def _run_side_by_side(commands: Sequence[list[str]], scratch: str) -> None:
+    """An error or Ctrl-C stops them all."""
+    waiting, cores = list(enumerate(commands)), len(os.sched_getaffinity(0))
+    running: dict[int, subprocess.Popen[bytes]] = {}
+    try:
+        while waiting or running:
+            if waiting and len(running) < cores:
+                index, command = waiting.pop(0)
+                with open(f"{scratch}/{index}.log", "wb") as log:
+                    running[index] = subprocess.Popen(command, stdout=log, stderr=log)
+            time.sleep(0.02)
+            for index in [index for index in running if running[index].poll() is not None]:
+                if running.pop(index).returncode != 0:
+                    output = Path(scratch, f"{index}.log").read_text(errors="replace")
+                    raise _failure(commands[index], output)
+    finally:
+        for process in running.values():
+            process.terminate()
+            process.wait()
 
 
 def compile_into(folder: Path, libraries: Sequence[Library]) -> None:
@@ -170,7 +226,9 @@ def compile_into(folder: Path, libraries: Sequence[Library]) -> None:
     command = compiler()
     flags = [*_FLAGS, *user_flags()]  # the last -O counts
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as scratch:
+    with tempfile.TemporaryDirectory(
+        dir=folder, prefix="building-", ignore_cleanup_errors=True
+    ) as scratch:
         compiles, links = [], []
         # The torch bridge's files take longest, so they start first.
         for library in sorted(libraries, key=lambda library: library.name != "torch"):
@@ -185,14 +243,20 @@ def compile_into(folder: Path, libraries: Sequence[Library]) -> None:
             needed = [str(path) for path in library.link_with]
             output = f"{scratch}/{library.file_name}"
             links.append(["-shared", *objects, *needed, "-ldl", "-o", output])
-        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-        try:
-            for stage in (compiles, links):
-                list(pool.map(run, [command + arguments for arguments in stage]))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        for stage in (compiles, links):
+            _run_side_by_side([command + arguments for arguments in stage], scratch)
         for library in libraries:
-            os.replace(f"{scratch}/{library.file_name}", folder / library.file_name)
+            built = Path(scratch, library.file_name)
+            built.write_bytes(sealed(built.read_bytes()))
+            built.replace(folder / library.file_name)
+
+
+def _tidy(folder: Path) -> None:
+    """For the holder of the lock, so that any scratch folder is a killed build's."""
+    for scratch in folder.glob("building-*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+    for path, _ in newest_first(folder.glob("tff_*.so"))[MAX_LIBRARIES:]:
+        path.unlink(missing_ok=True)
 
 
 def ensure_built(libraries: Sequence[Library]) -> list[Path]:
@@ -211,6 +275,7 @@ def ensure_built(libraries: Sequence[Library]) -> list[Path]:
                         file=sys.stderr,
                     )
                     compile_into(folder, missing)
+                    _tidy(folder)
         except OSError as error:
             raise BuildError(
                 f"cannot build into {folder}: {error}. Set TFF_CACHE_DIR to a writable folder."

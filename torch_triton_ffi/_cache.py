@@ -1,14 +1,16 @@
 """Files of compiled code in the user's cache."""
 
+import contextlib
 import functools
-import hashlib
 import os
 import tempfile
 from pathlib import Path
 
 from . import _build
 
-_DIGEST_BYTES = hashlib.sha256().digest_size
+# Of one folder. A file counts as at least a block.
+MAX_BYTES = 2**30
+_BLOCK_BYTES = 4096
 
 
 @functools.cache
@@ -19,18 +21,17 @@ def predefined_macros(command: tuple[str, ...]) -> str:
     )
 
 
-def read(path: Path) -> bytes | None:
-    """A file ends with the digest of the rest, because loading damaged code could crash."""
-    try:
-        whole = path.read_bytes()
-    except OSError:
-        return None
-    data, digest = whole[:-_DIGEST_BYTES], whole[-_DIGEST_BYTES:]
-    return data if hashlib.sha256(data).digest() == digest else None
+read = _build.read_sealed
 
 
 def write(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix="writing-") as scratch:
-        (draft := Path(scratch, path.name)).write_bytes(data + hashlib.sha256(data).digest())
+        (draft := Path(scratch, path.name)).write_bytes(_build.sealed(data))
         draft.replace(path)
+    room = MAX_BYTES
+    for file, size in _build.newest_first(path.parent.iterdir()):
+        room -= max(size, _BLOCK_BYTES)
+        if room < 0 and file != path:
+            with contextlib.suppress(OSError):
+                file.unlink()

@@ -22,6 +22,8 @@ from torch._subclasses import fake_tensor, functional_tensor
 from torch.utils import _device, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from . import _interrupts
+
 __all__ = ["OpOverload", "TorchDispatchMode"]
 
 _Key = torch._C.DispatchKey
@@ -72,10 +74,23 @@ class CustomOp(custom_ops.CustomOpDef):
         finally:
             del vars(self._lib)["impl"]
 
+    def register_kernel(self, device_types: Any, fn: Any = None, /) -> Any:
+        earlier = dict(self._backend_fns)
+        result = super().register_kernel(device_types, fn)
+        for kind, kernel in self._backend_fns.items():
+            if kernel is not earlier.get(kind):
+                unwrap = functools.partial(self._backend_fns.__setitem__, kind, kernel)
+                self._backend_fns[kind] = _importing_dynamo_first(kernel, unwrap)
+        return result
+
     @property
     def _library(self) -> torch.library.Library:
         """What is registered in it is removed with the op."""
         return self._lib
+
+    @property
+    def _schema_text(self) -> str:
+        return self._schema
 
     @property
     def _overload(self) -> OpOverload:
@@ -235,14 +250,35 @@ def is_written(argument: torch.Argument) -> bool:
     return argument.alias_info is not None and argument.alias_info.is_write
 
 
+def is_dtype(argument: Any) -> bool:
+    return "ScalarType" in str(argument.real_type)
+
+
 def is_enum(argument: Any) -> bool:
     """Whether the dispatcher boxes this schema argument as an int, although it is no number."""
     return any(name in str(argument.real_type) for name in ("ScalarType", "Layout", "Format"))
 
 
+def _importing_dynamo_first(fn: Any, when_imported: Callable[[], None] = lambda: None) -> Any:
+    """`fn` would import it, which takes seconds, and breaks for good if Ctrl-C cuts it short."""
+    if "torch._dynamo" in sys.modules:
+        return fn
+
+    @never_compiled
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            with _interrupts.held():
+                importlib.import_module("torch._dynamo")
+        when_imported()
+        return fn(*args, **kwargs)
+
+    return call
+
+
 def without_dynamo(fn: Callable[..., Any]) -> Callable[..., Any]:
     # Torch sets an attribute on what it is given, which a bound method does not allow.
-    return torch._disable_dynamo(lambda *args, **kwargs: fn(*args, **kwargs))  # type: ignore[attr-defined, no-any-return]
+    disabled = torch._disable_dynamo(lambda *args, **kwargs: fn(*args, **kwargs))  # type: ignore[attr-defined]
+    return _importing_dynamo_first(disabled)  # type: ignore[no-any-return]
 
 
 def never_compiled(fn: Function) -> Function:
@@ -479,6 +515,8 @@ def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first is second or (has_storage and torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
+TO_COPY = torch.ops.aten._to_copy.default
+PRIVATE_TENSOR_STATE = ("_typed_storage", "_cdata", "_base", "_is_view", "_version")
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
@@ -764,10 +802,27 @@ def assumptions_of(shape_env: Any) -> list[Any]:
 @functools.cache
 def has_triton() -> bool:
     try:
-        importlib.import_module("triton.runtime")
+        with _interrupts.held():
+            importlib.import_module("triton.runtime")
     except ImportError:
         return False
     return True
+
+
+# The releases whose choice of variant, parameters and launch the tests have held against ours.
+CHECKED_TRITONS = ("3.6", "3.7", "3.8", "3.9")
+
+
+def why_triton_is_unchecked() -> str | None:
+    import triton
+
+    if ".".join(triton.__version__.split(".")[:2]) in CHECKED_TRITONS:
+        return None
+    return (
+        f"Triton {triton.__version__} may launch kernels otherwise than the releases that "
+        f"torch_triton_ffi knows, {CHECKED_TRITONS[0]} to {CHECKED_TRITONS[-1]}. Use one of those, "
+        "or upgrade torch_triton_ffi"
+    )
 
 
 def swap_wrap_triton(enabled: bool) -> bool:

@@ -6,8 +6,6 @@
 namespace tff {
 namespace {
 
-Record CopyOf(const Record& record) { return Record(record.begin(), record.end()); }
-
 bool RunsOn(const std::string& target, DLDevice device) {
   return IsGpuTarget(target) == (device.device_type == kDLCUDA) &&
          std::ranges::count(TargetsOf(device), target) != 0;
@@ -17,9 +15,7 @@ Record LinkStep(const Record& stored, DLDevice device,
                 const ffi::Array<BundledKernelRef>& kernels) {
   Record step = CopyOf(stored);
   const auto kind = Field<std::string>(step, "step");
-  if (step.count("device") != 0) {
-    step.Set("device", Field<std::string>(step, "device") == "cuda" ? device : DLDevice{kDLCPU, 0});
-  }
+  if (step.count("device") != 0) LinkDevice(step, device);
   if (kind == "launch") step.Set("kernel", kernels[Field<int64_t>(step, "kernel")]);
   if (kind == "call") {
     const ffi::Function bind = ffi::Function::GetGlobalRequired("tff.torch.bind_op");

@@ -79,7 +79,7 @@ const Variant& BundledKernel::Resolve(DLDevice device, std::span<const KernelArg
   if (entry == nullptr) TVM_FFI_THROW(RuntimeError) << Lack(bits_of);
   const int64_t key[] = {device.device_id};
   if (const Variant* loaded = entry->by_device.Find(key)) return *loaded;
-  Record record(entry->record.begin(), entry->record.end());
+  Record record = CopyOf(entry->record);
   const std::string_view image = file_->Code(record);
   if (is_for_gpu_) {
     record.Set("cubin", ffi::Bytes(image.data(), image.size()));

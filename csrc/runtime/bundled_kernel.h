@@ -19,8 +19,6 @@ class BundledKernel : public ffi::Object {
   BundledKernel(const Record& kernel, std::shared_ptr<const BundleFile> file);
   BundledKernel(const BundledKernel&) = delete;
 
-  size_t argument_count() const { return names_.size(); }
-
   // `bits_of(index)` gives an argument. If there is no variant, `lack` gets the reason.
   template <typename BitsOf>
   bool Has(BitsOf&& bits_of, std::string* lack) const {

@@ -117,7 +117,7 @@ ffi::Tensor NewBytes(int64_t count, DLDevice device, void* stream) {
 
 std::vector<Output> Output::ListOf(const Record& plan, DLDevice device) {
   const auto layout_of = [&](Record step) {
-    step.Set("device", Field<std::string>(step, "device") == "cuda" ? device : DLDevice{kDLCPU, 0});
+    LinkDevice(step, device);
     return LayoutTemplate(step);
   };
   std::vector<Output> outputs;

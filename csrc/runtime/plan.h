@@ -52,7 +52,7 @@ class Step {
 };
 
 struct KeySet : ffi::Object {
-  Table<bool, 1024> keys;
+  Table<bool> keys;
 
   static constexpr bool _type_mutable = true;
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("tff.KeySet", KeySet, ffi::Object);

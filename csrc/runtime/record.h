@@ -54,6 +54,13 @@ Enum EnumField(const Record& record, const char* name,
   __builtin_unreachable();
 }
 
+inline Record CopyOf(const Record& record) { return Record(record.begin(), record.end()); }
+
+// A stored step names only a kind of device.
+inline void LinkDevice(Record& step, DLDevice gpu) {
+  step.Set("device", Field<std::string>(step, "device") == "cuda" ? gpu : DLDevice{kDLCPU, 0});
+}
+
 }  // namespace tff
 
 #endif  // TFF_RUNTIME_RECORD_H_

@@ -93,8 +93,7 @@ void MakeGraph(const std::shared_ptr<const Formula>& formula, const Tensors& inp
 class HiddenForward {
  public:
   HiddenForward(const c10::FunctionSchema& schema, const Gradient& gradient)
-      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(
-            gradient.at("forward_name").cast<std::string>().c_str(), "")),
+      : op_(FindOp(gradient.at("forward_name").cast<std::string>())),
         launcher_(gradient.at("forward_launcher").cast<ffi::Function>()),
         meanings_(IntMeanings(schema)),
         formula_(ReadFormula(gradient)) {}
@@ -247,7 +246,7 @@ void AdoptAsFunction(at::Tensor& output, int64_t flags, const NodePointer& node,
 }
 
 ffi::Function AttachAutograd(std::string name, std::string key_name, Gradient gradient) {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+  const auto op = FindOp(name);
   const DispatchKey key = c10::parseDispatchKey(key_name);
   return Attach<AutogradKernel>(op, key, op, key, gradient);
 }

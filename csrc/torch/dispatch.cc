@@ -78,13 +78,13 @@ struct IgnoreWarnings final : c10::WarningHandler {
 
 // Each gives a function that removes the kernel again.
 ffi::Function AttachKernel(std::string name, std::string key_name, ffi::Function launcher) {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+  const auto op = FindOp(name);
   const DispatchKey key = c10::parseDispatchKey(key_name);
   return Attach<BackendKernel>(op, key, op, key, launcher);
 }
 
 ffi::Function AttachVersionKernel(std::string name) {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+  const auto op = FindOp(name);
   return Attach<VersionKernel>(op, DispatchKey::ADInplaceOrView);
 }
 

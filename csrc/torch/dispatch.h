@@ -11,6 +11,10 @@
 
 namespace tff {
 
+inline c10::OperatorHandle FindOp(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+}
+
 // Gives a function that removes the kernel again.
 ffi::Function Register(const c10::OperatorHandle& op, c10::DispatchKey key,
                        c10::BoxedKernel kernel);

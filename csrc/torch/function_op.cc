@@ -136,7 +136,7 @@ class FunctionKernel final : public c10::OperatorKernel {
 
 // `lazy` is what LoadOnFirstUse gives.
 ffi::Function AttachFunction(std::string name, std::string key, ffi::Array<ffi::Function> lazy) {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+  const auto op = FindOp(name);
   return Attach<FunctionKernel>(op, c10::parseDispatchKey(key), op, lazy);
 }
 

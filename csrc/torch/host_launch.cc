@@ -130,8 +130,7 @@ class HostKernel {
       return InPython(request, nullptr, targets);
     }
     const Grid grid = GridOf(request, target->others, target->blocks_per_program);
-    std::atomic_ref(*reinterpret_cast<int64_t*>(PyByteArray_AS_STRING(counter_.ptr())))
-        .fetch_add(1, std::memory_order_relaxed);
+    CountIn(counter_);
     LaunchVariant(target->launch, grid, reader.arguments.span(), stream);
   }
 

@@ -178,7 +178,7 @@ class KernelEntry final : public Callable {
     }
     const std::optional<Grid> grid = ReadGrid(extents.ptr(), target->blocks_per_program);
     if (!grid) return InPython(with_grid, nullptr);
-    ++*reinterpret_cast<int64_t*>(PyByteArray_AS_STRING(native_calls_.ptr()));
+    CountIn(native_calls_);
     Launch(*target, *grid, reader);
     if (!target->tuner_update.is_none()) PyDict_Update(members_.ptr(), target->tuner_update.ptr());
     return target->compiled;

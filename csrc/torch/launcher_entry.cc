@@ -172,7 +172,7 @@ class LauncherEntry final : public Callable {
     reader.Read(call);
     const auto undecorated = [&] {
       host.reset();
-      ++*reinterpret_cast<int64_t*>(PyByteArray_AS_STRING(python_calls_.ptr()));
+      CountIn(python_calls_);
       return call.PassTo(reader.has_cuda_tensor ? undecorated_ : undecorated_on_cpu_);
     };
     const auto unsupported = [&](PyObject* why) {

@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <tvm/ffi/any.h>
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <span>
@@ -89,6 +90,12 @@ inline bool IsConstant(PyObject* object, py::handle types) {
   if (!PyCFunction_Check(object)) return IsOneOf(object, types);
   PyObject* owner = PyCFunction_GET_SELF(object);
   return owner == nullptr || PyModule_Check(owner) || PyType_Check(owner);
+}
+
+// Python reads the count from this bytearray. It needs no GIL.
+inline void CountIn(py::handle counter) {
+  std::atomic_ref(*reinterpret_cast<int64_t*>(PyByteArray_AS_STRING(counter.ptr())))
+      .fetch_add(1, std::memory_order_relaxed);
 }
 
 inline int64_t AddressOf(const void* object) { return reinterpret_cast<int64_t>(object); }

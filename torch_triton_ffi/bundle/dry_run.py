@@ -12,7 +12,7 @@ from .._errors import KernelError, Reason
 from ..kernel.arguments import Address, BoundLaunch, encode
 from ..kernel.backend import LaunchBackend, backend_for
 from ..kernel.intercept import ForeignCall, LaunchRequest, intercept
-from ..kernel.parameters import flatten
+from ..kernel.parameters import flatten, joined
 from ..kernel.variants import native_kernel
 from ..library.learner import Learner, by_op_name, note_call_of
 from ..library.op import Op
@@ -70,8 +70,7 @@ class _DryBackend(LaunchBackend):
         form, groups = flatten(kernel, bound)
         values = [
             Address(value.dtype, address_of(value)) if isinstance(value, torch.Tensor) else value
-            for group in (*groups, bound.options)
-            for value in group.values()
+            for value in joined((*groups, bound.options)).values()
         ]
         native, arguments = native_kernel(kernel, form, job.device), tuple(map(encode, values))
         with _compat.unobserved():

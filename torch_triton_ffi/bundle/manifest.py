@@ -165,7 +165,7 @@ def _parameter(formal: Any) -> Record:
     """For a caller that has no parser of schemas."""
     record = {"name": formal.name, "is_float": "float" in str(formal.type)}
     default = formal.default_value
-    if "ScalarType" in str(formal.real_type) and type(default) is int:
+    if _compat.is_dtype(formal) and type(default) is int:
         return record | {"default_dtype": dlpack.to_dtype(_compat.dtype_numbered(default))}
     is_plain = not isinstance(default, torch.device | complex)
     return record | ({"default": default} if formal.has_default_value() and is_plain else {})
@@ -174,7 +174,7 @@ def _parameter(formal: Any) -> Record:
 def _op_fields(op: Op) -> Record:
     rules = _compat.autocast_rules_of(op)
     return {
-        "schema": op._schema,
+        "schema": op._schema_text,
         "parameters": list(map(_parameter, op._contract.schema.arguments)),
         "tags": sorted({tag.name for tag in op._overload.tags}),
         "autocast": {kind: dlpack.dtype_name(dtype) for kind, dtype in rules.items()},

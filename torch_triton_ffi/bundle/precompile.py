@@ -89,6 +89,8 @@ def _check_example(name: str, example: Any, config: Any) -> None:
         )
     if _compat.triton_interprets():
         raise RuntimeError(f"{name}: expected kernels that compile. Unset TRITON_INTERPRET.")
+    if why := _compat.why_triton_is_unchecked():
+        raise RuntimeError(f"{name}: {why}.")
 
 
 def _warn_of_misspelt_kernels(name: str, config: Mapping[Any, Any], used: dict[str, Any]) -> None:

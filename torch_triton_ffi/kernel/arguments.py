@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .dlpack import DTYPES
+from .dlpack import DTYPES, TORCH_CONSTANTS
 from .intercept import LaunchRequest
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -87,13 +87,12 @@ def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
 @functools.cache
 def constant_types() -> tuple[type, ...]:
     """Those whose instances we take to be unchanging, and tell apart by identity."""
-    torchs = (torch.dtype, torch.layout, torch.memory_format)
     if not _compat.has_triton():
-        return torchs
+        return TORCH_CONSTANTS
     import triton.language as tl
     from triton.runtime import KernelInterface
 
-    return *torchs, tl.dtype, enum.Enum, KernelInterface
+    return *TORCH_CONSTANTS, tl.dtype, enum.Enum, KernelInterface
 
 
 def is_constant(value: Any) -> bool:
@@ -112,7 +111,7 @@ def sequence_of(cls: Any, items: Iterable[Any]) -> Any:
 
 
 class ArgumentKind(enum.IntEnum):
-    """Numbered as KernelArgument::Kind in csrc/runtime/kernel.h."""
+    """Numbered as KernelArgument::Kind in csrc/include/tff/kernel_call.h."""
 
     POINTER = 0
     INT = 1

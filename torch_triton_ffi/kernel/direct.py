@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import functools
 import struct
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ from .arrays import ArrayView, ReadOnlyView, check_not_read_only, has_arrays, la
 from .backend import DirectLaunches, backend_for
 from .dlpack import to_device
 from .intercept import LaunchRequest, current_handler, intercept
-from .parameters import Record, flatten, range_of, rule_of
+from .parameters import Record, flatten, joined, range_of, rule_of
 from .tuning import config_of
 
 # An autotuned kernel has one for each tuning key.
@@ -53,6 +54,7 @@ class DirectKernel:
         self._on_new_entry = on_new_entry
         self._counts: collections.Counter[str] = collections.Counter()
         self._native_calls = bytearray(8)
+        self._has_warned = False
         self._launches: dict[tuple[int, str], Any] = {}
         self.forget_plans()
         hooks.learners.add(self)
@@ -147,6 +149,15 @@ class DirectKernel:
         hooked = _native.is_loaded() and hooks.are_launch_hooks_set()
         if not has_key or hooked or len(kept) >= MAX_TARGETS or watch.request is None:
             return compiled, None
+        if why := _compat.why_triton_is_unchecked():
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"{self.name} runs as Python, which is slower: {why}",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+            return compiled, None
         target = self._target(watch.request, compiled, args, kwargs)
         if target:
             kept.append(_without_tensors((args, tuple(kwargs.values()))))
@@ -166,7 +177,7 @@ class DirectKernel:
         # The entry has the arguments that were given, in the order that they were given in.
         given = [*kernel.arg_names[: len(args)], *kwargs]
         order = [leaf for name in given for leaf in groups.get(name, [name])]
-        flat = [item for group in groups.values() for item in group.items()]
+        flat = list(joined(groups.values()).items())
         device = tensors_in([value for _, value in flat])[0].device
         try:
             record = backend_for(device).describe(compiled, made)
@@ -237,7 +248,7 @@ class _Watch(DirectLaunches):
         backend = backend_for(self.device_of(request.args, request.kwargs))
         written = backend.written(backend.compile(request, self._on_compile), request)
         groups = flatten(request.kernel, BoundLaunch.of(request, request.kernel))[1]
-        flat = [item for group in groups for item in group.items()]
+        flat = list(joined(groups).items())
         check_not_read_only(request.kernel.__name__, dict(flat[i] for i in sorted(written)))
 
     def enters(self, wrapper: Any) -> bool:

@@ -13,11 +13,11 @@ from typing import Any
 
 from .. import _compat
 from .arguments import BoundLaunch, CallForm, constant_number, constant_of, sequence_of
+from .dlpack import TRITON_FLOATS
 from .intercept import LaunchRequest
 
 Record = dict[str, Any]
 
-_FLOAT_TYPES = ("fp16", "bf16", "fp32", "fp64")
 _INTEGER_TYPE = re.compile(r"([iu])(\d+)")
 _LARGEST_HALF = 65504.0
 _VARYING_FIELDS = ("base", "shape", "strides")
@@ -70,8 +70,12 @@ def flatten(
     return dataclasses.replace(bound.form, structure=nested), groups
 
 
+def joined(groups: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    return {name: value for group in groups for name, value in group.items()}
+
+
 def flat_values(kernel: Any, bound: BoundLaunch) -> list[Any]:
-    return [value for group in flatten(kernel, bound)[1] for value in group.values()]
+    return list(joined(flatten(kernel, bound)[1]).values())
 
 
 def rebuild(structure: Any, values: Iterator[Any]) -> Any:
@@ -136,7 +140,7 @@ def _descriptors_in(values: Iterable[Any]) -> Iterator[Any]:
 
 
 def _record(type_name: str, argument: int, conversion: str = "") -> Record:
-    conversion = type_name if type_name in _FLOAT_TYPES else conversion
+    conversion = type_name if type_name in TRITON_FLOATS else conversion
     return {"type": type_name, "argument": argument, "conversion": conversion}
 
 

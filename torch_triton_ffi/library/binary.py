@@ -157,6 +157,8 @@ def _launcher(binary: Binary, values: dict[str, Any]) -> NativeFunction:
 
 def _load(binary: Binary, device: torch.device, on_compile: Callable[[], None]) -> Any:
     backend, signature = backend_for(device), binary._signature
+    if why := _compat.why_triton_is_unchecked():
+        raise RuntimeError(f"kernel {binary.name}: {why}.")
     if backend is not binary._backend or backend.target_of(device) != binary.target:
         raise ValueError(
             f"kernel {binary.name}: expected tensors on a device of its target, {binary.target}, "

@@ -1,13 +1,20 @@
 """`tff.op`: checks a definition, and makes its Op."""
 
+import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, overload
 
 import torch
 
-from .autograd.formula import formula_of_class, host_function_of_class, overridden, prototype_of
+from .autograd.formula import (
+    formula_of_class,
+    host_function_of_class,
+    is_function_class,
+    overridden,
+    prototype_of,
+)
 from .function import NativeFunction
 from .function_op import FunctionOp
 from .op import DeviceTypes, Op, as_list, replacing
@@ -82,6 +89,13 @@ def op(
             raise ValueError(
                 f"{name}: expected device_types such as 'cuda' or 'cpu', but got {device_type!r}."
             ) from None
+    if not isinstance(tags, Collection | None) or not all(
+        isinstance(t, torch.Tag) for t in tags or ()
+    ):
+        raise TypeError(
+            f"{name}: expected 'tags' to be a sequence of torch.Tag, but got {tags!r}. Write "
+            "tags=[torch.Tag.pointwise], for example."
+        )
     mutated = mutates_args if isinstance(mutates_args, str) else tuple(mutates_args)
 
     module = sys._getframe(1).f_globals.get("__name__", "")
@@ -91,7 +105,7 @@ def op(
             return register_any(fn)
 
     def register_any(fn: Callable[..., Any]) -> Op:
-        if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
+        if is_function_class(fn):
             return register_class(fn)
         if isinstance(fn, getattr(sys.modules.get("tvm_ffi"), "Function", ())):
             return register_native(NativeFunction(name, None, lambda on_compile: fn))
@@ -125,6 +139,7 @@ def op(
         text = checked_schema(name, prototype_of(host_function), mutated, schema)
         check_differentiable(name, text)
         defined = Op(name, text, host_function, cls, module, device_types, tags, strict)
+        vars(defined)["__signature__"] = inspect.signature(prototype_of(host_function))
         if formula := formula_of_class(cls):
             defined._use_formula(formula)
         if vmap := overridden(cls, "vmap"):

@@ -32,14 +32,9 @@ def enter_natively(overload: _compat.OpOverload) -> Callable[..., Any]:
         return bridge.Entry("op", fields)
 
     rerouted = _compat.reroute(overload, make_entry)
-    _route_calls_to_entry(type(rerouted))
+    bridge.route_calls_to_entry(type(rerouted))
     entry: Callable[..., Any] = rerouted._entry
     return entry
-
-
-@functools.cache
-def _route_calls_to_entry(cls: type) -> None:
-    _native.bridge().route_calls_to_entry(cls)
 
 
 def note_undefined(overload: _compat.OpOverload) -> None:

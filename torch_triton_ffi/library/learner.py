@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .. import _compat, _frozen, _native
+from .. import _compat, _frozen, _interrupts, _native
 from .._errors import KernelError, Reason
 from ..kernel import hooks
 from ..kernel.variants import take_compile_error
@@ -253,6 +253,8 @@ class Learner:
     def _run_and_trace(self, call: Call, key: Key, registers: list[int], lack: str) -> Any:
         if hooks.are_launch_hooks_set():
             return self._run_python(call, self._python_plan(HOOKS_REASON))
+        if why := _compat.why_triton_is_unchecked():
+            return self._run_python(call, self._python_plan(why))
         if why := self._cache.why_not_trace(key, registers, call.inputs):
             return self._run_python(call, self._python_plan(why))
         if not _compat.can_use_dispatch_modes():
@@ -262,15 +264,18 @@ class Learner:
             _frozen.check(self.name, "be traced", lack or news)
         self._count("python_calls")
         epoch = self._cache.epoch
-        result, real = self._record(call)
-        made, traced = self._cache.learn(key, registers, call.inputs, real, bool(news), epoch)
+        with _interrupts.held():
+            result, real = self._record(call)
+            made, traced = self._cache.learn(key, registers, call.inputs, real, bool(news), epoch)
         if traced:
             self._count("traces")
         if made:
             self._note(call, made)
             self._report(call.explaining, made.plan)
         elif call.explaining:
-            raise Answer(f"{self.name} has only just tuned its kernels. Ask again for its plan.")
+            raise Answer(
+                f"{self.name} has only just been tuned or changed. Ask again for its plan."
+            )
         return result
 
     def _record(self, call: Call) -> tuple[Any, Recording]:

@@ -21,7 +21,7 @@ class NativeKernels:
         gradient: dict[str, Any] | None = None,
         selects_backend: bool = False,
     ) -> None:
-        """`gradient` is a Gradient of csrc/torch/autograd.cc."""
+        """`gradient` is a Gradient of csrc/torch/function_graph.h."""
         schema = _compat.schema_of(runner.overload)
         enter_natively(runner.overload)
         keys = [_DISPATCH_KEYS[kind] for kind in device_types]

@@ -145,7 +145,7 @@ class Op(_compat.CustomOp):
         self, backward: Callable[..., Any], /, *, setup_context: Callable[..., Any] | None = None
     ) -> None:
         """Registers a backward formula. It may launch kernels itself."""
-        check_differentiable(self._contract.name, self._schema)
+        check_differentiable(self._contract.name, self._schema_text)
         self._use_formula(Formula(backward, setup_context))
 
     def register_sharding(self, rule: Callable[..., Any], /) -> Callable[..., Any]:

@@ -9,6 +9,9 @@ import torch
 from .. import _compat
 from ..trace.inputs import by_name
 
+# Torch's dispatcher takes 64, and a hidden op adds one.
+MAX_ARGUMENTS = 63
+
 
 def checked_schema(
     name: str, fn: Callable[..., Any], mutates_args: str | tuple[str, ...], schema: str | None
@@ -24,6 +27,11 @@ def checked_schema(
         arguments = _compat.parse_schema(name + text).arguments
     except (ValueError, RuntimeError) as error:
         raise type(error)(f"{name}: {error}") from None
+    if len(arguments) > MAX_ARGUMENTS:
+        raise ValueError(
+            f"{name}: expected at most {MAX_ARGUMENTS} arguments, but it has {len(arguments)}. "
+            "Pass some in a list, or use tff.launcher."
+        )
     written = {argument.name for argument in arguments if _compat.is_written(argument)}
     if mutates_args != "unknown" and written != set(mutates_args):
         raise ValueError(

@@ -59,7 +59,7 @@ class DeferredLogits(Tensor):
         if func is aten.detach.default:
             return cls(first._value, first.shape, first.dtype, first.device)
         # accelerate converts every output and DDP may clone it, whether it is read or not.
-        is_copy = func in (aten._to_copy.default, aten.clone.default) and set(kwargs) <= {"dtype"}
+        is_copy = func in (_compat.TO_COPY, aten.clone.default) and set(kwargs) <= {"dtype"}
         if is_copy and first._value.dense is None:
             value, dtype = first._value, kwargs.get("dtype", first.dtype)
             copy = _Value(value.factors, (*value.conversions, dtype))

@@ -39,7 +39,7 @@ def _schema_leaves(formal: Any, name: str, value: Any) -> Iterator[tuple[str, An
         for i, item in enumerate(value):
             yield from _schema_leaves(formal, f"{name}[{i}]", item)
     elif type(value) is int and _compat.is_enum(formal):
-        is_dtype = "ScalarType" in str(formal.real_type)
+        is_dtype = _compat.is_dtype(formal)
         yield name, _compat.dtype_numbered(value) if is_dtype else Token(value)
     else:
         is_enum = isinstance(value, torch.layout | torch.memory_format)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+from .. import _interrupts
 from .._errors import Mismatch, OutOfRange, Reason, Refusal, Untraceable
 from ..kernel.variants import native_kernel
 from ..plan.assemble import Assembled, Evaluator
@@ -16,6 +17,9 @@ from .recording import Recording, SeenCall
 from .tracer import Tracer
 from .verify import verify
 
+# A trace takes milliseconds for each.
+MAX_INPUTS = 4096
+MAX_CALLS = 8192
 # Tracing patches process-wide state, and sympy's caches are not thread-safe.
 _one_at_a_time = threading.RLock()
 
@@ -41,7 +45,7 @@ def _best_tier(
 ) -> tuple[Plan, type[Refusal] | None]:
     """The first plan that `attempt` gives, or else a Python plan and the kind of refusal."""
     first = reason = kind = None
-    with _one_at_a_time, warnings.catch_warnings():
+    with _one_at_a_time, _interrupts.held(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the real run has given them already
         for tracer in _tracers(inputs, varying):
             first = first or tracer
@@ -95,6 +99,14 @@ def also_serves(
     return True
 
 
+def _too_large(registers: Sequence[int], real: Recording) -> str | None:
+    if len(registers) > MAX_INPUTS:
+        return f"its arguments have over {MAX_INPUTS} sizes, strides, offsets and numbers"
+    if len(real.launches) + len(real.calls) + len(real.foreign_calls) > MAX_CALLS:
+        return f"it makes over {MAX_CALLS} launches and calls"
+    return None
+
+
 def make_plan(
     fn: Callable[..., Any],
     inputs: Inputs,
@@ -124,8 +136,8 @@ def make_plan(
             raise Refusal(f"preparing its plan raised {type(error).__name__}: {error}") from error
         return plan
 
-    if real.obstacle:
-        return in_python(Reason.of_function(real.obstacle, fn)), False
+    if why := real.obstacle or _too_large(registers, real):
+        return in_python(Reason.of_function(why, fn)), False
     if real.drew_random_numbers:  # unless another thread did
         return in_python(Reason.of_function("it draws random numbers", fn)), True
     if inputs.register_count != len(registers):

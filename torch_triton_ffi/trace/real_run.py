@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from .. import _compat
+from .. import _compat, _interrupts
 from .._errors import KernelError
 from ..kernel import frozen
 from ..kernel.arguments import GRID_LIMITS, BoundLaunch, leaves, tensors_in
 from ..kernel.backend import DirectLaunches, launched_tensors
 from ..kernel.direct import direct_kernel
 from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
-from ..kernel.parameters import flatten
+from ..kernel.parameters import flatten, joined
 from ..kernel.tuning import config_of, declarations_of, is_stock
 from .inputs import Contract, Inputs, PendingWrite, SchemaViolation, undeclared_write_text
 from .recording import (
@@ -125,7 +125,7 @@ class RealRun(DirectLaunches):
         tensors = tensors_in((args, kwargs)) if self._contract.is_launcher else []
         versions = list(map(_compat.version_of, tensors))
         with _compat.only_function_mode(CallLog(recording, self._check_write, observe)):
-            result = self.call(fn, args, kwargs)
+            result = self.call(_interrupts.allowed()(fn), args, kwargs)
         recording.drew_random_numbers |= self._read_random_state() != self._random_state
         with _compat.no_torch_function():
             recording.results = [seen(leaf) for leaf in leaves(result)]
@@ -213,7 +213,7 @@ class RealRun(DirectLaunches):
             compiled = backend.compile(request, self._on_compile)
             bound = BoundLaunch.of(request, kernel)
             form, groups = flatten(kernel, bound)
-            flat = {name: value for group in groups for name, value in group.items()}
+            flat = joined(groups)
             if not self._contract.is_launcher:
                 values = list(flat.values())
                 written = [values[position] for position in backend.written(compiled, request)]

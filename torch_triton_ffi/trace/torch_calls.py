@@ -34,11 +34,12 @@ _CONSTANT_TYPES = (str, torch.device, torch.memory_format, type(None))
 # What a fake tensor would answer wrongly, or what no guard covers.
 _READS_DATA = {"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"}
 _READS_STATE = {
-    *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "_cdata"),
+    *("data_ptr", "const_data_ptr", "untyped_storage", "storage"),
     *("__dlpack__", "__cuda_array_interface__", "is_set_to", "is_pinned", "is_shared"),
-    *("grad", "grad_fn", "is_leaf", "_base", "_is_view", "_version", "is_inference"),
+    *("grad", "grad_fn", "is_leaf", "is_inference"),
     *("record_stream", "pin_memory", "requires_grad_", "backward"),
     *("register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
+    *_compat.PRIVATE_TENSOR_STATE,
 }
 
 Guarded = Callable[[], contextlib.AbstractContextManager[None]]

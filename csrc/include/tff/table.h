@@ -12,7 +12,8 @@
 
 namespace tff {
 
-// A hash multimap that only grows, so that neither readers nor writers take a lock.
+// A hash multimap that only grows, so that neither readers nor writers take a lock. It cannot be
+// resized, so each bucket is a tree, in which two more bits of the hash choose each next node.
 template <typename Value, size_t kBuckets = 128>
 class Table {
  public:
@@ -22,9 +23,7 @@ class Table {
   Table(const Table&) = delete;
   Table& operator=(const Table&) = delete;
   ~Table() {
-    for (auto& bucket : buckets_) {
-      for (Node* node = bucket.load(); node != nullptr;) delete std::exchange(node, node->next);
-    }
+    for (auto& bucket : buckets_) delete bucket.load();
   }
 
   // The oldest value under `key` that `accept` takes, or null.
@@ -32,7 +31,8 @@ class Table {
   const Value* Find(Key key, Accept&& accept) const {
     const uint64_t hash = Hash(key);
     const Node* node = buckets_[hash % kBuckets].load(std::memory_order_acquire);
-    for (; node != nullptr; node = node->next.load(std::memory_order_acquire)) {
+    for (uint64_t path = hash; node != nullptr;
+         node = node->Next(path).load(std::memory_order_acquire)) {
       if (node->hash == hash && std::ranges::equal(node->key, key) && accept(node->value)) {
         return &node->value;
       }
@@ -45,10 +45,11 @@ class Table {
   }
 
   const Value& Insert(Key key, Value value) {
-    Node* node = new Node{Hash(key), {key.begin(), key.end()}, std::move(value), nullptr};
+    Node* node = new Node{Hash(key), {key.begin(), key.end()}, std::move(value), {}};
+    uint64_t path = node->hash;
     std::atomic<Node*>* link = &buckets_[node->hash % kBuckets];
     for (Node* seen = nullptr; !link->compare_exchange_strong(seen, node); seen = nullptr) {
-      link = &seen->next;
+      link = &seen->Next(path);
     }
     return node->value;
   }
@@ -58,7 +59,15 @@ class Table {
     uint64_t hash;
     std::vector<int64_t> key;
     Value value;
-    std::atomic<Node*> next;
+    mutable std::array<std::atomic<Node*>, 4> children;
+
+    ~Node() {
+      for (auto& child : children) delete child.load();
+    }
+    std::atomic<Node*>& Next(uint64_t& path) const {
+      path = std::rotl(path, 2);
+      return children[path % 4];
+    }
   };
 
   static uint64_t Hash(Key key) {

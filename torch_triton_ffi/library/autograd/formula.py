@@ -4,7 +4,7 @@ import inspect
 import types
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -149,7 +149,7 @@ def detached(results: Any) -> Any:
         return with_tensors(results, tensors)
 
 
-def is_function_class(fn: Any) -> bool:
+def is_function_class(fn: Any) -> TypeGuard[type]:
     return isinstance(fn, type) and issubclass(fn, torch.autograd.Function)
 
 

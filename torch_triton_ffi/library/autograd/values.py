@@ -3,6 +3,7 @@
 A recipe is JSON: a list that starts with its kind.
 """
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -27,6 +28,9 @@ Recipe = list[Any]
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list, "Size": torch.Size}
 _TRITON_CONFIG = ["triton.runtime.autotuner", "Config"]
 _SCOPES = ("__globals__", "__builtins__")
+# Recipes are never dropped, so a new string on every call's ctx must not make a new one for ever.
+MAX_CONSTANTS = 1024
+_constants_by_op: dict[str, set[int | str]] = collections.defaultdict(set)
 
 
 def _lookup(module: str, path: str) -> Any:
@@ -118,7 +122,13 @@ class Packer:
         if isinstance(value, float | torch.SymFloat) and not isinstance(value, enum.Enum):
             self.numbers.append(bits_of(value))
             return ["float"]
-        if type(value) in (bool, int, str, type(None)):
+        if type(value) in (bool, type(None)):
+            return ["constant", value]
+        if type(value) in (int, str):
+            known = _constants_by_op[self._context._op_name]
+            if value not in known and len(known) >= MAX_CONSTANTS:
+                return self._object(value)
+            known.add(value)
             return ["constant", value]
         if any(value is shared for shared in self._context._shared):
             return self._object(value)

@@ -143,7 +143,7 @@ def launcher(
         return lambda fn: launcher(fn, strict=strict)
     if isinstance(fn, Launcher):
         fn = fn._definition
-    if is_function_class(owner := getattr(fn, "__self__", None)) and fn == owner.apply:  # type: ignore[union-attr]
+    if is_function_class(owner := getattr(fn, "__self__", None)) and fn == owner.apply:  # type: ignore[attr-defined]
         fn = owner
     if not callable(fn) or (isinstance(fn, type) and not is_function_class(fn)):
         raise TypeError(

@@ -1,0 +1,136 @@
+"""Calls at and past the limits of docs/limits.md."""
+
+import functools
+
+import pytest
+import torch
+from torch import Tensor
+
+import torch_triton_ffi as tff
+from torch_triton_ffi.kernel import direct
+from torch_triton_ffi.library import plan_cache
+from torch_triton_ffi.library.autograd import layout, values
+from torch_triton_ffi.trace import planner
+
+from helpers import (
+    assert_identical,
+    check,
+    define,
+    falls_back,
+    gradients,
+    leaf,
+    natively,
+    randn,
+    warm_call,
+)
+from sample_kernels import affine, affine_kernel
+
+
+@pytest.mark.parametrize("rank", [9, 65, 500])
+def test_any_rank(rank):
+    x = randn(2, *[1] * (rank - 2), 3)
+    out = warm_call(define(affine), x)
+    assert out.shape == x.shape
+    assert_identical(out.view(6), x.view(6) * 2)
+
+
+def test_too_many_sizes_and_numbers_run_as_python():
+    @define
+    def counts(tensors: list[Tensor], numbers: list[int]) -> Tensor:
+        return affine(tensors[-1], float(len(numbers)))
+
+    x = randn(3)
+    check(counts, [x], [0] * (planner.MAX_INPUTS - 3))
+    with falls_back(counts, "over 4096 sizes, strides, offsets and numbers"):
+        for count in (planner.MAX_INPUTS - 2, 20_000):
+            assert_identical(counts([x], [0] * count), x * count)
+        assert_identical(counts([x.clone() for _ in range(2000)], [0]), x)
+
+
+def test_too_many_launches_run_as_python(monkeypatch):
+    monkeypatch.setattr(planner, "MAX_CALLS", 30)
+
+    def repeat(x, times):
+        for _ in times:
+            x = affine(x)
+        return x
+
+    x, launcher = randn(3), tff.launcher(repeat)
+    check(launcher, x, "ab")
+    with falls_back(launcher, "over 30 launches and calls"):
+        assert_identical(launcher(x, "a" * 31), x * 2**31)
+
+
+def test_as_many_arguments_as_an_op_may_have_and_one_more():
+    def define_with(count):
+        schema = f"({', '.join(f'Tensor a{i}' for i in range(count))}) -> Tensor"
+        return tff.op("test::many", lambda *args: affine(args[-1]), mutates_args=(), schema=schema)
+
+    op, tensors = define_with(63), [randn(2) for _ in range(63)]
+    check(op, *tensors)
+    with pytest.raises(ValueError, match="test::many: expected at most 63 arguments.*64.*list"):
+        define_with(64)
+    with natively(op):
+        assert_identical(op(*tensors), tensors[-1] * 2)
+
+
+@pytest.mark.parametrize("name", ["softmax", "rms_norm", "layer_norm"])
+def test_built_in_ops_take_more_rows_than_a_grid_has_on_axis_y(name):
+    x, weight = leaf(70_001, 8), leaf(8)
+    ours, torchs, weights = getattr(tff, name), getattr(torch.nn.functional, name), [weight]
+    if name == "softmax":
+        reference, weights = lambda x: torchs(x, -1), []
+    else:
+        reference = lambda x, weight: torchs(x, (8,), weight, eps=1e-3)  # noqa: E731
+        ours = functools.partial(ours, eps=1e-3)
+    gradients(ours, x, *weights)
+    with natively(getattr(tff, name)):
+        actual = gradients(ours, x, *weights)
+    torch.testing.assert_close(actual, gradients(reference, x, *weights), rtol=1e-3, atol=5e-2)
+
+
+def test_a_launcher_takes_more():
+    check(tff.launcher(lambda *args: affine(args[-1])), *(randn(2) for _ in range(100)))
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as Python")
+def test_a_new_string_on_every_ctx_stops_making_layouts(monkeypatch):
+    monkeypatch.setattr(values, "MAX_CONSTANTS", 5)
+
+    class Labelled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x: Tensor, label: str) -> Tensor:
+            ctx.label = label
+            return affine(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return affine(grad, float(len(ctx.label))), None
+
+    op, x, grad = tff.op("test::labelled", Labelled, mutates_args=()), leaf(4), randn(4)
+    before = len(layout._by_number)
+    for length in range(1, 15):
+        assert_identical(gradients(op, x, "a" * length, grad=grad)[1][0], grad * length)
+    assert len(layout._by_number) - before <= 5
+    with natively(op):
+        assert_identical(gradients(op, x, "a", grad=grad)[1][0], grad)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as Python")
+def test_a_full_cache_keeps_its_plans_and_takes_no_more(monkeypatch):
+    monkeypatch.setattr(plan_cache, "MAX_PLANS", 3)
+    x, launcher = randn(3), tff.launcher(lambda x, text: affine(x, float(len(text))))
+    for length in range(1, 9):
+        assert_identical(launcher(x, "a" * length), x * length)
+    assert tff.stats(launcher).traces == 3
+    with natively(launcher):
+        assert_identical(launcher(x, "aaa"), x * 3)
+
+
+def test_a_kernel_remembers_only_so_many_kinds_of_launch(monkeypatch):
+    monkeypatch.setattr(direct, "MAX_TARGETS", 2)
+    kernel, x, out = tff.jit(affine_kernel), randn(40), randn(40)
+    for count in (1, 16, 17) * 2:
+        kernel[(1,)](x, None, out.zero_(), 2.0, count, BLOCK=1024)
+        assert_identical(out[:count], x[:count] * 2)
+    assert (tff.stats(kernel).native_calls, tff.stats(kernel).python_calls) == (2, 4)
