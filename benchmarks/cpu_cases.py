@@ -7,6 +7,7 @@ import torch
 import torch_triton_ffi as tff
 
 import first_calls
+import scale_cases
 from timing import (
     Benchmark,
     Figures,
@@ -63,4 +64,5 @@ BENCHMARKS: tuple[Benchmark, ...] = (
         for power in range(20, 28)
     ),
     ("fp32 softmax of {} x {}, ms".format(*SOFTMAX_SHAPE), softmax, True),
+    *scale_cases.benchmarks("cpu"),
 )

@@ -1,5 +1,6 @@
 """What importing costs, and a call among many ops or many plans."""
 
+import functools
 import statistics
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import torch_triton_ffi as tff
 from torch_triton_ffi.library.plan_cache import MAX_PLANS, MAX_PLANS_PER_KEY
 
 from plain import plain_add
-from timing import Figures, batch_of, host_microseconds
+from timing import Benchmark, Figures, batch_of, host_microseconds
 
 _IMPORT = "import time, torch; t = time.time(); import torch_triton_ffi; print(time.time() - t)"
 
@@ -50,8 +51,9 @@ def among_plans(device: str) -> Figures:
     tensors = [torch.randn(2 + n, device=device) for n in range(MAX_PLANS_PER_KEY)]
     labels = [f"{n:04}" for n in range(MAX_PLANS // MAX_PLANS_PER_KEY)]
     for label in labels:
-        for x in (*tensors, *tensors):
-            full(x, label)
+        for x in tensors:
+            for _ in range(3):  # plans that are not used again stop being made
+                full(x, label)
     assert tff.stats(full).traces == MAX_PLANS
     cases = {
         "the only plan": (lone, tensors[-1], labels[-1]),
@@ -60,4 +62,13 @@ def among_plans(device: str) -> Figures:
     }
     return host_microseconds(
         {name: batch_of("f(x, s)", f=f, x=x, s=s) for name, (f, x, s) in cases.items()}
+    )
+
+
+def benchmarks(device: str) -> tuple[Benchmark, ...]:
+    """They come last, because they leave so many ops and plans."""
+    return (
+        ("Import, after torch's, s", import_seconds, False),
+        ("Host time, by the plan's place, us", functools.partial(among_plans, device), True),
+        ("Host time, x torch.add's", functools.partial(among_ops, device), True),
     )

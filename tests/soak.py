@@ -95,7 +95,7 @@ def soak(calls, dtypes, check_one_in=1000, report=print):
     views = [views_for(seed, dtypes) for seed in range(THREADS)]
     streams = [torch.cuda.Stream() for _ in range(3 * HAS_GPU)]
     for x in (view for own in views for view in own):
-        for factor in (1.0, 2.0):
+        for factor in (1.0, 2.0, 3.0):
             for _, call, _ in ROUTES:
                 call(x, factor)
     memory()  # other streams are about to read the views
@@ -120,7 +120,8 @@ def soak(calls, dtypes, check_one_in=1000, report=print):
                 f"the host {usage[-1][0] // 1024:,}, on the GPU {usage[-1][1] // 1024:,}"
             )
     assert checked > 0
-    assert (total("python_calls"), total("native_calls")) == (in_python, natively + made)
+    counted = total("python_calls") - in_python, total("native_calls") - natively
+    assert counted == (0, made), [(fn, tff.stats(fn)) for fn in COUNTED]
     return [last - first for first, last in zip(usage[0], usage[-1], strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""The cache on disk, when it is damaged, full, read-only or shared, and builds that are cut short."""
+"""The cache on disk when it is damaged, full, read-only or shared, and builds cut short."""
 
 import ctypes
 import os

@@ -127,6 +127,22 @@ def test_a_full_cache_keeps_its_plans_and_takes_no_more(monkeypatch):
         assert_identical(launcher(x, "aaa"), x * 3)
 
 
+def test_each_of_many_plans_with_one_key_serves_its_own_calls():
+    @define
+    def by_length(x: Tensor, bias: Tensor) -> Tensor:
+        return affine(x, float(len(x)), bias[: len(x)])
+
+    tensors, memory = [randn(n).round() for n in range(2, 10)], randn(5000).round()
+    for x in tensors:
+        by_length(x, memory[:10])
+    with natively(by_length):
+        # More distinct calls than are remembered, and then the first of them again.
+        for start in (*range(900), *range(20)):
+            for x in tensors:
+                expected = x * len(x) + memory[start : start + len(x)]
+                assert torch.equal(by_length(x, memory[start : start + 10]), expected)
+
+
 def test_a_kernel_remembers_only_so_many_kinds_of_launch(monkeypatch):
     monkeypatch.setattr(direct, "MAX_TARGETS", 2)
     kernel, x, out = tff.jit(affine_kernel), randn(40), randn(40)

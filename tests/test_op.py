@@ -65,6 +65,13 @@ def test_a_bad_definition_leaves_the_old_one_in_place(name, fn, options, error, 
     check(kept, randn(3))
 
 
+def test_bad_tags_leave_the_old_definition_in_place():
+    kept = tff.op("test::kept", affine, mutates_args=())
+    with pytest.raises(TypeError, match="test::kept: expected 'tags' to be a sequence"):
+        tff.op("test::kept", affine, mutates_args=(), tags=["pointwise"])
+    check(kept, randn(3))
+
+
 def test_defining_a_name_again_replaces_the_op(driver):
     x = randn(3, 4)
     old = tff.op("test::replaced", affine, mutates_args=())

@@ -25,8 +25,7 @@ void Launcher::Call(ffi::PackedArgs host_and_arguments) {
   const InUse in_use(*this);
   Stock* const stock = stock_.load();
   const Stock::Match* match = stock ? stock->Choose(host, arguments, key, registers) : nullptr;
-  const auto serves = [&](const Plan& candidate) { return candidate.Serves(registers); };
-  const Plan* plan = match ? match->plan : plans_.load()->Find(key.span(), serves);
+  const Plan* plan = match ? match->plan : plans_.load()->Find(key, registers, input_count);
   if (plan == nullptr || !plan->is_native() || host.OnlyAsking()) [[unlikely]] {
     std::string why = stock && !plan ? stock->Explain(host, arguments, registers) : "";
     return host.Decline({key.span(), registers.span().first(input_count),
@@ -40,16 +39,14 @@ int64_t Launcher::native_calls() const { return native_calls_.load(std::memory_o
 
 void Launcher::Install(std::span<const int64_t> key, const Record& plan) {
   const InUse in_use(*this);
-  plans_.load()->Insert(key, Plan(plan));
+  plans_.load()->Insert(key, plan);
 }
 
 void Launcher::SetStock(const ffi::Array<StockedPlanRef>& plans) {
   Retire(std::shared_ptr<Stock>(stock_.exchange(plans.empty() ? nullptr : new Stock(plans))));
 }
 
-void Launcher::ForgetPlans() {
-  Retire(std::shared_ptr<Table<Plan>>(plans_.exchange(new Table<Plan>)));
-}
+void Launcher::ForgetPlans() { Retire(std::shared_ptr<PlanTable>(plans_.exchange(new PlanTable))); }
 
 void Launcher::Retire(std::shared_ptr<void> plans) {
   const InUse in_use(*this);

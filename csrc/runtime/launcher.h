@@ -9,7 +9,7 @@
 #include <mutex>
 #include <vector>
 
-#include "plan.h"
+#include "plan_table.h"
 #include "stock.h"
 
 namespace tff {
@@ -17,7 +17,7 @@ namespace tff {
 // The plans of one host function. Every method may be called from any thread.
 class Launcher : public ffi::Object {
  public:
-  Launcher() : plans_(new Table<Plan>) {}
+  Launcher() : plans_(new PlanTable) {}
   ~Launcher() {
     delete plans_.load();
     delete stock_.load();
@@ -41,7 +41,7 @@ class Launcher : public ffi::Object {
   void Retire(std::shared_ptr<void> plans);
   void FreeRetired();
 
-  std::atomic<Table<Plan>*> plans_;
+  std::atomic<PlanTable*> plans_;
   std::atomic<Stock*> stock_ = nullptr;
   std::atomic<int64_t> native_calls_ = 0;
 
