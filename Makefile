@@ -2,16 +2,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch
+PINS ?=
 PYTEST_ARGS ?=
 
 BIN := $(VENV)/bin
 NATIVE_SOURCES = $(shell find csrc torch_triton_ffi tests benchmarks examples -name '*.cc' -o -name '*.h' -o -name '*.c')
 
-.PHONY: demo test lint format native benchmark
+.PHONY: demo test lint format native benchmark soak sanitize versions
 
 $(VENV)/.installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install '$(TORCH)' -e '.[test,lint]'
+	$(BIN)/python -m pip install '$(TORCH)' $(PINS) -e '.[test,lint]'
 	touch $@
 
 native: $(VENV)/.installed
@@ -25,6 +26,15 @@ test: native
 
 benchmark: native
 	$(BIN)/python benchmarks/run.py
+
+soak: native
+	$(BIN)/python tests/soak.py
+
+sanitize: $(VENV)/.installed
+	PYTHON=$(BIN)/python .ci/sanitize
+
+versions:
+	.ci/versions
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import torch_triton_ffi as tff
+from torch_triton_ffi._compat import HAS_TORCHSCRIPT
 from torch_triton_ffi.kernel.backend import DirectLaunches
 from torch_triton_ffi.kernel.intercept import intercept
 
@@ -17,6 +18,8 @@ ROOT = Path(__file__).resolve().parent.parent
 CHECKOUT_PATH = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
+
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 
 _numbers = itertools.count()
 

@@ -254,8 +254,8 @@ with tff.frozen():
     torch.testing.assert_close((sums, scores), (x.sum(1), x.softmax(-1)))
 assert tff.stats(functions["norm"]).python_calls == 0
 check(torch.compile(functions["norm"], backend="aot_eager", fullgraph=True))
-with pytest.raises(RuntimeError, match="tff::softmax.*lacks .*BLOCK=128.*or install Triton"):
-    tff.softmax(x.new_ones(2, 100))
+with pytest.raises(RuntimeError, match="tff::softmax.*float64.*or install Triton"):
+    tff.softmax(x.double())
 with pytest.raises(RuntimeError, match="tff::add: expected a bundle"):
     tff.add(x, x)
 """

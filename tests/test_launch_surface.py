@@ -232,13 +232,20 @@ def gluon_kernel(x, out, count, BLOCK: gl.constexpr, LAYOUT: gl.constexpr):
     gl.store(out + index, gl.load(x + index, mask=index < count) * 2, mask=index < count)
 
 
+# Triton 3.9 has only the first.
+tma_store = (
+    getattr(gl.nvidia.hopper.tma, "async_store", None)
+    or gl.nvidia.hopper.tma.async_copy_shared_to_global
+)
+
+
 @gluon.jit
 def gluon_fill_kernel(target):
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
     ones = gl.full([8, 32], 1, gl.float32, layout)
     shared = gl.allocate_shared_memory(gl.float32, [8, 32], target.layout, ones)
     gl.nvidia.hopper.fence_async_shared()
-    gl.nvidia.hopper.tma.async_copy_shared_to_global(target, [0, 0], shared)
+    tma_store(target, [0, 0], shared)
     gl.nvidia.hopper.tma.store_wait(0)
 
 

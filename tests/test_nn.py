@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import torch_triton_ffi as tff
 from torch_triton_ffi.ops.gated_linear import gated_linear
 
-from helpers import DEVICE, natively, randn
+from helpers import DEVICE, HAS_TORCHSCRIPT, natively, needs_torchscript, randn
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -84,7 +84,8 @@ def test_modules_match_torchs(name, arguments, inputs, op):
     with natively(op) if op else contextlib.nullcontext():
         actual = round_trip(ours, *args)
     expected = round_trip(theirs, *args)
-    torch.testing.assert_close(torch.jit.script(ours)(*args), expected[0])
+    if HAS_TORCHSCRIPT:
+        torch.testing.assert_close(torch.jit.script(ours)(*args), expected[0])
     torch.testing.assert_close(
         actual, expected, rtol=1e-4, atol=1e-3 if name == "RMSNorm" else 1e-5
     )
@@ -135,6 +136,7 @@ def test_gated_mlp_does_not_keep_its_activation():
     assert sum(tensor.numel() == 2 * 9 * 96 for tensor in kept) == 2
 
 
+@needs_torchscript
 def test_torchscript_gets_torchs_ops():
     model = torch.nn.Sequential(torch.nn.LayerNorm(64), tff.nn.GatedMLP(64, 96)).to(DEVICE)
     tff.patch(model)

@@ -10,7 +10,7 @@ from torch import Tensor
 import torch_triton_ffi as tff
 from torch_triton_ffi import _native
 
-from helpers import assert_identical, define, natively, packet, randn
+from helpers import assert_identical, define, natively, needs_torchscript, packet, randn
 from sample_kernels import affine
 
 
@@ -77,6 +77,7 @@ def test_a_packet_finds_an_overload_that_it_gains_later():
         assert_identical(torch.ops.test.overloaded(x), x * 2)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_and_fx_know_the_op():
     def twice(x: Tensor) -> Tensor:

@@ -31,6 +31,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # ---- torch.library ----
 
+# Torch 2.16 has none.
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 # Collecting one makes torch 2.14 drop the overload of whatever op then has its name.
 _destroyed_libraries: list[torch.library.Library] = []
 _overloads_by_name: dict[str, list[OpOverload]] = {}
@@ -128,7 +130,7 @@ def reroute(overload: OpOverload, make_entry: Callable[[Any, bool], Any]) -> Any
     for target in (overload, packet) if packet.overloads() == ["default"] else (overload,):
         if not isinstance(target._op, _Rerouted):
             rerouted = _Rerouted(target._op, make_entry(target._op, target is packet))
-            if target is packet:  # TorchScript knows an op by the identity of this function
+            if target is packet and HAS_TORCHSCRIPT:  # it knows an op by this function's identity
                 torch.jit._builtins._register_builtin(rerouted, overload._name)
             target._op = rerouted
     return overload._op
