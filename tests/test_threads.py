@@ -96,6 +96,26 @@ def test_a_call_gets_the_old_definition_or_the_new_one_by_every_entry():
         assert_identical([entry(x) for entry in entries], [x * 10] * len(entries))
 
 
+def test_no_thread_sees_a_half_made_op(monkeypatch):
+    x, results, threads = randn(9), [], []
+    kept = packet(scaling("test::half_made", 2.0))
+    entries = (kept, kept.default, lambda x: torch.ops.test.half_made(x))
+    register_kernel = torch.library.CustomOpDef.register_kernel
+
+    def with_callers_meanwhile(*args):
+        for entry in entries:
+            threads.append(threading.Thread(target=lambda f: results.append(f(x)), args=(entry,)))
+            threads[-1].start()
+            threads[-1].join(0.05)
+        return register_kernel(*args)
+
+    monkeypatch.setattr(torch.library.CustomOpDef, "register_kernel", with_callers_meanwhile)
+    scaling("test::half_made", 3.0)
+    for thread in threads:
+        thread.join()
+    assert_identical(results, [x * 3] * 3)
+
+
 def test_an_op_may_get_kernels_and_formulas_while_it_is_called():
     op, x = define(affine), randn(20000)
 

@@ -10,6 +10,7 @@ import importlib
 import inspect
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -42,8 +43,11 @@ def _supersede_namesakes(overload: OpOverload) -> OpOverload:
     """The dispatcher hands modes the first overload that had a name, by a bare pointer."""
     earlier = _overloads_by_name.setdefault(overload._name, [])
     for old in earlier:
-        old.__dict__ = vars(overload)
-    earlier.append(overload)
+        # Until the new one has a native entry, only the old entry holds other threads' calls.
+        if isinstance(overload._op, _Rerouted) or not isinstance(old._op, _Rerouted):
+            old.__dict__ = vars(overload)
+    if overload not in earlier:
+        earlier.append(overload)
     return overload
 
 
@@ -133,20 +137,40 @@ def reroute(overload: OpOverload, make_entry: Callable[[Any, bool], Any]) -> Any
             if target is packet and HAS_TORCHSCRIPT:  # it knows an op by this function's identity
                 torch.jit._builtins._register_builtin(rerouted, overload._name)
             target._op = rerouted
-    return overload._op
+    return _supersede_namesakes(overload)._op
 
 
-def before_missing_op_lookups(namespace: str, wait: Callable[[str], None]) -> None:
-    """Has `torch.ops.<namespace>` call `wait` with the qualified name of an op that it lacks."""
+class OpChange:
+    """Holds the `torch.ops` entries that one thread makes, until others may call them."""
+
+    def __init__(self, namespace: str) -> None:
+        self.thread = threading.get_ident()
+        self.done = threading.Event()
+        self.namespace = torch._ops._OpNamespace(namespace)
+
+    def publish(self) -> None:
+        public = getattr(torch.ops, self.namespace.name)
+        for name in self.namespace:
+            setattr(public, name, getattr(self.namespace, name))
+            public._dir.append(name)
+
+
+def on_missing_op(namespace: str, change_of: Callable[[str], OpChange | None]) -> None:
+    """Has `torch.ops.<namespace>` wait for an op that it lacks because that is being changed."""
     members = vars(getattr(torch.ops, namespace))
 
-    def look_again(name: str) -> Any:
-        wait(f"{namespace}::{name}")
-        if name not in members:
-            raise AttributeError(name)  # on which the namespace's own lookup runs
-        return members[name]
+    def look_up(name: str) -> Any:
+        while (found := members.get(name)) is None:
+            change = change_of(f"{namespace}::{name}")
+            if change is None and name not in members:
+                raise AttributeError(name)  # on which the namespace's own lookup runs
+            if change and change.thread == threading.get_ident():
+                return getattr(change.namespace, name)
+            if change:
+                change.done.wait()
+        return found
 
-    members.setdefault("__getattr__", look_again)
+    members.setdefault("__getattr__", look_up)
 
 
 def op_name_of(op: object) -> str | None:

@@ -12,8 +12,7 @@ from typing import Any
 
 from .. import _compat, _native
 
-# By op, while it is being changed.
-_changing: dict[str, tuple[int, threading.Event]] = {}
+_changing: dict[str, _compat.OpChange] = {}
 # By op, the byte that its entries read.
 _is_undefined: dict[str, bytearray] = {}
 
@@ -54,10 +53,9 @@ def successor_of(name: str, is_packet: bool = False) -> Any:
     return _compat.lookup_packet(name) if is_packet else _compat.lookup_overload(name)
 
 
-def _wait_for_change(name: str) -> None:
-    thread, done = _changing.get(name) or _changing.get(name.rpartition("__")[0]) or (None, None)
-    if done and thread != threading.get_ident():
-        done.wait()
+def _change_of(name: str) -> _compat.OpChange | None:
+    """A hidden op changes with its op."""
+    return _changing.get(name) or _changing.get(name.rpartition("__")[0])
 
 
 @contextlib.contextmanager
@@ -66,24 +64,26 @@ def calls_paused(name: str) -> Iterator[None]:
 
     The block must take no lock that such a thread may hold.
     """
-    ours = threading.get_ident(), threading.Event()
-    if not _native.is_loaded() or _changing.get(name, (None,))[0] == ours[0]:
+    outer = _changing.get(name)
+    if not _native.is_loaded() or (outer and outer.thread == threading.get_ident()):
         yield
         return
-    bridge = _native.bridge()
+    bridge, namespace = _native.bridge(), name.partition("::")[0]
     if bridge.is_inside_gate(name):
         raise RuntimeError(
             f"{name}: expected no change to the op from inside its own call, which is using its "
             "kernels. Make the change before or after the call."
         )
     if _compat.find_custom_op(name) is not None:  # for a moment, torch.ops will not have it
-        _compat.before_missing_op_lookups(name.partition("::")[0], _wait_for_change)
+        _compat.on_missing_op(namespace, _change_of)
+    ours = _compat.OpChange(namespace)
     try:
         while _changing.setdefault(name, ours) is not ours or not bridge.try_to_close_gate(name):
             time.sleep(0.0002)
         yield
     finally:
         if _changing.get(name) is ours:
+            ours.publish()
             bridge.open_gate(name)
             del _changing[name]
-            ours[1].set()
+            ours.done.set()
