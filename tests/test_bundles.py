@@ -11,12 +11,18 @@ import torch_triton_ffi as tff
 
 from bundles import meta, parts_of, ready, tuned_host, without_source
 from helpers import DEVICE, HAS_GPU, assert_identical, define, natively, packet, randn
-from sample_kernels import affine, launch_affine, row_sum, stored
+from sample_kernels import affine, launch_affine, row_sum, row_sum_kernel, stored
 
 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "my ops é.tff"
+
+
+@pytest.fixture
+def new_row_sum_kernel(monkeypatch):
+    """A bundle gets every block size that its kernel has had, in any op."""
+    monkeypatch.setitem(row_sum.__globals__, "row_sum_kernel", triton.jit(row_sum_kernel.fn))
 
 
 def config(block):
@@ -87,6 +93,7 @@ def test_examples_add_up_and_share_their_constexprs(path):
         (lambda: randn(4, 16).half(), "'x' to be a 2-D float32 tensor.* got a 2-D float16"),
     ],
 )
+@pytest.mark.usefixtures("new_row_sum_kernel")
 def test_an_unserved_call_names_what_is_lacking(path, make, lack):
     op = define(row_sum)
     tff.precompile(op, meta(4, 16))
@@ -98,6 +105,7 @@ def test_an_unserved_call_names_what_is_lacking(path, make, lack):
         torch.testing.assert_close(loaded(x := randn(3, 9)), x.sum(1))
 
 
+@pytest.mark.usefixtures("new_row_sum_kernel")
 def test_a_missing_constexpr_is_found_before_anything_is_written(path):
     @define(mutates_args=["x"])
     def double_then_sum(x: Tensor) -> Tensor:

@@ -69,12 +69,13 @@ def test_going_native_leaves_an_entry_the_same_key(monkeypatch):
 def test_a_packet_finds_an_overload_that_it_gains_later():
     op, x = tff.op("test::overloaded", affine, mutates_args=()), randn(5)
     op(x)
-    library = torch.library.Library("test", "FRAGMENT")
-    library.define("overloaded.named(Tensor x, str name) -> Tensor")
-    library.impl("overloaded.named", lambda x, name: x + len(name), "CompositeExplicitAutograd")
-    assert_identical(torch.ops.test.overloaded(x, "abc"), x + 3)
-    with natively(op):
-        assert_identical(torch.ops.test.overloaded(x), x * 2)
+    # A library that is only collected leaves its overload listed, which breaks later compiles.
+    with torch.library._scoped_library("test", "FRAGMENT") as library:
+        library.define("overloaded.named(Tensor x, str name) -> Tensor")
+        library.impl("overloaded.named", lambda x, name: x + len(name), "CompositeExplicitAutograd")
+        assert_identical(torch.ops.test.overloaded(x, "abc"), x + 3)
+        with natively(op):
+            assert_identical(torch.ops.test.overloaded(x), x * 2)
 
 
 @needs_torchscript
