@@ -262,22 +262,23 @@ def _tidy(folder: Path) -> None:
 def ensure_built(libraries: Sequence[Library]) -> list[Path]:
     """The path of each library. Those that are missing are built into the user's cache."""
     folder = cache_dir()
-    if not all(library.find() for library in libraries):
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with open(folder / "build.lock", "w") as lock:
-                # The kernel releases this lock if its holder is killed.
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if missing := [library for library in libraries if not library.find()]:
-                    print(
-                        f"torch_triton_ffi: building native code into {folder} (once, about a "
-                        "minute)",
-                        file=sys.stderr,
-                    )
-                    compile_into(folder, missing)
-                    _tidy(folder)
-        except OSError as error:
-            raise BuildError(
-                f"cannot build into {folder}: {error}. Set TFF_CACHE_DIR to a writable folder."
-            ) from error
+    found = [path for library in libraries if (path := library.find())]
+    if len(found) == len(libraries):
+        return found
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(folder / "build.lock", "w") as lock:
+            # The kernel releases this lock if its holder is killed.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if missing := [library for library in libraries if not library.find()]:
+                print(
+                    f"torch_triton_ffi: building native code into {folder} (once, about a minute)",
+                    file=sys.stderr,
+                )
+                compile_into(folder, missing)
+                _tidy(folder)
+    except OSError as error:
+        raise BuildError(
+            f"cannot build into {folder}: {error}. Set TFF_CACHE_DIR to a writable folder."
+        ) from error
     return [library.find() or folder / library.file_name for library in libraries]
