@@ -81,7 +81,7 @@ def test_eight_processes_share_an_empty_cache_and_one_is_killed_in_mid_build(cac
 
 def test_ctrl_c_stops_the_compiler_and_leaves_nothing(cache):
     builder, compiler = start_stuck_builder(cache)
-    time.sleep(0.1)  # until the builder knows of it too
+    time.sleep(1)  # until the builder knows of it too
     builder.send_signal(signal.SIGINT)
     assert builder.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")
     with pytest.raises(ProcessLookupError):
@@ -145,6 +145,17 @@ def test_the_oldest_files_make_room(cache, monkeypatch):
         _cache.write(cache / "cpu" / name, bytes(10000))
         os.utime(cache / "cpu" / name, (age, age))
     assert names_in(cache / "cpu") == ["b", "c"]
+    monkeypatch.setattr(_cache, "MAX_FILES", 2)
+    _cache.write(cache / "cpu/d", b"")
+    assert names_in(cache / "cpu") == ["c", "d"]
+
+
+def test_a_build_spares_the_old_library_that_it_needs(cache, monkeypatch):
+    monkeypatch.setattr(_build, "MAX_LIBRARIES", 2)
+    oldest, other = map(build, "12")
+    needed = _build.ensure_built([_build.Library("tiny", (version,), (), ()) for version in "13"])
+    assert needed[0] == oldest
+    assert [path.exists() for path in (*needed, other)] == [True, True, False]
 
 
 @pytest.mark.parametrize("swapped", ["torch", "apache-tvm-ffi"])

@@ -1,5 +1,6 @@
 """Faults from outside: no memory, Ctrl-C, a fork, and other Tritons."""
 
+import faulthandler
 import random
 import signal
 import sys
@@ -131,6 +132,18 @@ def test_ctrl_c_in_a_host_function(ctrl_c, run, presses, reached):
     check(interrupted, x)
 
 
+def test_a_trace_leaves_a_handler_of_c_codes_in_place(ctrl_c, tmp_path):
+    with open(tmp_path / "log", "w") as log:
+        faulthandler.register(signal.SIGINT, log, chain=True)
+        try:
+            check(define(affine), randn(9))
+            with pytest.raises(KeyboardInterrupt):
+                ctrl_c()
+        finally:
+            faulthandler.unregister(signal.SIGINT)
+    assert "most recent call first" in (tmp_path / "log").read_text()
+
+
 def test_ctrl_c_during_the_imports_of_a_first_call(tmp_path):
     run_script(
         tmp_path,
@@ -183,6 +196,9 @@ def test_a_forked_child_calls_an_autotuned_op_of_its_parents(tmp_path):
         assert not torch.cuda.is_initialized()
         if os.fork():
             sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        # Even a look for devices would have spoilt CUDA here, which shows with no GPU too.
+        assert not torch.cuda._is_in_bad_fork()
+        assert "TVM_FFI_DISABLE_TORCH_C_DLPACK" not in os.environ
         x = torch.randn(300, device=os.environ["DEVICE"])
         assert all(torch.equal(double(x), x * 2) for _ in range(2))
         assert tff.stats(double).native_calls == 1

@@ -4,14 +4,16 @@ import contextlib
 import gc
 import sys
 import threading
+import time
 
 import pytest
 import torch
 from torch import Tensor
 
 import torch_triton_ffi as tff
+from torch_triton_ffi.kernel import hooks
 
-from helpers import assert_identical, define, leaf, natively, packet, randn, run_script
+from helpers import assert_identical, define, natively, packet, randn, run_script
 from sample_kernels import affine
 
 
@@ -123,7 +125,7 @@ def test_an_op_may_get_kernels_and_formulas_while_it_is_called():
         op.register_autograd(lambda ctx, grad: (affine(grad), None, None))
 
     def train():
-        weight = leaf(50)
+        weight = x[:50].detach().requires_grad_()
         assert_identical(torch.autograd.grad(op(weight), weight, x[:50])[0], x[:50] * 2)
 
     give_formula()
@@ -190,6 +192,96 @@ def test_a_plan_that_was_forgotten_during_its_first_call_is_not_kept():
     x = randn(9)
     assert_identical([outer(x) for _ in range(3)], [x * 2, x * 3, x * 3])
     assert tff.stats(outer).native_calls == 1
+
+
+@pytest.mark.parametrize("change", ["defined again", "reset"])
+def test_a_plan_traced_while_others_are_being_forgotten_is_not_kept(monkeypatch, change):
+    factor = [2.0]
+
+    def bottom(x: Tensor) -> Tensor:
+        return affine(x, factor[0])
+
+    tff.op("test::bottom", bottom, mutates_args=())
+
+    @define
+    def middle(x: Tensor) -> Tensor:
+        return torch.ops.test.bottom(x)
+
+    @define
+    def top(x: Tensor) -> Tensor:
+        return middle(x)
+
+    class CallsMeanwhile:
+        def forget_plans(self):
+            calls.append(top(x))
+
+        reset = forget_plans
+
+    x, calls = randn(9), []
+    top(x)
+    others = [learner for learner in hooks.learners if learner is not top._runner]
+    with monkeypatch.context() as in_this_order:
+        in_this_order.setattr(hooks, "learners", SetLike([top._runner, CallsMeanwhile(), *others]))
+        factor[0] = 3.0
+        tff.reset() if change == "reset" else tff.op("test::bottom", bottom, mutates_args=())
+    assert_identical(calls, [x * 2])
+    assert_identical(top(x), x * 3)
+    with natively(top):
+        assert_identical(top(x), x * 3)
+
+
+class SetLike(list):
+    add = list.append
+
+
+def in_python(name, kernel):
+    op = tff.op(name, kernel, mutates_args=())
+    op.register_kernel(None, kernel)
+    return op
+
+
+def test_a_change_gets_its_turn_among_long_calls_that_overlap():
+    started, done = threading.Semaphore(0), threading.Event()
+
+    def slow(x: Tensor) -> Tensor:
+        started.release()
+        done.wait(2.4)  # at each moment, one of the two has more than the first hold to go
+        return x.clone()
+
+    op, x = in_python("test::slow", slow), randn(3)
+    with repeating(lambda: op(x)):
+        started.acquire()
+        time.sleep(1.2)
+        with repeating(lambda: op(x)):
+            started.acquire()
+            change = threading.Thread(target=scaling, args=("test::slow", 3.0))
+            change.start()
+            change.join(30)
+            is_stuck = change.is_alive()
+            done.set()
+    assert not is_stuck
+    assert_identical(op(x), x * 3)
+
+
+def test_a_change_waits_for_a_call_that_waits_for_other_threads_calls():
+    inside, results = threading.Event(), []
+
+    def delegates(x: Tensor, helpers: int = 0) -> Tensor:
+        if helpers:
+            inside.set()
+            time.sleep(0.2)  # for the change to begin
+        for _ in range(helpers):
+            (helper := threading.Thread(target=lambda: results.append(op(x)), daemon=True)).start()
+            helper.join(30)
+        return x.clone()
+
+    op, x = in_python("test::delegates", delegates), randn(3)
+    (caller := threading.Thread(target=op, args=(x, 3))).start()
+    inside.wait()
+    scaling("test::delegates", 3.0)
+    caller.join()
+    assert_identical(results, [x] * 3)
+    assert_identical(op(x), x * 3)
 
 
 def test_an_op_cannot_be_defined_again_from_its_own_call():
@@ -269,3 +361,31 @@ def test_the_interpreter_exits_while_daemon_threads_call(tmp_path):
         """,
     )
     assert (done.stdout, done.stderr) == ("", "")
+
+
+def test_an_exit_handler_may_wait_for_a_daemon_threads_calls(tmp_path):
+    done = run_script(
+        tmp_path,
+        """
+        import atexit, queue, threading
+        import torch
+
+        jobs, results = queue.Queue(), queue.Queue()
+
+        @atexit.register  # before ours, so it runs after
+        def flush():
+            jobs.put(x)
+            print(results.get(timeout=30).tolist())
+
+        import torch_triton_ffi as tff
+
+        def work():
+            while True:
+                results.put(tff.add(jobs.get(), x))
+
+        x = torch.ones(2)
+        tff.add(x, x)
+        threading.Thread(target=work, daemon=True).start()
+        """,
+    )
+    assert (done.stdout, done.stderr) == ("[2.0, 2.0]\n", "")

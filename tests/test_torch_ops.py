@@ -1,6 +1,8 @@
 """`torch.ops` enters by the op's native entry, and is otherwise as torch made it."""
 
+import copy
 import inspect
+import weakref
 from unittest import mock
 
 import pytest
@@ -51,6 +53,35 @@ def test_bad_calls_get_the_errors_of_any_torch_op():
                 call(*args, **kwargs)
             messages.append(str(raised.value).replace("torchs::", "ours::"))
         assert messages[0] == messages[1]
+
+
+@pytest.mark.parametrize(
+    "kind, value",
+    [
+        ("str", "a"),
+        ("str[]", ["a"]),
+        ("Device", torch.device("cpu")),
+        ("ScalarType", torch.half),
+        ("complex", 1j),
+        ("Scalar", 1j),
+        ("Scalar", 2),
+        ("Dict(str, int)", {"a": 1}),
+        ("(int, (int, float))", (1, (2, 3.0))),
+        ("(int?, float[], bool)", (None, [1.0], True)),
+    ],
+    ids=str,
+)
+def test_results_are_those_of_any_torch_op(kind, value):
+    options = {"mutates_args": (), "schema": f"(Tensor x) -> {kind}"}
+    ours, x = tff.op("ours::gives", lambda x: value, **options), randn(3)
+    ours.register_kernel(None, lambda x: value)
+    torchs = torch.library.custom_op("torchs::gives", lambda x: value, **options)
+    assert repr([ours(x), packet(ours)(x), packet(ours).default(x)]) == repr([torchs(x)] * 3)
+
+
+def test_the_function_behind_an_entry_is_copied_and_referred_to_as_a_function():
+    function = torch.ops.tff.add.op
+    assert copy.copy(function) is copy.deepcopy(function) is weakref.ref(function)() is function
 
 
 def test_going_native_leaves_an_entry_the_same_key(monkeypatch):

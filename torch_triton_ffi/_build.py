@@ -251,11 +251,12 @@ def compile_into(folder: Path, libraries: Sequence[Library]) -> None:
             built.replace(folder / library.file_name)
 
 
-def _tidy(folder: Path) -> None:
+def _tidy(folder: Path, needed: Sequence[Library]) -> None:
     """For the holder of the lock, so that any scratch folder is a killed build's."""
     for scratch in folder.glob("building-*"):
         shutil.rmtree(scratch, ignore_errors=True)
-    for path, _ in newest_first(folder.glob("tff_*.so"))[MAX_LIBRARIES:]:
+    others = set(folder.glob("tff_*.so")) - {folder / library.file_name for library in needed}
+    for path, _ in newest_first(others)[MAX_LIBRARIES - len(needed) :]:
         path.unlink(missing_ok=True)
 
 
@@ -276,7 +277,7 @@ def ensure_built(libraries: Sequence[Library]) -> list[Path]:
                     file=sys.stderr,
                 )
                 compile_into(folder, missing)
-                _tidy(folder)
+                _tidy(folder, libraries)
     except OSError as error:
         raise BuildError(
             f"cannot build into {folder}: {error}. Set TFF_CACHE_DIR to a writable folder."

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from . import _build
 
-# Of one folder. A file counts as at least a block.
+# Of one folder. Each write looks at every file.
 MAX_BYTES = 2**30
-_BLOCK_BYTES = 4096
+MAX_FILES = 8192
 
 
 @functools.cache
@@ -30,8 +30,8 @@ def write(path: Path, data: bytes) -> None:
         (draft := Path(scratch, path.name)).write_bytes(_build.sealed(data))
         draft.replace(path)
     room = MAX_BYTES
-    for file, size in _build.newest_first(path.parent.iterdir()):
-        room -= max(size, _BLOCK_BYTES)
-        if room < 0 and file != path:
+    for newer, (file, size) in enumerate(_build.newest_first(path.parent.iterdir())):
+        room -= size
+        if (room < 0 or newer >= MAX_FILES) and file != path:
             with contextlib.suppress(OSError):
                 file.unlink()

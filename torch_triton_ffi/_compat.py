@@ -110,7 +110,7 @@ class CustomOp(custom_ops.CustomOpDef):
 class _Rerouted:
     """Takes the place of the function behind a `torch.ops` entry, and differs only in its calls."""
 
-    __slots__ = ("_entry", "_original")
+    __slots__ = ("__weakref__", "_entry", "_original")
 
     def __init__(self, original: Any, entry: Callable[..., Any]) -> None:
         self._original, self._entry = original, entry
@@ -123,6 +123,11 @@ class _Rerouted:
 
     def __hash__(self) -> int:
         return hash(self._original)
+
+    def __copy__(self, *_: Any) -> "_Rerouted":
+        return self
+
+    __deepcopy__ = __copy__
 
 
 def reroute(overload: OpOverload, make_entry: Callable[[Any, bool], Any]) -> Any:

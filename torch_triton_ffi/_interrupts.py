@@ -1,11 +1,15 @@
 """Puts off Ctrl-C while process-wide state is half changed. A second Ctrl-C is not put off."""
 
 import contextlib
+import ctypes
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
+
+# More than any `struct sigaction` takes.
+_SIGACTION_BYTES = 512
 
 
 class _Holder:
@@ -32,6 +36,16 @@ def _handler() -> Any:
     return signal.getsignal(signal.SIGINT) if is_main else None
 
 
+def _set_handler(handler: Any) -> None:
+    """Only Python's: `signal.signal` would also displace one that C code has put in front."""
+    sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
+    sigaction(signal.SIGINT, None, action)
+    try:
+        signal.signal(signal.SIGINT, handler)
+    finally:
+        sigaction(signal.SIGINT, action, None)
+
+
 @contextlib.contextmanager
 def held() -> Iterator[None]:
     handler = _handler()
@@ -42,11 +56,11 @@ def held() -> Iterator[None]:
     was_holding = holder.is_holding
     try:
         holder.hold(True)
-        signal.signal(signal.SIGINT, holder)
+        _set_handler(holder)
         yield
     finally:
         if _handler() is holder:
-            signal.signal(signal.SIGINT, handler)
+            _set_handler(handler)
         holder.hold(was_holding)
 
 

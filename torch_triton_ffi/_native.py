@@ -4,7 +4,9 @@ import atexit
 import ctypes
 import functools
 import importlib.util
+import os
 import threading
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +20,9 @@ _failure: _build.BuildError | None = None
 @atexit.register
 def _at_exit() -> None:
     if _bridge is not None:
-        _shutdown.end_other_threads_calls(_bridge)
+        # Torch removes ops in finalizers. The newest runs first, but after other atexit handlers,
+        # which may wait for a daemon thread's calls.
+        weakref.finalize(_bridge, _shutdown.end_other_threads_calls, _bridge)
 
 
 @functools.cache
@@ -49,10 +53,20 @@ def bridge() -> ModuleType:
         return _bridge
 
 
-def _load() -> ModuleType:
-    # Ours find libtvm_ffi and libtorch only because this import has loaded them.
-    import tvm_ffi  # noqa: F401
+def _import_tvm_ffi() -> None:
+    """Without its patches for older torch, which start CUDA and so spoil it for forked children."""
+    switch = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
+    is_users = switch in os.environ
+    os.environ.setdefault(switch, "1")
+    try:
+        import tvm_ffi  # noqa: F401
+    finally:
+        if not is_users:
+            del os.environ[switch]
 
+
+def _load() -> ModuleType:
+    _import_tvm_ffi()  # ours find libtvm_ffi and libtorch only because they are loaded
     runtime_path, bridge_path = _build.ensure_built(libraries())
     spec = importlib.util.spec_from_file_location("tff_torch", bridge_path)
     assert spec is not None
@@ -66,7 +80,7 @@ def _load() -> ModuleType:
 @functools.cache
 def function(name: str) -> Any:
     """A native function, by its name in TVM-FFI's registry less the `tff.` prefix."""
+    bridge()
     import tvm_ffi
 
-    bridge()
     return tvm_ffi.get_global_func(f"tff.{name}")

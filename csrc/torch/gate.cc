@@ -34,24 +34,24 @@ int64_t Gate::PassesOfThisThread() const {
   return count;
 }
 
-bool Gate::TryToClose() {
+bool Gate::TryToClose(bool holds_new_calls) {
   closer_ = std::this_thread::get_id();
-  state_.fetch_or(kDraining);
-  int64_t empty = kDraining;
+  int64_t empty = holds_new_calls ? kDraining : 0;
+  if (holds_new_calls) {
+    state_.fetch_or(kDraining);
+  } else {
+    Open();
+  }
   return state_.compare_exchange_strong(empty, kDraining | kClosed);
 }
 
 void Gate::WaitToEnter() {
   using namespace std::chrono_literals;
   if (HasThisThreadInside() || closer_ == std::this_thread::get_id()) return;
-  // A call inside may be waiting for this thread, so only a closed gate holds it for good.
-  const auto deadline = std::chrono::steady_clock::now() + 1s;
-  for (;;) {
+  do {
     --state_;
     std::this_thread::sleep_for(200us);
-    const int64_t state = state_++;
-    if (state < (std::chrono::steady_clock::now() < deadline ? kDraining : kClosed)) return;
-  }
+  } while (state_++ >= kDraining);
 }
 
 }  // namespace tff

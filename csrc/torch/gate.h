@@ -47,7 +47,8 @@ class Gate {
 
   bool HasThisThreadInside() const { return PassesOfThisThread() != 0; }
   // One thread at a time repeats TryToClose until it gives true, and in any case calls Open.
-  bool TryToClose();
+  // `holds_new_calls` lasts until the next try.
+  bool TryToClose(bool holds_new_calls);
   void Open() { state_.fetch_and(kDraining - 1, std::memory_order_release); }
 
  private:

@@ -9,6 +9,7 @@
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -96,10 +97,24 @@ bool Box(Kind kind, PyObject* object, Stack& stack) {
   }
 }
 
-// What Unbox can convert, whatever a dispatch mode returns: numbers could come back symbolic.
-bool HoldsOnlyTensors(const c10::Type& type) {
-  if (type.containedTypes().size() == 1) return HoldsOnlyTensors(*type.containedType(0));
-  return type.kind() == c10::TypeKind::TensorType;
+// When Unbox can convert a result, from the best case to the worst.
+enum class Unboxes { kAlways, kWithoutModes, kNever };
+
+Unboxes WhenUnboxes(const c10::Type& type) {
+  switch (type.kind()) {
+    case c10::TypeKind::OptionalType:
+    case c10::TypeKind::ListType:
+      return WhenUnboxes(*type.containedType(0));
+    case c10::TypeKind::TensorType:
+      return Unboxes::kAlways;
+    case c10::TypeKind::IntType:
+    case c10::TypeKind::SymIntType:
+    case c10::TypeKind::FloatType:
+    case c10::TypeKind::BoolType:
+      return Unboxes::kWithoutModes;  // under one, a number could come back symbolic
+    default:
+      return Unboxes::kNever;
+  }
 }
 
 class OpEntry final : public Callable {
@@ -120,7 +135,7 @@ class OpEntry final : public Callable {
       if (!argument.kwarg_only()) ++positional_count_;
     }
     for (const c10::Argument& result : op_.schema().returns()) {
-      may_return_numbers_ |= !HoldsOnlyTensors(*result.type());
+      unboxes_ = std::max(unboxes_, WhenUnboxes(*result.real_type()));
     }
   }
 
@@ -133,7 +148,8 @@ class OpEntry final : public Callable {
       return call.PassTo(find_successor_());
     Stack stack;
     if (at::impl::torch_function_mode_enabled() ||
-        (may_return_numbers_ && c10::impl::dispatch_mode_enabled()) ||
+        (unboxes_ != Unboxes::kAlways &&
+         (unboxes_ == Unboxes::kNever || c10::impl::dispatch_mode_enabled())) ||
         !Bind(call.values, call.positional_count, call.keywords, stack)) {
       return call.PassTo(torchs_entry_);
     }
@@ -195,7 +211,7 @@ class OpEntry final : public Callable {
   size_t result_count_;
   std::vector<Parameter> parameters_;
   size_t positional_count_ = 0;
-  bool may_return_numbers_ = false;
+  Unboxes unboxes_ = Unboxes::kAlways;
 };
 
 }  // namespace

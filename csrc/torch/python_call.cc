@@ -180,7 +180,10 @@ PyMODINIT_FUNC PyInit_tff_torch() {
     return nullptr;
   }
   module.attr("is_inside_gate") = tff::OnGateNamed<&tff::Gate::HasThisThreadInside>();
-  module.attr("try_to_close_gate") = tff::OnGateNamed<&tff::Gate::TryToClose>();
+  module.attr("try_to_close_gate") =
+      py::cpp_function([](std::string_view name, bool holds_new_calls) {
+        return tff::Gate::Of(name).TryToClose(holds_new_calls);
+      });
   module.attr("open_gate") = tff::OnGateNamed<&tff::Gate::Open>();
   module.attr("note_undefined") = tff::OnGateNamed<&tff::Gate::NoteUndefined>();
   module.attr("calls_in_flight") = py::cpp_function([] { return tff::calls_in_flight; });

@@ -1,8 +1,10 @@
 """Tells the native side when Triton's hooks change. Only a launch from Python reaches them."""
 
+import contextlib
 import functools
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Protocol
 
 from .. import _compat, _native
@@ -20,9 +22,36 @@ _lock = threading.RLock()
 _debugs: bool | None = None
 
 
+class _Sweeps:
+    """Learners forget one at a time, so a plan traced meanwhile may inline one that is stale."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._begun = self._ended = 0
+
+    def epoch(self) -> object:
+        """Two are equal only if no sweep ran at any time between them."""
+        with self._lock:
+            return self._begun if self._begun == self._ended else object()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[list[LearnsLaunches]]:
+        with self._lock:
+            self._begun += 1
+        try:
+            yield list(learners)
+        finally:
+            with self._lock:
+                self._ended += 1
+
+
+sweeps = _Sweeps()
+
+
 def forget_all_plans() -> None:
-    for learner in list(learners):
-        learner.forget_plans()
+    with sweeps.running() as everyone:
+        for learner in everyone:
+            learner.forget_plans()
 
 
 @functools.cache

@@ -12,6 +12,8 @@ from typing import Any
 
 from .. import _compat, _native
 
+_POLL_SECONDS = 0.0002
+
 _changing: dict[str, _compat.OpChange] = {}
 # By op, the byte that its entries read.
 _is_undefined: dict[str, bytearray] = {}
@@ -58,6 +60,17 @@ def _change_of(name: str) -> _compat.OpChange | None:
     return _changing.get(name) or _changing.get(name.rpartition("__")[0])
 
 
+def _close_gate(name: str) -> None:
+    """Long calls that overlap end only if new ones are held, but a call may be waiting for one of
+    those. So holding and admitting take turns, each twice as long as the last."""
+    start = time.monotonic()
+    while True:
+        turn = int(1 + time.monotonic() - start).bit_length()
+        if _native.bridge().try_to_close_gate(name, turn % 2 == 1):
+            return
+        time.sleep(_POLL_SECONDS)
+
+
 @contextlib.contextmanager
 def calls_paused(name: str) -> Iterator[None]:
     """Waits for other threads' calls of the op to end, and holds their next ones for the block.
@@ -78,8 +91,9 @@ def calls_paused(name: str) -> Iterator[None]:
         _compat.on_missing_op(namespace, _change_of)
     ours = _compat.OpChange(namespace)
     try:
-        while _changing.setdefault(name, ours) is not ours or not bridge.try_to_close_gate(name):
-            time.sleep(0.0002)
+        while _changing.setdefault(name, ours) is not ours:
+            time.sleep(_POLL_SECONDS)
+        _close_gate(name)
         yield
     finally:
         if _changing.get(name) is ours:

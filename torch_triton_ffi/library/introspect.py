@@ -62,8 +62,9 @@ def stats(fn: object) -> Stats:
 
 def reset() -> None:
     """Forgets every plan that can be traced again, and zeroes the counters. Kernels are kept."""
-    for learner in list(hooks.learners):
-        learner.reset()
+    with hooks.sweeps.running() as learners:
+        for learner in learners:
+            learner.reset()
     forget_allocator()
 
 

@@ -271,9 +271,9 @@ class Op(_compat.CustomOp):
             _compat.forget_compiled_code()
 
     def _forget_what_depends_on_it(self) -> None:
-        forget_plans_that_use(self._contract.name)
         for runner in self._runners:
             runner.forget_plans()
+        forget_plans_that_use(self._contract.name)
         self._forget_compiled_code()
 
     def _retire(self) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _frozen, _native
 from .._errors import Reason
+from ..kernel import hooks
 from ..kernel.arguments import float_to_bits
 from ..plan.printing import format_expr
 from ..plan.steps import Plan
@@ -60,10 +61,14 @@ class PlanCache:
         self.planned: list[Planned] = []
         self._recent: dict[tuple[Key, Key], Inputs] = {}
         self._calls_before = 0
-        # How often it has been cleared.
-        self.epoch = 0
+        self._times_cleared = 0
         # Tuning keys that are whole sizes, which a stream of new sizes would record for ever.
         self._keys_by_size = 0
+
+    @property
+    def epoch(self) -> object:
+        """It changes when these plans are forgotten, or those that they may inline."""
+        return self._times_cleared, hooks.sweeps.epoch()
 
     @property
     def native_calls(self) -> int:
@@ -135,7 +140,7 @@ class PlanCache:
         inputs: Inputs,
         real: Recording,
         was_expected: bool,
-        epoch: int,
+        epoch: object,
     ) -> tuple["Assembled | None", bool]:
         """The plan for a call that has just run, and whether it had to be traced.
 
@@ -194,7 +199,7 @@ class PlanCache:
         with self._lock:
             _native.function("launcher.forget_plans")(self._launcher)
             self._calls_before, self._keys_by_size = self.native_calls, 0
-            self.epoch += 1
+            self._times_cleared += 1
             for known in (
                 self._by_key,
                 self._by_id,
