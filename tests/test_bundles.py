@@ -8,6 +8,7 @@ import triton
 from torch import Tensor
 
 import torch_triton_ffi as tff
+from torch_triton_ffi.bundle import load
 
 from bundles import meta, parts_of, ready, tuned_host, without_source
 from helpers import DEVICE, HAS_GPU, assert_identical, define, natively, packet, randn
@@ -359,7 +360,9 @@ def test_entries_from_other_source_are_refused_and_nothing_is_registered(path):
     assert tff.load(path)["edited"] is op
 
 
-def test_redefining_an_inlined_op_drops_the_bundled_plans(path):
+@pytest.mark.parametrize("during", [None, "_check_calls", "note_call_of", "_has_same_callees"])
+def test_redefining_an_inlined_op_drops_the_bundled_plans(path, monkeypatch, during):
+    """`during` is a step of the load, after which another thread might redefine it."""
     tff.op("test::inlined", affine, mutates_args=())
 
     @define
@@ -368,12 +371,25 @@ def test_redefining_an_inlined_op_drops_the_bundled_plans(path):
 
     tff.precompile(outer, meta(8))
     tff.save(path, outer)
-    tff.load(path)
+    tff.reset()
 
-    @tff.op("test::inlined", mutates_args=())
-    def _(x: Tensor) -> Tensor:
-        return affine(x, 7.0)
+    def redefine(result=None):
+        @tff.op("test::inlined", mutates_args=())
+        def _(x: Tensor) -> Tensor:
+            return affine(x, 7.0)
 
+        return result
+
+    if during:
+        step = getattr(load, during)
+        with monkeypatch.context() as overtaken:
+            overtaken.setattr(load, during, lambda *args: redefine(step(*args)))
+            tff.load(path)
+    else:
+        tff.load(path)
+        with ready(outer):
+            assert_identical(outer(x := randn(8)), x * 2)
+        redefine()
     assert_identical(outer(x := randn(8)), x * 7)
     with pytest.raises(ValueError, match="its callee test::inlined > host function differs"):
         tff.load(path)

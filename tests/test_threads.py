@@ -177,21 +177,50 @@ def test_a_plan_that_calls_an_op_notices_its_new_schema():
     assert "test::reshaped was defined again with another schema" in errors[0]
 
 
-def test_a_plan_that_was_forgotten_during_its_first_call_is_not_kept():
+def overtaken_op(overtake):
+    """It doubles. After each run of its inner op, another thread does the next of `overtake`."""
     scaling("test::overtaken", 2.0)
-    overtake = [lambda: scaling("test::overtaken", 3.0)]
 
     @define
     def outer(x: Tensor) -> Tensor:
         out = torch.ops.test.overtaken(x)
-        if overtake:
-            (thread := threading.Thread(target=overtake.pop())).start()
+        if overtake and (change := overtake.pop(0)):
+            (thread := threading.Thread(target=change)).start()
             thread.join()
         return out
 
-    x = randn(9)
+    return outer
+
+
+def triple_instead():
+    scaling("test::overtaken", 3.0)
+
+
+def test_a_plan_that_was_forgotten_during_its_first_call_is_not_kept():
+    outer, x = overtaken_op([triple_instead]), randn(9)
     assert_identical([outer(x) for _ in range(3)], [x * 2, x * 3, x * 3])
     assert tff.stats(outer).native_calls == 1
+
+
+@pytest.mark.parametrize("runs_before", [0, 1], ids=["in the dry run", "in the trace"])
+def test_a_precompile_that_is_overtaken_plans_again(runs_before):
+    changes = [None] * runs_before + [triple_instead]
+    outer, x = overtaken_op(changes), randn(9)
+    tff.precompile(outer, x.to("meta"))
+    assert not changes
+    with natively(outer), tff.frozen():
+        assert_identical(outer(x), x * 3)
+
+
+def test_a_precompile_that_is_always_overtaken_says_so():
+    changes = [tff.reset] * 100
+    outer, x = overtaken_op(changes), randn(9)
+    with pytest.raises(RuntimeError, match=r"test::outer.*forgotten 3 times"):
+        tff.precompile(outer, x.to("meta"))
+    changes.clear()
+    tff.precompile(outer, x.to("meta"))
+    with natively(outer):
+        assert_identical(outer(x), x * 2)
 
 
 @pytest.mark.parametrize("change", ["defined again", "reset"])

@@ -27,6 +27,8 @@ from .describing import stock_own
 from .examples import as_dispatched
 from .functions import check_has_plans
 
+_TRIES = 3
+
 
 class NeedsTuning(Exception):
     """Its argument is the kernel's name."""
@@ -172,11 +174,24 @@ def plan_ahead(
     learner: Learner, example: Inputs, job: Job, is_inner: bool = False
 ) -> tuple[Planned, Any]:
     """The plan for a call, which the learner keeps, and the call's fake results."""
-    modes = current_modes()
+    for _ in range(_TRIES):
+        if kept := _plan_and_keep(learner, example, job, is_inner):
+            return kept
+    raise RuntimeError(
+        f"{learner.name}: expected plans to last while it is precompiled, but they were forgotten "
+        f"{_TRIES} times. Precompile while nothing calls tff.reset() or defines an op again."
+    )
+
+
+def _plan_and_keep(
+    learner: Learner, example: Inputs, job: Job, is_inner: bool
+) -> tuple[Planned, Any] | None:
+    """None if plans were forgotten meanwhile, as this one may have inlined a stale one."""
+    modes, epoch = current_modes(), learner.epoch
     with _compat.below_autograd():
         inputs, result, recording = _record(learner, example, job)
         registers, on_compile = inputs.registers, learner._on_compile
-        for position, known in enumerate(learner.precompiled):
+        for position, known in enumerate(earlier := learner.precompiled):
             is_alike = (
                 known.target == job.target
                 and not first_difference(inputs, modes, known.inputs, known.modes)[0]
@@ -184,7 +199,7 @@ def plan_ahead(
             if is_alike and also_serves(known.assembled, inputs, registers, recording, on_compile):
                 known.assembled.admit(registers)
                 if not is_inner:
-                    learner.precompiled[position] = dataclasses.replace(known, is_inner=False)
+                    earlier[position] = dataclasses.replace(known, is_inner=False)
                 return known, result
             if is_alike and job.config and known.assembled.is_tuned_for(registers):
                 _check_same_configs(learner.name, known, recording)
@@ -192,12 +207,15 @@ def plan_ahead(
         varying = [scalar.name for scalar in inputs.scalars]
         made, _ = make_plan(learner._fn, inputs, registers, varying, recording, on_compile)
     learner._count("traces")
-    if made.plan.tier == "python":
-        raise Unplannable(learner.name, made.plan.reason)
-    made.admit(registers)
-    learner.precompiled.append(planned := Planned(made, inputs, modes, job.target, is_inner))
-    if job.is_local:
-        stock_own(learner, planned, job.device)
+    with learner.unchanged_since(epoch) as is_current:
+        if not is_current:
+            return None
+        if made.plan.tier == "python":
+            raise Unplannable(learner.name, made.plan.reason)
+        made.admit(registers)
+        learner.precompiled.append(planned := Planned(made, inputs, modes, job.target, is_inner))
+        if job.is_local:
+            stock_own(learner, planned, job.device)
     return planned, result
 
 

@@ -122,6 +122,13 @@ def _other_source(bundle: OpenBundle, name: str, change: str) -> Refusal:
     )
 
 
+def _has_same_callees(entry: Record, function: Op | Launcher) -> bool:
+    if not (entry["inlined"] and function._runners[0].has_source):
+        return True
+    ours = sources_of(function, entry["inlined"])
+    return BUILT_IN in ours or first_change(entry["sources"], ours) is None
+
+
 def _check_calls(bundle: OpenBundle) -> None:
     entries = bundle.manifest["functions"]
     own = {entry["name"] for entry in entries}
@@ -199,8 +206,14 @@ def _prepared(bundle: OpenBundle, position: int, function: Op | Launcher) -> Cal
     def add() -> None:
         for name in inlined:
             note_call_of(name)
+        # Another thread may have redefined one of those since the check. From here on, that shows.
+        epochs = {role: learner.epoch for role, learner in learners.items()}
+        if not _has_same_callees(entry, function):
+            return
         for role, learner in learners.items():
-            learner.stock(stocks[role])
+            with learner.unchanged_since(epochs[role]) as is_current:
+                if is_current or not learner.has_source:
+                    learner.stock(stocks[role])
             if fake := sourceless.defined.get(function, ({}, {}))[1].get(role):
                 fake.plans += (BundledPlan(plan, bound) for plan in entry[role])
                 fake.value.append(bundle.digest)

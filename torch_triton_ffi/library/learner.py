@@ -139,6 +139,14 @@ class Learner:
         return self.cache
 
     @property
+    def epoch(self) -> object:
+        self.launcher()
+        return self._cache.epoch
+
+    def unchanged_since(self, epoch: object) -> contextlib.AbstractContextManager[bool]:
+        return self._cache.unchanged_since(epoch)
+
+    @property
     def can_learn(self) -> bool:
         return self.has_source and _compat.has_triton()
 

@@ -1,7 +1,8 @@
 """The plans of one host function, as installed in its native launcher."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +70,12 @@ class PlanCache:
     def epoch(self) -> object:
         """It changes when these plans are forgotten, or those that they may inline."""
         return self._times_cleared, hooks.sweeps.epoch()
+
+    @contextlib.contextmanager
+    def unchanged_since(self, epoch: object) -> Iterator[bool]:
+        """Whether a plan begun in `epoch` may be kept. A `clear` waits for the block."""
+        with self._lock:
+            yield epoch == self.epoch
 
     @property
     def native_calls(self) -> int:
@@ -149,8 +156,8 @@ class PlanCache:
         """
         from ..trace.planner import also_serves, make_plan
 
-        with self._lock:
-            if epoch != self.epoch:
+        with self.unchanged_since(epoch) as is_current:
+            if not is_current:
                 return None, False
             # Threads that miss together each run the function, but one trace serves them all.
             for known in self._by_key.get(key, ()):
