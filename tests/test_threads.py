@@ -16,6 +16,9 @@ from torch_triton_ffi.kernel import hooks
 from helpers import assert_identical, define, natively, packet, randn, run_script
 from sample_kernels import affine
 
+# Triton 3.9 writes a warning to stderr while this is unset.
+QUIET_TRITON = {"TRITON_DEFAULT_FP_FUSION": 1}
+
 
 @contextlib.contextmanager
 def repeating(*calls):
@@ -388,6 +391,7 @@ def test_the_interpreter_exits_while_daemon_threads_call(tmp_path):
         while min(tff.stats(fn).native_calls for fn in (op, launcher, kernel)) < 100:
             time.sleep(0.01)
         """,
+        **QUIET_TRITON,
     )
     assert (done.stdout, done.stderr) == ("", "")
 
@@ -416,5 +420,6 @@ def test_an_exit_handler_may_wait_for_a_daemon_threads_calls(tmp_path):
         tff.add(x, x)
         threading.Thread(target=work, daemon=True).start()
         """,
+        **QUIET_TRITON,
     )
     assert (done.stdout, done.stderr) == ("[2.0, 2.0]\n", "")
