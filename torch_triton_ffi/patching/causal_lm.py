@@ -84,8 +84,10 @@ def _deferring_head(model: Any, hidden: Tensor) -> Any:
 def members(stock: Any) -> dict[str, Any]:
     from transformers.loss.loss_utils import ForCausalLMLoss
 
+    choose_loss = stock.loss_function.fget  # torch 2.13 cannot compile a call through the property
+
     def loss_function(self: Any) -> Any:
-        chosen = stock.loss_function.fget(self)
+        chosen = choose_loss(self)
         return loss if chosen is ForCausalLMLoss else chosen
 
     deferring_forward = with_name_replaced(stock.forward, "lm_head", "_tff_deferring_head")
