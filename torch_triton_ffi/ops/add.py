@@ -155,7 +155,7 @@ def _vmap(info: Any, in_dims: Any, x: Tensor, y: Tensor, *rest: Any) -> tuple[Te
     aligned = [
         operand
         if dim is None
-        else operand.movedim(dim, 0)[(slice(None), *[None] * (max(ranks) - rank))]
+        else operand.movedim(dim, 0)[(slice(None),) + (None,) * (max(ranks) - rank)]
         for (operand, dim), rank in zip(operands, ranks, strict=True)
     ]
     return add(*(operand.to(dtype) for operand in aligned), *rest), 0

@@ -129,7 +129,7 @@ def _vmap(rotation: Op, info: Any, in_dims: Any, *args: Tensor) -> Any:
         sample = tensor.new_empty((0,) * (tensor.dim() - (dim is not None)))
         check_rank(_NAME, name, sample, "heads", "tokens", "width")
     q, k, *angles = batch_first(info, in_dims, *args)
-    aligned = [t[(slice(None), *[None] * (q.dim() - 1 - t.dim()))] for t in angles]
+    aligned = [t[(slice(None),) + (None,) * (q.dim() - 1 - t.dim())] for t in angles]
     return rotation(q, k, *aligned), 0
 
 
