@@ -32,6 +32,8 @@ def _stand_in(tmp_path_factory):
 def _fresh_start():
     torch.manual_seed(0)
     tff.reset()
+    # All ops that are compiled directly share one frame, and so its limit of 8 recompiles.
+    torch.compiler.reset()
 
 
 @pytest.fixture

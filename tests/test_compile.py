@@ -23,11 +23,6 @@ from helpers import (
 from sample_kernels import affine, differentiable_affine, launch_affine, row_sum, stored
 
 
-@pytest.fixture(autouse=True)
-def _fresh_dynamo():
-    torch.compiler.reset()
-
-
 @pytest.mark.parametrize("dynamic, through_torch_ops", [(False, True), (True, False)])
 def test_fullgraph_forward_and_backward(dynamic, through_torch_ops):
     ops = (differentiable_affine(), define(Norm), tff.add, tff.softmax)
