@@ -5,6 +5,7 @@ from importlib import import_module
 
 import pytest
 import torch
+import torch._functorch.config
 from torch import Tensor
 
 import torch_triton_ffi as tff
@@ -138,18 +139,24 @@ def test_export_leaves_a_size_unbounded(path):
 FIRST_CASES = list({case.op_name: case for case in reversed(CASES)}.values())
 
 
+def compiled_gradients(*, like_results):
+    """Their layout in a compiled backward, whose default differs between torch versions."""
+    return torch._functorch.config.patch(guess_tangent_strides_as_outputs=like_results)
+
+
+def results_and_gradients(fn, args):
+    results = fn(*args)
+    results = results if isinstance(results, tuple) else (results,)
+    leaves = [arg for arg in args if is_float(arg) and arg.requires_grad]
+    grads = [torch.ones(r.shape, device=DEVICE) for r in results]
+    return results, torch.autograd.grad(results, leaves, grads)
+
+
 @pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("case", FIRST_CASES, ids=str)
 def test_each_built_in_op_ships_with_its_backward(case, path):
     args = case.make(torch.float32)
-    leaves = [arg for arg in args if is_float(arg) and arg.requires_grad]
-
-    def outcome(fn):
-        results = fn(*args)
-        results = results if isinstance(results, tuple) else (results,)
-        grads = [torch.ones(r.shape, device=DEVICE) for r in results]
-        return results, torch.autograd.grad(results, leaves, grads)
-
+    outcome = partial(results_and_gradients, args=args)
     metas = (
         a.detach().to("meta").requires_grad_(a.requires_grad) if torch.is_tensor(a) else a
         for a in args
@@ -160,10 +167,29 @@ def test_each_built_in_op_ships_with_its_backward(case, path):
     assert list(tff.load(path).values()) == [case.op]
     with ready(case.op):
         actual = outcome(case.op)
-    with tff.frozen():
+    with tff.frozen(), compiled_gradients(like_results=False):
         compiled = outcome(torch.compile(case.op, backend="aot_eager", fullgraph=True))
     for results in (actual, compiled):
         torch.testing.assert_close(results, outcome(case.reference), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.usefixtures("quick_compiles")
+def test_a_compiled_backward_of_transposed_results_ships_after_a_warm_up(path):
+    (case,) = (case for case in FIRST_CASES if case.op_name == "rope")
+    args = case.make(torch.float32)
+    compiled = torch.compile(case.op, backend="aot_eager", fullgraph=True)
+    tff.precompile(case.op, *args)
+    with compiled_gradients(like_results=True):
+        with tff.frozen(), pytest.raises(RuntimeError, match=r"_rope_transposed .* `q\.stride"):
+            results_and_gradients(compiled, args)
+        results_and_gradients(compiled, args)
+        tff.save(path, case.op)
+        tff.reset()
+        tff.load(path)
+        with ready(case.op):
+            actual = results_and_gradients(compiled, args)
+    expected = results_and_gradients(case.reference, args)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "swiglu"])
