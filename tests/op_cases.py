@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import torch_triton_ffi as tff
 
@@ -60,6 +61,17 @@ class Case:
 
 def is_float(value):
     return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def leaves_of(args):
+    return [arg for arg in args if is_float(arg) and arg.requires_grad]
+
+
+def round_trip(fn, args, grads):
+    """The results, and then the gradients."""
+    results = tree_leaves(fn(*args))
+    grads = [grad.to(result.dtype) for grad, result in zip(grads, results, strict=True)]
+    return [*results, *torch.autograd.grad(results, leaves_of(args), grads)]
 
 
 def _cases(op_name, frozen=(), **arguments):

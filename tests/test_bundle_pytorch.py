@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch._functorch.config
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 import torch_triton_ffi as tff
 from torch_triton_ffi.bundle.sources import BUILT_IN
@@ -14,7 +15,7 @@ from torch_triton_ffi.bundle.sources import BUILT_IN
 from bundles import NO_TRITON, meta, parts_of, ready, rewrite, without_source
 from functions import Norm, norm_reference
 from helpers import DEVICE, assert_identical, define, gradients, leaf, packet, randn, run_script
-from op_cases import CASES, is_float
+from op_cases import CASES, round_trip
 from sample_kernels import affine, differentiable_affine, launch_affine, row_sum
 from tiny_models import VOCABULARY, batch, step, stock_and_patched
 
@@ -144,19 +145,15 @@ def compiled_gradients(*, like_results):
     return torch._functorch.config.patch(guess_tangent_strides_as_outputs=like_results)
 
 
-def results_and_gradients(fn, args):
-    results = fn(*args)
-    results = results if isinstance(results, tuple) else (results,)
-    leaves = [arg for arg in args if is_float(arg) and arg.requires_grad]
-    grads = [torch.ones(r.shape, device=DEVICE) for r in results]
-    return results, torch.autograd.grad(results, leaves, grads)
+def contiguous_ones(case, args):
+    return [torch.ones(r.shape, device=DEVICE) for r in tree_leaves(case.reference(*args))]
 
 
 @pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("case", FIRST_CASES, ids=str)
 def test_each_built_in_op_ships_with_its_backward(case, path):
     args = case.make(torch.float32)
-    outcome = partial(results_and_gradients, args=args)
+    outcome = partial(round_trip, args=args, grads=contiguous_ones(case, args))
     metas = (
         a.detach().to("meta").requires_grad_(a.requires_grad) if torch.is_tensor(a) else a
         for a in args
@@ -177,19 +174,19 @@ def test_each_built_in_op_ships_with_its_backward(case, path):
 def test_a_compiled_backward_of_transposed_results_ships_after_a_warm_up(path):
     (case,) = (case for case in FIRST_CASES if case.op_name == "rope")
     args = case.make(torch.float32)
+    outcome = partial(round_trip, args=args, grads=contiguous_ones(case, args))
     compiled = torch.compile(case.op, backend="aot_eager", fullgraph=True)
     tff.precompile(case.op, *args)
     with compiled_gradients(like_results=True):
         with tff.frozen(), pytest.raises(RuntimeError, match=r"_rope_transposed .* `q\.stride"):
-            results_and_gradients(compiled, args)
-        results_and_gradients(compiled, args)
+            outcome(compiled)
+        outcome(compiled)
         tff.save(path, case.op)
         tff.reset()
         tff.load(path)
         with ready(case.op):
-            actual = results_and_gradients(compiled, args)
-    expected = results_and_gradients(case.reference, args)
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+            actual = outcome(compiled)
+    torch.testing.assert_close(actual, outcome(case.reference), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "swiglu"])

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import torch_triton_ffi as tff
 
 from helpers import DEVICE, HAS_GPU, assert_identical, natively, python_frames
-from op_cases import CASES, TYPICAL, bf16, f16, f32, f64, is_float
+from op_cases import CASES, TYPICAL, bf16, f16, f32, f64, is_float, leaves_of, round_trip
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -24,19 +24,8 @@ CALLS = [
 ]
 
 
-def leaves_of(args):
-    return [arg for arg in args if is_float(arg) and arg.requires_grad]
-
-
 def in_float64(args):
     return [a.detach().to(f64).requires_grad_(a.requires_grad) if is_float(a) else a for a in args]
-
-
-def round_trip(fn, args, grads):
-    """The results, and then the gradients."""
-    results = tree_leaves(fn(*args))
-    grads = [grad.to(result.dtype) for grad, result in zip(grads, results, strict=True)]
-    return [*results, *torch.autograd.grad(results, leaves_of(args), grads)]
 
 
 def incoming(case, args):
@@ -93,7 +82,6 @@ def test_opcheck(case):
 def test_compiled(case):
     args = case.make(bf16)
     grads = incoming(case, args)
-    torch.compiler.reset()
     compiled = torch.compile(lambda *args: case.op(*args), fullgraph=True, dynamic=True)
     assert_identical(round_trip(compiled, args, grads), round_trip(case.op, args, grads))
 
@@ -153,7 +141,6 @@ def test_autocast_gives_torchs_dtypes(case):
         ours = round_trip(under_autocast(case.op), args, grads)
     theirs = round_trip(under_autocast(case.reference), args, grads)
     assert_as_exact_as_torch(ours, theirs, round_trip(case.reference, in_float64(args), grads))
-    torch.compiler.reset()
     compiled = torch.compile(lambda *args: case.op(*args), fullgraph=True, backend="aot_eager")
     assert_identical(round_trip(under_autocast(compiled), args, grads), ours)
 

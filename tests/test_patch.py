@@ -176,7 +176,6 @@ def test_compile_has_our_ops_in_one_graph():
             graph, examples
         )
 
-    torch.compiler.reset()
     patched.compile(backend=backend, fullgraph=True)
     assert_close(step(patched, inputs), step(stock, inputs))
     [targets] = graphs
