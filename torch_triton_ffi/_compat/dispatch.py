@@ -1,0 +1,152 @@
+"""The dispatcher, its modes, and the rest of torch's thread-local state."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils import _device
+from torch.utils._python_dispatch import _disable_current_modes
+
+_Key = torch._C.DispatchKey
+
+
+no_torch_function = torch._C.DisableTorchFunction
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # type: ignore[attr-defined]
+without_dispatch_modes = torch._C._DisableTorchDispatch
+forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
+python_dispatcher = torch._C._EnablePythonDispatcher
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()  # type: ignore[attr-defined, no-any-return]
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Lets code beneath the Autograd key build graphs of its own, as a Function's methods can."""
+    with contextlib.ExitStack() as stack:
+        if not torch.is_inference_mode_enabled():
+            for key in (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView):
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(forward_mode(False))
+        yield
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides calls from every mode and transform."""
+    with no_torch_function(), _disable_current_modes(), torch._C._DisableFuncTorch():
+        yield
+
+
+def has_dispatch_modes() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_included(_Key.Python)
+
+
+def is_building_graph() -> bool:
+    """Whether torch.compile, torch.export or make_fx is tracing this thread's calls."""
+    return is_recording_calls() or torch._guards.TracingContext.try_get() is not None
+
+
+def is_recording_calls() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def unrecorded() -> contextlib.AbstractContextManager[Any]:
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    return disable_proxy_modes_tracing()
+
+
+def can_use_dispatch_modes() -> bool:
+    """False where a mode of ours would be ignored, or would share the stack with a stranger."""
+    hidden = torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.Python)
+    return not hidden and torch._C._len_torch_dispatch_stack() == 0
+
+
+@contextlib.contextmanager
+def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """Makes `mode` the only function mode, and in force even if the caller disabled them."""
+    count = torch._C._len_torch_function_stack()
+    others = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    try:
+        with contextlib.ExitStack() as stack:
+            if not torch._C._is_torch_function_enabled():
+                stack.enter_context(torch._C._EnableTorchFunction())  # type: ignore[attr-defined]
+                stack.enter_context(torch._C.DisableTorchFunctionSubclass())
+            stack.enter_context(mode)
+            yield
+    finally:
+        for other in reversed(others):
+            torch._C._push_on_torch_function_stack(other)
+
+
+def callers_default_device() -> torch.device | None:
+    """The default device where the op was called. Its mode steps aside while the op runs."""
+    for index in range(torch._C._len_torch_function_stack()):
+        mode = torch._C._get_function_stack_at(index)
+        if isinstance(mode, _device.DeviceContext):
+            return mode.device
+    frame: Any = sys._getframe()
+    code = _device.DeviceContext.__torch_function__.__code__
+    while frame is not None:
+        if frame.f_code is code:
+            return frame.f_locals["self"].device  # type: ignore[no-any-return]
+        frame = frame.f_back
+    return None
+
+
+def takes_default_device(function: object) -> bool:
+    return function in _device._device_constructors()
+
+
+def cuda_synchronisation_points() -> list[tuple[Any, str]]:
+    """The attributes through which Python orders, waits for or asks about CUDA work."""
+    names = {
+        torch._C: "_cuda_synchronize _cuda_getCurrentStream _accelerator_synchronizeDevice",
+        torch.cuda.graphs: "_cuda_isCurrentStreamCapturing",
+        torch.cuda.Stream: "wait_event wait_stream record_event synchronize query",
+        torch.cuda.Event: "record wait synchronize query",
+    }
+    points = [(target, name) for target, listed in names.items() for name in listed.split()]
+    return [point for point in points if hasattr(*point)]  # a CPU build has fewer
+
+
+def device_switch_points() -> list[tuple[Any, str]]:
+    """The functions behind `torch.cuda.device`, which give the index of the device before."""
+    return [(torch.cuda, "_exchange_device"), (torch.cuda, "_maybe_exchange_device")]
+
+
+def random_state_points() -> list[tuple[Any, str]]:
+    """The attributes through which Python reads or sets a generator of torch's."""
+    names = [
+        "initial_seed",
+        "manual_seed",
+        "manual_seed_all",
+        "seed",
+        "get_rng_state",
+        "set_rng_state",
+    ]
+    owners = (torch, torch.random, torch.cuda)
+    return [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd)
+
+
+def has_autocast_rule(op: OpOverload, device_type: str) -> bool:
+    return op.has_kernel_for_dispatch_key(getattr(_Key, f"Autocast{device_type.upper()}"))
+
+
+def call_composite(op: OpOverload, autocast: Sequence[str], args: Any, kwargs: Any) -> Any:
+    """Runs the C++ decomposition of `op`, with autocast on for the given device types."""
+    with contextlib.ExitStack() as stack:
+        for device_type in autocast:
+            key = getattr(_Key, f"Autocast{device_type.upper()}")
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)

@@ -1,0 +1,269 @@
+"""Ops, their schemas and their registration."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._library import custom_ops, utils
+from torch._ops import OpOverload, OpOverloadPacket
+
+from .compile import importing_dynamo_first, without_dynamo
+
+# Torch 2.16 has none.
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+# Collecting one makes torch 2.14 drop the overload of whatever op then has its name.
+_destroyed_libraries: list[torch.library.Library] = []
+_overloads_by_name: dict[str, list[OpOverload]] = {}
+
+
+def _supersede_namesakes(overload: OpOverload) -> OpOverload:
+    """The dispatcher hands modes the first overload that had a name, by a bare pointer."""
+    earlier = _overloads_by_name.setdefault(overload._name, [])
+    for old in earlier:
+        # Until the new one has a native entry, only the old entry holds other threads' calls.
+        if isinstance(overload._op, _Rerouted) or not isinstance(old._op, _Rerouted):
+            old.__dict__ = vars(overload)
+    if overload not in earlier:
+        earlier.append(overload)
+    return overload
+
+
+class CustomOp(custom_ops.CustomOpDef):
+    """What `torch.library.custom_op` returns, with names for the parts that we use."""
+
+    def __init__(
+        self,
+        name: str,
+        schema: str,
+        fn: Callable[..., Any],
+        tags: Sequence[torch.Tag] | None,
+        autograd_kernel: Callable[..., Any],
+    ) -> None:
+        namespace, _, short_name = name.partition("::")
+        self._autograd_kernel = without_dynamo(autograd_kernel)
+        super().__init__(namespace, short_name, schema, fn, tags)
+        _supersede_namesakes(self._opoverload)
+        self._when_undefined(functools.partial(_destroyed_libraries.append, self._lib))
+
+    def _register_to_dispatcher(self, tags: Sequence[torch.Tag]) -> None:
+        impl = self._lib.impl
+
+        def with_our_autograd(name: str, fn: Any, key: str, **options: Any) -> None:
+            impl(name, self._autograd_kernel if key == "Autograd" else fn, key, **options)
+
+        vars(self._lib)["impl"] = with_our_autograd
+        try:
+            super()._register_to_dispatcher(tags)
+        finally:
+            del vars(self._lib)["impl"]
+
+    def register_kernel(self, device_types: Any, fn: Any = None, /) -> Any:
+        earlier = dict(self._backend_fns)
+        result = super().register_kernel(device_types, fn)
+        for kind, kernel in self._backend_fns.items():
+            if kernel is not earlier.get(kind):
+                unwrap = functools.partial(self._backend_fns.__setitem__, kind, kernel)
+                self._backend_fns[kind] = importing_dynamo_first(kernel, unwrap)
+        return result
+
+    @property
+    def _library(self) -> torch.library.Library:
+        """What is registered in it is removed with the op."""
+        return self._lib
+
+    @property
+    def _schema_text(self) -> str:
+        return self._schema
+
+    @property
+    def _overload(self) -> OpOverload:
+        return self._opoverload
+
+    def _when_undefined(self, callback: Callable[[], None]) -> None:
+        """Runs `callback` when the op is defined again, or at exit."""
+        self._lib._registration_handles.append(utils.RegistrationHandle(callback))
+
+
+class _Rerouted:
+    """Takes the place of the function behind a `torch.ops` entry, and differs only in its calls."""
+
+    __slots__ = ("__weakref__", "_entry", "_original")
+
+    def __init__(self, original: Any, entry: Callable[..., Any]) -> None:
+        self._original, self._entry = original, entry
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._entry(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __copy__(self, *_: Any) -> "_Rerouted":
+        return self
+
+    __deepcopy__ = __copy__
+
+
+def reroute(overload: OpOverload, make_entry: Callable[[Any, bool], Any]) -> Any:
+    """Sends the calls of an overload, and of its packet, to `make_entry(torchs_entry, is_packet)`.
+
+    Gives what the overload now calls. Torch undoes it for a packet that gains another overload.
+    """
+    packet = overload._overloadpacket
+    for target in (overload, packet) if packet.overloads() == ["default"] else (overload,):
+        if not isinstance(target._op, _Rerouted):
+            rerouted = _Rerouted(target._op, make_entry(target._op, target is packet))
+            if target is packet and HAS_TORCHSCRIPT:  # it knows an op by this function's identity
+                torch.jit._builtins._register_builtin(rerouted, overload._name)
+            target._op = rerouted
+    return _supersede_namesakes(overload)._op
+
+
+class OpChange:
+    """Holds the `torch.ops` entries that one thread makes, until others may call them."""
+
+    def __init__(self, namespace: str) -> None:
+        self.thread = threading.get_ident()
+        self.done = threading.Event()
+        self.namespace = torch._ops._OpNamespace(namespace)
+
+    def publish(self) -> None:
+        public = getattr(torch.ops, self.namespace.name)
+        for name in self.namespace:
+            setattr(public, name, getattr(self.namespace, name))
+            public._dir.append(name)
+
+
+def on_missing_op(namespace: str, change_of: Callable[[str], OpChange | None]) -> None:
+    """Has `torch.ops.<namespace>` wait for an op that it lacks because that is being changed."""
+    members = vars(getattr(torch.ops, namespace))
+
+    def look_up(name: str) -> Any:
+        while (found := members.get(name)) is None:
+            change = change_of(f"{namespace}::{name}")
+            if change is None and name not in members:
+                raise AttributeError(name)  # on which the namespace's own lookup runs
+            if change and change.thread == threading.get_ident():
+                return getattr(change.namespace, name)
+            if change:
+                change.done.wait()
+        return found
+
+    members.setdefault("__getattr__", look_up)
+
+
+def op_name_of(op: object) -> str | None:
+    """The qualified name of an op object, overload or `torch.ops` packet."""
+    if isinstance(op, OpOverloadPacket):
+        return op._qualified_op_name
+    if isinstance(op, OpOverload | custom_ops.CustomOpDef):
+        return op._name if isinstance(op, OpOverload) else op._qualname
+    return None
+
+
+def find_custom_op(name: str | None) -> object:
+    return custom_ops.OPDEFS.get(name)
+
+
+def fake_of(op: OpOverload) -> Any:
+    return custom_ops.OPDEFS[op._name]._abstract_fn
+
+
+def rules_of(op: CustomOp) -> list[Any]:
+    """What the user has registered through torch's own methods."""
+    autocast = {name: value for name, value in vars(op).items() if name.startswith("_autocast")}
+    return [
+        op._abstract_fn,
+        op._vmap_fn,
+        op._torch_dispatch_fns,
+        autocast,
+        list(map(str, op._tags)),
+    ]
+
+
+def autocast_rules_of(op: CustomOp) -> dict[str, torch.dtype]:
+    rules = getattr(op, "_autocast_dtype", None)
+    if rules is None:  # older torch has one attribute for each
+        rules = {kind: getattr(op, f"_autocast_{kind}_dtype") for kind in ("cuda", "cpu")}
+    return {kind: rules[kind] for kind in ("cuda", "cpu") if rules.get(kind) is not None}
+
+
+def schema_named(name: str, overload: str = "") -> torch.FunctionSchema | None:
+    try:
+        return torch._C._get_schema(name, overload)
+    except RuntimeError:
+        return None
+
+
+def dtype_numbered(number: int) -> torch.dtype:
+    """A schema holds a default dtype as an int."""
+    return torch.ops.aten.empty.memory_format([0], dtype=number, device="meta").dtype  # type: ignore[no-any-return]
+
+
+def undefine(op: CustomOp) -> None:
+    custom_ops.OPDEFS.pop(op._qualname, None)
+    op._lib._destroy()
+
+
+def tags_to_share(op: OpOverload) -> list[torch.Tag]:
+    """For a hidden op that runs the same code."""
+    return [tag for tag in op.tags if tag != torch.Tag.pointwise]
+
+
+def overloads_of(op: object) -> list[OpOverload]:
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, OpOverload) else []
+
+
+def define_op(
+    library: torch.library.Library,
+    name: str,
+    schema: str,
+    tags: Sequence[torch.Tag],
+    *,
+    kernel: Callable[..., Any],
+    autograd_kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+) -> OpOverload:
+    """The Autograd kernel takes the dispatch keys first."""
+    short_name = name.partition("::")[2]
+    library.define(short_name + schema, tags=tags)
+    library.impl(short_name, without_dynamo(kernel), "CompositeExplicitAutograd")
+    library.impl(short_name, without_dynamo(autograd_kernel), "Autograd", with_keyset=True)
+    library._register_fake(short_name, fake)
+    return _supersede_namesakes(lookup_overload(name))
+
+
+def lookup_overload(name: str) -> OpOverload:
+    return utils.lookup_op(name)
+
+
+def lookup_packet(name: str) -> OpOverloadPacket:
+    return lookup_overload(name)._overloadpacket
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def parse_schema(text: str) -> torch.FunctionSchema:
+    return torch._C.parse_schema(text)
+
+
+def is_written(argument: torch.Argument) -> bool:
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
+def is_dtype(argument: Any) -> bool:
+    return "ScalarType" in str(argument.real_type)
+
+
+def is_enum(argument: Any) -> bool:
+    """Whether the dispatcher boxes this schema argument as an int, although it is no number."""
+    return any(name in str(argument.real_type) for name in ("ScalarType", "Layout", "Format"))

@@ -1,0 +1,157 @@
+"""Fake tensors and symbolic shapes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.utils import _pytree
+
+FakeTensor = fake_tensor.FakeTensor
+DATA_DEPENDENT_ERRORS = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+
+
+# Torch 2.11's fake of these takes the dtype for `beta`.
+_ADDMM_WITH_DTYPE = (torch.ops.aten.addmm.dtype, torch.ops.aten.addmm.dtype_out)
+
+
+def new_shape_env() -> Any:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    shape_env = ShapeEnv(
+        allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
+    )
+    # Only torch's logs want that frame, and looking for it imports torch.export and Inductor.
+    vars(shape_env)["_get_user_frame"] = lambda: None
+    return shape_env
+
+
+class _FakeMode(fake_tensor.FakeTensorMode):
+    # Our devices all exist. With no GPU, torch 2.11 would register a stand-in for CUDA that dies
+    # with the first thread to trace, and crash on the next trace.
+    avoid_device_init = False
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _ADDMM_WITH_DTYPE:
+            return super().dispatch(func, types, args, kwargs or {})
+        with self:
+            product, out = torch.ops.aten.mm.dtype(*args[1:]), (kwargs or {}).get("out")
+            if out is not None and out.shape != product.shape:
+                out.resize_(product.shape)
+        return product if out is None else out
+
+
+def new_fake_mode(shape_env: Any) -> fake_tensor.FakeTensorMode:
+    from torch._functorch import config
+
+    # Native code that takes a fake tensor's address must get an error, not a null pointer.
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        mode = _FakeMode(shape_env=shape_env, allow_fallback_kernels=False)
+    mode.cache_enabled = False
+    return mode
+
+
+def new_fake_tensor(
+    mode: fake_tensor.FakeTensorMode,
+    sizes: Sequence[Any],
+    strides: Sequence[Any],
+    offset: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    requires_grad: bool,
+) -> torch.Tensor:
+    """A fake tensor with a storage of its own, made without any guard."""
+    assert mode.shape_env is not None
+    with mode.shape_env.suppress_guards():
+        meta = torch.empty(0, dtype=dtype, device="meta")
+        meta.set_(meta.untyped_storage(), offset, sizes, strides)
+        return mode.fake_tensor_converter.from_meta_and_device(mode, meta, device).requires_grad_(
+            requires_grad
+        )
+
+
+def new_symbol(shape_env: Any, name: str, hint: int | float, *, is_size: bool) -> Any:
+    """A SymInt or SymFloat. Torch assumes that a size is at least 2, and nothing of the others."""
+    from torch._dynamo.source import LocalSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    create = shape_env.create_symbol if is_size else shape_env.create_unspecified_symbol
+    symbol = create(hint, LocalSource(name), DimDynamic.DYNAMIC)
+    wrap = shape_env.create_symfloatnode if isinstance(hint, float) else shape_env.create_symintnode
+    return wrap(symbol, hint=hint)
+
+
+def shape_env_of(value: Any) -> Any:
+    return getattr(value.node, "shape_env", None)
+
+
+def hint_of(value: Any) -> Any:
+    return value.node.hint
+
+
+def sympy_of(value: Any) -> Any:
+    """The expression of a symbolic number. A float's keeps its symbol, which sympy would round."""
+    return value.node._expr if isinstance(value, torch.SymFloat) else value.node.expr
+
+
+def symbols_in(value: Any) -> set[Any]:
+    """The symbols that `value` was computed from, including any replaced since."""
+    return set(value.node._expr.free_symbols)
+
+
+def differ_by_constant(first: Any, second: Any) -> bool:
+    """Whether two formulas of the same sizes are not the same formula."""
+    left, right = (sympy_of(n) if isinstance(n, torch.SymInt) else n for n in (first, second))
+    return bool(left != right and left.free_symbols == getattr(right, "free_symbols", set()))
+
+
+@contextlib.contextmanager
+def only_returned_symbols(tensors: Sequence[Any]) -> Iterator[list[Any]]:
+    """Forgets the sizes and numbers read from data in the block, unless they are in the list.
+
+    Torch wants to find each such symbol among an op's results.
+    """
+    fakes = map(fake_tensor.maybe_get_fake_mode, tensors)
+    env = next((mode.shape_env for mode in fakes if mode is not None), None)
+    before = set(env.pending_fresh_unbacked_symbols) if env else set()
+    results: list[Any] = []
+    try:
+        yield results
+    finally:
+        if env and set(env.pending_fresh_unbacked_symbols) - before:
+            from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+            symbolic = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+            leaves = [leaf for leaf in _pytree.tree_leaves(results) if isinstance(leaf, symbolic)]
+            kept = before.union(free_unbacked_symbols(leaves))
+            pending = env.pending_fresh_unbacked_symbols
+            pending[:] = [symbol for symbol in pending if symbol in kept]
+
+
+def is_data_dependent(error: Exception) -> bool:
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return isinstance(error, (*DATA_DEPENDENT_ERRORS, GuardOnDataDependentSymNode))
+
+
+def assumptions_of(shape_env: Any) -> list[Any]:
+    """Everything that `shape_env` took for granted, as sympy conditions.
+
+    Its guards alone are not enough: it also narrows ranges and replaces symbols.
+    """
+    import sympy
+
+    conditions = [guard.expr for guard in shape_env.guards]
+    for checks in shape_env.deferred_runtime_asserts.values():
+        conditions += [check.expr for check in checks]
+    for symbol, value in shape_env.replacements.items():
+        conditions.append(sympy.Eq(symbol, value, evaluate=False))
+    for symbol, bounds in shape_env.var_to_range.items():
+        for compare, bound in ((sympy.Ge, bounds.lower), (sympy.Le, bounds.upper)):
+            if isinstance(bound, sympy.Integer | sympy.Float):
+                conditions.append(compare(symbol, bound, evaluate=False))
+    return conditions

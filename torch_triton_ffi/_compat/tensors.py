@@ -1,0 +1,123 @@
+"""What a tensor or a module is, beyond what its public attributes say."""
+
+import contextlib
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor, functional_tensor
+
+_Key = torch._C.DispatchKey
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill a block of memory, in any order of dimensions."""
+    return bool(tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor))
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is its own memory: no subclass that dispatches, and no transform's."""
+    keys = torch._C._dispatch_keys(tensor)
+    wrappers = (_Key.Python, _Key.Functionalize, _Key.FuncTorchBatched, _Key.FuncTorchGradWrapper)
+    return not (any(map(keys.has, wrappers)) or is_legacy_batched(tensor))
+
+
+# The vmap of torch.autograd.grad(is_grads_batched=True), which predates torch.func.
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
+def legacy_batch_of(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """The tensor with its batch as the first dimension, and the level of that batch."""
+    attempts = ((torch._remove_batch_dim(tensor, level, 0, 0), level) for level in range(1, 64))
+    return next(attempt for attempt in attempts if len(attempt[0]))
+
+
+def as_legacy_batch(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._add_batch_dim(tensor, 0, level)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def base_id(tensor: torch.Tensor) -> int:
+    """The same for a tensor and for all that autograd knows to be views of it."""
+    return int((tensor if tensor._base is None else tensor._base)._cdata)
+
+
+def history_of(tensor: torch.Tensor) -> Any:
+    with contextlib.suppress(RuntimeError):  # a view that was made under no_grad, and then written
+        return tensor.grad_fn
+    return None
+
+
+def has_own_apply(cls: type) -> bool:
+    """Whether a Function overrides `apply`, which newer torch writes in C++."""
+    bases = cls.__mro__[: cls.__mro__.index(torch.autograd.Function)]
+    found = (vars(base).get("apply") for base in bases)
+    return any(inspect.isfunction(getattr(apply, "__func__", apply)) for apply in found)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def any_result_aliases(args: Any, kwargs: Any, result: Any) -> bool:
+    results = tuple(result) if isinstance(result, tuple | list) else (result,)
+    return torch._C._any_output_is_alias_to_input_or_output(args, kwargs, results)  # type: ignore[attr-defined, no-any-return]
+
+
+def is_view_of(view: torch.Tensor, base: torch.Tensor) -> bool:
+    return is_view(view) and base_id(view) == base_id(base)
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its values differ from what is in its memory."""
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+
+
+def is_plain_or_traced(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) or isinstance(
+        tensor, fake_tensor.FakeTensor | functional_tensor.FunctionalTensor
+    )
+
+
+def is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
+    base = tensor if tensor._base is None else tensor._base
+    return base.is_leaf and base.requires_grad
+
+
+def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    first, second = map(torch.func.debug_unwrap, (first, second))
+    has_storage = torch._C._has_storage(first) and torch._C._has_storage(second)
+    return first is second or (has_storage and torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+TO_COPY = torch.ops.aten._to_copy.default
+PRIVATE_TENSOR_STATE = ("_typed_storage", "_cdata", "_base", "_is_view", "_version")
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def new_wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Any:
+    """An instance of a tensor subclass that has no memory of its own."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Its own, or those of all modules."""
+    everyone = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everyone._global_forward_hooks
+        or everyone._global_forward_pre_hooks
+        or everyone._global_backward_hooks
+        or everyone._global_backward_pre_hooks
+    )

@@ -1,0 +1,166 @@
+"""Triton's front end and its IR."""
+
+import contextlib
+import functools
+import importlib
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from .triton_runtime import gpu_target, triton_debugs, variant_choice
+
+
+@contextlib.contextmanager
+def parsed_ir(compiled: Any) -> Iterator[Any]:
+    """The highest-level MLIR module that Triton kept of `compiled`, or None."""
+    from triton._C.libtriton import ir
+    from triton.compiler import make_backend
+
+    stage = next((name for name in ("ttir", "ttgir") if name in compiled.asm), None)
+    if stage is None:
+        yield None
+        return
+    context = _mlir_context(make_backend(compiled.metadata.target))
+    with tempfile.NamedTemporaryFile("w", suffix=".mlir", encoding="utf-8") as file:
+        file.write(compiled.asm[stage])
+        file.flush()
+        yield ir.parse_mlir_module(file.name, context)
+
+
+def _mlir_context(backend: Any) -> Any:
+    from triton._C.libtriton import ir
+
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    return context
+
+
+@functools.cache
+def _front_end_backend(architecture: int = 90) -> Any:
+    """By default an H100's, so that the front end accepts what it does there. It needs no GPU."""
+    from triton.compiler import make_backend
+
+    return make_backend(gpu_target(architecture))
+
+
+_binders: dict[int, tuple[Any, Callable[..., Any]]] = {}
+
+
+class FrontEnd:
+    """Triton's front end for one launch. It touches no driver and none of the kernel's caches."""
+
+    def __init__(
+        self, kernel: Any, args: Sequence[Any], kwargs: dict[str, Any], architecture: int = 90
+    ) -> None:
+        from triton import knobs
+        from triton.runtime import jit
+
+        if id(kernel) not in _binders:
+            backend = _front_end_backend()
+            binder = jit.create_function_from_signature(kernel.signature, kernel.params, backend)
+            _binders[id(kernel)] = kernel, binder
+        self._kernel = kernel
+        self._backend = _front_end_backend(architecture)
+        self._kwargs = kwargs | {"debug": kwargs.get("debug", kernel.debug) or knobs.runtime.debug}
+        self._bound = _binders[id(kernel)][1](*args, **self._kwargs)
+        _, specialization, options = self._bound
+        # Alignment makes no difference to the IR.
+        classes = [
+            (type_, None if isinstance(type_, str) and type_ != "constexpr" else value)
+            for type_, value in specialization
+        ]
+        self.key: str = kernel.cache_key + jit.compute_cache_key({}, classes, options)
+        for (name, _), (value, scope) in kernel.used_global_vals.items():
+            if scope.get(name) != value:
+                raise RuntimeError(
+                    f"Global variable {name} has changed since kernel {kernel.__name__} was "
+                    f"compiled, from {value} to {scope.get(name)}. Pass it as an argument."
+                )
+
+    @property
+    def choices(self) -> dict[str, str]:
+        """What tells its variant on the CPU from others."""
+        _, specialization, options = self._bound
+        pairs = zip(self._kernel.arg_names, specialization, strict=True)
+        found = {name: variant_choice(type_, value, False) for name, (type_, value) in pairs}
+        return found | {name: str(value) for name, value in options.items()}
+
+    def module(self) -> tuple[Any, dict[str, Any], Any]:
+        options, signature, constants, _ = self._packed()
+        return triton_module(self._kernel, signature, constants, options)
+
+    def compile(self) -> Any:
+        import triton
+
+        options, *stated = self._packed()
+        source = _source_class(self._kernel)(self._kernel, *stated)
+        return triton.compile(source, self._backend.target, vars(options))
+
+    def _packed(self) -> Any:
+        return self._kernel._pack_args(self._backend, self._kwargs, *self._bound)
+
+
+def triton_module(
+    kernel: Any, signature: dict[str, Any], constants: dict[Any, Any], options: Any
+) -> tuple[Any, dict[str, Any], Any]:
+    """The optimised Triton IR, the parameters' types and the parsed options."""
+    from triton.compiler import ASTSource
+    from triton.compiler.compiler import filter_traceback
+
+    backend = _front_end_backend()
+    options = backend.parse_options(options) if isinstance(options, dict) else options
+    context = _mlir_context(backend)
+    helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+    source = ASTSource(kernel, signature, constants)
+    try:
+        module = source.make_ir(backend.target, options, *helpers, context)
+    except Exception as error:
+        filter_traceback(error)
+        raise
+    # For a GPU before Hopper, tensor descriptors become plain pointers.
+    return backend.make_ttir(module, {}, options, 80), signature, options
+
+
+def current_architecture() -> int:
+    from triton.runtime import driver
+
+    return int(driver.active.get_current_target().arch)
+
+
+def compile_for_architecture(
+    kernel: Any,
+    signature: dict[str, str],
+    constants: dict[str, Any],
+    aligned: Collection[str],
+    options: dict[str, Any],
+    architecture: int,
+) -> Any:
+    """It touches no driver."""
+    import triton
+
+    attributes = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
+    source = _source_class(kernel)(kernel, signature, constants, attributes)
+    options = options | {"debug": bool(kernel.debug or triton_debugs())}
+    return triton.compile(source, gpu_target(architecture), options)
+
+
+def _source_class(kernel: Any) -> Any:
+    if kernel.is_gluon():
+        return importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
+    return importlib.import_module("triton.compiler").ASTSource
+
+
+def print_generically(module: Any) -> str:
+    """The module in MLIR's generic form. It is unusable afterwards.
+
+    The bindings have no switch for that form, but MLIR prints any invalid module in it.
+    """
+    from triton._C.libtriton import ir
+
+    builder = ir.builder(module.context)
+    type_ = builder.get_function_ty([], [])
+    unfinished = builder.get_or_insert_function(module, "no body", type_, "private", False)
+    module.push_back(unfinished)
+    unfinished.add_entry_block()
+    return str(module.str())
