@@ -1,7 +1,6 @@
 """Turns a plan into the record that csrc/runtime/plan.cc reads."""
 
 import abc
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 import tvm_ffi
 
 from .. import _compat, _native
+from .._fork import ForkSafeLock
 from ..kernel import dlpack
 from ..kernel.arguments import ArgumentKind, bits_to_float, constant_number, float_to_bits
 from ..kernel.parameters import Record
@@ -35,12 +35,12 @@ Evaluator = Callable[[Expr], Number]
 _COMMUTATIVE = {"add", "mul", "eq", "ne", "min", "max", "and", "or", "xor"}
 _KINDS = {int: ArgumentKind.INT, float: ArgumentKind.FLOAT, bool: ArgumentKind.BOOL}
 _NONE = {"type": "none", "index": 0}
-_ids_lock = threading.Lock()
+_ids_lock = ForkSafeLock()
 _next_id = 0
 
 
 def take_plan_ids(count: int) -> int:
-    """The first of so many in a row."""
+    """Reserves `count` consecutive plan ids, and returns the first."""
     global _next_id
     with _ids_lock:
         _next_id += count

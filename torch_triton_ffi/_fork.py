@@ -1,0 +1,72 @@
+"""Keeps a forked child, such as a DataLoader worker, from waiting for its parent's threads.
+
+Only the thread that forks lives on in the child, so a lock that another thread held at that moment
+would never be released there. Every Python lock in this package is a `ForkSafeLock`.
+"""
+
+import os
+import sys
+import threading
+import time
+import traceback
+import weakref
+from types import FrameType
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_LONGEST_IMPORT_SECONDS = 60
+
+
+class ForkSafeLock:
+    """A re-entrant lock that a forked child finds free, unless the forking thread holds it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _locks.add(self)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+    def _take_from_dead_thread(self) -> None:
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._lock = threading.RLock()
+
+
+_locks: "weakref.WeakSet[ForkSafeLock]" = weakref.WeakSet()
+
+
+def _free_locks() -> None:
+    for lock in _locks:
+        lock._take_from_dead_thread()
+
+
+def _is_importing_for_us(innermost: FrameType) -> bool:
+    """Whether a thread is inside an import that a call into this package has caused."""
+    is_importing = False
+    for frame, _ in traceback.walk_stack(innermost):
+        path = frame.f_code.co_filename
+        if is_importing and path.startswith(_PACKAGE):
+            return True
+        is_importing |= path == "<frozen importlib._bootstrap>"
+    return False
+
+
+def _wait_for_imports() -> None:
+    """A first call imports Triton, sympy and more of torch, each under a lock of Python's own.
+
+    Python does not free those locks in a child, which would also inherit a half-imported module.
+    """
+    deadline = time.monotonic() + _LONGEST_IMPORT_SECONDS
+    while time.monotonic() < deadline:
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        if not any(map(_is_importing_for_us, frames.values())):
+            return
+        time.sleep(0.01)
+
+
+os.register_at_fork(before=_wait_for_imports, after_in_child=_free_locks)
