@@ -11,6 +11,7 @@ import time
 import pytest
 
 from torch_triton_ffi import _build, _cache
+from torch_triton_ffi.cpp.flags import flags_for
 from torch_triton_ffi.cpu import toolchain
 
 ANSWER = 'extern "C" [[gnu::visibility("default")]] int answer() { return 42; }'
@@ -63,6 +64,38 @@ def start_stuck_builder(cache):
 
 def names_in(folder):
     return sorted(name.partition("-")[0] for name in os.listdir(folder))
+
+
+@pytest.mark.parametrize("variable", ["CXX", "CXXFLAGS"])
+def test_an_open_quote_in_a_variable_is_reported(cache, monkeypatch, variable):
+    monkeypatch.setenv(variable, "'-O1")
+    for attempt in (build, lambda: toolchain.load(ANSWER)):
+        with pytest.raises(_build.BuildError, match=f"expected {variable} .*Correct or unset"):
+            attempt()
+
+
+@pytest.mark.parametrize(
+    "variable, value",
+    [
+        ("CXX", " "),
+        ("CXX", "c++ -std=gnu++14"),
+        ("CXXFLAGS", "-std=c++17 -fno-exceptions -fPIE"),
+        ("CXXFLAGS", "-Ofast"),
+        ("CXXFLAGS", "-ffast-math -ffinite-math-only"),
+    ],
+)
+def test_flags_meant_for_other_builds_do_no_harm(cache, monkeypatch, variable, value):
+    source = """
+        extern "C" [[gnu::visibility("default")]] int answer() {
+          volatile float zero = 0;
+          const float nan = zero / zero;
+          return nan != nan ? 42 : 0;
+        }"""
+    needs = "\nstatic_assert(__cplusplus >= 202002L && __cpp_exceptions);"
+    (cache.parent / "tiny/tiny.cc").write_text(source + needs)
+    monkeypatch.setenv(variable, value)
+    assert ctypes.CDLL(str(build())).answer() == toolchain.load(source).answer() == 42
+    assert "-std=c++17" not in flags_for(False, [], [], []).compile
 
 
 def test_eight_processes_share_an_empty_cache_and_one_is_killed_in_mid_build(cache):

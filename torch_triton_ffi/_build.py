@@ -7,11 +7,11 @@ its own: it must import nothing from the package, nor torch.
 
 import contextlib
 import fcntl
-import functools
 import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -19,7 +19,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +37,14 @@ _FLAGS = (
     "-DNDEBUG",
     "-Wall",
     "-Wextra",
+)
+# An environment such as conda's sets CXXFLAGS for every build on the machine. These flags would
+# break ours: a standard before C++20, a language feature switched off, or floats that round
+# otherwise than written, which would change the results of plans and CPU kernels.
+_IGNORED_FLAGS = re.compile(
+    r"--?std=(c|gnu)\+\+(98|03|0x|1.)|-ansi|-fno-(exceptions|rtti|pic|PIC)|-f(pie|PIE)"
+    r"|-f(fast|finite|associative|reciprocal)-math(-only)?|-funsafe-math-optimizations"
+    r"|-fno-signed-zeros|-ffp-(contract|model)=.*|-fsingle-precision-constant"
 )
 # It takes as long as the rest of its library.
 _COMPILED_APART = ("autograd.cc",)
@@ -68,8 +76,14 @@ class Library:
     def sources(self) -> list[Path]:
         return [*self.borrowed, *sorted((_SOURCES / self.name).iterdir())]
 
-    @functools.cached_property
+    @property
     def file_name(self) -> str:
+        # Before Python 3.12, functools.cached_property holds a lock that fork() would copy.
+        if "name_on_disk" not in vars(self):
+            vars(self)["name_on_disk"] = self._keyed_name()
+        return str(vars(self)["name_on_disk"])
+
+    def _keyed_name(self) -> str:
         digest = hashlib.sha256(repr((self.built_against, _FLAGS)).encode())
         for source in (*self.sources, *sorted((INCLUDE_DIR / "tff").iterdir())):
             if source.suffix in (".cc", ".h"):
@@ -168,12 +182,25 @@ def libtorch_library() -> Library:
     )
 
 
+def _words_of(variable: str) -> list[str]:
+    """The words of CXX or CXXFLAGS, less the flags that our code cannot be compiled with."""
+    text = os.environ.get(variable, "")
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise BuildError(
+            f"expected {variable} to be words as a shell would split them, but it is {text!r} "
+            f"({error}). Correct or unset {variable}."
+        ) from None
+    return ["-O3" if w == "-Ofast" else w for w in words if not _IGNORED_FLAGS.fullmatch(w)]
+
+
 def user_flags() -> list[str]:
-    return shlex.split(os.environ.get("CXXFLAGS", ""))
+    return _words_of("CXXFLAGS")
 
 
 def compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX") or "c++")
+    command = _words_of("CXX") or ["c++"]
     if shutil.which(command[0]) is None:
         raise BuildError(
             f"the C++ compiler {command[0]!r} was not found. Install g++ 11 or later, or set CXX."
@@ -260,6 +287,18 @@ def _tidy(folder: Path, needed: Sequence[Library]) -> None:
         path.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def file_lock(path: Path) -> Iterator[None]:
+    """Excludes other threads and processes. The kernel releases it if its holder is killed."""
+    with open(path, "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            # Closing is not enough: a child that was forked meanwhile has the file open too.
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
 def ensure_built(libraries: Sequence[Library]) -> list[Path]:
     """The path of each library. Those that are missing are built into the user's cache."""
     folder = cache_dir()
@@ -268,9 +307,7 @@ def ensure_built(libraries: Sequence[Library]) -> list[Path]:
         return found
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with open(folder / "build.lock", "w") as lock:
-            # The kernel releases this lock if its holder is killed.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with file_lock(folder / "build.lock"):
             if missing := [library for library in libraries if not library.find()]:
                 print(
                     f"torch_triton_ffi: building native code into {folder} (once, about a minute)",

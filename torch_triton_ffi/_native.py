@@ -5,14 +5,14 @@ import ctypes
 import functools
 import importlib.util
 import os
-import threading
 import weakref
 from types import ModuleType
 from typing import Any
 
 from . import _build, _shutdown
+from ._fork import ForkSafeLock
 
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 _bridge: ModuleType | None = None
 _failure: _build.BuildError | None = None
 

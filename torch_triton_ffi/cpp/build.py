@@ -2,25 +2,24 @@
 
 import contextlib
 import ctypes
-import fcntl
 import hashlib
 import json
 import os
 import re
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import _build, _cache, _frozen, _native
+from .._fork import ForkSafeLock
 from .flags import Flags
 from .source import Source, global_name, line_directive, preamble
 
 # Loading goes through one name in TVM-FFI's registry.
-_loading = threading.Lock()
+_loading = ForkSafeLock()
 # The other names that sources have registered.
 _registered: set[str] = set()
 
@@ -58,7 +57,7 @@ def _locked(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(open(path, "w")), fcntl.LOCK_EX)
+            stack.enter_context(_build.file_lock(path))
         yield
 
 
