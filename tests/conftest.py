@@ -61,3 +61,17 @@ def driver(_stand_in):
 def each_back_end(request):
     """The stand-in driver, when that is in use."""
     return request.getfixturevalue("driver") if request.param == "cuda" else None
+
+
+@pytest.fixture(params=["plan", "jit"])
+def route(request):
+    """Gives a host function of `kernel`, and what counts its native launches."""
+
+    def make(kernel, host):
+        if request.param == "jit":
+            jitted = tff.jit(kernel)
+            return lambda *args: host(jitted, *args), jitted
+        launcher = tff.launcher(lambda *args: host(kernel, *args))
+        return launcher, launcher
+
+    return make

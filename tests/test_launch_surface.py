@@ -31,20 +31,6 @@ from helpers import (
 from sample_kernels import affine_kernel
 
 
-@pytest.fixture(params=["plan", "jit"])
-def route(request):
-    """Gives a host function of `kernel`, and what counts its native launches."""
-
-    def make(kernel, host):
-        if request.param == "jit":
-            jitted = tff.jit(kernel)
-            return lambda *args: host(jitted, *args), jitted
-        launcher = tff.launcher(lambda *args: host(kernel, *args))
-        return launcher, launcher
-
-    return make
-
-
 def check_route(route, kernel, host, calls):
     run, counted = route(kernel, host)
     for args in calls:
@@ -187,6 +173,44 @@ def test_a_misaligned_descriptor_raises_after_a_warm_call(driver):
     warm_call(run, x[:, 4:36])
     with pytest.raises((RuntimeError, AssertionError), match="cuTensorMapEncodeTiled|aligned"):
         run(x[:, 5:37])
+
+
+@pytest.mark.stand_in
+@pytest.mark.filterwarnings("ignore:.*runs as Python")
+def test_a_descriptor_size_beyond_32_bits_is_left_to_triton(route, driver):
+    @triton.jit
+    def first_block(source, out):
+        tl.store(out + tl.arange(0, 32), source.load([0]))
+
+    def host(kernel, x, size):
+        kernel[(1,)](TensorDescriptor(x, [size], [1], [32]), x)
+
+    def outcome(call, size):
+        try:
+            call(x, size)
+        except OverflowError as error:
+            return str(error)
+        return driver.launches[-1].parameters
+
+    driver.executes = False
+    (run, counted), x = route(first_block, host), randn(32)
+    run(x, 32), run(x, 64), run(x, 2**31 - 16)
+    with natively(counted):
+        run(x, 2**31 - 32)
+    expected = outcome(lambda *args: host(first_block, *args), 2**31)
+    native_calls = tff.stats(counted).native_calls
+    assert outcome(run, 2**31) == expected
+    assert tff.stats(counted).native_calls == native_calls
+
+
+@pytest.mark.parametrize("option", ["num_ctas", "num_warps", "num_stages", "maxnreg"])
+def test_an_option_may_be_none(route, each_back_end, option):
+    def host(kernel, x):
+        out = torch.empty_like(x)
+        kernel[(1,)](x, None, out, 2.0, x.numel(), BLOCK=64, **{option: None})
+        return out
+
+    check_route(route, affine_kernel, host, [(randn(5),)])
 
 
 @triton.jit

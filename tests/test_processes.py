@@ -37,6 +37,35 @@ def test_the_interpreter_runs_the_python_function_on_every_call(tmp_path):
     )
 
 
+def test_the_interpreter_takes_arrays_through_tff_jit(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import numpy, pytest, triton
+        import torch_triton_ffi as tff
+        from sample_kernels import affine_kernel
+
+        kernels = [
+            triton.heuristics({"BLOCK": lambda _: 8})(affine_kernel),
+            triton.autotune([triton.Config({"BLOCK": 8})], key=["count"])(affine_kernel),
+            affine_kernel,
+        ]
+        x = numpy.arange(5, dtype=numpy.float32)
+        x.flags.writeable = False
+        for kernel in kernels:
+            launch = tff.jit(kernel)[(1,)]
+            block = {"BLOCK": 8} if kernel is affine_kernel else {}
+            out = numpy.zeros_like(x)
+            launch(x, None, out, numpy.float32(2), 5, **block)
+            assert out.tolist() == [0, 2, 4, 6, 8]
+            with pytest.raises(ValueError, match="affine_kernel writes through 'out' to a read"):
+                launch(out, None, x, 1.0, 5, **block)
+            assert x.tolist() == [0, 1, 2, 3, 4]
+        """,
+        TRITON_INTERPRET=1,
+    )
+
+
 def test_importing_builds_nothing_and_touches_neither_cuda_nor_triton(tmp_path):
     run_script(
         tmp_path,

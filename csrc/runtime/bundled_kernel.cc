@@ -82,6 +82,7 @@ const Variant& BundledKernel::Resolve(DLDevice device, std::span<const KernelArg
   Record record = CopyOf(entry->record);
   const std::string_view image = file_->Code(record);
   if (is_for_gpu_) {
+    record.erase("function");  // It would be taken for an address, which no file may supply.
     record.Set("cubin", ffi::Bytes(image.data(), image.size()));
   } else {
     record.Set("cpu_entry", reinterpret_cast<int64_t>(LoadCpuEntry(image, name_)));

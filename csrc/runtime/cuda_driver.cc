@@ -1,7 +1,6 @@
 #include "cuda_driver.h"
 
 #include <dlfcn.h>
-#include <tff/table.h>
 
 namespace tff {
 namespace {
@@ -79,6 +78,7 @@ struct Driver {
   Entry<int*, int, int> get_device_attribute{"cuDeviceGetAttribute"};
   Entry<void**, int> retain_context{"cuDevicePrimaryCtxRetain"};
   Entry<void**> get_context{"cuCtxGetCurrent"};
+  Entry<int*> get_context_device{"cuCtxGetDevice"};
   Entry<void*> set_context{"cuCtxSetCurrent"};
   Entry<void**, const void*> load_module{"cuModuleLoadData"};
   Entry<void**, void*, const char*> get_function{"cuModuleGetFunction"};
@@ -93,37 +93,48 @@ const Driver& Cuda() {
   return driver;
 }
 
-// Makes a context current. A thread that had none keeps it, as after a CUDA runtime call.
+const std::string kNoKernel;
+
+const Gpu& GpuAt(int ordinal) {
+  static Table<Gpu, 8> gpus;
+  const int64_t key[] = {ordinal};
+  if (const Gpu* found = gpus.Find(key)) return *found;
+  Gpu gpu{};
+  Cuda().init(kNoKernel, 0);
+  Cuda().get_device(kNoKernel, &gpu.handle, ordinal);
+  Cuda().retain_context(kNoKernel, &gpu.primary_context, gpu.handle);
+  return gpus.Insert(key, gpu);
+}
+
+// Ensures that a context of `gpu` is current. The caller's own context is kept if it is on that
+// GPU: a green context, for one, has its own default stream and its own share of the SMs.
+// Otherwise the primary context is made current until the scope ends. A thread that had no context
+// keeps the primary one, as it would after a call of the CUDA runtime.
 class ContextScope {
  public:
-  ContextScope(void* context, const std::string& kernel) {
+  ContextScope(const Gpu& gpu, const std::string& kernel) {
     void* current = nullptr;
     Cuda().get_context(kernel, &current);
-    if (current == context) return;
-    Cuda().set_context(kernel, context);
+    if (current == gpu.primary_context) return;
+    if (current != nullptr) {
+      int handle = 0;
+      Cuda().get_context_device(kernel, &handle);
+      is_primary_ = handle != gpu.handle;
+      if (!is_primary_) return;
+    }
+    Cuda().set_context(kernel, gpu.primary_context);
     previous_ = current;
   }
   ~ContextScope() {
     if (previous_ != nullptr) Cuda().set_context.Unchecked(previous_);
   }
 
+  bool is_primary() const { return is_primary_; }
+
  private:
   void* previous_ = nullptr;
+  bool is_primary_ = true;
 };
-
-const std::string kNoKernel;
-
-void* ContextOf(int device) {
-  static Table<void*, 8> contexts;
-  const int64_t key[] = {device};
-  if (void* const* found = contexts.Find(key)) return *found;
-  int handle = 0;
-  void* context = nullptr;
-  Cuda().init(kNoKernel, 0);
-  Cuda().get_device(kNoKernel, &handle, device);
-  Cuda().retain_context(kNoKernel, &context, handle);
-  return contexts.Insert(key, context);
-}
 
 }  // namespace
 
@@ -143,7 +154,7 @@ std::vector<int> GpuArchitectures() try {
 
 void* AllocateOnGpu(size_t bytes, int device, void* stream) {
   static const Entry<void**, size_t, void*> allocate("cuMemAllocAsync");
-  const ContextScope scope(ContextOf(device), kNoKernel);
+  const ContextScope scope(GpuAt(device), kNoKernel);
   void* memory = nullptr;
   if (const int status = allocate.Unchecked(&memory, bytes, stream)) {
     TVM_FFI_THROW(MemoryError) << "cannot allocate " << bytes << " bytes on GPU " << device
@@ -154,7 +165,7 @@ void* AllocateOnGpu(size_t bytes, int device, void* stream) {
 
 void FreeOnGpu(void* memory, int device, void* stream) noexcept try {
   static const Entry<void*, void*> release("cuMemFreeAsync");
-  const ContextScope scope(ContextOf(device), kNoKernel);
+  const ContextScope scope(GpuAt(device), kNoKernel);
   release.Unchecked(memory, stream);
 } catch (const ffi::Error&) {  // the driver has shut down
 }
@@ -202,28 +213,47 @@ CudaFunction::CudaFunction(const Record& variant, int device)
       shared_bytes_(Field<int>(variant, "shared_bytes")),
       cluster_size_(Field<int>(variant, "num_ctas")),
       cooperative_(Field<bool>(variant, "cooperative")),
-      dependent_launch_(Field<bool>(variant, "dependent_launch")) {
-  const Driver& cuda = Cuda();
-  int handle = 0;
-  context_ = ContextOf(device);
-  cuda.get_device(name_, &handle, device);
-  ContextScope scope(context_, name_);
+      dependent_launch_(Field<bool>(variant, "dependent_launch")),
+      gpu_(GpuAt(device)) {
+  const ContextScope scope(gpu_, name_);
+  if (variant.count("function") != 0 && Field<int>(variant, "function_device") == device) {
+    function_ = reinterpret_cast<void*>(Field<int64_t>(variant, "function"));
+    AllowLargeClusters(function_);
+    return;
+  }
+  own_module_ = std::make_shared<OwnModule>(Field<ffi::Bytes>(variant, "cubin"));
+  if (scope.is_primary()) function_ = Load();
+}
 
-  void* module = nullptr;
-  cuda.load_module(name_, &module, Field<ffi::Bytes>(variant, "cubin").data());
-  cuda.get_function(name_, &function_, module, name_.c_str());
+void* CudaFunction::Load() const {
+  const Driver& cuda = Cuda();
+  void *module = nullptr, *function = nullptr;
+  cuda.load_module(name_, &module, own_module_->cubin.data());
+  cuda.get_function(name_, &function, module, name_.c_str());
   if (shared_bytes_ > kSharedBytesWithoutOptIn) {
     int available = 0;
     int taken = 0;
-    cuda.get_device_attribute(name_, &available, kDeviceMaxSharedOptIn, handle);
-    cuda.get_function_attribute(name_, &taken, kFunctionStaticSharedBytes, function_);
-    cuda.set_cache_config(name_, function_, kCachePreferShared);
-    cuda.set_function_attribute(name_, function_, kFunctionMaxDynamicSharedBytes,
-                                available - taken);
+    cuda.get_device_attribute(name_, &available, kDeviceMaxSharedOptIn, gpu_.handle);
+    cuda.get_function_attribute(name_, &taken, kFunctionStaticSharedBytes, function);
+    cuda.set_cache_config(name_, function, kCachePreferShared);
+    cuda.set_function_attribute(name_, function, kFunctionMaxDynamicSharedBytes, available - taken);
   }
-  if (cluster_size_ > kLargestPortableCluster) {
-    cuda.set_function_attribute(name_, function_, kFunctionNonPortableClusterSize, 1);
-  }
+  AllowLargeClusters(function);
+  return function;
+}
+
+void CudaFunction::AllowLargeClusters(void* function) const {
+  if (cluster_size_ <= kLargestPortableCluster) return;
+  Cuda().set_function_attribute(name_, function, kFunctionNonPortableClusterSize, 1);
+}
+
+void* CudaFunction::InCurrentContext() const {
+  // A context's address can be used again once it is destroyed, but its id cannot.
+  static const Entry<void*, int64_t*> get_context_id("cuCtxGetId");
+  int64_t key[] = {0};
+  get_context_id(name_, /*the current context*/ nullptr, key);
+  if (void* const* found = own_module_->by_context.Find(key)) return *found;
+  return own_module_->by_context.Insert(key, Load());
 }
 
 void CudaFunction::Launch(const Grid& grid, void* stream, void** parameters,
@@ -243,9 +273,11 @@ void CudaFunction::Launch(const Grid& grid, void* stream, void** parameters,
                             stream,
                             attributes,
                             count};
-  ContextScope scope(context_, name_);
+  const ContextScope scope(gpu_, name_);
   if (prepare) prepare();
-  Cuda().launch(name_, &config, function_, parameters, nullptr);
+  const bool has_function = !own_module_ || (scope.is_primary() && function_ != nullptr);
+  void* const function = has_function ? function_ : InCurrentContext();
+  Cuda().launch(name_, &config, function, parameters, nullptr);
 }
 
 }  // namespace tff

@@ -100,7 +100,9 @@ TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::ObjectDef<Bundle>();
   ffi::reflection::GlobalDef()
       .def("tff.kernel.create",
-           [](ffi::Array<Record> rules) { return KernelRef(ffi::make_object<Kernel>(rules)); })
+           [](ffi::Array<Record> rules, ffi::Optional<ffi::Function> pipeline) {
+             return KernelRef(ffi::make_object<Kernel>(rules, pipeline));
+           })
       .def("tff.kernel.variant_key", KeyOfVariant)
       .def("tff.kernel.load_variant", LoadVariant)
       .def("tff.kernel.cpu_launcher", CpuLauncher)

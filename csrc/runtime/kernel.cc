@@ -4,7 +4,8 @@
 
 namespace tff {
 
-Kernel::Kernel(const ffi::Array<Record>& rules) {
+Kernel::Kernel(const ffi::Array<Record>& rules, ffi::Optional<ffi::Function> pipeline)
+    : pipeline_(std::move(pipeline)) {
   for (const Record& rule : rules) {
     rules_.push_back({Field<bool>(rule, "is_constexpr"), Field<bool>(rule, "on_value"),
                       Field<bool>(rule, "on_alignment")});
@@ -15,6 +16,7 @@ void Kernel::MakeKey(DLDevice device, std::span<const KernelArgument> arguments,
                      VariantKey& key) const {
   key.push_back(std::bit_cast<int64_t>(device));
   for (size_t i = 0; i < rules_.size(); ++i) rules_[i].Append(arguments[i], key);
+  if (pipeline_.has_value()) key.push_back(pipeline_.value()().cast<int64_t>());
 }
 
 const Variant& Kernel::Resolve(DLDevice device, std::span<const KernelArgument> arguments,

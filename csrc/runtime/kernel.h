@@ -17,13 +17,14 @@ namespace tff {
 // The variants of one Triton kernel, told apart by Triton's specialisation rules.
 class Kernel : public ffi::Object {
  public:
-  // One rule an argument.
-  explicit Kernel(const ffi::Array<Record>& rules);
+  // There is one rule for each argument. `pipeline`, if given, is asked at each launch for a number
+  // that also tells variants apart: Triton asks its stages hook in the same way.
+  Kernel(const ffi::Array<Record>& rules, ffi::Optional<ffi::Function> pipeline);
 
   void MakeKey(DLDevice device, std::span<const KernelArgument> arguments, VariantKey& key) const;
 
   // `compile(device, arguments)` gives the record of a variant that is missing. No lock is held
-  // while it runs, so threads that miss together each load a copy, and the first is kept in use.
+  // while it runs, so threads that miss together each call it, and the first result is kept in use.
   const Variant& Resolve(DLDevice device, std::span<const KernelArgument> arguments,
                          const ffi::Function& compile);
 
@@ -32,6 +33,7 @@ class Kernel : public ffi::Object {
 
  private:
   std::vector<Specialization> rules_;
+  ffi::Optional<ffi::Function> pipeline_;
   Table<Variant> variants_;
 };
 

@@ -8,6 +8,7 @@
 
 struct CUctx_st {
   int device;
+  CUcontext owner; /* of its modules: a green context shares those of the primary context */
 };
 struct CUmod_st {
   char* image;
@@ -26,10 +27,17 @@ typedef int (*LaunchCallback)(const char* image, size_t size, int tag, int devic
                               void** parameters);
 
 static const int kSharedOptIn = 232448;
-static struct CUctx_st contexts[2] = {{0}, {1}};
+static struct CUctx_st contexts[2] = {{0, &contexts[0]}, {1, &contexts[1]}};
 static _Thread_local CUcontext current;
 LaunchCallback on_launch;
 _Atomic long launch_count;
+_Atomic CUcontext last_launch_context;
+
+CUcontext new_context(int device, int is_green) {
+  CUcontext context = malloc(sizeof *context);
+  *context = (struct CUctx_st){device, is_green ? &contexts[device] : context};
+  return context;
+}
 
 /* Tells which kernel the next module is: different variants can have the same cubin. */
 static _Thread_local int next_tag;
@@ -75,6 +83,11 @@ CUresult cuCtxGetDevice(CUdevice* device) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  *id = (uintptr_t)(context ? context : current);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (current == NULL) return CUDA_ERROR_INVALID_CONTEXT;
   const Elf64_Ehdr* elf = image;
@@ -82,7 +95,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   const size_t segments = elf->e_phoff + (size_t)elf->e_phnum * elf->e_phentsize;
   const size_t size = sections > segments ? sections : segments;
   *module = malloc(sizeof **module);
-  **module = (struct CUmod_st){memcpy(malloc(size), image, size), size, current, 0, next_tag};
+  **module =
+      (struct CUmod_st){memcpy(malloc(size), image, size), size, current->owner, 0, next_tag};
   return CUDA_SUCCESS;
 }
 
@@ -142,13 +156,14 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdev
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
                           void** extra) {
   const CUmodule module = function->module;
-  if (current != module->context) return CUDA_ERROR_INVALID_CONTEXT;
+  if (current == NULL || current->owner != module->context) return CUDA_ERROR_INVALID_CONTEXT;
   if (module->unloaded) return CUDA_ERROR_INVALID_HANDLE;
   if (config->gridDimY > 65535 || config->gridDimZ > 65535 ||
       config->sharedMemBytes > (unsigned)function->max_dynamic_shared) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   ++launch_count;
+  last_launch_context = current;
   if (on_launch == NULL) return CUDA_SUCCESS;
   unsigned attributes[16] = {0}; /* the first word of each, by its id */
   for (unsigned i = 0; i < config->numAttrs; ++i) {

@@ -16,3 +16,4 @@ from .symbolic import *
 from .tensors import *
 from .triton_compiler import *
 from .triton_runtime import *
+from .triton_settings import *

@@ -7,24 +7,36 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from .triton_runtime import gpu_target, triton_debugs, variant_choice
+from .triton_runtime import gpu_target, variant_choice
+from .triton_settings import triton_debugs
 
 
 @contextlib.contextmanager
 def parsed_ir(compiled: Any) -> Iterator[Any]:
-    """The highest-level MLIR module that Triton kept of `compiled`, or None."""
+    """The MLIR module that the first stage of compiling `compiled` gave."""
     from triton._C.libtriton import ir
     from triton.compiler import make_backend
 
+    backend = make_backend(compiled.metadata.target)
+    context = _mlir_context(backend)
     stage = next((name for name in ("ttir", "ttgir") if name in compiled.asm), None)
-    if stage is None:
-        yield None
+    if stage is None:  # TRITON_STORE_BINARY_ONLY=1 was set when it was compiled
+        yield _first_stage_again(compiled, backend, context)
         return
-    context = _mlir_context(make_backend(compiled.metadata.target))
     with tempfile.NamedTemporaryFile("w", suffix=".mlir", encoding="utf-8") as file:
         file.write(compiled.asm[stage])
         file.flush()
         yield ir.parse_mlir_module(file.name, context)
+
+
+def _first_stage_again(compiled: Any, backend: Any, context: Any) -> Any:
+    metadata, source = compiled.metadata._asdict(), compiled.src
+    options = backend.parse_options(dict(metadata))
+    helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    first_stage = next(iter(stages.values()))
+    return first_stage(source.make_ir(backend.target, options, *helpers, context), metadata)
 
 
 def _mlir_context(backend: Any) -> Any:

@@ -1,13 +1,14 @@
-"""Triton's kernels, autotuners, hooks and settings."""
+"""Triton's kernels, autotuners and launchers."""
 
-import contextlib
 import copy
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._library import triton as library_triton
 
 from .. import _interrupts
@@ -27,9 +28,25 @@ def has_triton() -> bool:
 CHECKED_TRITONS = ("3.6", "3.7", "3.8", "3.9")
 
 
+def _foreign_platform() -> str | None:
+    """The platform that Triton launches on, unless that is CUDA. Asking starts no driver."""
+    from triton.runtime import driver
+
+    if torch.version.hip:
+        return "ROCm"
+    active = driver._active
+    if active is None or any(cls.__name__ == "CudaDriver" for cls in type(active).__mro__):
+        return None
+    backend = active.get_current_target().backend
+    return None if backend == "cuda" else "ROCm" if backend == "hip" else str(backend)
+
+
 def why_triton_is_unchecked() -> str | None:
+    """Why only Triton itself may launch its kernels, or None if native launches match its own."""
     import triton
 
+    if platform := _foreign_platform():
+        return f"Triton launches kernels on {platform} here, and native launches need NVIDIA's CUDA"
     if ".".join(triton.__version__.split(".")[:2]) in CHECKED_TRITONS:
         return None
     return (
@@ -82,6 +99,13 @@ def is_jit_callable(value: object) -> bool:
     if isinstance(value, _jit_module().JITCallable):
         return True
     return isinstance(value, tuple(launchable_classes()))
+
+
+def innermost_kernel(kernel: Any) -> Any:
+    """The `@triton.jit` function beneath any autotuners and heuristics."""
+    while not is_jit_callable(kernel):
+        kernel = kernel.fn
+    return kernel
 
 
 def wrap_autotuner_benchmark(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
@@ -141,69 +165,32 @@ def copy_autotuner(autotuner: Any, results: dict[Any, Any], timer: Callable[...,
     return twin
 
 
-_LAUNCH_HOOKS = ("launch_enter_hook", "launch_exit_hook")
+def rebind_restore_hooks(members: dict[str, Any], autotuner: Any) -> None:
+    """Has the hooks of `restore_value`, among an autotuner's members, use `autotuner` as `self`."""
+    from triton.runtime import Autotuner
 
-
-def has_launch_hooks() -> bool:
-    from triton import knobs
-
-    hooks = (getattr(knobs.runtime, name) for name in _LAUNCH_HOOKS)
-    return bool(knobs.compilation.instrumentation_mode) or any(
-        getattr(hook, "calls", hook) for hook in hooks
-    )
-
-
-def _notifying(instance: Any, methods: Sequence[str], notify: Callable[[], object]) -> None:
-    """Has `instance` call `notify` after each of these methods."""
-    cls = type(instance)
-    if hasattr(cls, "_notifies"):
+    if not members.get("restore_value"):
         return
-
-    def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (method(*args, **kwargs), notify())[0]
-
-    members: dict[str, Any] = {name: wrapped(getattr(cls, name)) for name in methods}
-    instance.__class__ = type(cls.__name__, (cls,), members | {"_notifies": True})
-
-
-def on_new_launch_hook(notify: Callable[[], object]) -> None:
-    from triton import knobs
-
-    _notifying(knobs.runtime, ["__setattr__"], notify)
-    for chain in (getattr(knobs.runtime, name) for name in _LAUNCH_HOOKS):
-        if isinstance(chain, knobs.HookChain):
-            _notifying(chain, ["add", "remove"], notify)
+    for name in ("pre_hook", "post_hook"):
+        hook = members[name]
+        if getattr(hook, "__module__", None) == Autotuner.__module__ and hook.__closure__:
+            cells = tuple(
+                types.CellType(autotuner) if isinstance(cell.cell_contents, Autotuner) else cell
+                for cell in hook.__closure__
+            )
+            members[name] = types.FunctionType(
+                hook.__code__, hook.__globals__, None, hook.__defaults__, cells
+            )
 
 
-def on_new_pre_run_hook(notify: Callable[[], None]) -> None:
-    import triton
-
-    add = triton.JITFunction.add_pre_run_hook
-
-    def add_and_notify(kernel: Any, hook: Callable[..., Any]) -> None:
-        add(kernel, hook)
-        notify()
-
-    triton.JITFunction.add_pre_run_hook = add_and_notify
-
-
-def users_allocator() -> Any:
-    """What `triton.set_allocator` has given this thread, or None."""
-    from triton.runtime import _allocation
-
-    allocator = _allocation._allocator.get()
-    return None if isinstance(allocator, _allocation.NullAllocator) else allocator
-
-
-@contextlib.contextmanager
-def using_allocator(allocator: Callable[..., Any]) -> Iterator[None]:
-    from triton.runtime import _allocation
-
-    token = _allocation._allocator.set(allocator)
-    try:
-        yield
-    finally:
-        _allocation._allocator.reset(token)
+def without_pre_run_hooks(kernel: Any) -> Any:
+    """A kernel that compiles into the same caches as `kernel`, but has no pre-run hooks."""
+    if not kernel.pre_run_hooks:
+        return kernel
+    kernel.cache_key  # noqa: B018  (its first use notes on the kernel which globals it reads)
+    twin = object.__new__(type(kernel))
+    vars(twin).update(vars(kernel), pre_run_hooks=[])
+    return twin
 
 
 @functools.cache
@@ -229,12 +216,6 @@ def takes_varargs(kernel: Any) -> bool:
     return any(p.kind is p.VAR_POSITIONAL for p in kernel.signature.parameters.values())
 
 
-def triton_debugs() -> bool:
-    from triton import knobs
-
-    return bool(knobs.runtime.debug)
-
-
 def compiled_launch_point() -> tuple[Any, str]:
     """The attribute that a launch of a compiled kernel goes through, whatever its route."""
     from triton.backends.nvidia.driver import CudaLauncher
@@ -252,8 +233,19 @@ def compiled_count(kernel: Any) -> int:
     return len(kernel.device_caches[triton_device_index()][0])
 
 
-def check_resources(compiled: Any) -> None:
-    """Raises Triton's OutOfResources if the current device cannot run `compiled`."""
+def loaded_function(compiled: Any) -> int:
+    """Has Triton load `compiled`, if it has not yet, and gives the CUfunction.
+
+    Raises Triton's OutOfResources if the current device cannot run it.
+    """
     compiled._init_handles()
     if getattr(compiled._run, "args", None):  # a failed load leaves a function that raises again
         compiled._run()
+    return int(compiled.function)
+
+
+def unloaded_copy(compiled: Any) -> Any:
+    """A compiled kernel is loaded on one device only. This copy can be loaded on another."""
+    twin = copy.copy(compiled)
+    twin.module = twin.function = twin._run = None
+    return twin

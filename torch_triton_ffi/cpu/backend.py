@@ -39,16 +39,13 @@ class CpuKernel:
     signature: dict[str, Any]
     written: frozenset[int]
     record: dict[str, Any]
+    launcher: Callable[..., None]
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
             f"a kernel that was compiled for the CPU has no '{name}'. Read that only for CUDA "
             "tensors."
         )
-
-    @functools.cached_property
-    def launcher(self) -> Callable[..., None]:
-        return _native.function("kernel.cpu_launcher")(self.record)  # type: ignore[no-any-return]
 
 
 def _refusal(kernel: Any, what: str) -> KernelError:
@@ -96,7 +93,9 @@ def _build(kernel: Any, lower: Callable[[], Any], request: LaunchRequest | None)
         _native.bridge()
         function = toolchain.load(source)[ENTRY]
     record["cpu_entry"] = ctypes.cast(function, ctypes.c_void_p).value
-    return CpuKernel(kernel, kernel.__name__, signature, frozenset(record["written"]), record)
+    launcher = _native.function("kernel.cpu_launcher")(record)
+    written = frozenset(record["written"])
+    return CpuKernel(kernel, kernel.__name__, signature, written, record, launcher)
 
 
 def _cell(parameter: Record, values: list[Any]) -> int:

@@ -2,8 +2,8 @@
 
 import enum
 import functools
+import itertools
 import struct
-import threading
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -144,9 +144,9 @@ def is_number(value: object) -> bool:
     return type(value) in (bool, float) or (type(value) is int and -(2**63) <= value < 2**63)
 
 
-_constants: list[Any] = []
+_constants: dict[int, Any] = {}
 _constant_numbers: dict[Any, int] = {}
-_constants_lock = threading.Lock()
+_unused_numbers = itertools.count()
 
 
 def constant_number(value: Any) -> int:
@@ -156,11 +156,12 @@ def constant_number(value: Any) -> int:
         hash(key)
     except TypeError:
         key = (type(value), repr(value), None)
-    with _constants_lock:
-        number = _constant_numbers.setdefault(key, len(_constants))
-        if number == len(_constants):
-            _constants.append(value)
-    return number
+    # There is no lock, because comparing two keys may run a user's `__eq__`.
+    if key not in _constant_numbers:
+        number = next(_unused_numbers)
+        _constants[number] = value
+        _constant_numbers.setdefault(key, number)
+    return _constant_numbers[key]
 
 
 def constant_of(number: int) -> Any:

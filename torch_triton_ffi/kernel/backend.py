@@ -11,8 +11,9 @@ import torch
 
 from .. import _compat
 from .arguments import leaves, tensors_in
-from .intercept import LaunchHandler, LaunchRequest, current_handler, intercept, tuning_lock
+from .intercept import LaunchHandler, LaunchRequest, current_handler, intercept
 from .signature import Signature
+from .tuning import for_one_call
 
 
 class LaunchBackend(abc.ABC):
@@ -44,6 +45,9 @@ class Portable:
 
 
 class Backend(LaunchBackend):
+    # Whether Triton's `add_stages_inspection_hook` has a say in what it compiles.
+    runs_stages_hook = False
+
     @abc.abstractmethod
     def target_of(self, device: torch.device) -> str:
         """Such as "sm_90"."""
@@ -105,13 +109,13 @@ class DirectLaunches(LaunchHandler):
         return True
 
     def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with tuning_lock(tuner):
-            stand_in = tuner
-            if not _compat.triton_interprets():
-                stand_in = self.backend_on(self.device_of(args, kwargs)).autotuner(tuner)
-            result = run(stand_in, *args, **kwargs)
-            if hasattr(stand_in, "best_config"):
-                tuner.best_config = stand_in.best_config
+        stand_in = tuner
+        if not _compat.triton_interprets():
+            stand_in = self.backend_on(self.device_of(args, kwargs)).autotuner(tuner)
+        stand_in = for_one_call(stand_in)
+        result = run(stand_in, *args, **kwargs)
+        if hasattr(stand_in, "best_config"):
+            tuner.best_config = stand_in.best_config
         return result
 
     def for_timing(self, request: LaunchRequest) -> LaunchHandler | None:

@@ -1,6 +1,5 @@
 """Kernels for CUDA tensors, which Triton itself compiles."""
 
-import contextlib
 import dataclasses
 import functools
 import re
@@ -14,12 +13,14 @@ from . import frozen
 from .backend import Backend, Portable
 from .intercept import LaunchRequest
 from .parameters import Record, descriptors_of, parameter_records
-from .scratch import an_allocator, ask_users_allocator
+from .scratch import allocator_watch, an_allocator, ask_users_allocator
 from .signature import Signature
 from .writes import written_in
 
 
 class CudaBackend(Backend):
+    runs_stages_hook = True
+
     def __init__(self) -> None:
         # From Triton 3.8, a collected kernel unloads its module, which a CUDA graph may still use.
         self._kept_loaded: dict[int, Any] = {}
@@ -27,7 +28,9 @@ class CudaBackend(Backend):
 
     def compile(self, request: LaunchRequest, on_compile: Callable[[], None]) -> Any:
         before = _compat.compiled_count(request.kernel)
-        compiled = dataclasses.replace(request, grid=None, warmup=True).forward()
+        # The hooks belong to the launch, which would run them a second time.
+        kernel = _compat.without_pre_run_hooks(request.kernel)
+        compiled = dataclasses.replace(request, kernel=kernel, grid=None, warmup=True).forward()
         if hasattr(compiled, "result"):  # under Triton's AsyncCompileMode
             compiled = compiled.result()
         if _compat.compiled_count(request.kernel) > before:
@@ -56,16 +59,22 @@ class CudaBackend(Backend):
 
     def written(self, compiled: Any, request: LaunchRequest | None) -> frozenset[int]:
         if compiled.hash not in self._written:
-            found: frozenset[int] = frozenset()
-            with contextlib.suppress(NotImplementedError), _compat.parsed_ir(compiled) as module:
-                found = written_in(module, self._parameters(compiled, request)) if module else found
+            with _compat.parsed_ir(compiled) as module:
+                found = written_in(module, self._parameters(compiled, request))
             self._written[compiled.hash] = found
         return self._written[compiled.hash]
 
     def describe(self, compiled: Any, request: LaunchRequest | None) -> dict[str, Any]:
-        _compat.check_resources(compiled)
+        record = self._record(compiled, request)
+        if request is None:  # unlike a launch's, a kernel from `build` serves every device
+            compiled = _compat.unloaded_copy(compiled)
+        self._kept_loaded[id(compiled)] = compiled
+        if record["scratch_bytes"]:
+            allocator_watch.start()
         allocator = functools.partial(ask_users_allocator, compiled.metadata.global_scratch_align)
-        return self._record(compiled, request) | {
+        return record | {
+            "function": _compat.loaded_function(compiled),
+            "function_device": _compat.triton_device_index(),
             "cubin": compiled.asm["cubin"],
             "allocator": allocator,
         }
@@ -80,6 +89,13 @@ class CudaBackend(Backend):
     def _record(self, compiled: Any, request: LaunchRequest | None) -> Record:
         metadata = compiled.metadata
         parameters = self._parameters(compiled, request)
+        if any(parameter.get("is_im2col") for parameter in parameters):
+            raise NotImplementedError("plans take no im2col tensor descriptor")
+        if metadata.profile_scratch_size:
+            raise NotImplementedError(
+                f"kernel {metadata.name} is instrumented, and only Triton's launcher can give it "
+                "a profiler's memory. Set instrumentation_mode before the call, not during it."
+            )
         entry = re.search(r"\.entry\s[^(]*\(([^)]*)\)", compiled.asm.get("ptx", ""))
         if entry and entry[1].count(".param") != len(parameters) + 2:
             raise RuntimeError(

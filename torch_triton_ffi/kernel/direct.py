@@ -84,12 +84,12 @@ class DirectKernel:
                 entry = _native.bridge().Entry("kernel", self.entry_fields())
             except BuildError:
                 return self._on_miss([], False, grid, *args, **kwargs)[0]
-            hooks.are_launch_hooks_set()
+            hooks.watch_triton()
             self._native_entry = entry
             self._use(entry)
         return entry(grid, *args, **kwargs)
 
-    @functools.cached_property
+    @property
     def _tuning_keys(self) -> set[str]:
         return set(self._tuner.keys) if self._tuner else set()
 
@@ -179,8 +179,11 @@ class DirectKernel:
         order = [leaf for name in given for leaf in groups.get(name, [name])]
         flat = list(joined(groups.values()).items())
         device = tensors_in([value for _, value in flat])[0].device
+        backend = backend_for(device)
+        if backend.runs_stages_hook and _compat.stages_hook():  # Triton asks it at every launch
+            return None
         try:
-            record = backend_for(device).describe(compiled, made)
+            record = backend.describe(compiled, made)
         except NotImplementedError:
             return None
         parameters = []
@@ -195,7 +198,7 @@ class DirectKernel:
                     source or {"constant": list(encode(0 if value is None else value))}
                 )
             parameters.append(parameter)
-        # Each is a copy of the kernel on the GPU, which tuning keys must share.
+        # Tuning keys that have the same config share one launcher.
         key = (id(compiled), repr((parameters, device)))
         if key not in self._launches:
             make = _native.function("kernel.variant_launcher")
@@ -239,9 +242,8 @@ class _Watch(DirectLaunches):
             self._check_writes(request)
         if self.inner:
             return self.inner.launch(request)
-        if not request.kernel.pre_run_hooks:  # compiling ahead would run them twice
-            device = self.device_of(request.args, request.kwargs)
-            backend_for(device).compile(request, self._on_compile)
+        device = self.device_of(request.args, request.kwargs)
+        backend_for(device).compile(request, self._on_compile)
         return super().launch(request)
 
     def _check_writes(self, request: LaunchRequest) -> None:

@@ -33,7 +33,7 @@ class KernelForCpp:
         self._is_native = direct.launches_all_of(kernel)
         fields |= {"on_miss": self._on_miss, "is_native": self._is_native}
         self.launch, self._forget = _native.bridge().host_kernel(fields)
-        hooks.are_launch_hooks_set()
+        hooks.watch_triton()
         hooks.learners.add(self)
 
     def forget_plans(self) -> None:

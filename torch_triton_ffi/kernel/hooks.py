@@ -1,13 +1,21 @@
-"""Tells the native side when Triton's hooks change. Only a launch from Python reaches them."""
+"""Keeps native launches in step with Triton's hooks and settings.
+
+Only a launch from Python reaches a launch hook, so the native side is told while one is set. A
+setting that makes Triton choose other variants has every plan and variant forgotten. Nothing here
+takes a lock on such a change, which may come from any thread and from inside a user's code.
+"""
 
 import contextlib
-import functools
+import os
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from .. import _compat, _native
+from .._fork import ForkSafeLock
+from .intercept import current_handler
+from .scratch import allocator_watch
 
 
 class LearnsLaunches(Protocol):
@@ -18,34 +26,46 @@ class LearnsLaunches(Protocol):
 
 # Everything that launches natively what it has once seen Python launch.
 learners: "weakref.WeakSet[LearnsLaunches]" = weakref.WeakSet()
-_lock = threading.RLock()
-_debugs: bool | None = None
+# The runtime's tables of variants, which kernel/variants.py keeps here so that they are forgotten.
+native_kernels: dict[tuple[Any, ...], Any] = {}
+_watch_lock = ForkSafeLock()
+# What `_compat.variant_settings` last gave. It is None until Triton is being watched.
+_settings: tuple[Any, ...] | None = None
 
 
 class _Sweeps:
     """Learners forget one at a time, so a plan traced meanwhile may inline one that is stale."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._begun = self._ended = 0
+        self._epoch = object()
+        # The thread of each sweep that is running.
+        self._threads: list[int] = []
+        os.register_at_fork(after_in_child=self._drop_other_threads)
+
+    def _drop_other_threads(self) -> None:
+        self._threads = [thread for thread in self._threads if thread == threading.get_ident()]
 
     def epoch(self) -> object:
         """Two are equal only if no sweep ran at any time between them."""
-        with self._lock:
-            return self._begun if self._begun == self._ended else object()
+        return object() if self._threads else self._epoch
 
     @contextlib.contextmanager
     def running(self) -> Iterator[list[LearnsLaunches]]:
-        with self._lock:
-            self._begun += 1
+        self._threads.append(threading.get_ident())
         try:
-            yield list(learners)
+            yield _all_learners()
         finally:
-            with self._lock:
-                self._ended += 1
+            self._epoch = object()
+            self._threads.remove(threading.get_ident())
 
 
 sweeps = _Sweeps()
+
+
+def _all_learners() -> list[LearnsLaunches]:
+    while True:
+        with contextlib.suppress(RuntimeError):  # another thread has added one meanwhile
+            return list(learners)
 
 
 def forget_all_plans() -> None:
@@ -54,20 +74,56 @@ def forget_all_plans() -> None:
             learner.forget_plans()
 
 
-@functools.cache
-def _watch_pre_run_hooks() -> None:
-    _compat.on_new_pre_run_hook(forget_all_plans)
+def _forget_variants_and_plans() -> None:
+    with sweeps.running():
+        native_kernels.clear()
+        forget_all_plans()
+
+
+def reset_all() -> None:
+    """Has every learner start again, and ask Triton anew for each variant."""
+    with sweeps.running() as everyone:
+        native_kernels.clear()
+        for learner in everyone:
+            learner.reset()
+    allocator_watch.reset()
+    if _settings is not None:  # in case they were changed in a way that we cannot hear of
+        _read_settings()
+
+
+def _read_settings() -> bool:
+    """Acts on Triton's current settings, and gives whether a launch hook is set."""
+    global _settings
+    while True:
+        any_hook, settings = current = _compat.has_launch_hooks(), _compat.variant_settings()
+        _native.function("torch.set_launch_hooks")(any_hook)
+        if settings != _settings:
+            _settings = settings
+            _forget_variants_and_plans()
+        # If another thread has changed them meanwhile, we may have overwritten its newer answer.
+        if current == (_compat.has_launch_hooks(), _compat.variant_settings()):
+            return any_hook
+
+
+def _tell_handler_of_knob(name: str) -> None:
+    if handler := current_handler():
+        handler.sets_knob(name)
+
+
+def watch_triton() -> None:
+    """Once this has been called, we hear of every new hook and every change of a setting."""
+    global _settings
+    if _settings is not None:
+        return
+    _native.bridge()  # so that a failed build raises here, and not in a user's assignment
+    with _watch_lock:
+        if _settings is None:
+            _compat.watch_knobs(_read_settings, _tell_handler_of_knob)
+            _compat.watch_kernel_settings(_forget_variants_and_plans)
+            _settings = _compat.variant_settings()
+    _read_settings()
 
 
 def are_launch_hooks_set() -> bool:
-    """Once this has been called, the native side hears of every new hook."""
-    global _debugs
-    with _lock:
-        _watch_pre_run_hooks()
-        _compat.on_new_launch_hook(are_launch_hooks_set)
-        any_set = _compat.has_launch_hooks()
-        _native.function("torch.set_launch_hooks")(any_set)
-        debugged, _debugs = _debugs, _compat.triton_debugs()
-    if debugged not in (None, _debugs):  # it selects other variants
-        forget_all_plans()
-    return any_set
+    watch_triton()
+    return _read_settings()

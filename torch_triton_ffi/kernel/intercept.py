@@ -4,7 +4,6 @@ import contextlib
 import functools
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from .. import _compat
 from .._build import BuildError
 from .._errors import KernelError
+from .._fork import ForkSafeLock
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,9 @@ class LaunchHandler:
     def called_for_effect(self) -> None:
         """After a call of a TVM-FFI function that took no tensor, and gave nothing."""
 
+    def sets_knob(self, name: str) -> None:
+        """Called after this thread has assigned a setting in `triton.knobs`."""
+
     def enters(self, wrapper: Any) -> bool:
         """Whether to run an autotuner, heuristics or the like, which then launches its kernel."""
         return False
@@ -85,18 +88,12 @@ class _State(threading.local):
 
 
 _state = _State()
-_hook_lock = threading.Lock()
+_hook_lock = ForkSafeLock()
 _hooked: set[type] = set()
-_tuning_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def current_handler() -> LaunchHandler | None:
     return _state.handler
-
-
-def tuning_lock(tuner: Any) -> Any:
-    """An autotuner keeps the call's arguments, and copies of them to restore, on itself."""
-    return _tuning_locks.setdefault(tuner, threading.RLock())
 
 
 def _skip(*args: Any, **kwargs: Any) -> None:

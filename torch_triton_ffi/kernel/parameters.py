@@ -70,6 +70,11 @@ def flatten(
     return dataclasses.replace(bound.form, structure=nested), groups
 
 
+def is_descriptor_size(flat_name: str) -> bool:
+    """A kernel takes each size of a tensor descriptor as a 32-bit integer."""
+    return ".shape[" in flat_name
+
+
 def joined(groups: Iterable[dict[str, Any]]) -> dict[str, Any]:
     return {name: value for group in groups for name, value in group.items()}
 
@@ -180,7 +185,7 @@ def _descriptor_records(descriptor: Any, base: int, map_: Record | None) -> list
             *strides,
         ]
     if map_.get("is_im2col"):
-        raise NotImplementedError("plans take no im2col tensor descriptor")
+        return [_record("*", base) | {"is_im2col": True}, *sizes, *strides]
     # Triton 3.7 began both to patch small maps and to pass the size of padded fp4 data as it is.
     is_recent = rounds_to_tf32 is not None
     scale = 2 if map_["fp4_padded"] else 1

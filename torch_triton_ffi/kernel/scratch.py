@@ -2,12 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .. import _compat, _native
+from .._fork import ForkSafeLock
 
 # The latest buffer, which must outlive the call that queues its kernel.
 _thread = threading.local()
@@ -28,18 +28,46 @@ def _from_torch(size: int, alignment: int, stream: int | None) -> Any:
     return torch.empty(size, dtype=torch.int8, device=device)
 
 
-@contextlib.contextmanager
-def an_allocator() -> Iterator[None]:
-    """For a launch by Triton. Native launches call into Python only once this has found one."""
+def an_allocator() -> contextlib.AbstractContextManager[None]:
+    """For a launch by Triton, which raises if it needs scratch memory and has no allocator."""
     if _compat.users_allocator() is None:
-        with _compat.using_allocator(_from_torch):
-            yield
-        return
-    if _native.is_loaded():
-        _native.function("kernel.ask_allocators")(True)
-    yield
+        return _compat.using_allocator(_from_torch)
+    return contextlib.nullcontext()
 
 
-def forget_allocator() -> None:
-    if _native.is_loaded():
-        _native.function("kernel.ask_allocators")(False)
+class _AllocatorWatch:
+    """Native launches call `ask_users_allocator` only once a user has set an allocator."""
+
+    def __init__(self) -> None:
+        self._lock = ForkSafeLock()
+        self._has_started = False
+        self._is_asking = False
+
+    def start(self) -> None:
+        """Must come before the first native launch that needs scratch memory."""
+        with self._lock:
+            if not self._has_started:
+                _compat.watch_allocator(self._note_new_allocator)
+                self._look_for_allocators()
+                self._has_started = True
+
+    def reset(self) -> None:
+        """Stops the calls into Python, if no context has an allocator any more."""
+        if self._is_asking:
+            with self._lock:
+                self._look_for_allocators()
+
+    def _note_new_allocator(self) -> None:
+        with self._lock:
+            self._ask(True)
+
+    def _look_for_allocators(self) -> None:
+        found = [_compat.users_allocator(), *_compat.allocators_in_any_context()]
+        self._ask(any(one is not None and one is not _from_torch for one in found))
+
+    def _ask(self, is_asking: bool) -> None:
+        self._is_asking = is_asking
+        _native.function("kernel.ask_allocators")(is_asking)
+
+
+allocator_watch = _AllocatorWatch()

@@ -1,5 +1,7 @@
-"""What an autotuner chose, and what it went by."""
+"""Runs an autotuner from any thread, and tells what it chose and what it went by."""
 
+import collections
+import functools
 from typing import Any
 
 from .. import _compat
@@ -10,6 +12,45 @@ def is_stock(tuner: Any) -> bool:
     from triton.runtime import Autotuner
 
     return bool(type(tuner).run is Autotuner.run)
+
+
+class _FirstResultWins(collections.UserDict[Any, Any]):
+    """An autotuner's results. Threads that tune one key together all use the first winner."""
+
+    def __init__(self, results: dict[Any, Any]) -> None:
+        self.data = results
+
+    def __setitem__(self, key: Any, config: Any) -> None:
+        self.data.setdefault(key, config)
+
+
+@functools.lru_cache(maxsize=1024)
+def _one_call_class(cls: Any) -> Any:
+    """Assignments also reach the shared autotuner, so that users can read its `best_config`."""
+
+    def assign(tuner: Any, name: str, value: Any) -> None:
+        cls.__setattr__(tuner, name, value)
+        if name != "pre_hook":  # a trace wraps that hook for one call
+            setattr(tuner._tff_shared, name, value)
+
+    return type(cls)(cls.__name__, (cls,), {"__setattr__": assign})
+
+
+def for_one_call(tuner: Any) -> Any:
+    """An autotuner that acts for `tuner`, but that no other thread's call can disturb.
+
+    Triton stores a call's arguments, and the copies for `restore_value`, on the autotuner, so two
+    threads cannot share one. A lock is no remedy: it would be held while a user's hooks and prune
+    functions run, and could deadlock with that user's own locks.
+    """
+    cls: Any = type(tuner)
+    twin = object.__new__(_one_call_class(cls))
+    members = vars(twin)
+    members.update(vars(tuner), _tff_shared=tuner)
+    if is_stock(tuner):
+        members["cache"] = _FirstResultWins(tuner.cache)
+    _compat.rebind_restore_hooks(members, twin)
+    return twin
 
 
 def config_of(tuner: Any, launch: dict[str, Any]) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
-from . import frozen
-from .arguments import CallForm, decode, encode
+from . import frozen, hooks
+from .arguments import CallForm, constant_number, decode, encode
 from .backend import Backend, Portable, backend_for
 from .dlpack import to_device
 from .intercept import LaunchRequest
@@ -32,6 +32,12 @@ def take_compile_error() -> BaseException | None:
     return error
 
 
+def _pipeline_number(backend: Backend) -> Callable[[], int] | None:
+    """What a launch must ask, if Triton has a stages hook: its answer may change at any time."""
+    hook = _compat.stages_hook() if backend.runs_stages_hook else None
+    return None if hook is None else lambda: constant_number(str(hook()[1]))
+
+
 class NativeKernel:
     """The runtime's variants of one Triton kernel, for launches of one form.
 
@@ -47,7 +53,7 @@ class NativeKernel:
         pairs = zip(kernel.params, self._structure, strict=True)
         rules = [rule for pair in pairs for rule in rules_of(*pair)]
         self.rules = rules + [rule_of(None)] * len(self._options)
-        self.handle = _native.function("kernel.create")(self.rules)
+        self.handle = _native.function("kernel.create")(self.rules, _pipeline_number(backend))
         # The arguments of one launch of each variant so far, by its device or its bundle's target.
         self.examples: dict[torch.device | str, list[Arguments]] = {}
         self._exported: dict[tuple[str, tuple[int, ...]], Portable] = {}
@@ -64,17 +70,19 @@ class NativeKernel:
         """The function that the runtime calls for a variant that it lacks."""
 
         def compile_variant(device: Any, arguments: Sequence[Sequence[int]]) -> dict[str, Any]:
-            try:
-                request = self._request(arguments)
-                with frozen.on_behalf_of(getattr(on_compile, "op_name", None)):
-                    compiled = self._backend.compile(request, on_compile)
-                record = self._backend.describe(compiled, request)
-            except BaseException as error:
-                _failure.error = error
-                raise
             place = (
                 torch.device("cpu") if device.type == "cpu" else torch.device("cuda", device.index)
             )
+            try:
+                request = self._request(arguments)
+                # Triton compiles for the current device, and loads the kernel there.
+                with torch.cuda.device(place if place.type == "cuda" else -1):
+                    with frozen.on_behalf_of(getattr(on_compile, "op_name", None)):
+                        compiled = self._backend.compile(request, on_compile)
+                    record = self._backend.describe(compiled, request)
+            except BaseException as error:
+                _failure.error = error
+                raise
             self.examples.setdefault(place, []).append(tuple(map(tuple, arguments)))
             return record
 
@@ -106,12 +114,9 @@ class NativeKernel:
             take_compile_error()
 
 
-_kernels: dict[tuple[int, str, CallForm, Backend, bool], NativeKernel] = {}
-
-
 def native_kernel(kernel: Any, form: CallForm, device: torch.device) -> NativeKernel:
+    hooks.watch_triton()
     backend = backend_for(device)
-    key = (id(kernel), kernel.cache_key, form, backend, _compat.triton_debugs())
-    if key not in _kernels:
-        _kernels[key] = NativeKernel(kernel, form, backend)
-    return _kernels[key]
+    key = (id(kernel), kernel.cache_key, form, backend)
+    found: NativeKernel | None = hooks.native_kernels.get(key)
+    return found or hooks.native_kernels.setdefault(key, NativeKernel(kernel, form, backend))

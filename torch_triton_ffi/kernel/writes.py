@@ -1,28 +1,46 @@
-"""Finds, in a compiled kernel's IR, the pointer arguments that it may store through."""
+"""Finds, in a compiled kernel's IR, the pointer arguments that it may store through.
 
+A missed write corrupts a tensor silently, while one too many costs a copy or a clear error. So the
+tables below list what is known to be harmless, and any other op writes each pointer that it takes.
+"""
+
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from .arguments import leaves
 
-# Each writes through its first operand.
-_WRITES = {
-    "tt.store",
-    "tt.atomic_rmw",
-    "tt.atomic_cas",
-    "tt.atomic_store",
-    "tt.descriptor_store",
-    "tt.descriptor_reduce",
-    "tt.descriptor_scatter",
-    "ttng.async_tma_copy_local_to_global",
-    "ttng.async_tma_reduce",
-    "ttng.async_tma_scatter",
+# Each writes through its first operand, and stores its other operands in memory.
+_STORES = {
+    *("tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.atomic_store"),
+    *("tt.descriptor_store", "tt.descriptor_reduce", "tt.descriptor_scatter"),
+    *("ttng.async_tma_copy_local_to_global", "ttng.async_tma_reduce", "ttng.async_tma_scatter"),
 }
-# Their results come from memory or are flags, so they point into none of their operands.
-_NOT_ADDRESSES = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather", "arith.cmpi"}
+_SHARED_MEMORY_STORES = {"ttg.local_store", "ttg.local_alloc"}
+# Their results come from memory, and not from their operands.
+_LOADS = {
+    *("tt.load", "tt.atomic_load", "tt.atomic_poll", "tt.descriptor_load", "tt.descriptor_gather"),
+    *("ttg.async_copy_global_to_local", "ttng.async_tma_copy_global_to_local"),
+    *("ttng.async_tma_gather", "ttg.local_load", "amdg.buffer_load", "amdg.buffer_load_to_local"),
+}
 # Their results point where their first operand does.
 _OFFSETS = {"tt.addptr", "tt.advance", "tt.make_tensor_ptr", "tt.make_tensor_descriptor"}
+# They write no global memory, and their results may point where any operand does.
+_HARMLESS = re.compile(
+    r"(arith|math|ub|gluon)\..*|.*prefetch.*"
+    r"|tt\.(splat|unsplat|broadcast|expand_dims|reshape|trans|cat|join|split|gather|bitcast)"
+    r"|tt\.(ptr_to_int|int_to_ptr|print|assert|reduce|scan|map_elementwise)"
+    r"|ttg\.convert_layout|ttng\.(reinterpret_tensor_descriptor|tensormap_fenceproxy_acquire)"
+)
+_ASSEMBLY = {"tt.elementwise_inline_asm", "ttg.inline_asm"}
+# The PTX instructions that can write global memory, and AMD's, each with the rest of its statement.
+_WRITING_INSTRUCTION = re.compile(
+    r"(?<![\w.%$])(?:st|atom|red|cp|multimem|sust|sured|tensormap|discard|call"
+    r"|[\w.]*(?:store|atomic)\w*)\b[^;]*"
+)
+# Stands for all that the kernel has stored. A pointer that went there can be loaded again.
+_MEMORY = -1
 
 
 @dataclass(frozen=True)
@@ -32,7 +50,28 @@ class _Op:
     results: list[int]
     regions: list[int]
     parent_region: int | None
+    # The name of a function or of a callee.
     symbol: str | None
+    assembly: str | None
+    constraints: str | None
+    is_pure: bool
+
+
+def _written_by_assembly(op: _Op) -> list[int]:
+    """The operands that inline assembly may write through: all, if it computes an address."""
+    text = re.sub(r"//.*|/\*(?s:.*?)\*/", "", op.assembly or "st")
+    constraints = (op.constraints or "").split(",")
+    outputs = sum("=" in constraint for constraint in constraints)
+    inputs = sum("=" not in constraint and "~" not in constraint for constraint in constraints)
+    written = []
+    for statement in _WRITING_INSTRUCTION.findall(text):
+        if re.match(r"\S*\.prefetch|(cp|st|atom|red)(\.(?!global)\w+)*\.shared", statement):
+            continue  # it fills a cache, or its destination is shared memory
+        target = re.match(r"(?:st|atom|red)\.[^[]*\[\s*\$(\d+)\s*(?:\+\s*\d+\s*)?]", statement)
+        if target is None or inputs != len(op.operands) or int(target[1]) < outputs:
+            return op.operands
+        written.append(op.operands[int(target[1]) - outputs])
+    return written
 
 
 class _Flow:
@@ -44,11 +83,18 @@ class _Flow:
         # A region's blocks, entry first, each with its arguments.
         self._blocks: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)
         module.walk(self._read)
-        self._functions = {op.symbol: op.regions[0] for op in self._ops if op.name == "tt.func"}
+        self._functions = {
+            op.symbol: op.regions[0]
+            for op in self._ops
+            if op.name == "tt.func" and op.regions[0] in self._blocks
+        }
         self._owners = {region: op for op in self._ops for region in op.regions}
         self._sources: defaultdict[int, set[int]] = defaultdict(set)
+        # The values that some op writes through.
+        self._targets: list[int] = []
         for op in self._ops:
-            self._connect(op)
+            if not self._connect_control_flow(op):
+                self._connect_data_flow(op)
 
     def _ids(self, values: list[Any]) -> list[int]:
         self._types.update((value.id(), str(value.get_type())) for value in values)
@@ -69,6 +115,9 @@ class _Flow:
                 [op.get_region(i).id() for i in range(op.get_num_regions())],
                 region,
                 op.get_flat_symbol_ref_attr("callee") if name == "tt.call" else symbol,
+                op.get_str_attr("asm_string"),
+                op.get_str_attr("constraints"),
+                bool(op.get_bool_attr("pure")),
             )
         )
 
@@ -82,7 +131,12 @@ class _Flow:
         for source, target in zip(sources, targets, strict=False):
             self._sources[target].add(source)
 
-    def _connect(self, op: _Op) -> None:
+    def _mix(self, sources: list[int], targets: list[int]) -> None:
+        for target in targets:
+            self._sources[target].update(sources)
+
+    def _connect_control_flow(self, op: _Op) -> bool:
+        """Gives False for an op that does not just hand values to other blocks."""
         owner = self._owners.get(op.parent_region) if op.parent_region is not None else None
         if op.name == "scf.for":
             self._pass(op.operands[3:], self._arguments(op.regions[0])[1:])
@@ -96,7 +150,15 @@ class _Flow:
             first = self._arguments(owner.regions[0])
             targets = {"scf.for": first[1:], "scf.while": first}.get(owner.name, owner.results)
             self._pass(op.operands, targets)
-        elif op.name == "tt.call":
+        elif op.name == "ttg.warp_specialize":
+            pass  # its partitions and its default region's ttg.warp_yield do the passing
+        elif op.name == "ttg.warp_specialize.partitions" and owner:
+            # Which of the two ops has the captured values depends on Triton's version.
+            for region in op.regions:
+                self._pass(op.operands or owner.operands, self._arguments(region))
+        elif op.name == "ttg.warp_yield" and owner:
+            self._pass(op.operands, owner.results)
+        elif op.name == "tt.call" and op.symbol in self._functions:
             self._pass(op.operands, self.parameters(op.symbol or ""))
         elif op.name == "tt.return" and owner:
             for call in self._ops:
@@ -107,14 +169,45 @@ class _Flow:
             for target in leaves(list(self._blocks[op.parent_region].values())[1:]):
                 fitting = (v for v in op.operands if self._types[v] == self._types[target])
                 self._sources[target].update(fitting)
-        elif op.name not in _WRITES | _NOT_ADDRESSES:
-            for result in op.results:
-                self._sources[result].update(
-                    op.operands[:1] if op.name in _OFFSETS else op.operands
-                )
+        elif op.name.endswith(("return", "yield")) and owner:  # as in the body of a reduction
+            self._mix(op.operands, [*owner.results, *self._region_arguments(owner)])
+        else:
+            return False
+        return True
+
+    def _region_arguments(self, op: _Op) -> list[int]:
+        return [value for region in op.regions for value in self._arguments(region)]
+
+    def _connect_data_flow(self, op: _Op) -> None:
+        if op.name in _STORES:
+            self._targets.append(op.operands[0])
+            self._mix(op.operands[1:], [_MEMORY])
+            self._mix([_MEMORY], op.results)
+        elif op.name in _SHARED_MEMORY_STORES:
+            self._mix(op.operands, [_MEMORY])
+        elif op.name in _LOADS:
+            self._mix([_MEMORY], op.results)
+        elif op.name in _OFFSETS:
+            self._mix(op.operands[:1], op.results)
+        elif op.name == "ttng.tensormap_create":  # fills in a descriptor of its second operand
+            self._mix(op.operands[1:2], op.operands[:1])
+        elif op.name != "arith.cmpi":
+            self._mix(op.operands, [*op.results, *self._region_arguments(op)])
+            self._targets += self._written_by_other(op)
+
+    def _written_by_other(self, op: _Op) -> list[int]:
+        if op.name in _ASSEMBLY:
+            return self._addresses_among(_written_by_assembly(op), "i64")
+        if op.name in ("tt.extern_elementwise", "tt.call"):
+            return [] if op.is_pure else self._addresses_among(op.operands, "i64")
+        return [] if _HARMLESS.fullmatch(op.name) else self._addresses_among(op.operands)
+
+    def _addresses_among(self, values: list[int], *other_types: str) -> list[int]:
+        types = ("ptr", "tensordesc", *other_types)
+        return [value for value in values if any(name in self._types[value] for name in types)]
 
     def written(self) -> set[int]:
-        pending = [op.operands[0] for op in self._ops if op.name in _WRITES]
+        pending = list(self._targets)
         reached = set(pending)
         while pending:
             fresh = self._sources[pending.pop()] - reached
@@ -127,11 +220,7 @@ def written_in(module: Any, records: list[dict[str, Any]]) -> frozenset[int]:
     """Positions of the written pointers among the flat arguments, given parameter_records."""
     flow = _Flow(module)
     parameters = flow.parameters(module.get_entry_func_name())
-    if len(parameters) != len(records):
-        return frozenset()
-    written = flow.written()
-    return frozenset(
-        record["argument"]
-        for record, value in zip(records, parameters, strict=True)
-        if value in written and record["type"].startswith("*")
-    )
+    if len(parameters) == len(records):  # if they cannot be paired, every pointer counts
+        written = flow.written()
+        records = [r for r, value in zip(records, parameters, strict=True) if value in written]
+    return frozenset(record["argument"] for record in records if record["type"].startswith("*"))

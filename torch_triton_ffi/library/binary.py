@@ -103,7 +103,7 @@ def build_kernel(
     compiled = backend.build(parsed, target)
     if target == "cpu":
         return Binary(compiled.name, target, 0, None, None, parsed, backend, compiled)
-    metadata, code = compiled.metadata, (compiled.asm["ptx"], compiled.asm["cubin"])
+    metadata, code = compiled.metadata, (compiled.asm.get("ptx"), compiled.asm["cubin"])
     return Binary(metadata.name, target, metadata.shared, *code, parsed, backend, compiled)
 
 

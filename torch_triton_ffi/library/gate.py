@@ -5,6 +5,7 @@ See Note [Gate] in csrc/torch/gate.h.
 
 import contextlib
 import functools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -58,6 +59,17 @@ def successor_of(name: str, is_packet: bool = False) -> Any:
 def _change_of(name: str) -> _compat.OpChange | None:
     """A hidden op changes with its op."""
     return _changing.get(name) or _changing.get(name.rpartition("__")[0])
+
+
+def _end_other_threads_changes() -> None:
+    """In a forked child, nobody else will end them. The gates have been opened by gate.cc."""
+    for name, change in list(_changing.items()):
+        if change.thread != threading.get_ident():
+            change.publish()
+            del _changing[name]
+
+
+os.register_at_fork(after_in_child=_end_other_threads_changes)
 
 
 def _close_gate(name: str) -> None:

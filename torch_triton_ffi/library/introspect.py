@@ -9,7 +9,6 @@ import torch
 from .. import _compat
 from ..kernel import hooks
 from ..kernel.arguments import sequence_of, tensors_in
-from ..kernel.scratch import forget_allocator
 from ..plan.printing import format_plan
 from ..trace.torch_writes import written_by
 from .autograd.opaque import is_differentiated
@@ -62,10 +61,7 @@ def stats(fn: object) -> Stats:
 
 def reset() -> None:
     """Forgets every plan that can be traced again, and zeroes the counters. Kernels are kept."""
-    with hooks.sweeps.running() as learners:
-        for learner in learners:
-            learner.reset()
-    forget_allocator()
+    hooks.reset_all()
 
 
 def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:

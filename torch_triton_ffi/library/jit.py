@@ -2,14 +2,17 @@
 
 import functools
 import types
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 from .. import _compat
-from ..kernel.arrays import has_arrays, launch_on_arrays
+from ..kernel.arguments import tensors_in
+from ..kernel.arrays import ReadOnlyView, check_not_read_only, has_arrays, launch_on_arrays
 from ..kernel.backend import launching_on_cpu
 from ..kernel.direct import DirectKernel, GridOfOptions
+from ..kernel.interpreted import undoing_writes
 from ..kernel.tuning import is_stock
 
 Kernel = TypeVar("Kernel")
@@ -42,8 +45,10 @@ def direct_kernel_of(kernel: object) -> DirectKernel | None:
 def _jit(kernel: Any) -> Any:
     from triton.runtime import Autotuner, JITFunction, KernelInterface
 
-    if direct_kernel_of(kernel) or _compat.triton_interprets():
+    if direct_kernel_of(kernel):
         return kernel
+    if _compat.triton_interprets():
+        return _interpreted(kernel)
     inner = getattr(kernel, "fn", None)
     is_plain_tuner = (
         isinstance(kernel, Autotuner)
@@ -90,20 +95,41 @@ def _launched_directly(kernel: Any) -> Any:
 def _over_native_kernel(wrapper: Any, inner: Any) -> Any:
     """Heuristics and a config's pre_hook are Python, so their wrappers run as they are."""
     twin = _twin_of(wrapper, vars(wrapper) | {"fn": inner})
-    cls = type(twin)
-    cls._tff_direct = direct_kernel_of(inner)
-    run_anywhere = launching_on_cpu(lambda self, /, *args, **kwargs: self.run(*args, **kwargs))
+    type(twin)._tff_direct = direct_kernel_of(inner)
+    run = launching_on_cpu(lambda self, /, *args, **kwargs: self.run(*args, **kwargs))
+    return _taking_arrays(twin, run)
+
+
+def _interpreted(kernel: Any) -> Any:
+    """Under TRITON_INTERPRET=1 no launch is native, but arrays must still become tensors."""
+
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(self.arg_names, args, strict=False)) | kwargs
+        names = {id(tensor): name for name, value in named.items() for tensor in tensors_in(value)}
+
+        def refuse(view: torch.Tensor) -> None:
+            check_not_read_only(_compat.innermost_kernel(self).__name__, {names[id(view)]: view})
+
+        with undoing_writes((t for t in tensors_in(named) if isinstance(t, ReadOnlyView)), refuse):
+            return self.run(*args, **kwargs)
+
+    return _taking_arrays(_twin_of(kernel, vars(kernel)), run)
+
+
+def _taking_arrays(twin: Any, run: Callable[..., Any]) -> Any:
+    """Has `twin[grid](...)` turn arrays into tensors, and then call `run` as its `run` method."""
 
     def launch(self: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not has_arrays(args, kwargs):
-            return run_anywhere(self, *args, grid=grid, warmup=False, **kwargs)
+            return run(self, *args, grid=grid, warmup=False, **kwargs)
+        name = f"kernel {_compat.innermost_kernel(self).__name__}"
         again = functools.partial(launch, self)
-        return launch_on_arrays(cls._tff_direct.name, self.arg_names, again, grid, args, kwargs)
+        return launch_on_arrays(name, self.arg_names, again, grid, args, kwargs)
 
     def with_grid(self: Any, grid: Any) -> Any:
         if torch.compiler.is_compiling():
             return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
         return functools.partial(launch, self, grid)
 
-    cls.__getitem__ = with_grid
+    type(twin).__getitem__ = with_grid
     return twin

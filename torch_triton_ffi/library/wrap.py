@@ -109,10 +109,7 @@ def _by_name(caller: str, fns: Iterable[Any]) -> dict[str, Any]:
         )
     kernels: dict[str, Any] = {}
     for kernel in {id(kernel): kernel for kernel in listed}.values():
-        inner = kernel
-        while not _compat.is_jit_callable(inner):
-            inner = inner.fn
-        name = inner.fn.__name__
+        name = _compat.innermost_kernel(kernel).fn.__name__
         _check_identifier(caller, "a kernel", name, name)
         if name.upper() in map(str.upper, kernels):
             raise ValueError(

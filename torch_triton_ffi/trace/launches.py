@@ -17,7 +17,7 @@ from ..kernel.arguments import (
     without_constexpr,
 )
 from ..kernel.dlpack import TRITON_FLOATS
-from ..kernel.parameters import flatten, range_of
+from ..kernel.parameters import flatten, is_descriptor_size, range_of
 from ..plan.expr import Expr, apply, as_float
 from ..plan.steps import Constant, Launch, Pointer
 from .builder import PlanBuilder
@@ -44,7 +44,7 @@ class LaunchLowering:
             for name, value in group.items()
         }
         arguments |= {name: self._constexpr(name, value) for name, value in bound.options.items()}
-        blocks_per_program = self._symbols.pin(bound.options.get("num_ctas", 1))
+        blocks_per_program = self._symbols.pin(bound.options.get("num_ctas")) or 1
         limits = (GRID_LIMITS[0] // blocks_per_program, *GRID_LIMITS[1:])
         extents = tuple(
             self._bounded(self._symbols.lower(extent), 0, limit)
@@ -80,6 +80,8 @@ class LaunchLowering:
 
     def _parameter(self, parameter: Any, name: str, value: Any) -> Pointer | Expr | Constant:
         annotation = parameter.annotation_type if name == parameter.name else ""
+        if is_descriptor_size(name):
+            annotation = "i32"
         if parameter.is_constexpr:
             return self._constexpr(name, value)
         if isinstance(value, torch.Tensor) and annotation[:1] in ("", "*"):
