@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia import hopper
 from triton.language import core
 
 import torch_triton_ffi as tff
@@ -180,6 +181,48 @@ def indirect(source, target, HOW: tl.constexpr):
 def test_a_pointer_that_passes_through_memory_or_a_reduction():
     assert written_by(indirect, "memory") == ["source", "target"]
     assert written_by(indirect, "reduction") == ["target"]
+
+
+@triton.jit
+def at_a_distance(source, target, HOW: tl.constexpr):
+    if HOW == "difference":
+        tl.store(source + (target.to(tl.int64) - source.to(tl.int64)) // 4, 1.0)
+    else:
+        tl.store(target + source.to(tl.int64) % 16, 1.0)
+
+
+def test_an_offset_that_is_computed_from_a_pointer():
+    assert "target" in written_by(at_a_distance, "difference")
+    assert written_by(at_a_distance, "alignment") == ["target"]
+
+
+@gluon.jit
+def from_im2col(source, target):
+    tile = gl.allocate_shared_memory(gl.float32, [16, 32], source.layout)
+    barrier = gl.allocate_shared_memory(gl.int64, [1], gl.nvidia.hopper.mbarrier.MBarrierLayout())
+    gl.nvidia.hopper.mbarrier.init(barrier, count=1)
+    gl.nvidia.hopper.mbarrier.expect(barrier, 2048)
+    tma.async_load_im2col(source, [0, 0, 0, 0], [0, 0], barrier, tile)
+    gl.nvidia.hopper.mbarrier.wait(barrier, 0)
+    gl.store(target, 1.0)
+
+
+@pytest.mark.skipif(not hasattr(tma, "async_load_im2col"), reason="needs im2col descriptors")
+def test_a_store_beside_an_im2col_descriptor():
+    def launch(source: Tensor, target: Tensor) -> None:
+        descriptor = hopper.TensorDescriptorIm2Col.from_tensor(
+            source,
+            [16, 32],
+            gl.NVMMASharedLayout(128, 32, rank=2),
+            pixel_box_lower_corner=[0, 0],
+            pixel_box_upper_corner=[0, 0],
+        )
+        from_im2col[(1,)](descriptor, target)
+
+    with pytest.raises(RuntimeError, match="writes to argument 'target'"):
+        define(launch, mutates_args=["source"])(randn(1, 4, 4, 32), randn(1))
+    with pytest.warns(RuntimeWarning, match="im2col"):
+        define(launch, mutates_args=["target"])(randn(1, 4, 4, 32), randn(1))
 
 
 def copying_kernel():

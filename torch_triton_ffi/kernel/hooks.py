@@ -1,8 +1,7 @@
 """Keeps native launches in step with Triton's hooks and settings.
 
 Only a launch from Python reaches a launch hook, so the native side is told while one is set. A
-setting that makes Triton choose other variants has every plan and variant forgotten. Nothing here
-takes a lock on such a change, which may come from any thread and from inside a user's code.
+setting that makes Triton choose other variants has every plan and variant forgotten.
 """
 
 import contextlib

@@ -6,6 +6,7 @@ tables below list what is known to be harmless, and any other op writes each poi
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,11 @@ _LOADS = {
 }
 # Their results point where their first operand does.
 _OFFSETS = {"tt.addptr", "tt.advance", "tt.make_tensor_ptr", "tt.make_tensor_descriptor"}
+# An offset that these compute from a pointer, such as `other - base`, may lead to that pointer.
+_DISTANCES = re.compile(
+    r"arith\.(addi|subi|muli|div[su]i|shr[su]i|ext[su]i|trunci|select)"
+    r"|tt\.(splat|broadcast|expand_dims)|ttg\.convert_layout"
+)
 # They write no global memory, and their results may point where any operand does.
 _HARMLESS = re.compile(
     r"(arith|math|ub|gluon)\..*|.*prefetch.*"
@@ -90,6 +96,7 @@ class _Flow:
         }
         self._owners = {region: op for op in self._ops for region in op.regions}
         self._sources: defaultdict[int, set[int]] = defaultdict(set)
+        self._makers = {result: op for op in self._ops for result in op.results}
         # The values that some op writes through.
         self._targets: list[int] = []
         for op in self._ops:
@@ -188,12 +195,22 @@ class _Flow:
         elif op.name in _LOADS:
             self._mix([_MEMORY], op.results)
         elif op.name in _OFFSETS:
-            self._mix(op.operands[:1], op.results)
+            self._mix([op.operands[0], *self._pointers_behind(op.operands[1:])], op.results)
         elif op.name == "ttng.tensormap_create":  # fills in a descriptor of its second operand
             self._mix(op.operands[1:2], op.operands[:1])
         elif op.name != "arith.cmpi":
             self._mix(op.operands, [*op.results, *self._region_arguments(op)])
             self._targets += self._written_by_other(op)
+
+    def _pointers_behind(self, offsets: list[int]) -> Iterator[int]:
+        pending, seen = list(offsets), set(offsets)
+        while pending:
+            maker = self._makers.get(pending.pop())
+            if maker and maker.name == "tt.ptr_to_int":
+                yield maker.operands[0]
+            elif maker and _DISTANCES.fullmatch(maker.name):
+                pending += set(maker.operands) - seen
+                seen.update(maker.operands)
 
     def _written_by_other(self, op: _Op) -> list[int]:
         if op.name in _ASSEMBLY:
