@@ -17,6 +17,7 @@ import torch_triton_ffi as tff
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+LOWEST_FLOAT32 = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @triton.jit
@@ -49,12 +50,15 @@ def scores(
     across: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
-    key_count: tl.tensor,
+    across_exists: tl.tensor,
     DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> tl.tensor:
-    """Scaled scores of q and k in either order, and -inf where the query cannot see the key."""
-    visible = keys < key_count
+    """Scaled scores of q and k in either order, and -inf where the query cannot see the key.
+
+    Columns of padding are -inf too. Rows of padding need no mask, because they are never stored.
+    """
+    visible = across_exists[None, :]
     if CAUSAL:
         visible = visible & (keys <= queries)
     return tl.where(visible, product(down, tl.trans(across)) * DIM**-0.5, -float("inf"))
@@ -79,8 +83,8 @@ def forward_kernel(
     q_tile = tl.load(q + q_at, q_mask, other=0.0)
 
     # Both sums are relative to `peak`, the highest score so far, so that exp cannot overflow.
-    # Every query sees key 0, which makes the peak finite from the first step.
-    peak = tl.full((BLOCK,), -float("inf"), tl.float32)
+    # The peak starts finite, because subtracting -inf from a score of -inf would give NaN.
+    peak = tl.full((BLOCK,), LOWEST_FLOAT32, tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
     mixed = tl.zeros(q_tile.shape, tl.float32)
     end = tl.minimum(key_count, first + BLOCK) if CAUSAL else key_count
@@ -89,7 +93,8 @@ def forward_kernel(
         k_at, k_mask = tile(head, keys, key_count, DIM)
         k_tile = tl.load(k + k_at, k_mask, other=0.0)
         v_tile = tl.load(v + k_at, k_mask, other=0.0)
-        score = scores(q_tile, k_tile, queries[:, None], keys[None, :], key_count, DIM, CAUSAL)
+        exists = keys < key_count
+        score = scores(q_tile, k_tile, queries[:, None], keys[None, :], exists, DIM, CAUSAL)
         new_peak = tl.maximum(peak, tl.max(score, 1))
         shrink = tl.exp(peak - new_peak)
         weights = tl.exp(score - new_peak[:, None])
@@ -97,7 +102,9 @@ def forward_kernel(
         mixed = mixed * shrink[:, None] + product(weights, v_tile)
         peak = new_peak
 
-    total = tl.where(total == 0, 1.0, total)  # with no keys the result is zero, as in PyTorch
+    # A query with no keys, or with only scores of -inf, gets a result of zero, as in PyTorch. Its
+    # log-sum is then finite, so the backward finds weights of zero too.
+    total = tl.where(total == 0, 1.0, total)
     tl.store(out + q_at, mixed / total[:, None], q_mask)
     tl.store(log_sums + head * query_count + queries, peak + tl.log(total), queries < query_count)
 
@@ -139,7 +146,8 @@ def query_gradient_kernel(
         k_at, k_mask = tile(head, keys, key_count, DIM)
         k_tile = tl.load(k + k_at, k_mask, other=0.0)
         v_tile = tl.load(v + k_at, k_mask, other=0.0)
-        score = scores(q_tile, k_tile, queries[:, None], keys[None, :], key_count, DIM, CAUSAL)
+        exists = keys < key_count
+        score = scores(q_tile, k_tile, queries[:, None], keys[None, :], exists, DIM, CAUSAL)
         weights = tl.exp(score - log_sum[:, None])
         score_grad = weights * (product(grad_tile, tl.trans(v_tile)) - mean[:, None])
         q_sum += product(score_grad, k_tile)
@@ -171,15 +179,15 @@ def key_value_gradient_kernel(
     k_sum = tl.zeros(k_tile.shape, tl.float32)
     v_sum = tl.zeros(k_tile.shape, tl.float32)
     for start in range(first if CAUSAL else 0, query_count, BLOCK):
-        # Queries past the end load a gradient of zero, and so add nothing.
         queries = start + tl.arange(0, BLOCK)
+        exists = queries < query_count
         q_at, q_mask = tile(head, queries, query_count, DIM)
         q_tile = tl.load(q + q_at, q_mask, other=0.0)
         grad_tile = tl.load(grad + q_at, q_mask, other=0.0)
-        log_sum = tl.load(log_sums + head * query_count + queries, queries < query_count, other=0.0)
-        mean = tl.load(means + head * query_count + queries, queries < query_count, other=0.0)
+        log_sum = tl.load(log_sums + head * query_count + queries, exists, other=0.0)
+        mean = tl.load(means + head * query_count + queries, exists, other=0.0)
         # Keys run down these tiles, so that they feed the last two products from registers.
-        score = scores(k_tile, q_tile, queries[None, :], keys[:, None], key_count, DIM, CAUSAL)
+        score = scores(k_tile, q_tile, queries[None, :], keys[:, None], exists, DIM, CAUSAL)
         weights = tl.exp(score - log_sum[None, :])
         score_grad = weights * (product(v_tile, tl.trans(grad_tile)) - mean[None, :])
         v_sum += product(weights, grad_tile)

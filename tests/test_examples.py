@@ -9,6 +9,8 @@ import sys
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import torch_triton_ffi as tff
 
@@ -196,6 +198,49 @@ def test_attention_takes_any_strides():
 def test_attention_survives_scores_that_overflow_exp():
     q, k, v = (randn(2, 3, 70, 16, dtype=f16) * scale for scale in (8, 8, 1))
     assert_near(warm_call(flash.Attention, q, k, v, True), flash.reference(q, k, v, True), f16)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("masked_keys", [slice(None), slice(0, 70), slice(40, None)], ids=str)
+def test_attention_with_scores_that_overflow_to_minus_infinity(masked_keys, causal):
+    """Every third query has such scores: for all keys, for two whole blocks, or for the last."""
+    q, k, v = (x.detach() for x in attention_inputs(70, 100, 40, f32))
+    q[..., 0], k[..., 0] = 0, 0
+    q[:, :, ::3, 0], k[:, :, masked_keys, 0] = 1e30, -1e30
+    grad = randn(*q.shape)
+
+    def without_first_feature(fn):
+        """That feature's gradients are huge, and would decide any comparison."""
+        out, grads = gradients(fn, *(x.requires_grad_() for x in (q, k, v)), causal, grad=grad)
+        assert all(x.isfinite().all() for x in grads)
+        return out, grads[0][..., 1:], grads[1][..., 1:], grads[2]
+
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = without_first_feature(lambda q, k, v, c: sdpa(q, k, v, is_causal=c))
+    without_first_feature(flash.Attention)
+    with natively(flash.Attention):
+        actual = without_first_feature(flash.Attention)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    if masked_keys == slice(None):
+        assert not actual[0][:, :, ::3].any()
+
+
+def test_attention_gives_no_weight_to_an_infinite_key():
+    """The queries that pad the last block are zero, so their score with it would be NaN."""
+    q, k, v = (x.detach() for x in attention_inputs(70, 100, 40, f32))
+    q[..., 0], k[:, :, 5, 0] = 1, -torch.inf
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = gradients(sdpa, *inputs)
+    actual = gradients(warm_call, flash.Attention, *inputs)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.stand_in
+def test_attention_compiles_for_a_gpu(driver):
+    driver.executes = False
+    gradients(flash.Attention, *attention_inputs(70, 70), True)
+    assert len(driver.launches) == 3
 
 
 @pytest.mark.parametrize("batch, queries, keys", [(0, 128, 128), (2, 0, 128), (2, 128, 0)])
