@@ -2,6 +2,7 @@
 
 import os
 import platform
+import socket
 import struct
 import subprocess
 import sys
@@ -165,6 +166,35 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space.*ops.tff"):
         tff.save(path, op)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+def test_saving_never_replaces_a_special_file(tmp_path, monkeypatch):
+    tff.precompile(op := define(affine), meta(8))
+    monkeypatch.chdir(tmp_path)  # a socket's path must be short
+    os.mkfifo("pipe")
+    os.mkdir("folder")
+    os.symlink("pipe", "link")
+    os.symlink("loop", "loop")
+    with socket.socket(socket.AF_UNIX) as server, open("deleted", "wb") as deleted:
+        server.bind("socket")
+        os.unlink("deleted")
+        before = {name: os.lstat(name) for name in os.listdir()}
+        for path in ("pipe", "link", "socket", f"/proc/self/fd/{deleted.fileno()}"):
+            with pytest.raises(ValueError, match=f"tff.save: .*'path'.*regular file.*{path}"):
+                tff.save(path, op)
+    for path in ("folder", "loop"):
+        with pytest.raises(OSError, match=f"tff.save: .*{path}"):
+            tff.save(path, op)
+    after = {name: os.lstat(name)[:2] for name in os.listdir()}  # the mode and the inode
+    assert after == {name: status[:2] for name, status in before.items()}
+
+
+def test_saving_through_a_link_writes_its_target(tmp_path):
+    tff.precompile(op := define(affine), meta(8))
+    (link := tmp_path / "latest.tff").symlink_to("ops.tff")
+    for _ in ("a new target", "an old one"):
+        tff.save(link, op)
+        assert link.is_symlink() and parts_of(tmp_path / "ops.tff")[0]["functions"]
 
 
 def test_inspect_lists_a_bundle_whatever_its_targets(monkeypatch, capsys):

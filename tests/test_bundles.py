@@ -1,6 +1,7 @@
 """tff.precompile, tff.save and tff.load: what a bundle serves, and what it says of the rest."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import triton
 from torch import Tensor
 
 import torch_triton_ffi as tff
-from torch_triton_ffi.bundle import load
+from torch_triton_ffi.bundle import load, targets
 
 from bundles import meta, parts_of, ready, tuned_host, without_source
 from helpers import DEVICE, HAS_GPU, assert_identical, define, natively, packet, randn
@@ -308,6 +309,22 @@ def test_a_function_sees_the_gpu_that_it_is_precompiled_for(path):
     assert torch.cuda.is_available() == HAS_GPU
     with pytest.raises(ValueError, match="it is for sm_80, and this machine has"):
         tff.load(path)
+
+
+def test_threads_precompile_for_different_gpus_at_once():
+    """Neither waits for the other's host function, which may need a lock that it holds."""
+    real_function, both_inside = torch.cuda.get_device_capability, threading.Barrier(2, timeout=60)
+
+    def capability_seen_for(target):
+        with targets.answering_for(target):
+            both_inside.wait()
+            seen = torch.cuda.get_device_capability()
+            both_inside.wait()
+        return seen
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(capability_seen_for, ["sm_75", "sm_86"])) == [(7, 5), (8, 6)]
+    assert torch.cuda.get_device_capability is real_function
 
 
 def test_one_file_holds_several_targets(path):

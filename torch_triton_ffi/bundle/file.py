@@ -1,10 +1,12 @@
 """A bundle's bytes. csrc/runtime/bundle_file.cc reads them."""
 
 import contextlib
+import errno
 import json
 import os
 import secrets
 import shutil
+import stat
 import struct
 import zlib
 from pathlib import Path
@@ -26,11 +28,28 @@ def packed(manifest: dict[str, Any], code: bytes) -> bytes:
     )
 
 
+def _check_replaceable(path: str | os.PathLike[str], final: Path) -> None:
+    """A rename would put a regular file in the place of a pipe, a socket or a device."""
+    try:
+        found = os.stat(path)
+    except FileNotFoundError:
+        return
+    if stat.S_ISDIR(found.st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    # /proc/self/fd also has links to regular files that no folder holds, such as deleted ones.
+    if not (stat.S_ISREG(found.st_mode) and final.exists() and final.samefile(path)):
+        raise ValueError(
+            f"tff.save: expected 'path' to be a regular file or a new one, but {os.fspath(path)} "
+            "is a pipe, a socket, a device or a file with no name. Save to a file, and copy that."
+        )
+
+
 def write(path: str | os.PathLike[str], manifest: dict[str, Any], code: bytes) -> None:
-    """The file appears whole, or stays as it was."""
+    """The file appears whole, or stays as it was. A symbolic link is followed, and kept."""
     final = Path(os.path.realpath(path))
     draft = final.with_name(f".tff-{secrets.token_hex(8)}")
     try:
+        _check_replaceable(path, final)
         with open(draft, "xb") as file:
             with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(final, draft)

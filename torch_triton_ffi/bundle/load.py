@@ -1,11 +1,11 @@
 """`tff.load`."""
 
 import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from .. import _compat, _native
+from .._fork import ForkSafeLock
 from ..kernel.parameters import Record
 from ..library.autograd import layout as layouts
 from ..library.autograd.formula import Formula
@@ -19,7 +19,7 @@ from .file import OpenBundle, Refusal
 from .functions import ROLES, learners_of
 from .sources import BUILT_IN, first_change, sources_of
 
-_one_at_a_time = threading.Lock()
+_one_at_a_time = ForkSafeLock()
 
 
 class Functions(dict[str, Any]):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
+from .._fork import ForkSafeLock
 
 _GPU = re.compile(r"sm_([1-9]\d{1,2})a?")
 # The multiprocessors, and a block's shared memory, of the largest common GPU of each.
@@ -23,7 +24,6 @@ _GPUS = {
     103: (148, 232448),
     120: (188, 101376),
 }
-_one_pretence = threading.RLock()
 
 
 def is_gpu(target: str) -> bool:
@@ -91,6 +91,64 @@ class _Properties:
         }
 
 
+class _Pretence(threading.local):
+    """The answers that this thread gets, by the attribute through which it asks."""
+
+    answers: dict[tuple[Any, str], Any] | None = None
+
+
+class _Questions:
+    """Replaces the functions that tell of the GPU, for as long as any thread has a pretence.
+
+    The lock is not held meanwhile, because a host function may wait for a lock of the user's.
+    """
+
+    def __init__(self) -> None:
+        self._lock = ForkSafeLock()
+        self._users = 0
+        self._patches = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._patches = self._replace()
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._patches.close()
+
+    def _replace(self) -> contextlib.ExitStack:
+        from unittest import mock
+
+        def answering(point: tuple[Any, str], real: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *args, **kwargs: (
+                _pretence.answers[point] if _pretence.answers else real(*args, **kwargs)
+            )
+
+        points = [(torch.cuda, "get_device_properties"), (torch.cuda, "get_device_capability")]
+        with contextlib.ExitStack() as stack:
+            if not torch.cuda.is_available():
+                points += _device_index_points()
+                was_pretending = _native.bridge().pretend_gpu(True)
+                stack.callback(_native.bridge().pretend_gpu, was_pretending)
+            for point in points:
+                stack.enter_context(mock.patch.object(*point, answering(point, getattr(*point))))
+            point = _compat.active_driver_point()
+            active = property(answering(point, getattr(*point).fget))
+            stack.enter_context(mock.patch.object(*point, active))
+            return stack.pop_all()
+
+
+_pretence, _questions = _Pretence(), _Questions()
+
+
+def _device_index_points() -> list[tuple[Any, str]]:
+    return [(torch.cuda, "current_device"), *_compat.device_switch_points()]
+
+
 @contextlib.contextmanager
 def answering_for(target: str) -> Iterator[None]:
     """Has this thread's questions about the GPU answered for a target other than the current."""
@@ -99,36 +157,23 @@ def answering_for(target: str) -> Iterator[None]:
     ):
         yield
         return
-    from unittest import mock
-
     architecture = int(target.removeprefix("sm_"))
-    properties, thread = _Properties(architecture), threading.get_ident()
+    properties = _Properties(architecture)
     driver = types.SimpleNamespace(
         get_current_target=lambda: _compat.gpu_target(architecture),
         get_current_device=lambda: 0,
         get_active_torch_device=lambda: torch.device("cuda", 0),
         utils=types.SimpleNamespace(get_device_properties=properties.for_triton),
     )
-
-    def here(answer: Any, elsewhere: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (
-            answer if threading.get_ident() == thread else elsewhere(*args, **kwargs)
-        )
-
     answers: dict[tuple[Any, str], Any] = {
         (torch.cuda, "get_device_properties"): properties,
         (torch.cuda, "get_device_capability"): (properties.major, properties.minor),
+        _compat.active_driver_point(): driver,
+        **dict.fromkeys(_device_index_points(), 0),
     }
-    with _one_pretence, contextlib.ExitStack() as stack:
-        if not torch.cuda.is_available():
-            answers |= dict.fromkeys(
-                [(torch.cuda, "current_device"), *_compat.device_switch_points()], 0
-            )
-            was_pretending = _native.bridge().pretend_gpu(True)
-            stack.callback(_native.bridge().pretend_gpu, was_pretending)
-        for (owner, name), answer in answers.items():
-            stack.enter_context(mock.patch.object(owner, name, here(answer, getattr(owner, name))))
-        owner, name = _compat.active_driver_point()
-        active = property(here(driver, getattr(owner, name).fget))
-        stack.enter_context(mock.patch.object(owner, name, active))
-        yield
+    with _questions:
+        outer, _pretence.answers = _pretence.answers, answers
+        try:
+            yield
+        finally:
+            _pretence.answers = outer
