@@ -1,5 +1,6 @@
 """The table of calls that drives the tests of the built-in ops for models."""
 
+import contextlib
 import dataclasses
 import importlib
 from collections.abc import Callable
@@ -72,6 +73,15 @@ def round_trip(fn, args, grads):
     results = tree_leaves(fn(*args))
     grads = [grad.to(result.dtype) for grad, result in zip(grads, results, strict=True)]
     return [*results, *torch.autograd.grad(results, leaves_of(args), grads)]
+
+
+@contextlib.contextmanager
+def fp16_accumulation():
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
 
 
 def _cases(op_name, frozen=(), **arguments):

@@ -15,7 +15,7 @@ from torch_triton_ffi.bundle.sources import BUILT_IN
 from bundles import NO_TRITON, meta, parts_of, ready, rewrite, without_source
 from functions import Norm, norm_reference
 from helpers import DEVICE, assert_identical, define, gradients, leaf, packet, randn, run_script
-from op_cases import CASES, round_trip
+from op_cases import CASES, fp16_accumulation, round_trip
 from sample_kernels import affine, differentiable_affine, launch_affine, row_sum
 from tiny_models import VOCABULARY, batch, step, stock_and_patched
 
@@ -215,6 +215,19 @@ def test_a_product_into_a_wider_dtype_is_planned_for_an_absent_gpu(path):
     tff.reset()
     (plan,) = parts_of(path)[0]["functions"][0]["forward_plans"]
     assert ("aten::addmm", "dtype_out") in {(s.get("op"), s.get("overload")) for s in plan["steps"]}
+
+
+@pytest.mark.parametrize("dtype, target", [(torch.bfloat16, "sm_75"), (torch.float16, "sm_80")])
+def test_such_a_product_is_avoided_where_torch_refuses_it(dtype, target, path):
+    hidden, weight = (meta(n, 32, dtype=dtype, requires_grad=True) for n in (64, 100))
+    labels = meta(64, dtype=torch.long)
+    with fp16_accumulation():
+        tff.precompile(tff.linear_cross_entropy, hidden, weight, labels, target=target)
+    tff.save(path, tff.linear_cross_entropy)
+    tff.reset()
+    (plan,) = parts_of(path)[0]["functions"][0]["forward_plans"]
+    calls = {(step.get("op"), step.get("overload")) for step in plan["steps"]}
+    assert ("aten::addmm_", "") in calls and ("aten::addmm", "dtype_out") not in calls
 
 
 def test_a_patched_model_ships_with_all_that_it_ran(tmp_path, path):

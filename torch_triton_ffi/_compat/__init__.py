@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from .autograd import *
 from .compile import *
 from .dispatch import *
+from .flops import *
 from .library import *
 from .symbolic import *
 from .tensors import *

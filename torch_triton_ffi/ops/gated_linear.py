@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import _compat
 from ..library.define import op
-from . import gates, geglu, swiglu
+from . import flops, gates, geglu, swiglu
 from .rules import differentiable_gradients, vmap_as_more_rows
 
 
@@ -43,3 +44,4 @@ def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
 
 gated_linear.register_autograd(_backward, setup_context=_setup_context)
 gated_linear.register_vmap(vmap_as_more_rows(gated_linear, 2))
+_compat.count_flops_with("tff::_gated_linear", flops.gated_linear)

@@ -11,7 +11,7 @@ from ..library.define import op
 from ..library.op import Op
 from .checks import check_floats, check_shape
 from .rows import as_rows, row_strides, tile_count, tiling
-from .rules import Choices, batch_first, differentiable_gradients
+from .rules import Choices, batch_first, differentiable_gradients, save_inputs, saved_inputs
 
 
 def empty_result(op_name: str, gate: Tensor, up: Tensor) -> Tensor:
@@ -73,14 +73,13 @@ def _sharding(gate: Any, up: Any) -> Choices:
 
 def register_rules(gated: Op, name: str, reference: Callable[..., Tensor], gelu: bool) -> None:
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
+        save_inputs(ctx, *inputs, may_copy=True)
 
     def backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+        inputs = saved_inputs(ctx)
         if torch.is_grad_enabled():
-            return differentiable_gradients(
-                reference, ctx.saved_tensors, ctx.needs_input_grad, grad
-            )
-        return gate_backward(grad, *ctx.saved_tensors, gelu, False)
+            return differentiable_gradients(reference, inputs, ctx.needs_input_grad, grad)
+        return gate_backward(grad, *inputs, gelu, False)
 
     gated.register_fake(functools.partial(empty_result, name))
     gated.register_autograd(backward, setup_context=setup_context)

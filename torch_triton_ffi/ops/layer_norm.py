@@ -33,7 +33,8 @@ def layer_norm(
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    norms.keep(ctx, *inputs, centered=True)
+    # Torch saves `x` itself, unless autocast has converted it.
+    norms.keep(ctx, *inputs, centered=True, may_copy=output.dtype != inputs[0].dtype)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -12,11 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import _compat
 from ..library.define import op
-from . import cross_entropy, losses
+from . import cross_entropy, flops, losses
 from .checks import check_floats, check_rank, check_shape
 from .losses import Loss
-from .rows import accumulator_dtype, as_rows, cdiv, clamp
+from .products import multiply_into
+from .rows import accumulator_dtype, as_rows, cdiv, clamp, contiguous
 from .rules import (
     Choices,
     batch_first,
@@ -28,6 +30,8 @@ from .rules import (
 )
 
 _NAME = "tff::linear_cross_entropy"
+_CHUNKS = "tff::_linear_cross_entropy_chunks"
+_RESCALE = "tff::_linear_cross_entropy_rescale"
 _CHUNK_LOGITS = 2**25
 _CHUNK_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)  # few, because each needs a plan of its own
 _UNSPLIT_ROWS = 16  # as in decoding, where launches are the whole cost
@@ -71,14 +75,6 @@ def _chunk_count(count: int, depth: int, classes: int) -> int:
     return next((chunks for chunks in _CHUNK_COUNTS if count <= chunks * rows), _CHUNK_COUNTS[-1])
 
 
-def _product(first: Tensor, second: Tensor, out: Tensor, adds: bool) -> None:
-    """Into `out`, which may be float32 for 16-bit factors."""
-    if first.dtype != out.dtype and out.device.type == "cuda":
-        torch.addmm(out, first, second, out.dtype, beta=int(adds), out=out)
-    else:
-        out.addmm_(first.to(out.dtype), second.to(out.dtype), beta=int(adds))
-
-
 def _empty_results(
     hidden: Tensor,
     weight: Tensor,
@@ -108,7 +104,7 @@ def _empty_results(
     ]
 
 
-@op("tff::_linear_cross_entropy_chunks", mutates_args=())
+@op(_CHUNKS, mutates_args=())
 def _through_chunks(
     hidden: Tensor,
     weight: Tensor,
@@ -154,33 +150,57 @@ def _through_chunks(
         logits = torch.mm(rows, weight.t(), out=scratch.narrow(0, 0, size))
         parts.append(options.score(logits, labels, row_losses, factor=factor, row_grads=grad))
         if by_rows is not None:
-            _product(logits, weight, by_rows, adds=False)
+            multiply_into(by_rows, logits, weight, adds=False)
         if by_weight is not None:
-            _product(logits.t(), rows, by_weight, adds=chunk > 0)
+            multiply_into(by_weight, logits.t(), rows, adds=chunk > 0)
     if each is None:
         options.reduce(torch.cat(parts) if chunks > 1 else parts[0], loss, results[1])
     return results
 
 
-def _empty_scaled(
-    unscaled: Tensor, grad: Tensor, divisor: Tensor, logits_dtype: torch.dtype, dtype: torch.dtype
-) -> Tensor:
+def _empty_gradients(
+    grad: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    divisor: Tensor,
+    by_hidden: Tensor | None,
+    by_weight: Tensor | None,
+    *options: Any,
+) -> list[Tensor]:
     for name, scalar in (("grad", grad), ("divisor", divisor)):
-        check_shape("tff::_linear_cross_entropy_scale", name, scalar, (), "one number")
-    return unscaled.new_empty(unscaled.shape, dtype=dtype)
+        check_shape(_RESCALE, name, scalar, (), "one number")
+    check_shape(_RESCALE, "target", target, hidden.shape[:-1], "one label for each row")
+    check_shape(_RESCALE, "by_hidden", by_hidden, hidden.shape, "that of 'hidden'")
+    check_shape(_RESCALE, "by_weight", by_weight, weight.shape, "that of 'weight'")
+    pairs = ((hidden, by_hidden), (weight, by_weight))
+    return [tensor.new_empty(tensor.shape) for tensor, unscaled in pairs if unscaled is not None]
 
 
-@op("tff::_linear_cross_entropy_scale", mutates_args=())
-def _scaled(
-    unscaled: Tensor, grad: Tensor, divisor: Tensor, logits_dtype: torch.dtype, dtype: torch.dtype
-) -> Tensor:
+@op(_RESCALE, mutates_args=())
+def _rescaled(
+    grad: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    divisor: Tensor,
+    by_hidden: Tensor | None,
+    by_weight: Tensor | None,
+    ignore_index: int,
+    logits_dtype: torch.dtype,
+) -> list[Tensor]:
+    """The gradients of a reduced loss, from the unscaled ones that its forward kept."""
     from .kernels import cross_entropy as kernels
 
-    out = _empty_scaled(unscaled, grad, divisor, logits_dtype, dtype)
-    kernels.loss_rescale[(cdiv(out.numel(), 2048),)](
-        unscaled.contiguous(), grad, divisor, out, out.numel(), 1 / _lift(logits_dtype), 2048
-    )
-    return out
+    results = _empty_gradients(grad, hidden, weight, target, divisor, by_hidden, by_weight)
+    outs = iter(results)
+    for unscaled, labels in ((by_hidden, target), (by_weight, None)):
+        if unscaled is not None:
+            kernels.loss_rescale[(cdiv(unscaled.numel(), 2048),)](
+                unscaled.contiguous(), grad, divisor, contiguous(labels), next(outs),
+                unscaled.numel(), hidden.shape[-1], ignore_index, 1 / _lift(logits_dtype), 2048,
+            )  # fmt: skip
+    return results
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -203,6 +223,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
             logits_dtype,
             losses.loss_dtype(_NAME, logits_dtype, hidden.device, out_dtype),
         )
+        # Under autocast torch saves converted copies, so it accepts an inference tensor here.
+        hidden, weight = (
+            tensor if need else tensor.to(logits_dtype)
+            for tensor, need in zip((hidden, weight), ctx.needs_input_grad, strict=False)
+        )
         needs = [need and reduction != "none" for need in ctx.needs_input_grad[:2]]
         loss, *kept = _through_chunks(
             hidden, weight, target, None, *ctx.options, *ctx.dtypes, needs
@@ -220,14 +245,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 logits = F.linear(hidden.to(logits_dtype), weight.to(logits_dtype))
                 return cross_entropy.reference(widened(logits), target, *ctx.options)
 
-            return [*differentiable_gradients(formula, inputs, needs, grad), None]
+            # A converted copy is a constant to a second derivative.
+            operands = [t if need else t.detach() for t, need in zip(inputs, needs, strict=True)]
+            return [*differentiable_gradients(formula, operands, needs, grad), None]
         if kept:
             divisor, *found = kept
-            dtypes = (tensor.dtype for tensor, need in zip(inputs, needs, strict=True) if need)
-            found = [
-                _scaled(unscaled, grad, divisor, logits_dtype, dtype)
-                for unscaled, dtype in zip(found, dtypes, strict=True)
-            ]
+            unscaled = [found.pop(0) if need else None for need in needs]
+            options = (ctx.options[0], logits_dtype)
+            found = list(_rescaled(grad, *inputs, target, divisor, *unscaled, *options))
         else:
             _, *found = _through_chunks(*inputs, target, grad, *ctx.options, *ctx.dtypes, needs)
         return [found.pop(0) if need else None for need in (*needs, False)]
@@ -266,8 +291,11 @@ def _sharding(
 
 
 _through_chunks.register_fake(_empty_results)
-_scaled.register_fake(_empty_scaled)
-_scaled.register_vmap(vmap_by_loop(_scaled))
+_rescaled.register_fake(_empty_gradients)
+_rescaled.register_vmap(vmap_by_loop(_rescaled))
 linear_cross_entropy = op(_NAME, _LinearCrossEntropy, mutates_args=())
 linear_cross_entropy.register_vmap(_vmap)
 linear_cross_entropy.register_sharding(_sharding)
+_compat.count_flops_with(_NAME, flops.linear)
+_compat.count_flops_with(_CHUNKS, flops.unreduced_gradients)
+_compat.count_flops_with(_RESCALE, flops.reduced_gradients)

@@ -19,7 +19,7 @@ from .rows import (
     tiling,
     whole_rows,
 )
-from .rules import differentiable_gradients, widened
+from .rules import differentiable_gradients, save_inputs, saved_inputs, widened
 
 # The widest rows that the backward holds, and can load ahead as well.
 _PIPELINED_BYTES = 16 * 1024
@@ -167,9 +167,10 @@ def keep(
     *,
     centered: bool = False,
     adds_one: bool = False,
+    may_copy: bool = False,
 ) -> None:
-    """What `gradients` needs."""
-    ctx.save_for_backward(x, weight, bias)
+    """Saves what `gradients` needs. `save_inputs` explains `may_copy`."""
+    save_inputs(ctx, x, weight, bias, may_copy=may_copy)
     ctx.options = (eps, centered, adds_one)
 
 
@@ -177,7 +178,7 @@ def gradients(
     ctx: Any, needs: tuple[bool, bool], grad: Tensor, extra: Tensor | None = None
 ) -> list[Tensor | None]:
     """Of `x`, the weight and the bias. `needs` says whether the last two are wanted."""
-    x, weight, bias = ctx.saved_tensors
+    x, weight, bias = saved_inputs(ctx)
     eps, centered, adds_one = ctx.options
     if torch.is_grad_enabled():
 

@@ -43,7 +43,8 @@ def model_rms_norm(x: Tensor, weight: Tensor, eps: float, gemma: bool) -> Tensor
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, eps, *gemma = inputs
-    norms.keep(ctx, x, weight, None, eps, adds_one=any(gemma))
+    # Only patched modules call `model_rms_norm`, and they never pass it an inference tensor.
+    norms.keep(ctx, x, weight, None, eps, adds_one=any(gemma), may_copy=not gemma)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

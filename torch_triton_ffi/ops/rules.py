@@ -40,6 +40,23 @@ def differentiable_gradients(
     return [found.get(i) for i in range(len(tensors))]
 
 
+def save_inputs(ctx: Any, first: Tensor, *others: Tensor | None, may_copy: bool) -> None:
+    """`may_copy` says that torch's own formula saves only what it has computed from `first`.
+
+    Torch then accepts an inference tensor there, which autograd refuses to save. A plan cannot ask
+    whether a tensor is one, so `first` is copied whenever it needs no gradient.
+    """
+    # Under torch.func, an outer transform may need a gradient that this one does not.
+    ctx.saved_a_copy = may_copy and not ctx.needs_input_grad[0] and not _compat.is_transforming()
+    ctx.save_for_backward(first.clone() if ctx.saved_a_copy else first, *others)
+
+
+def saved_inputs(ctx: Any) -> tuple[Any, ...]:
+    """What `save_inputs` saved. A copy is a constant to a second derivative."""
+    first, *others = ctx.saved_tensors
+    return first.detach() if ctx.saved_a_copy else first, *others
+
+
 def widened(tensor: Tensor) -> Tensor:
     return tensor.to(accumulator_dtype(tensor.dtype))
 

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from .interpreter import INTERPRETED
+
 # What the cache should do with what is loaded or stored.
 DEFAULT = tl.constexpr("")
 KEEP = tl.constexpr("evict_last")
@@ -18,6 +20,12 @@ DROP = tl.constexpr("evict_first")
 def widen(value: tl.tensor, RESULT: tl.constexpr) -> tl.tensor:
     """In the precision that such a result is computed in."""
     return value.to(tl.float64 if tl.float64 == RESULT else tl.float32)
+
+
+@triton.jit
+def widen_float(value: tl.float64, RESULT: tl.constexpr) -> tl.tensor:
+    """`widen` for a kernel's float argument, which the interpreter does not make a tensor."""
+    return widen(tl.full((), value, tl.float64), RESULT)
 
 
 @triton.jit
@@ -40,9 +48,16 @@ def load_logits(
 def exp(value: tl.tensor, RESULT: tl.constexpr) -> tl.tensor:
     if RESULT.primitive_bitwidth == 16:
         result = tl.exp2(value * 1.4426950408889634)
+    elif INTERPRETED:
+        result = tl.exp(value)
     else:
         result = libdevice.exp(value)
     return result
+
+
+@triton.jit
+def log(value: tl.tensor) -> tl.tensor:
+    return tl.log(value) if INTERPRETED else libdevice.log(value)
 
 
 @triton.jit
@@ -69,7 +84,11 @@ def _add_pairs(
 @triton.jit
 def two_row_sums(first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """For the price of one exchange between warps."""
-    return tl.reduce((first, second), 1, _add_pairs, keep_dims=True)
+    if INTERPRETED:  # it would call `_add_pairs` once for each element
+        sums = tl.sum(first, 1, keep_dims=True), tl.sum(second, 1, keep_dims=True)
+    else:
+        sums = tl.reduce((first, second), 1, _add_pairs, keep_dims=True)
+    return sums
 
 
 @triton.jit

@@ -6,7 +6,6 @@ up, they would lose the second's last digits whenever the logits are large.
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 from .arithmetic import (
     DEFAULT,
@@ -16,10 +15,13 @@ from .arithmetic import (
     exp,
     load,
     load_logits,
+    log,
     tile_of_program,
     tile_rows,
     widen,
+    widen_float,
 )
+from .interpreter import device_assert, loop
 
 
 @triton.jit
@@ -36,10 +38,13 @@ def _gradient(
     BLOCK: tl.constexpr = log_probability.shape[1]
     # In 32 bits, which the comparison of every element needs to be cheap.
     lane = tl.where((label >= 0) & (label < BLOCK), label, -1).to(tl.int32)
-    share = divide(widen(smoothing, RESULT), tl.maximum(width, 1), RESULT)
+    share = divide(widen_float(smoothing, RESULT), tl.maximum(width, 1), RESULT)
     is_label = tl.arange(0, BLOCK)[None, :] == lane
-    wanted = tl.where(is_label, widen(1 - smoothing, RESULT) + share, share)
-    return tl.where(counted, (exp(log_probability, RESULT) - wanted) * scale, 0.0)
+    # Both terms are scaled before they are subtracted, as in torch. An infinite scale then gives
+    # NaN for each class that has a share of the target, and infinity for the others.
+    of_label = (widen_float(1 - smoothing, RESULT) + share) * scale
+    wanted = tl.where(is_label, of_label, tl.where(share == 0, 0.0, share * scale))
+    return tl.where(counted, exp(log_probability, RESULT) * scale - wanted, 0.0)
 
 
 @triton.jit(debug=True, do_not_specialize=["ignore_index"])
@@ -75,7 +80,7 @@ def loss_forward(
     total, spread, shift = tl.zeros_like(chosen), tl.zeros_like(chosen), tl.zeros_like(chosen)
     peak = total - float("inf")
     blocks = (width - 1) // BLOCK + 1
-    for block in range(blocks):
+    for block in loop(0, blocks):
         column = block * BLOCK + lane
         inside = (row < count) & (column < width)
         value = load_logits(logits + column, inside, RESULT, DEFAULT if FACTOR is None else KEEP)
@@ -89,12 +94,12 @@ def loss_forward(
         total *= exp(peak - shift, RESULT)
         total += tl.sum(exp(value - shift, RESULT), 1, keep_dims=True)
         peak = new_peak
-    tl.device_assert(in_range | ~counted, MESSAGE)
-    log_total = libdevice.log(total)
+    device_assert(in_range | ~counted, MESSAGE)
+    log_total = log(total)
     chosen -= peak
     if SMOOTHS:
-        chosen *= widen(1 - smoothing, RESULT)
-        chosen += widen(smoothing, RESULT) * divide(spread, width, RESULT)
+        chosen *= widen_float(1 - smoothing, RESULT)
+        chosen += widen_float(smoothing, RESULT) * divide(spread, width, RESULT)
     loss = tl.where(counted, log_total - chosen, 0.0)
     if normalisers is not None:
         tl.store(normalisers + 2 * row, peak, mask=row < count)
@@ -108,7 +113,7 @@ def loss_forward(
     if FACTOR is not None:
         scale = FACTOR if row_grads is None else load(row_grads + row, row < count, RESULT) * FACTOR
         tl.debug_barrier()  # another thread may not have loaded its chosen logit yet
-        for block in range(blocks):
+        for block in loop(0, blocks):
             start = (blocks - 1 - block) * BLOCK  # the last are the likeliest to be in the cache
             inside = (row < count) & (start + lane < width)
             value = load(logits + start + lane, inside, RESULT, DROP) - peak - log_total
@@ -125,15 +130,20 @@ def loss_reduce(
     MEAN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program. `divisor`, unless None, gets what the sum was divided by."""
+    """One program. `divisor`, unless None, gets what the sum was divided by.
+
+    It gets zero if every label is ignored, whatever the reduction.
+    """
     sums = tl.zeros((BLOCK, 2), tl.float64)
-    for start in range(0, count, BLOCK):
+    for start in loop(0, count, BLOCK):
         part = start + tl.arange(0, BLOCK)[:, None].to(tl.int64)
         sums += load(parts + 2 * part + tl.arange(0, 2)[None, :], part < count, tl.float64)
     total, labels = tl.split(tl.sum(sums, 0))
-    if not MEAN:
-        labels = tl.full((), 1, tl.float64)
-    tl.store(loss, widen(total / labels, loss.dtype.element_ty))
+    if MEAN:
+        total /= labels
+    else:
+        labels = tl.minimum(labels, 1.0)
+    tl.store(loss, widen(total, loss.dtype.element_ty))
     if divisor is not None:
         tl.store(divisor, labels)
 
@@ -173,20 +183,35 @@ def loss_backward(
     tl.store(out + row * width + column, result, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["width", "ignore_index"])
 def loss_rescale(
     unscaled: tl.tensor,
     grad: tl.tensor,
     divisor: tl.tensor,
+    target: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
+    width: tl.tensor,
+    ignore_index: tl.tensor,
     FACTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`unscaled * FACTOR * grad / divisor`, for two scalar tensors."""
+    """`unscaled * FACTOR * grad / divisor`, where `grad` and `divisor` are scalar tensors.
+
+    `target` has a label for each row of `unscaled`. It is None if each row sums over all labels.
+    """
     RESULT: tl.constexpr = out.dtype.element_ty
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    # With no label to count, every element is zero, and stays so.
-    labels = tl.maximum(widen(tl.load(divisor), RESULT), 1.0)
+    value = load(unscaled + index, index < count, RESULT)
+    labels = widen(tl.load(divisor), RESULT)
     scale = divide(widen(tl.load(grad), RESULT), labels, RESULT) * FACTOR
-    tl.store(out + index, load(unscaled + index, index < count, RESULT) * scale, mask=index < count)
+    if tl.abs(scale) < float("inf"):
+        value *= scale
+    elif target is None:
+        # Torch never multiplies an ignored label's zeros by the scale, which would make them NaN.
+        # What a counted label adds to is NaN in torch too, as the difference of two infinities.
+        value *= tl.where(labels == 0, 0.0, float("nan"))
+    else:
+        label = tl.load(target + index // width, mask=index < count, other=0).to(tl.int64)
+        value *= tl.where(label == ignore_index, 0.0, float("nan"))
+    tl.store(out + index, value, mask=index < count)

@@ -16,7 +16,9 @@ from .arithmetic import (
     load,
     tile_rows,
     widen,
+    widen_float,
 )
+from .interpreter import loop
 
 
 @triton.jit
@@ -127,7 +129,7 @@ def norm_resident(
     if CENTERED:
         value = centre(value, tl.sum(value, 1, keep_dims=True), column < width, width, RESULT)
     variance = divide(tl.sum(value * value, 1, keep_dims=True), width, RESULT)
-    value *= inverse_root(variance + widen(eps, RESULT), RESULT)
+    value *= inverse_root(variance + widen_float(eps, RESULT), RESULT)
     value = _scale_and_shift(value, weight, bias, column, width, OFFSET, RESULT)
     tl.store(out + row * width + column, value, mask=inside)
 
@@ -153,7 +155,7 @@ def norm_looped(
     blocks = (width - 1) // BLOCK + 1
     squares = widen(tl.zeros((1, BLOCK), tl.float32), RESULT)
     means = squares
-    for block in range(blocks):
+    for block in loop(0, blocks):
         column = block * BLOCK + lane
         inside = column < width
         value = _load_row(x, residual, total, strides, row, column, width, inside, RESULT, KEEP)
@@ -167,13 +169,13 @@ def norm_looped(
         mean, variance = merge_lanes(means, squares, width, RESULT)
     else:
         variance = divide(tl.sum(squares, 1, keep_dims=True), width, RESULT)
-    scale = inverse_root(variance + widen(eps, RESULT), RESULT)
+    scale = inverse_root(variance + widen_float(eps, RESULT), RESULT)
     if residual is None:
         source = x + row * strides[0]
     else:
         source = total + row * width
         tl.debug_barrier()  # another thread may have stored what this one loads
-    for block in range(blocks):
+    for block in loop(0, blocks):
         column = (blocks - 1 - block) * BLOCK + lane
         value = load(source + column, column < width, RESULT, DROP)
         if CENTERED:

@@ -8,7 +8,18 @@ and then over the programs.
 import triton
 import triton.language as tl
 
-from .arithmetic import DEFAULT, DROP, divide, inverse_root, load, tile_rows, two_row_sums, widen
+from .arithmetic import (
+    DEFAULT,
+    DROP,
+    divide,
+    inverse_root,
+    load,
+    tile_rows,
+    two_row_sums,
+    widen,
+    widen_float,
+)
+from .interpreter import loop
 from .norm import centre, load_weight, merge_lanes
 
 
@@ -32,7 +43,7 @@ def norm_statistics(
     x += row * strides[1]
     zeros = widen(tl.zeros((1, BLOCK), tl.float32), RESULT)
     means, squares, weighted_sums, products = zeros, zeros, zeros, zeros
-    for block in range((width - 1) // BLOCK + 1):
+    for block in loop(0, (width - 1) // BLOCK + 1):
         column = block * BLOCK + lane
         value = load(x + column, column < width, RESULT)
         weighted = load(grad + column, column < width, RESULT)
@@ -58,7 +69,7 @@ def norm_statistics(
     else:
         variance, product = two_row_sums(squares, products)
         variance = divide(variance, width, RESULT)
-    scale = inverse_root(variance + widen(eps, RESULT), RESULT)
+    scale = inverse_root(variance + widen_float(eps, RESULT), RESULT)
     tl.store(statistics, scale)
     tl.store(statistics + 1, divide(product, width, RESULT) * scale)
 
@@ -104,7 +115,7 @@ def norm_gradients(
     SUM: tl.constexpr = tl.float32 if RESULT.primitive_bitwidth == 16 else tl.float64
     weight_sums, bias_sums = tl.zeros((ROWS, BLOCK), SUM), tl.zeros((ROWS, BLOCK), SUM)
     tiles = (count - 1) // ROWS + 1
-    for tile in tl.range(group, tiles, groups, num_stages=STAGES):
+    for tile in loop(group, tiles, groups, num_stages=STAGES):
         # The last rows are the likeliest to be in the cache.
         row = tile_rows(tiles - 1 - tile, ROWS)
         inside = (row < count) & (column < width)
@@ -119,7 +130,7 @@ def norm_gradients(
                 weighted_mean = divide(weighted_mean, width, RESULT)
                 value = centre(value, total, column < width, width, RESULT)
             variance, slope = two_row_sums(value * value, weighted * value)
-            scale = inverse_root(divide(variance, width, RESULT) + widen(eps, RESULT), RESULT)
+            scale = inverse_root(divide(variance, width, RESULT) + widen_float(eps, RESULT), RESULT)
             scale = tl.where(row < count, scale, 0.0)  # with no eps, an absent row's is infinite
             slope = divide(slope, width, RESULT) * scale
         else:
@@ -162,7 +173,7 @@ def _sum_columns(
     column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     SUM: tl.constexpr = tl.float32 if out.dtype.element_ty.primitive_bitwidth == 16 else tl.float64
     sums = tl.zeros((ROWS, BLOCK), SUM)
-    for start in range(0, count, ROWS):
+    for start in loop(0, count, ROWS):
         row = start + tl.arange(0, ROWS)[:, None].to(tl.int64)
         sums += load(parts + row * width + column, (row < count) & (column < width), SUM)
     tl.store(out + column, tl.sum(sums, 0, keep_dims=True), mask=column < width)

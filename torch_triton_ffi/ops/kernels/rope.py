@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .arithmetic import KEEP, load, widen
+from .interpreter import loop
 
 
 @triton.jit
@@ -37,7 +38,7 @@ def _rotate_heads(
     sin += batch * strides[3][0] + token * strides[3][2]
     exists = (position < positions) & (head < heads)
     lane = tl.arange(0, BLOCK)[None, :].to(tl.int64)
-    for start in range(0, half, BLOCK):
+    for start in loop(0, half, BLOCK):
         low, high = start + lane, start + lane + half
         inside, has_angle = exists & (low < half), (position < positions) & (low < half)
         first = load(x + low * strides[0][3], inside, RESULT)
@@ -51,7 +52,7 @@ def _rotate_heads(
         tl.store(out + low * strides[1][3], first * cos_low - second * sin_low, mask=inside)
         tl.store(out + high * strides[1][3], second * cos_high + first * sin_high, mask=inside)
     if rest is not None:
-        for start in range(0, rest, BLOCK):
+        for start in loop(0, rest, BLOCK):
             column, inside = 2 * half + start + lane, exists & (start + lane < rest)
             kept = tl.load(x + column * strides[0][3], mask=inside)
             tl.store(out + column * strides[1][3], widen(kept, RESULT), mask=inside)
