@@ -214,6 +214,22 @@ def test_the_losss_options(options):
     check_step(patched, stock, inputs | options(inputs["labels"]))
 
 
+def test_what_stock_refuses_is_refused():
+    partial = {
+        "rope_type": "linear",
+        "factor": 2.0,
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+    }
+    inputs = batch()
+    for model in stock_and_patched(rope_parameters=partial):
+        with pytest.raises(RuntimeError, match="must match the size"):
+            model(**inputs)
+    for model in stock_and_patched():
+        with pytest.raises(RuntimeError, match="Int"):
+            model(**inputs | {"labels": inputs["labels"].int()})
+
+
 def test_a_users_loss_function_is_used():
     _, model = stock_and_patched()
     model.loss_function = lambda logits, **_: logits.sum()

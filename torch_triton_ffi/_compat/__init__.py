@@ -9,6 +9,7 @@ from torch._ops import OpOverload as OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from .autograd import *
+from .checkpoint import *
 from .compile import *
 from .dispatch import *
 from .flops import *

@@ -6,6 +6,7 @@ import torch
 
 from .. import _compat
 from ..ops.checks import FLOAT_DTYPES
+from .recomputation import as_in_forward
 
 _LINEAR_FORWARD = torch.nn.Linear.forward
 
@@ -14,8 +15,10 @@ def are_ordinary(*tensors: Any) -> bool:
     """Dense floats on a device that has our kernels, or None.
 
     A subclass may know torch's ops and not ours, as may whatever loads a TorchScript trace, and
-    ours have no forward-mode derivatives.
+    ours have no forward-mode derivatives. Ours also save their inputs for the backward, which an
+    inference tensor forbids, where torch's may save only what they have computed from them.
     """
+    may_save = torch.is_grad_enabled() and not torch.compiler.is_compiling()
     for tensor in tensors:
         if tensor is not None and not (
             (type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter)
@@ -23,9 +26,11 @@ def are_ordinary(*tensors: Any) -> bool:
             and tensor.dtype in FLOAT_DTYPES
             and tensor.layout == torch.strided
             and not tensor.is_nested
+            and not (may_save and tensor.is_inference())
         ):
             return False
-    return not (_compat.is_forward_mode_on() or torch.jit.is_tracing())
+    needs_torchs_ops = _compat.is_forward_mode_on() or torch.jit.is_tracing()
+    return not as_in_forward("needs torch's ops", needs_torchs_ops)
 
 
 def can_be_skipped(module: torch.nn.Module) -> bool:

@@ -10,6 +10,7 @@ from ..ops.geglu import geglu
 from ..ops.rules import is_autocast_on
 from ..ops.swiglu import swiglu
 from .eligibility import are_ordinary, can_be_skipped, is_bare_linear
+from .recomputation import as_in_forward
 
 _GATES = {
     ("torch.nn.modules.activation", "SiLU"): "swiglu",
@@ -71,12 +72,13 @@ class GatedMLP(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             activation, down = self.act_fn, self.down_proj
-            name = gate_for(activation)
-            if name is not None and can_be_skipped(activation):
+            name = gate_for(activation) if can_be_skipped(activation) else None
+            name = as_in_forward((self, "gate"), name)
+            if name is not None:
                 gate, up = self.gate_proj(x), self.up_proj(x)
                 if not are_ordinary(gate, up):
                     return down(activation(gate) * up)
-                if _saves_memory_with(down, gate, up):
+                if as_in_forward((self, "fuses"), _saves_memory_with(down, gate, up)):
                     return gated_linear(gate, up, down.weight, name == "geglu")
                 return down(geglu(gate, up) if name == "geglu" else swiglu(gate, up))
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))

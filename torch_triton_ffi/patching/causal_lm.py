@@ -10,8 +10,10 @@ from torch import Tensor
 
 from .. import _compat
 from ..nn.eligibility import are_ordinary, is_bare_linear
+from ..nn.recomputation import as_in_forward
 from ..ops.cross_entropy import cross_entropy
-from ..ops.linear_cross_entropy import linear_cross_entropy
+from ..ops.linear_cross_entropy import linear_cross_entropy, logits_dtype_of
+from ..ops.products import has_wide_matmul
 from .deferred_logits import defer, take_operands
 from .functions import globals_of, is_from, names_in, with_name_replaced
 
@@ -46,7 +48,12 @@ def loss(
     **kwargs: Any,
 ) -> Any:
     operands = None if type(logits) is Tensor else take_operands(logits)
-    if not (operands or are_ordinary(logits)) or logits.shape[-1] != vocab_size:
+    if (
+        not (operands or are_ordinary(logits))
+        or logits.shape[-1] != vocab_size
+        # Torch refuses int32 labels, which our ops take.
+        or (labels if shift_labels is None else shift_labels).dtype != torch.int64
+    ):
         from transformers.loss.loss_utils import ForCausalLMLoss
 
         options = (num_items_in_batch, ignore_index, shift_labels)
@@ -67,18 +74,26 @@ def _is_worth_deferring(rows: int, width: int, classes: int) -> bool:
     return rows >= 2 * width and rows * classes >= 2**27
 
 
+def _would_be_slow(hidden: Tensor, weight: Tensor) -> bool:
+    """Whether the fused loss would need float32 matmuls on a GPU, where stock uses 16-bit ones."""
+    if not hidden.is_cuda:
+        return False
+    dtype = logits_dtype_of(hidden, weight)
+    return dtype.itemsize == 2 and not has_wide_matmul(dtype, hidden.device)
+
+
 def _deferring_head(model: Any, hidden: Tensor) -> Any:
     head = model.lm_head
-    if (
+    defers = (
         is_bare_linear(head)
         and are_ordinary(hidden, head.weight)
         and _is_worth_deferring(hidden.shape[:-1].numel(), hidden.shape[-1], len(head.weight))
         and model.loss_function is loss
         and getattr(model.config, "final_logit_softcapping", None) is None
         and not _compat.is_transforming()
-    ):
-        return defer(hidden, head.weight)
-    return head(hidden)
+        and not _would_be_slow(hidden, head.weight)
+    )
+    return defer(hidden, head.weight) if as_in_forward((model, "defers"), defers) else head(hidden)
 
 
 def members(stock: Any) -> dict[str, Any]:
@@ -94,13 +109,14 @@ def members(stock: Any) -> dict[str, Any]:
 
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (
+        may_defer = (
             self.training
             and kwargs.get("labels") is not None
             and torch.is_grad_enabled()
             and not torch.compiler.is_compiling()
             and getattr(self, DEFERS)
-        ):
+        )
+        if as_in_forward((self, "may defer"), may_defer):
             return deferring_forward(self, *args, **kwargs)
         return stock.forward(self, *args, **kwargs)
 

@@ -131,7 +131,9 @@ class _Attention(Recipe):
         module = sys.modules[stock.__module__]
 
         def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
-            if are_ordinary(q, k, cos, sin) and not more and not named:
+            # Our op also takes angles for a part of the width, or with no batch. Theirs does not.
+            are_whole = cos.dim() == 3 and cos.size(-1) == q.size(-1)
+            if are_whole and are_ordinary(q, k, cos, sin) and not more and not named:
                 return rope.rope(q, k, cos, sin)
             return module.apply_rotary_pos_emb(q, k, cos, sin, *more, **named)
 
