@@ -102,7 +102,7 @@ def test_an_inference_tensor_as_an_input_that_torch_does_not_save(name, position
     def derivatives(fn, given, create_graph=False):
         args[position] = given
         with torch.autocast(DEVICE, bf16, enabled=autocasts):
-            total = sum(result.sin().sum() for result in tree_leaves(fn(*args)))
+            total = sum(result.square().sum() for result in tree_leaves(fn(*args)))
         needed = [arg for arg in args if arg.requires_grad]
         first = torch.autograd.grad(total, needed, create_graph=create_graph)
         if not create_graph:
@@ -127,7 +127,8 @@ def test_an_input_may_need_a_gradient_only_outside_a_transform(name, outer):
 
     def mixed_derivative(fn):
         def penalty(first):
-            return torch.func.grad(lambda y: fn(first, y, *rest).sin().sum())(second).square().sum()
+            by_second = torch.func.grad(lambda y: fn(first, y, *rest).square().sum())(second)
+            return by_second.square().sum()
 
         if outer == "torch.func":
             return torch.func.grad(penalty)(first)
