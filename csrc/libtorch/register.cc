@@ -81,6 +81,14 @@ void Define(const Definition& op, std::vector<c10::RegistrationHandleRAII>& hand
       c10::KernelFunction::makeFromBoxedKernel(
           c10::BoxedKernel::makeFromFunctor(std::make_unique<BundledOp>(op.schema, op.launcher))),
       std::nullopt, nullptr, origin));
+  if (!op.schema.is_mutable()) return;
+  // Torch's fallback for these views assumes that an op returns what it writes, and corrupts memory
+  // otherwise. BundledOp refuses them with an error.
+  for (c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+    handles.push_back(dispatcher.registerImpl(op.schema.operator_name(), key,
+                                              c10::KernelFunction::makeFallthrough(), std::nullopt,
+                                              nullptr, origin));
+  }
 }
 
 }  // namespace

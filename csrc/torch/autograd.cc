@@ -8,6 +8,7 @@
 #include "backward_node.h"
 #include "dispatch.h"
 #include "function_graph.h"
+#include "undefined_ops.h"
 
 namespace tff {
 namespace {
@@ -104,6 +105,7 @@ class HiddenForward {
     for (const at::Tensor* input : inputs) needs += input->requires_grad() ? '1' : '0';
     const c10::AutoGradMode no_grad(false);
 
+    ForgetStalePlans();
     TorchHost host(launcher_);
     host.AddText(needs);
     for (size_t i = 0; i < arguments.size(); ++i) host.Add(arguments[i], meanings_[i]);

@@ -5,6 +5,7 @@
 #define TFF_TORCH_BACKWARD_NODE_H_
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/functions/utils.h>
@@ -15,6 +16,7 @@
 #include <algorithm>
 
 #include "dispatch.h"
+#include "undefined_ops.h"
 
 namespace tff {
 
@@ -95,8 +97,7 @@ class BackwardNode final : public autograd::Node {
   std::string name() const override { return formula_->node_name; }
 
   void release_variables() override {
-    std::lock_guard lock(mutex_);
-    for (autograd::SavedVariable& saved : saved_) saved.reset_data();
+    if (unpacking_.fetch_or(kReleased) == 0) ResetSaved();
   }
 
   variable_list apply(variable_list&& grads) override {
@@ -208,8 +209,28 @@ class BackwardNode final : public autograd::Node {
     return output;
   }
 
+  void ResetSaved() {
+    for (autograd::SavedVariable& saved : saved_) saved.reset_data();
+  }
+
+  // Unpacking runs the user's saved-tensor hooks, so it holds no lock. If another thread releases
+  // the saved tensors meanwhile, the last thread to finish unpacking frees them.
   variable_list Unpack() {
-    std::lock_guard lock(mutex_);
+    for (int state = unpacking_;;) {
+      if (state & kReleased) {
+        // Only the attributes of ctx outlive a backward.
+        TORCH_CHECK(saved_.size() == kept_.size(), autograd::ERR_BACKWARD_TWICE);
+        return Gather();
+      }
+      if (unpacking_.compare_exchange_weak(state, state + 1)) break;
+    }
+    const auto leave = c10::make_scope_exit([&] {
+      if (--unpacking_ == kReleased) ResetSaved();
+    });
+    return Gather();
+  }
+
+  variable_list Gather() {
     variable_list tensors;
     tensors.reserve(saved_.size());
     for (size_t i = 0, kept = 0; i < saved_.size(); ++i) {
@@ -234,6 +255,7 @@ class BackwardNode final : public autograd::Node {
   std::optional<variable_list> RunPlan(const variable_list& grads, const variable_list& saved,
                                        std::optional<Handoff>& handoff) const {
     if (c10::GradMode::is_enabled() || HasDispatchModes()) return {};
+    ForgetStalePlans();
     TorchHost host(formula_->backward_launcher);
     for (const variable_list* tensors : {&grads, &saved}) {
       if (std::ranges::any_of(*tensors, HasTangent)) return {};
@@ -271,6 +293,9 @@ class BackwardNode final : public autograd::Node {
   std::vector<int> kept_outputs_;  // which output each is, or -1
   at::Tensor object_holder_;
   std::atomic<bool> changed_context_ = false;
+  // The number of threads that are unpacking, plus kReleased once the tensors are to be freed.
+  static constexpr int kReleased = 1 << 30;
+  std::atomic<int> unpacking_ = 0;
   mutable std::unique_ptr<Traced> traced_;
 };
 

@@ -6,6 +6,8 @@
 #include <tvm/ffi/reflection/registry.h>
 #include <tvm/ffi/string.h>
 
+#include "undefined_ops.h"
+
 namespace tff {
 namespace {
 
@@ -26,6 +28,7 @@ class BackendKernel final : public c10::OperatorKernel {
         meanings_(IntMeanings(op.schema())) {}
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+    ForgetStalePlans();
     TorchHost host(launcher_);
     const size_t first = stack->size() - meanings_.size();
     for (size_t i = 0; i < meanings_.size(); ++i) host.Add((*stack)[first + i], meanings_[i]);

@@ -71,6 +71,16 @@ class ArgumentRecipe {
   std::vector<ArgumentRecipe> items_;
 };
 
+// Keeps handles of the op valid if it is undefined. In that case the name is kept for good, because
+// the host function runs next, and may call the op through a `torch.ops` entry that it still holds.
+std::shared_ptr<c10::RegistrationHandleRAII> KeepName(const c10::OperatorName& name, Gate* gate) {
+  const int64_t generation = gate ? gate->generation() : 0;
+  return {new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerName(name)),
+          [gate, generation](c10::RegistrationHandleRAII* handle) {
+            if (gate == nullptr || gate->generation() == generation) delete handle;
+          }};
+}
+
 // The operands are the host, the leaves of the arguments, and for each tensor among the results
 // its slot, or None to drop it.
 class OpCall {
@@ -78,11 +88,9 @@ class OpCall {
   OpCall(const c10::OperatorName& name, const ffi::Array<ffi::Array<ffi::Any>>& specs)
       : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name.name.c_str(),
                                                            name.overload_name.c_str())),
-        // Keeps `op_` valid if the op is defined again.
-        name_(std::make_shared<c10::RegistrationHandleRAII>(
-            c10::Dispatcher::singleton().registerName(name))),
         gate_(name.name.starts_with("aten::") ? nullptr : &Gate::Of(name.name)),
         generation_(gate_ ? gate_->generation() : 0),
+        name_(KeepName(name, gate_)),
         schema_(op_.schema()) {
     for (size_t i = 0; i < specs.size(); ++i) {
       arguments_.emplace_back(specs[i], op_.schema().arguments().at(i).type());
@@ -98,13 +106,10 @@ class OpCall {
   void operator()(ffi::PackedArgs operands, ffi::Any*) const {
     auto& host = *static_cast<TorchHost*>(static_cast<Host*>(operands[0].cast<void*>()));
     std::optional<Gate::Pass> pass;
-    if (gate_ != nullptr) {
-      pass.emplace(*gate_, [](auto&& wait) { wait(); });
-      TORCH_CHECK(
-          gate_->generation() == generation_ || (op_.hasSchema() && op_.schema() == schema_),
-          op_.operator_name(), " was defined again with another schema while an op that ",
-          "calls it was running. Define that op again too.");
-    }
+    if (gate_ != nullptr) pass.emplace(*gate_, [](auto&& wait) { wait(); });
+    TORCH_CHECK(HasSameSchema(), op_.operator_name(), " was defined again with another schema, or ",
+                "removed, after a plan that calls it was made. Expected ", schema_,
+                ". Repeat the call, or save that plan's bundle again.");
     host.FreeSpare();
     const ffi::AnyView* operand = operands.data() + 1;
     torch::jit::Stack stack;
@@ -135,10 +140,19 @@ class OpCall {
   }
 
  private:
+  // Comparing whole schemas is slow, so it is done only for an op that is known to have been
+  // undefined. Nothing reports that in a process with no Python, where the count of arguments
+  // still keeps the call within its stack. See Note [Undefined ops] in undefined_ops.h.
+  bool HasSameSchema() const {
+    if (!op_.hasSchema()) return false;
+    if (gate_ != nullptr && gate_->generation() != generation_) return op_.schema() == schema_;
+    return op_.schema().arguments().size() == schema_.arguments().size();
+  }
+
   c10::OperatorHandle op_;
-  std::shared_ptr<c10::RegistrationHandleRAII> name_;
   Gate* gate_;
   int64_t generation_;
+  std::shared_ptr<c10::RegistrationHandleRAII> name_;
   c10::FunctionSchema schema_;
   std::vector<ArgumentRecipe> arguments_;
   std::vector<c10::IValue> defaults_;

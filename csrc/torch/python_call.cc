@@ -7,6 +7,7 @@
 #include <tvm/ffi/reflection/registry.h>
 
 #include "gate.h"
+#include "undefined_ops.h"
 
 namespace tff {
 namespace {
@@ -35,6 +36,7 @@ PyObject* CallEntry(PyObject* self, PyObject* const* arguments, size_t flags, Py
   if (before_each_call != nullptr) [[unlikely]]
     Steal(PyObject_CallNoArgs(before_each_call));
   const InFlight in_flight;
+  ForgetStalePlans();
   const PythonCall call{arguments, static_cast<size_t>(PyVectorcall_NARGS(flags)), keywords};
   return reinterpret_cast<Entry*>(self)->callable->Call(call).release().ptr();
   END_HANDLE_TH_ERRORS
@@ -186,6 +188,8 @@ PyMODINIT_FUNC PyInit_tff_torch() {
       });
   module.attr("open_gate") = tff::OnGateNamed<&tff::Gate::Open>();
   module.attr("note_undefined") = tff::OnGateNamed<&tff::Gate::NoteUndefined>();
+  module.attr("watch_undefined_ops") = py::cpp_function(tff::WatchUndefinedOps);
+  module.attr("take_undefined_ops") = py::cpp_function(tff::TakeUndefinedOps);
   module.attr("calls_in_flight") = py::cpp_function([] { return tff::calls_in_flight; });
   module.attr("before_each_call") =
       py::cpp_function([](py::object check) { tff::before_each_call = check.release().ptr(); });

@@ -47,6 +47,8 @@ std::unique_ptr<Callable> MakeFunctionEntry(py::dict fields);
 // The module's other functions.
 py::object MakeHostKernel(py::dict fields);
 void WatchCallsOf(py::handle type, py::handle watcher);
+void WatchUndefinedOps(py::object callback);
+py::list TakeUndefinedOps();
 py::object TensorAt(py::handle owner, uintptr_t address, py::handle dtype, int gpu, py::tuple sizes,
                     py::tuple strides);
 py::object ReadDlPack(py::capsule capsule);

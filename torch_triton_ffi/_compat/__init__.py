@@ -12,6 +12,7 @@ from .autograd import *
 from .checkpoint import *
 from .compile import *
 from .dispatch import *
+from .effects import *
 from .flops import *
 from .library import *
 from .symbolic import *

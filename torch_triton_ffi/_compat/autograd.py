@@ -1,7 +1,7 @@
 """Autograd, forward-mode differentiation and torch.func's transforms."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -33,6 +33,25 @@ def redispatch(op: OpOverload, keys: Any, args: Any, kwargs: Any) -> Any:
 def redispatch_below_autograd(op: OpOverload, keys: Any, args: Any, kwargs: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
+
+
+def redispatch_below_lazy_views(op: OpOverload, keys: Any, args: Any, kwargs: Any) -> Any:
+    """For a kernel at the Conjugate or Negative key that has resolved both kinds of view."""
+    key = torch._C.DispatchKey
+    return op.redispatch(keys.remove(key.Conjugate).remove(key.Negative), *args, **kwargs)
+
+
+# Autograd numbers the nodes that each thread makes, in order.
+next_node_number = torch._C._autograd._get_sequence_nr
+
+
+def number_of_node(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def replace_function_of_node(node: Any, replace: Callable[[type], Any]) -> None:
+    """Has the node of an autograd.Function take its backward from `replace(that Function)`."""
+    node._forward_cls = replace(type(node)._forward_cls)
 
 
 def is_transforming() -> bool:

@@ -23,17 +23,35 @@ def forget_compiled_code() -> None:
         dynamo.reset_code_caches()
 
 
-def add_to_compile_cache_keys(digest: Callable[[], str]) -> None:
-    """Both AOTAutograd and Inductor key their caches on the attributes of this class."""
+def add_to_compile_cache_keys(digest: Callable[[Any], str]) -> None:
+    """`digest` takes the GraphModule. AOTAutograd and Inductor key on this class's attributes."""
     details = sys.modules[COMPILE_CACHE_MODULE].FxGraphHashDetails
     init = details.__init__
 
     @functools.wraps(init)
-    def with_digest(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        self.torch_triton_ffi_ops = digest()
-        init(self, *args, **kwargs)
+    def with_digest(self: Any, /, gm: Any, *args: Any, **kwargs: Any) -> None:
+        self.torch_triton_ffi_ops = digest(gm)
+        init(self, gm, *args, **kwargs)
 
     details.__init__ = with_digest
+
+
+def graph_mentions_op(graph: Any, name: str) -> bool:
+    """Whether a GraphModule, or one inside it, calls the op or one of its hidden ops."""
+    modules = graph.modules() if graph is not None else ()
+    call = f"torch.ops.{name.replace('::', '.')}"
+    return any(
+        call in module.code for module in modules if isinstance(module, torch.fx.GraphModule)
+    )
+
+
+def has_own_data_dependent_number(numbers: list[Any], others: list[Any]) -> bool:
+    """Whether `numbers` use a value read from a fake tensor that none of `others` accounts for."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    symbolic = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+    known = free_unbacked_symbols([value for value in others if isinstance(value, symbolic)])
+    return bool(free_unbacked_symbols(numbers) - known)
 
 
 def register_sharding(op: OpOverload, rule: Callable[..., Any]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -40,24 +40,33 @@ class CustomOp(custom_ops.CustomOpDef):
         fn: Callable[..., Any],
         tags: Sequence[torch.Tag] | None,
         autograd_kernel: Callable[..., Any],
+        before_fake: Callable[[], object],
     ) -> None:
         namespace, _, short_name = name.partition("::")
         self._autograd_kernel = without_dynamo(autograd_kernel)
+        self._before_fake = before_fake
         super().__init__(namespace, short_name, schema, fn, tags)
         _supersede_namesakes(self._opoverload)
         self._when_undefined(functools.partial(_destroyed_libraries.append, self._lib))
 
     def _register_to_dispatcher(self, tags: Sequence[torch.Tag]) -> None:
-        impl = self._lib.impl
+        impl, register_fake = self._lib.impl, self._lib._register_fake
 
         def with_our_autograd(name: str, fn: Any, key: str, **options: Any) -> None:
             impl(name, self._autograd_kernel if key == "Autograd" else fn, key, **options)
 
-        vars(self._lib)["impl"] = with_our_autograd
+        def with_our_hook(name: str, fake: Any, _stacklevel: int = 1, **options: Any) -> None:
+            def hooked(*args: Any, **kwargs: Any) -> Any:
+                self._before_fake()
+                return fake(*args, **kwargs)
+
+            register_fake(name, hooked, _stacklevel=_stacklevel + 1, **options)
+
+        vars(self._lib).update(impl=with_our_autograd, _register_fake=with_our_hook)
         try:
             super()._register_to_dispatcher(tags)
         finally:
-            del vars(self._lib)["impl"]
+            del vars(self._lib)["impl"], vars(self._lib)["_register_fake"]
 
     def register_kernel(self, device_types: Any, fn: Any = None, /) -> Any:
         earlier = dict(self._backend_fns)
@@ -168,6 +177,18 @@ def op_name_of(op: object) -> str | None:
 
 def find_custom_op(name: str | None) -> object:
     return custom_ops.OPDEFS.get(name)
+
+
+def function_of_custom_op(op: object) -> Any:
+    """What was decorated to make `op`, or None if `custom_op` and `tff.op` did not make it."""
+    found = custom_ops.OPDEFS.get(op_name_of(op))
+    return found and found._init_fn
+
+
+def custom_ops_named_in(names: Collection[object]) -> list[object]:
+    """Those that code which mentions `names` could reach as `torch.ops.namespace.name`."""
+    ops = list(custom_ops.OPDEFS.values()) if "ops" in names else []
+    return [op for op in ops if op._name in names and op._namespace in names]
 
 
 def fake_of(op: OpOverload) -> Any:

@@ -9,8 +9,8 @@ import torch
 from .. import _compat
 from ..kernel.arguments import tensors_in
 from ..kernel.dlpack import dtype_name
-from ..trace.reach import names_in
-from .fake import call_without_launching
+from .autocast_probe import AutocastProbe
+from .randomness import Randomness
 from .schema import split_schema
 
 
@@ -30,54 +30,19 @@ def under_autocast(state: Iterable[str]) -> contextlib.ExitStack:
     return stack
 
 
-class _DtypeLog(_compat.TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.dtypes: list[torch.dtype] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.dtypes += [tensor.dtype for tensor in tensors_in(result)]
-        return result
-
-
-def _example(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_example, value))
-    if isinstance(value, torch.Tensor):
-        sizes, strides = _example((value.shape, value.stride()))
-        return torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
-    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-        hint = _compat.hint_of(value)
-        return 2 if hint is None else hint
-    return value
-
-
-def _is_changed_by_autocast(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
-    """Tried on example sizes, so that it adds no guard."""
-    if any("autocast" in name for name in names_in(fn)):
-        return True
-    logs: list[list[torch.dtype]] = []
-    for enabled in (True, False):
-        with _compat.unobserved(), _compat.new_fake_mode(None), contextlib.ExitStack() as stack:
-            for kind in () if enabled else ("cuda", "cpu"):
-                if torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, enabled=False))
-            logs.append(stack.enter_context(_DtypeLog()).dtypes)
-            with contextlib.suppress(Exception):  # what it did until then must decide
-                keywords = {name: _example(value) for name, value in kwargs.items()}
-                call_without_launching(fn, *_example(args), **keywords)
-    return logs[0] != logs[1]
-
-
 class AutocastTwin:
     """A hidden op that takes the autocast state as an argument, and calls the op under it."""
 
     def __init__(
-        self, op: _compat.OpOverload, library: torch.library.Library, fn: Callable[..., Any]
+        self,
+        op: _compat.OpOverload,
+        library: torch.library.Library,
+        fn: Callable[..., Any],
+        randomness: Randomness,
     ) -> None:
         self._op = op
-        self._fn = fn
+        self._probe = AutocastProbe(fn)
+        self._randomness = randomness
         schema = _compat.schema_of(op)
         arguments, results = split_schema(schema)
         self.overload = _compat.define_op(
@@ -97,7 +62,7 @@ class AutocastTwin:
             state
             and _compat.has_dispatch_modes()
             and all(map(_compat.is_plain_or_traced, tensors_in(args)))
-            and _is_changed_by_autocast(self._fn, args, kwargs)
+            and self._probe.may_be_changed(state, args, kwargs)
         ):
             args = (" ".join(state), *args)
             return _compat.redispatch_below_autograd(self.overload, keys, args, kwargs)
@@ -113,6 +78,7 @@ class AutocastTwin:
         return _compat.redispatch_below_autograd(self.overload, keys, args, kwargs)
 
     def _fake(self, state: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._randomness.before_fake()
         fake = _compat.fake_of(self._op)
         with under_autocast(state.split()):
             return fake and fake(*args, **kwargs)

@@ -15,12 +15,15 @@ from .autograd.formula import (
     overridden,
     prototype_of,
 )
+from .compile_cache import extend_compile_cache_keys
 from .function import NativeFunction
 from .function_op import FunctionOp
 from .op import DeviceTypes, Op, as_list, replacing
 from .schema import check_differentiable, checked_schema
 
 QUALIFIED_NAME = re.compile(r"[A-Za-z_]\w*::[A-Za-z_]\w*", re.ASCII)
+
+extend_compile_cache_keys()
 
 
 @overload

@@ -3,13 +3,13 @@
 import collections
 import functools
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import _compat, _native
+from .._fork import ForkSafeLock
 from ..kernel import hooks
 from ..kernel.arguments import tensors_in
 from ..kernel.arrays import ReadOnlyView, as_plain_tensors, call_with_tensors, has_arrays
@@ -32,7 +32,7 @@ class NativeFunction:
         self._stub = stub
         self._parameters = list(signature.parameters.values()) if signature else []
         self._load = load
-        self._lock = threading.RLock()
+        self._lock = ForkSafeLock()
         self._loaded: Any = None
         self._entry: Callable[..., Any] = self._in_python
         self._counts: collections.Counter[str] = collections.Counter()

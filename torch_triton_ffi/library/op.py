@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,21 +12,24 @@ import torch
 
 from .. import _compat, _native
 from .._build import BuildError
+from .._fork import ForkSafeLock
 from .._imports import when_imported
 from ..kernel.arguments import tensors_in
 from ..trace.inputs import Contract
 from ..trace.reach import standing_for
 from .autocast import AutocastTwin
 from .autograd import kernels
-from .autograd.formula import Formula, members_of_class
+from .autograd.formula import Formula, base_for_subclass, members_of_class
 from .autograd.opaque import is_differentiated
 from .fake import call_without_launching
-from .fingerprint import fingerprint
 from .gate import calls_paused, enter_natively, note_undefined, successor_of
+from .lazy_views import resolve_written_views
 from .learner import forget_plans_that_use
 from .native import NativeKernels
+from .randomness import Randomness
 from .runner import Runner
 from .schema import check_differentiable
+from .undefined_ops import forget_plans_after_defining, watch_undefined_ops
 
 DeviceTypes = str | Sequence[str] | None
 
@@ -71,17 +73,22 @@ class Op(_compat.CustomOp):
         def python_kernel(*args: Any, **kwargs: Any) -> Any:
             return self._runner(*args, **kwargs)
 
-        super().__init__(name, schema, python_kernel, tags, self._differentiate)
+        self._randomness = randomness = Randomness(name)
+        super().__init__(
+            name, schema, python_kernel, tags, self._differentiate, randomness.before_fake
+        )
         functools.update_wrapper(self, definition, updated=())
+        self._definition = definition
         self._host_function = fn
         self._defined_in = module
         self._strict = strict
         is_class = isinstance(definition, type)
         self._contract = Contract(name, _compat.schema_of(self._overload), uses_autograd=is_class)
         self._runner = self._runner_class(fn, self._contract, strict, self._go_native)
+        self._runner.check_real_run = randomness.check_real_run
         self._gradient: kernels.Gradient | None = None
         self._entry: Callable[..., Any] = self._overload
-        self._lock = threading.RLock()
+        self._lock = ForkSafeLock()
         self._kernels = NativeKernels()
         self._is_native = False
         self._was_compiled = False
@@ -94,9 +101,14 @@ class Op(_compat.CustomOp):
         for device_type in self._host_device_types:
             super().register_kernel(device_type, python_kernel)
         if self._contract.schema.returns:  # torch supplies the fake of any other op
-            super().register_fake(functools.partial(call_without_launching, fn))
+            super().register_fake(
+                randomness.watching(functools.partial(call_without_launching, fn))
+            )
         if self._takes_tensors:
-            self._twin = AutocastTwin(self._overload, self._library, fn)
+            self._twin = AutocastTwin(self._overload, self._library, fn, randomness)
+            for overload in self._overloads:
+                resolve_written_views(self._library, overload)
+        randomness.add(self._overloads, fn)
         self._when_undefined(self._retire)
         defined_ops.add(self)
         if _native.is_built():
@@ -109,6 +121,9 @@ class Op(_compat.CustomOp):
 
     def __repr__(self) -> str:
         return f"<tff.op {self._contract.name}>"
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
+        return (base_for_subclass(self, self._definition),)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An op is pickled and copied by name, as a function is."""
@@ -126,6 +141,7 @@ class Op(_compat.CustomOp):
                 for device_type in as_list(device_types):
                     super().register_kernel(device_type, fn)
                     self._user_device_types.add(device_type)
+                self._randomness.add([], fn)
             finally:
                 self._attach()
         self._forget_what_depends_on_it()
@@ -169,7 +185,12 @@ class Op(_compat.CustomOp):
         with calls_paused(self._contract.name), self._lock:
             self._kernels.detach_all()
             self._gradient = self._gradient or kernels.Gradient(
-                self._overload, self._library, self._host_function, self._call_body, self._call_fake
+                self._overload,
+                self._library,
+                self._host_function,
+                self._call_body,
+                self._call_fake,
+                self._randomness,
             )
             self._gradient.serve(formula, self._strict, self._go_native)
             self._attach()
@@ -208,6 +229,11 @@ class Op(_compat.CustomOp):
             *([self._gradient.runner.overload] if self._gradient else []),
         ]
 
+    @property
+    def _has_overlooked_draws(self) -> bool:
+        backward = self._gradient and self._gradient.backward.randomness.was_overlooked
+        return self._randomness.was_overlooked or bool(backward)
+
     def _is_served_by_host_function(self, device_type: str) -> bool:
         for candidate in (device_type, None):
             if candidate in self._user_device_types | self._host_device_types:
@@ -225,6 +251,7 @@ class Op(_compat.CustomOp):
     def _differentiate(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The Python kernel at the Autograd key."""
         self._was_compiled |= _compat.is_building_graph()
+        self._randomness.check_before_compiling()
         below = functools.partial(self._twin.call_below_autograd, keys, args, kwargs)
         if not is_differentiated(tensors_in(args)):
             return below()
@@ -242,6 +269,7 @@ class Op(_compat.CustomOp):
 
     def _go_native(self) -> None:
         bridge = _native.bridge()
+        watch_undefined_ops()
         with self._lock:
             if self._is_native or self not in defined_ops:
                 return
@@ -287,6 +315,7 @@ class Op(_compat.CustomOp):
             if self._entry is self._overload:  # a native entry sees to this itself
                 self._entry = lambda *args, **kwargs: successor_of(name)(*args, **kwargs)
             defined_ops.discard(self)
+            self._randomness.release()
 
     def _code(self) -> list[Any]:
         """Whatever can change what a compiler makes of a call."""
@@ -319,20 +348,6 @@ def replacing(name: str) -> Iterator[None]:
     finally:
         # Only now, because a thread that traces or compiles may be waiting at the gate.
         if _compat.find_custom_op(name) is not old:
-            forget_plans_that_use(name)
+            forget_plans_after_defining(name)
             if isinstance(old, Op):
                 old._forget_compiled_code()
-
-
-def _digest_of_all_ops() -> str:
-    """Of all, since a graph does not show which ops a backward or a subclass will call."""
-    ops = sorted(defined_ops, key=repr)
-    # A graph names a formula by its position among those that the op has had.
-    positions = [len(op._gradient.backward.formulas) for op in ops if op._gradient]
-    return fingerprint([*positions, *(op._code() for op in ops)])
-
-
-when_imported(
-    _compat.COMPILE_CACHE_MODULE,
-    functools.partial(_compat.add_to_compile_cache_keys, _digest_of_all_ops),
-)

@@ -11,6 +11,7 @@ from ..kernel import hooks
 from ..kernel.arguments import tensors_in
 from ..trace.inputs import Contract, Inputs
 from ..trace.real_run import RealRun
+from ..trace.recording import Recording
 from .learner import HOOKS_REASON, Call, Learner, by_op_name, under_default_device
 
 
@@ -50,6 +51,7 @@ class Runner(Learner):
         self._go_native = go_native
         # Serves by way of another call one that the stock lacks, or gives NotImplemented.
         self.detour: Callable[..., Any] = lambda *args, **kwargs: NotImplemented
+        self.check_real_run: Callable[[Recording], None] = lambda real: None
         by_op_name[contract.schema.name] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -92,6 +94,11 @@ class Runner(Learner):
         return self._run_python(
             call, self._python_plan(HOOKS_REASON if hooks.are_launch_hooks_set() else text)
         )
+
+    def _record(self, call: Call) -> tuple[Any, Recording]:
+        result, real = super()._record(call)
+        self.check_real_run(real)
+        return result, real
 
     def _without_learning(self, call: Call, kind: str | None) -> Any:
         if kind is None and _thread.retried is not self:

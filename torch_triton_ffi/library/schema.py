@@ -1,6 +1,7 @@
 """An op's schema: inferred, checked, and applied to calls."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -64,7 +65,9 @@ def check_differentiable(name: str, text: str) -> None:
 
 def split_schema(schema: torch.FunctionSchema) -> tuple[str, str]:
     """The text of its arguments and that of its results, without parentheses."""
-    head, _, results = str(schema).rpartition(") -> ")
+    # Torch prints a written list of optional tensors in a form that it cannot parse.
+    text = re.sub(r"Tensor\?(\(\w+!\))", r"Tensor\1?", str(schema))
+    head, _, results = text.rpartition(") -> ")
     if results.startswith("("):
         results = results[1:-1]
     return head.partition("(")[2], results

@@ -17,9 +17,10 @@ from ...kernel.backend import DirectLaunches
 from ...kernel.intercept import LaunchRequest, intercept
 from ...trace.torch_writes import written_by
 from . import layout as layouts
+from .cpu_nodes import send_nodes_to_cpu
 from .hidden_backward import hidden_backward_of
 from .layout import ContextLayout
-from .run_formula import Grads, aliases_of, run_formula
+from .run_formula import Grads, aliases_of, run_formula, separated
 
 
 class _Opaque(BaseException):
@@ -27,7 +28,10 @@ class _Opaque(BaseException):
 
 
 class _WouldWrite(BaseException):
-    pass
+    """Stops a formula before it writes to the memory of the arguments with these names."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
 
 
 class _Watch(TorchFunctionMode):
@@ -47,8 +51,7 @@ class _Watch(TorchFunctionMode):
         for target in written_by(func, args, kwargs):
             names = {n for n, t in self._arguments.items() if _compat.shares_memory(t, target)}
             if names - self._layout.written:
-                self._layout.written.update(names)
-                raise _WouldWrite
+                raise _WouldWrite(names)
         self.in_torch_call = True
         try:
             result = func(*args, **kwargs)
@@ -95,13 +98,20 @@ class _Launches(DirectLaunches):
 def _run_in_view(layout: ContextLayout, grads: Grads, saved: Any, numbers: Any) -> Any:
     if _compat.is_building_graph():
         grads = aliases_of(grads)
+    first_node = _compat.next_node_number()
     while True:
         watch = _Watch(layout, grads, saved)
         try:
             with intercept(_Launches(watch)), watch, _compat.forward_mode(layout.method != "jvp"):
-                return run_formula(layout, grads, saved, numbers)
-        except _WouldWrite:
+                results = run_formula(layout, grads, saved, numbers)
+        except _WouldWrite as write:
+            if len(write.names) > 1:
+                grads, saved = separated(write.names, grads, saved)
+            else:
+                layout.written.update(write.names)
             continue
+        send_nodes_to_cpu(first_node, results)
+        return results
 
 
 def differentiate(
@@ -121,6 +131,9 @@ def differentiate(
             "strided" in layout.kinds
             or ("object" in layout.kinds and not _compat.is_plain(saved[-1]))
         )
+    # A graph of the formula's own calls would hold a number from Python's `random` as a constant.
+    if _compat.is_building_graph() and hidden.randomness.check_before_compiling():
+        in_view = False
     try:
         if in_view and not layout.formula.hidden_fakes and "holding tensors" not in layout.kinds:
             return _run_in_view(layout, grads, saved, numbers)  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ... import _compat
-from ...kernel.arguments import tensors_in
+from ...kernel.arguments import leaves, tensors_in
 from .layout import PackedContext
 from .values import Recipe
 
@@ -66,10 +66,19 @@ def check_real_run(text: str, packed: PackedContext, inputs_and_results: Sequenc
 def check_fake_runs(first: PackedContext, second: PackedContext) -> None:
     """For the numbers that no text can hold, as they are formulas of sizes."""
     others = outline(second)
-    for name, leaves in outline(first).items():
-        for one, other in zip(leaves, others[name], strict=True):
+    for name, parts in outline(first).items():
+        for one, other in zip(parts, others[name], strict=True):
             if isinstance(one, torch.SymInt) and _compat.differ_by_constant(one, other):
                 raise _difference(first, name)
+
+
+def refuse_drawn_numbers(op_name: str, numbers: list[Any], arguments_and_results: Any) -> None:
+    """A graph cannot carry a number such as `torch.randint(...).item()` to the backward."""
+    if _compat.has_own_data_dependent_number(numbers, list(leaves(arguments_and_results))):
+        raise RuntimeError(
+            f"{op_name}: under torch.compile, expected ctx to hold no number that was read from a "
+            "tensor, such as a random seed, but it does. Keep it in a tensor."
+        )
 
 
 def _difference(packed: PackedContext, name: str) -> RuntimeError:

@@ -164,6 +164,16 @@ def members_of_class(cls: Any, replacement: object) -> dict[str, Any]:
     return {name: getattr(cls, name) for name in own - set(dir(replacement))}
 
 
+def base_for_subclass(decorated: object, definition: Any) -> type:
+    """What `class Child(decorated)` inherits from: the Function as it was before the decorator."""
+    if not is_function_class(definition):
+        raise TypeError(
+            f"expected a decorated autograd.Function as a base class, but {decorated!r} was made "
+            "from a function. Call it from the new class's forward instead."
+        )
+    return definition
+
+
 def formula_of_class(cls: type) -> Formula | None:
     backward = overridden(cls, "backward") or overridden(cls, "vjp")
     jvp, setup_context = overridden(cls, "jvp"), overridden(cls, "setup_context")

@@ -2,24 +2,25 @@
 
 import functools
 import operator
-import threading
 from typing import Any
 
 import torch
 
 from ... import _compat
+from ..._fork import ForkSafeLock
 from ...kernel.arguments import tensors_in
 from ...trace.inputs import Contract, PendingWrite
 from ...trace.reach import standing_for
 from ..batching import call_under_legacy_vmap, loop_over_batch
 from ..fake import call_without_launching
 from ..native import NativeKernels
+from ..randomness import Randomness
 from ..runner import Runner
 from . import layout as layouts
 from .formula import Formula, presented
 from .layout import ContextLayout, tensor_flags
 from .opaque import is_differentiated, without_formula
-from .run_formula import Grads, aliases_of, run_formula
+from .run_formula import Grads, aliases_of, run_formula, separated
 
 # `layout` is a ContextLayout's number, or its formula's position and its text. Only with a bare
 # number may the results alias the arguments, which no op that torch can see is allowed.
@@ -48,9 +49,10 @@ class HiddenBackward:
 
     def __init__(self, op_name: str) -> None:
         self.op_name = op_name
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         self.formulas: list[Formula] = []
         self._kernels = NativeKernels()
+        self.randomness = Randomness(op_name)
         self._library = torch.library.Library(op_name.partition("::")[0], "FRAGMENT")
         self.overload = _compat.define_op(
             self._library,
@@ -87,6 +89,10 @@ class HiddenBackward:
             self.runner = Runner(self._host_function, contract, strict, self.go_native)
             self.runner.has_source = not formula.hidden_fakes
             self.runner.detour = self._in_plainest_form
+            self.randomness.release()
+            self.randomness = Randomness(contract.name)
+            self.randomness.add([self.overload], formula.backward, formula.jvp)
+            self.runner.check_real_run = self.randomness.check_real_run
 
     def _in_plainest_form(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Any:
         """As a precompiled backward is called: by a bare number, with contiguous gradients."""
@@ -123,6 +129,10 @@ class HiddenBackward:
                     "but it holds another object. Keep on ctx what that object is made from."
                 )
             name = self.names_of(layout)[2]
+            if _compat.is_recording_calls() and not self.randomness.check_before_compiling():
+                # The fake must have shown any draws before the call is recorded.
+                with _compat.trial_call(tensors_in((grads, saved))):
+                    self.overload(grads, saved, numbers, name)
         if visibly and any(map(_compat.is_legacy_batched, tensors_in(grads))):
             return call_under_legacy_vmap(self.overload, grads, saved, numbers, name)
         return list(self.overload(grads, saved, numbers, name))
@@ -153,9 +163,11 @@ class HiddenBackward:
         return without_formula(f"{self.op_name}__backward", tensors, [], error, below)
 
     def _fake(self, *args: Any) -> Any:
+        self.randomness.before_fake()
         try:
             fakes = self.find(args[-1]).formula.hidden_fakes
-            return call_without_launching(fakes[1] if fakes else self._host_function, *args)
+            fake = self.randomness.watching(call_without_launching)
+            return fake(fakes[1] if fakes else self._host_function, *args)
         except Exception as error:
             if not _compat.is_data_dependent(error):
                 raise
@@ -175,7 +187,14 @@ class HiddenBackward:
                 self.runner.forget_plans()
             elif write.op_name != self.runner.name or known.issuperset(write.arguments):
                 raise
-            written.update(write.arguments)
+            names = write.arguments
+        if len(names) > 1:
+            results = self.overload(*separated(names, grads, saved), numbers, layout)
+            # Unless that taught nothing, the call is made again, so that it gets its own plan.
+            if written == known:
+                return results
+        else:
+            written.update(names)
         return self.overload(grads, saved, numbers, layout)
 
 

@@ -18,6 +18,8 @@ from ...trace.torch_writes import written_by
 from ..autocast import autocast_state, under_autocast
 from ..batching import loop_over_batch
 from ..fake import call_without_launching
+from ..randomness import Randomness, mentions_random_numbers
+from ..reachable import Reachable
 from ..runner import Runner
 from ..schema import as_output, as_results, complete_arguments
 from . import expected, graph, opaque, shards
@@ -85,12 +87,14 @@ class Gradient:
         host_function: Callable[..., Any],
         call_op: Callable[..., Any],
         call_fake: Callable[..., Any],
+        randomness: Randomness,
     ) -> None:
         self._overload = overload
         self._schema = schema = _compat.schema_of(overload)
         self._host_function = host_function
         self._call_op = call_op
         self._call_fake = call_fake
+        self._randomness = randomness
         self.backward = hidden_backward_of(schema.name)
         self.forward_name = f"{schema.name}__forward"
         # A hidden forward could not return the view that such an op does.
@@ -114,6 +118,9 @@ class Gradient:
         self.runner = Runner(forward, contract, strict, go_native)
         self.runner.has_source = not formula.hidden_fakes
         self.runner.detour = self._under_ambient_autocast
+        self.runner.check_real_run = self._randomness.check_real_run
+        self._randomness.add([self._forward], formula.setup_context)
+        vars(self).pop("_cannot_be_traced_in_parts", None)
         self.backward.serve(formula, strict)
         self.backward_runner = self.backward.runner
 
@@ -155,11 +162,16 @@ class Gradient:
 
     def _needs_hidden_forward(self) -> bool:
         """Otherwise the public op will do, which subclasses and modes may have rules for."""
-        return self.formula.from_class or (not self._returns_views and self._reads_requires_grad)
+        return self.formula.from_class or (
+            not self._returns_views and self._cannot_be_traced_in_parts
+        )
 
     @functools.cached_property
-    def _reads_requires_grad(self) -> bool:
-        return "requires_grad" in names_in(self._host_function)
+    def _cannot_be_traced_in_parts(self) -> bool:
+        """A graph loses `requires_grad`, and would freeze a number that `setup_context` draws."""
+        return "requires_grad" in names_in(self._host_function) or mentions_random_numbers(
+            Reachable(self.formula.setup_context)
+        )
 
     def _wanted(self, inputs: list[torch.Tensor], above: Wanted) -> Wanted:
         """What this level wants, together with the levels above it."""
@@ -205,7 +217,7 @@ class Gradient:
         def run() -> tuple[graph.Results, PackedContext]:
             if not _compat.is_recording_calls():
                 return call(wanted)
-            with _compat.unrecorded(), _compat.only_returned_symbols(tensors_in(args)):
+            with _compat.trial_call(tensors_in(args)):
                 _, trial = call(wanted)
             results, packed = call(dataclasses.replace(wanted, expected=expected.as_text(trial)))
             expected.check_fake_runs(trial, packed)
@@ -225,7 +237,14 @@ class Gradient:
         return *results, packed.intermediates, packed.layout.header, packed.numbers
 
     def _forward_fake(self, *args: Any, **kwargs: Any) -> Any:
+        self._randomness.before_fake()
         forward = hidden_forward(self._schema, self.formula, self._host_function, self._call_fake)
         if self.formula.hidden_fakes:
             forward = self.formula.hidden_fakes[0]
-        return call_without_launching(forward, *args, **kwargs)
+        fake: Callable[..., Any] = functools.partial(call_without_launching, forward)
+        # Without a forward of its own it runs the op's fake, where a draw may mean nothing.
+        fake = self._randomness.watching(fake) if self.formula.forward else fake
+        *results, numbers = fake(*args, **kwargs)
+        if self._randomness.draws:
+            expected.refuse_drawn_numbers(self._schema.name, numbers, (args, kwargs, results))
+        return *results, numbers

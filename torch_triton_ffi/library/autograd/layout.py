@@ -10,14 +10,16 @@ tensor, the last, and keep their call in Python.
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
-import threading
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ... import _compat
+from ..._fork import ForkSafeLock
 from ...kernel.arguments import leaves, tensors_in
 from ...trace.current import refuse_tracing
 from ...trace.reach import names_in
@@ -118,7 +120,7 @@ def _text(fields: list[Any]) -> str:
 # Nodes and plans name a layout by its number, so none is ever dropped.
 _by_number: list[ContextLayout] = []
 _by_text: dict[tuple[int, str], ContextLayout] = {}
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 
 
 def from_number(number: int) -> ContextLayout:
@@ -147,13 +149,14 @@ def pack(
     known = tensors_in((inputs, outputs))
     is_op = formula.run_backward is None
     sees_memory = is_op and (hidden or all(map(_compat.is_plain, known)))
-    # Checkpointing pairs a launcher's saved tensors with those of the class's own apply.
-    packer = Packer(known, sees_memory, context, saves_once=is_op)
+    aliased = _aliased_positions(tensors_in(inputs), hidden) if sees_memory else ()
+    packer = Packer(known, sees_memory, context, aliased)
     attributes = {
         name: value if packer.is_describable(value) or _may_read(formula, name) else _Dropped
         for name, value in vars(context).items()
     }
     for_jvp = context._saved_for_forward if has_tangents else ()
+    packer.add_bases(tensors_in((context.saved_tensors, for_jvp, attributes)))
     saved = [packer.pack(context.saved_tensors), packer.pack(for_jvp)]
     saved_count = len(packer.sources)
     recipe = ["tuple", *saved, packer.pack(attributes)]
@@ -184,6 +187,13 @@ def pack(
     ]
     layout = from_text(context._op_name, formula, _text(fields))
     return PackedContext(layout, intermediates, packer.numbers)
+
+
+def _aliased_positions(inputs: list[torch.Tensor], hidden: bool) -> set[int]:
+    """The hidden forward has told apart the arguments that are not the very same tensor."""
+    is_alias = operator.is_ if hidden else _compat.shares_memory
+    pairs = itertools.combinations(range(len(inputs)), 2)
+    return {i for pair in pairs if is_alias(inputs[pair[0]], inputs[pair[1]]) for i in pair}
 
 
 def _may_read(formula: Formula, attribute: str) -> bool:

@@ -1,7 +1,7 @@
 """Calls a backward or a jvp on flat lists of tensors, and checks what it returns."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -63,8 +63,7 @@ def run_formula(
     layout: ContextLayout, grads: Grads, saved: Sequence[Any], numbers: Sequence[Any]
 ) -> list[torch.Tensor | None]:
     """The formula's results. It gets a copy of each tensor that it is known to write."""
-    grads = [_own(layout, f"grads[{i}]", t, torch.clone) for i, t in enumerate(grads)]
-    saved = [_own(layout, f"saved[{i}]", t, copy_with_strides) for i, t in enumerate(saved)]
+    grads, saved = _with_copies(layout.written, grads, saved)
     check = functools.partial(_refuse_lost_writes, layout, saved)
     return call_formula(layout, layout.context(saved, numbers), grads, check)
 
@@ -83,8 +82,22 @@ def call_formula(
     return _gathered(layout, wanted, returned)
 
 
-def _own(layout: ContextLayout, name: str, tensor: Any, copy: Callable[..., Any]) -> Any:
-    return copy(tensor) if tensor is not None and name in layout.written else tensor
+def _with_copies(names: Collection[str], grads: Grads, saved: Any) -> tuple[list[Any], list[Any]]:
+    def own(name: str, tensor: Any, copy: Callable[..., Any]) -> Any:
+        return copy(tensor) if tensor is not None and name in names else tensor
+
+    return (
+        [own(f"grads[{i}]", grad, torch.clone) for i, grad in enumerate(grads)],
+        [own(f"saved[{i}]", tensor, copy_with_strides) for i, tensor in enumerate(saved)],
+    )
+
+
+def separated(names: Collection[str], grads: Grads, saved: Any) -> tuple[list[Any], list[Any]]:
+    """The arguments, in which those with these names no longer share their memory.
+
+    A write to shared memory does not show which argument it went through. The next attempt does.
+    """
+    return _with_copies(sorted(names)[1:], grads, saved)
 
 
 def aliases_of(tensors: Grads) -> list[Any]:

@@ -12,7 +12,7 @@ import inspect
 import itertools
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -89,6 +89,11 @@ class Packer:
 
     A view is kept as its base and its geometry, because no op may return an alias. That takes
     `sees_memory`, which only plain and fake tensors can have.
+
+    A backward gets a copy of each source that it writes. So the views that a forward takes of a
+    tensor share its source, and go on aliasing it, while a tensor that is saved twice has two.
+    `aliased_inputs` are the positions of arguments that alias each other. A view does not show
+    which of those it was taken from, so each view of them has a source of its own.
     """
 
     def __init__(
@@ -96,10 +101,11 @@ class Packer:
         tensors: Sequence[torch.Tensor],
         sees_memory: bool,
         context: Context,
-        saves_once: bool = True,
+        aliased_inputs: Collection[int] = (),
     ) -> None:
         self._context = context
-        self._saves_once = saves_once
+        self._aliased_inputs = aliased_inputs
+        self._saved_whole: set[int] = set()
         self.tensors = list(tensors)
         self._sees_memory = sees_memory
         self.sources: list[int] = []  # the positions in `tensors` of those that must be saved
@@ -150,6 +156,14 @@ class Packer:
                 return ["dataclass", *name, self.pack(vars(value))]
         return self._object(value)
 
+    def add_bases(self, saved: Sequence[torch.Tensor]) -> None:
+        """Adds each intermediate that an earlier one is a part of, so that the part is its view."""
+        for position, tensor in enumerate(saved if self._sees_memory else ()):
+            if not any(_compat.shares_memory(tensor, known) for known in self.tensors):
+                aliases = [t for t in saved[position:] if _compat.shares_memory(t, tensor)]
+                if (widest := max(aliases, key=torch.Tensor.numel)) is not tensor:
+                    self.tensors.append(widest)
+
     def _object(self, value: Any) -> Recipe:
         self.objects.append(value)
         return ["object", *[["holding tensors"]] * _holds_tensors(value)]
@@ -158,8 +172,11 @@ class Packer:
         """An intermediate for the tensors inside objects, so that none passes for a constant."""
         self._tensor(torch.empty(0, device=self.tensors[0].device))
 
-    def _source(self, index: int) -> int:
-        if self._saves_once and index in self.sources:
+    def _source(self, index: int, *, of_view: bool = False) -> int:
+        is_repeated = not of_view and index in self._saved_whole
+        if not of_view:
+            self._saved_whole.add(index)
+        if index in self.sources and not is_repeated and index not in self._aliased_inputs:
             return self.sources.index(index)
         self.sources.append(index)
         return len(self.sources) - 1
@@ -172,7 +189,7 @@ class Packer:
             bases = [i for i, t in enumerate(self.tensors) if _compat.shares_memory(t, tensor)]
             for index in [i for i in bases if _compat.is_view_of(tensor, self.tensors[i])] or bases:
                 if view := self._view(tensor, self.tensors[index]):
-                    recipe = [view[0], self._source(index), *view[1:]]
+                    recipe = [view[0], self._source(index, of_view=True), *view[1:]]
                     is_detached = any(tensor is known for known in self._context._detached)
                     return ["detached", recipe] if is_detached else recipe
             tensor = copy_with_strides(tensor) if bases else tensor

@@ -1,8 +1,8 @@
 """The object that `tff.launcher` returns."""
 
+import copy
 import functools
-import importlib
-import threading
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -12,14 +12,16 @@ import torch
 
 from ... import _compat, _native
 from ..._build import BuildError
-from ...kernel.backend import launching_on_cpu
-from ..autograd.formula import is_function_class, members_of_class
+from ..._fork import ForkSafeLock
+from ..autograd.cpu_nodes import differentiable_on_cpu, on_cpu
+from ..autograd.formula import base_for_subclass, is_function_class, members_of_class
 from ..learner import Learner
+from ..undefined_ops import watch_undefined_ops
 from . import function
 from .forward import Forward, host_function_of
 from .results import Shapes
 
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 launchers: "weakref.WeakSet[Launcher]" = weakref.WeakSet()
 
 
@@ -75,7 +77,7 @@ class Launcher:
     def __reduce__(self) -> Any:
         """By its own name if it has taken its function's, as a decorator does."""
         path = getattr(self, "__qualname__", "")
-        found: Any = importlib.import_module(self.__module__)
+        found: Any = sys.modules.get(self.__module__)
         for part in path.split("."):
             found = getattr(found, part, None)
         return (
@@ -84,8 +86,16 @@ class Launcher:
             else (functools.partial(launcher, strict=self._strict), (self._definition,))
         )
 
-    def __deepcopy__(self, memo: Any) -> "Launcher":
-        return self
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A bound method, a partial or a module is copied, so the copy uses the copied state."""
+        definition = copy.deepcopy(self._definition, memo)
+        if definition is self._definition:
+            return self
+        # If the definition's state holds this launcher, copying that state has made the copy.
+        return memo.get(id(self)) or Launcher(definition, self._strict)
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
+        return (base_for_subclass(self, self._definition),)
 
     @property
     def _runners(self) -> list[Learner]:
@@ -102,19 +112,23 @@ class Launcher:
     def _undecorated(self) -> dict[str, Any]:
         fn = self._definition
         if self._is_class:
-            return {"undecorated": fn.apply, "undecorated_on_cpu": function.on_cpu(fn).apply}
-        return {"undecorated": fn, "undecorated_on_cpu": launching_on_cpu(fn)}
+            return {"undecorated": fn.apply, "undecorated_on_cpu": on_cpu(fn).apply}
+        return {"undecorated": fn, "undecorated_on_cpu": differentiable_on_cpu(fn)}
 
     @_compat.never_compiled
     def _go_native(self) -> None:
         bridge = _native.bridge()
+        watch_undefined_ops()
+        # Subclassing or inspecting a Function can run the user's code, so no lock is held for it.
+        fields = self._undecorated()
+        if self._backward:
+            fields |= function.binding_fields(self._name, self._definition)
         with _lock:
             if isinstance(self._entry, bridge.Entry):
                 return
-            fields = self._forward.entry_fields() | self._undecorated()
+            fields |= self._forward.entry_fields()
             if self._backward:
                 fields["gradient"] = self._backward.gradient_fields(self._name)
-                fields |= function.binding_fields(self._name, self._definition)
             self._entry = bridge.Entry("launcher", fields)
             bridge.route_calls_to_entry(type(self))
 

@@ -14,6 +14,7 @@ from ...kernel.arguments import constant_types, tensors_in
 from ...trace.inputs import Contract
 from ...trace.reach import standing_for
 from ...trace.recording import Recording
+from ..autograd.cpu_nodes import send_nodes_to_cpu
 from ..learner import HOOKS_REASON, Call, Learner
 from .containers import left_alone
 from .results import Shapes
@@ -93,7 +94,9 @@ class Forward(Learner):
         tensors = tensors_in((call.args, call.kwargs))
         with _compat.no_torch_function():
             before = [] if self._is_class else list(map(_compat.history_of, tensors))
+        first_node = _compat.next_node_number()
         results, real = super()._record(call)
+        send_nodes_to_cpu(first_node, (results, tensors))
         with _compat.no_torch_function():
             moved = any(
                 _compat.history_of(t) is not was for t, was in zip(tensors, before, strict=False)

@@ -10,10 +10,10 @@ import torch
 
 from ... import _compat, _native
 from ...kernel import hooks
-from ...kernel.backend import launching_on_cpu
 from ...trace.inputs import Contract
 from ...trace.reach import names_in, standing_for
 from ..autograd import layout as layouts
+from ..autograd.cpu_nodes import differentiable_on_cpu
 from ..autograd.formula import Context, Formula, formula_of_class, overridden
 from ..autograd.graph import node_name
 from ..autograd.hidden_backward import SCHEMA
@@ -90,7 +90,7 @@ class Backward(Learner):
 
     def _run_plainly(self, args: tuple[Any, ...]) -> Any:
         self._count("python_calls")
-        return launching_on_cpu(self._fn)(*args)
+        return differentiable_on_cpu(self._fn)(*args)
 
     def gradient_fields(self, name: str) -> dict[str, Any]:
         """The Gradient of csrc/torch/function_graph.h."""
@@ -173,12 +173,3 @@ def binding_fields(name: str, cls: Any) -> dict[str, Any]:
         "least_count": len(parameters) if overridden(cls, "setup_context") else 0,
         "bind": bind,
     }
-
-
-def on_cpu(cls: Any) -> Any:
-    """`cls`, with its methods' kernels sent to the CPU back end."""
-    methods = {
-        name: overridden(cls, name) for name in ("forward", "backward", "vjp", "jvp", "vmap")
-    }
-    members = {name: staticmethod(launching_on_cpu(fn)) for name, fn in methods.items() if fn}
-    return type(cls.__name__, (cls,), members)

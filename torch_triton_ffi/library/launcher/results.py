@@ -5,11 +5,11 @@ csrc/torch/launcher_entry.cc reads a shape. It is None for the next value, `(con
 """
 
 import functools
-import threading
 from typing import Any
 
 import torch
 
+from ..._fork import ForkSafeLock
 from ...kernel.arguments import is_constant, sequence_of
 
 
@@ -27,7 +27,7 @@ class Shapes:
     def __init__(self) -> None:
         self.by_number: list[Any] = []
         self._numbers: dict[Any, int] = {}
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
     def flatten(self, result: Any) -> Flat:
         flat = Flat([0])

@@ -1,0 +1,166 @@
+"""Ordered effects, through which an op's calls survive torch.compile, and random ops."""
+
+import contextlib
+import functools
+import itertools
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._higher_order_ops import effects
+from torch._library import simple_registry
+from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx.node import _side_effectful_functions
+from torch.utils._ordered_set import OrderedSet
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .dispatch import is_building_graph, unrecorded
+from .symbolic import only_returned_symbols
+
+DropoutModule = torch.nn.modules.dropout._DropoutNd
+
+_ORDERED = effects._EffectType.ORDERED
+# These trace their functions into subgraphs. Torch passes no effect token into most of them, and
+# `invoke_subgraph` loses the gradients of one that has an effect.
+_SUBGRAPHS_WITHOUT_TOKENS = {
+    f"torch._higher_order_ops.{name}"
+    for name in (
+        "cond",
+        "while_loop",
+        "scan",
+        "associative_scan",
+        "map",
+        "flex_attention",
+        "invoke_subgraph",
+    )
+}
+
+
+@functools.cache
+def seeded_aten_names() -> frozenset[str]:
+    """Such as "randint" and "normal_"."""
+    names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    return frozenset(
+        name.removeprefix("aten::")
+        for name in names
+        if name.startswith("aten::")
+        and any(map(_is_seeded, torch._C._jit_get_schemas_for_operator(name)))
+    )
+
+
+def _is_seeded(schema: torch.FunctionSchema) -> bool:
+    _, _, tags = torch._C._get_operation_overload(schema.name, schema.overload_name)
+    return torch.Tag.nondeterministic_seeded in tags
+
+
+def add_ordered_effect(op: OpOverload) -> OpOverload:
+    effects._register_effectful_op(op, _ORDERED)
+    return op
+
+
+def make_effectful(op: OpOverload, functionalize: Callable[..., Any]) -> Callable[[], None]:
+    """Gives `op` an ordered effect and a rule for functionalization, and returns the undo."""
+    entry = simple_registry.singleton.find(op._name)
+    handles = [effects._register_effectful_op(op, _ORDERED)]
+    if not entry.torch_dispatch_rules.find(FunctionalTensorMode):
+        handles.append(entry.torch_dispatch_rules.register(FunctionalTensorMode, functionalize))
+    # Dynamo's graph may name the packet, for which torch looks up no effect.
+    packet = op._overloadpacket
+    _side_effectful_functions.add(packet)
+
+    def undo() -> None:
+        for handle in handles:
+            handle.destroy()
+        # Torch adds the overload itself when it first records the effect.
+        _side_effectful_functions.difference_update((packet, op))
+
+    return undo
+
+
+def is_compiling() -> bool:
+    """Unlike `is_building_graph`, it covers the first pass of AOTAutograd used without Dynamo."""
+    return is_building_graph() or _functional_mode() is not None
+
+
+def _functional_mode() -> Any:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+
+
+def _modules_on_stack() -> set[str]:
+    frames = traceback.walk_stack(sys._getframe())
+    return {frame.f_globals.get("__name__", "") for frame, _ in frames}
+
+
+def can_record_effects(mode: FunctionalTensorMode) -> bool:
+    has_token = mode._allow_token_discovery or _ORDERED in mode._tokens
+    return has_token and not _modules_on_stack() & _SUBGRAPHS_WITHOUT_TOKENS
+
+
+def is_in_compiled_graph() -> bool:
+    """Whether this thread is running a graph that AOTAutograd has made."""
+    return any(name.startswith("torch._functorch._aot_autograd") for name in _modules_on_stack())
+
+
+class _MetaOfSavedNode(dict[str, Any]):
+    """Newer torch marks a checkpoint's nodes for recomputation after each call has returned."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, CheckpointPolicy.MUST_SAVE if key == "recompute" else value)
+
+
+@contextlib.contextmanager
+def never_recomputed() -> Iterator[None]:
+    """Has the partitioner save the results of the block's calls, even inside a checkpoint."""
+    proxy_mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    nodes: Any = proxy_mode.tracer.graph.nodes if proxy_mode else []
+    count = len(nodes)
+    yield
+    for node in itertools.islice(reversed(nodes), len(nodes) - count):
+        # Under a smaller activation memory budget the partitioner recomputes even these nodes.
+        node.meta = _MetaOfSavedNode(
+            node.meta, recompute=CheckpointPolicy.MUST_SAVE, memory_budget=1.0
+        )
+
+
+@contextlib.contextmanager
+def trial_call(arguments: list[torch.Tensor]) -> Iterator[None]:
+    """Leaves the block's calls out of the graph, along with their symbols and effect tokens."""
+    mode = _functional_mode()
+    tokens = dict(mode._tokens) if mode else {}
+    try:
+        with unrecorded(), only_returned_symbols(arguments):
+            yield
+    finally:
+        if mode:
+            mode._tokens.clear()
+            mode._tokens.update(tokens)
+
+
+class _EffectDependencies(dict[str, Any]):
+    """Inductor files an effect's predecessor under its buffer's name, and then looks for it under
+    its operation's name. So it finds none, and reorders effects to save memory."""
+
+    def __init__(self, graph: Any) -> None:
+        super().__init__(graph.additional_star_deps)
+        self._operations = graph.name_to_op
+
+    def __missing__(self, name: str) -> Any:
+        buffer_name = getattr(self._operations.get(name), "name", None)
+        return self.setdefault(name, self.get(buffer_name, OrderedSet()))  # type: ignore[arg-type]
+
+
+def protect_effects_in_inductor(reason_against_cudagraphs: str) -> None:
+    """Has the graph that Inductor is lowering run its effects in order, and never as a replay.
+
+    It is for an op's fake, which Inductor runs as it lowers a call. Elsewhere it does nothing.
+    """
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    graph: Any = virtualized and virtualized.V.graph
+    if not isinstance(getattr(graph, "additional_star_deps", None), dict):
+        return
+    graph.disable_cudagraphs_reason = graph.disable_cudagraphs_reason or reason_against_cudagraphs
+    if not isinstance(graph.additional_star_deps, _EffectDependencies):
+        graph.additional_star_deps = _EffectDependencies(graph)

@@ -1,0 +1,76 @@
+"""Lets an op write to a conjugated or negated view, such as `z.conj()` or `z.conj().imag`.
+
+Torch's fallback for these views takes every op that writes for an ATen in-place op, which returns
+the written tensor. With any other schema it reads past the end of the stack.
+"""
+
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..kernel.arguments import tensors_in, with_tensors
+from ..trace.torch_writes import written_by
+
+
+def resolve_written_views(library: torch.library.Library, op: _compat.OpOverload) -> None:
+    """Has `op` work on plain copies of such views, and copies back those that it writes."""
+    schema = _compat.schema_of(op)
+    if not any(map(_compat.is_written, schema.arguments)):
+        return
+
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # One copy serves all the arguments that are the same view, so that they still alias.
+        copies = {_identity(t): t for t in tensors_in(args) if t.is_conj() or t.is_neg()}
+        written = {_identity(t): t for t in written_by(op, args, kwargs)}
+        views = [written[identity] for identity in written if identity in copies]
+        _refuse_overlaps(schema.name, views, list(written.values()))
+        copies = {identity: view.clone() for identity, view in copies.items()}
+        plain_args = with_tensors(args, (copies.get(_identity(t), t) for t in tensors_in(args)))
+        result = _compat.redispatch_below_lazy_views(op, keys, plain_args, kwargs)
+        originals = {id(copies[_identity(view)]): view for view in views}
+        for view in views:
+            view.copy_(copies[_identity(view)])
+        return with_tensors(result, (originals.get(id(t), t) for t in tensors_in(result)))
+
+    for key in ("Conjugate", "Negative"):
+        name = schema.name.partition("::")[2]
+        library.impl(name, _compat.without_dynamo(kernel), key, with_keyset=True)
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return _compat.is_plain(tensor) and tensor.layout == torch.strided and not tensor.is_meta
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    """Equal for two tensors that read the same memory in the same way."""
+    if not _has_memory(tensor):
+        return id(tensor)
+    place = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+    return *place, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def _refuse_overlaps(name: str, views: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+    """Copying a view back would undo what the op wrote to that memory through another argument."""
+    for view in filter(_has_memory, views):
+        others = (t for t in written if t is not view and _compat.shares_memory(t, view))
+        if any(_overlap(view, other) for other in others):
+            raise RuntimeError(
+                f"{name}: expected a conjugated or negated view that it writes to overlap no other "
+                "written argument, but one does. Call resolve_conj() and resolve_neg() on it first."
+            )
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Exact, because interleaved views such as `z.real` and `z.conj().imag` share no byte."""
+    marks = torch.zeros(first.untyped_storage().nbytes(), dtype=torch.bool, device="cpu")
+
+    def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+        size = tensor.element_size()
+        strides = [stride * size for stride in tensor.stride()]
+        return marks.as_strided(
+            [*tensor.shape, size], [*strides, 1], tensor.storage_offset() * size
+        )
+
+    bytes_of(first).fill_(True)
+    return bool(bytes_of(second).any())
