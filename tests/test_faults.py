@@ -75,20 +75,22 @@ def state_that_a_trace_changes():
     )
 
 
-def test_ctrl_c_wherever_a_trace_sets_up_or_restores(ctrl_c):
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_wherever_a_trace_sets_up_or_restores(ctrl_c, presses):
     op, x = differentiable_affine(), leaf(7, 9)
     check_gradients(op, lambda x: x * 2, x)
     before = state_that_a_trace_changes()
 
     def call_with_ctrl_c_at(turn):
-        """Gives the number of turns: the returns from a patch's, mode's or block's two ends."""
+        """Gives the number of turns: the returns from a mode's or a block's two ends."""
         turns = []
 
         def profile(frame, event, _):
             if event == "return" and frame.f_code.co_name in ("__enter__", "__exit__"):
                 turns.append(None)
                 if len(turns) == turn:
-                    ctrl_c()
+                    for _ in range(presses):
+                        ctrl_c()
 
         tff.reset()
         sys.setprofile(profile)
@@ -100,7 +102,7 @@ def test_ctrl_c_wherever_a_trace_sets_up_or_restores(ctrl_c):
 
     total = call_with_ctrl_c_at(None)
     assert total > 100
-    for turn in range(total // 25, total - total // 25, total // 25):
+    for turn in range(total // 25, total - total // 25):
         with pytest.raises(KeyboardInterrupt):
             call_with_ctrl_c_at(turn)
         assert state_that_a_trace_changes() == before

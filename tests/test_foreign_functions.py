@@ -189,6 +189,26 @@ def test_an_error_is_the_same_from_a_plan():
         picky(randn(5))
 
 
+def test_a_registered_error_keeps_its_class_on_a_warm_call():
+    @tvm_ffi.register_error
+    class TooLongError(Exception):
+        pass
+
+    @tvm_ffi.convert
+    def check_length(x):
+        if x.shape[0] > 5:
+            raise TooLongError("over five")
+
+    @define
+    def checked(x: Tensor) -> Tensor:
+        check_length(x)
+        return affine(x)
+
+    check(checked, randn(4))
+    with natively(checked), pytest.raises(TooLongError, match="over five"):
+        checked(randn(6))
+
+
 def test_calls_outside_host_functions_are_unchanged():
     warm_call(define(doubling(host.loaded())), x := randn(5))
     with torch.device("cpu"):  # a function mode

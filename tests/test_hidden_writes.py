@@ -14,7 +14,7 @@ import torch_triton_ffi as tff
 from torch_triton_ffi.kernel import writes
 
 import stand_in
-from helpers import DEVICE, define, natively, randn, warm_call
+from helpers import DEVICE, define, natively, randn, run_script, warm_call
 
 tma = gl.nvidia.hopper.tma
 # Triton 3.9 has only the first name of each pair.
@@ -283,3 +283,37 @@ def test_a_backward_with_no_ir_writes_a_copy_of_its_gradient(driver):
 @pytest.mark.gpu
 def test_a_backward_in_a_worker_partition_writes_a_copy_of_its_gradient():
     check_backward_gets_a_copy(lambda grad: partitioned[(1,)](grad, grad, "worker"))
+
+
+def test_a_kernel_with_a_pre_run_hook_is_checked_and_runs_its_hook_once():
+    kernel, calls = copying_kernel(), []
+    kernel.add_pre_run_hook(lambda *args, **kwargs: calls.append(args))
+
+    def launch(x: Tensor) -> None:
+        kernel[(1,)](x, x)
+
+    with pytest.raises(RuntimeError, match="writes to argument 'x'"):
+        define(launch)(randn(128))
+    with pytest.warns(RuntimeWarning, match="pre-run hook"):
+        define(launch, mutates_args=["x"])(randn(128))
+    assert len(calls) == 1
+
+
+def test_under_the_interpreter_a_backward_writes_a_copy_of_its_gradient(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import torch
+        from helpers import define
+        from sample_kernels import affine, launch_affine
+
+        op = define(affine)
+        op.register_autograd(lambda ctx, grad: (launch_affine(grad, grad, 2.0), None, None))
+        for _ in range(2):
+            x = torch.ones(4, requires_grad=True)
+            sibling = x * 1
+            (op(x) + sibling).backward(torch.ones(4))
+            assert x.grad.tolist() == [3] * 4, x.grad
+        """,
+        TRITON_INTERPRET=1,
+    )

@@ -1,9 +1,11 @@
 """Calls at and past the limits of docs/limits.md."""
 
 import functools
+import re
 
 import pytest
 import torch
+import triton
 from torch import Tensor
 
 import torch_triton_ffi as tff
@@ -20,6 +22,7 @@ from helpers import (
     gradients,
     leaf,
     natively,
+    python_frames,
     randn,
     warm_call,
 )
@@ -150,3 +153,73 @@ def test_a_kernel_remembers_only_so_many_kinds_of_launch(monkeypatch):
         kernel[(1,)](x, None, out.zero_(), 2.0, count, BLOCK=1024)
         assert_identical(out[:count], x[:count] * 2)
     assert (tff.stats(kernel).native_calls, tff.stats(kernel).python_calls) == (2, 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as Python")
+@pytest.mark.parametrize("limit", ["MAX_PLANS", "PLANS_ON_TRUST"])
+@pytest.mark.parametrize("wrap", [define, tff.launcher], ids=["op", "launcher"])
+def test_a_call_past_a_limit_is_not_considered_for_a_plan(monkeypatch, wrap, limit):
+    monkeypatch.setattr(plan_cache, limit, 3)
+    monkeypatch.setattr(plan_cache, "UNREPEATED_IN_PYTHON", 2)
+
+    @wrap
+    def host(x: Tensor, text: str) -> Tensor:
+        return x * len(text)
+
+    x = randn(3)
+    for length in range(1, 9):
+        assert_identical(host(x, "a" * length), x * length)
+    frames = python_frames(lambda: assert_identical(host(x, "b" * 9), x * 9))
+    assert "host" in frames and "_read_call" not in frames
+    assert tff.stats(host).traces == 3
+    assert re.search("limit of plans|seldom used", tff.explain(host, x, "c"))
+    if limit == "MAX_PLANS":
+        tff.reset()
+    for _ in range(2):
+        host(x, "again")
+    assert_identical(warm_call(host, x, "again"), x * 5)
+
+
+def test_the_same_tensor_twice_among_many_is_told_from_two_tensors():
+    launcher = tff.launcher(lambda tensors: 1 if tensors[-1] is tensors[20] else 0)
+    tensors = [randn(2) for _ in range(100)]
+    for last, is_same in ((tensors[20], 1), (randn(2), 0), (tensors[21], 0), (tensors[20], 1)):
+        assert warm_call(launcher, [*tensors, last]) == is_same
+
+
+def even_parts(total, count):
+    parts = []
+    for index in range(count):
+        parts.append(triton.cdiv(total, count - index))
+        total -= parts[-1]
+    return parts
+
+
+def shuffled(x, count):
+    for _ in range(count):
+        x = torch.cat([x[::2], x[1::2]])
+    return x
+
+
+def peeled(x, count):
+    sums = []
+    for index in range(count):
+        size = triton.cdiv(x.shape[0], count - index)
+        sums.append(x[:size].sum())
+        x = x[size:]
+    return sums
+
+
+@pytest.mark.parametrize(
+    "host",
+    [lambda x: even_parts(x.shape[0], 1500), lambda x: shuffled(x, 40), lambda x: peeled(x, 40)],
+    ids=["arithmetic", "slices", "both"],
+)
+def test_a_long_chain_of_divisions_gets_one_plan_for_every_size(host):
+    """With nested formulas, each would take years to trace or overflow the stack."""
+    launcher = tff.launcher(host)
+    launcher(randn(5000))
+    assert "for every size" in tff.explain(launcher, randn(5000))
+    x = randn(7001)
+    with natively(launcher):
+        assert_identical(launcher(x), host(x))

@@ -159,6 +159,18 @@ def test_an_instrumented_kernel_is_launched_by_triton(
     check_choice()
 
 
+def test_a_function_that_sets_a_knob_runs_as_python(driver, kernel):
+    @tff.launcher
+    def unfused(x):
+        with knobs.language.scope():
+            knobs.language.default_fp_fusion = False
+            return host(kernel, x)
+
+    with falls_back(unfused, "sets Triton's knob 'default_fp_fusion'"):
+        unfused(randn(32)), unfused(randn(32)), unfused(randn(33)[1:])
+    assert [sent.compiled.metadata.enable_fp_fusion for sent in driver.launches] == [False] * 3
+
+
 def test_a_launch_hook_that_a_scope_brings_back_is_called(route, kernel):
     (run, counted), x, seen = route(kernel, host), randn(32), []
     with in_scope(knobs.runtime, "launch_enter_hook", seen.append):

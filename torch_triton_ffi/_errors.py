@@ -1,11 +1,13 @@
 """Reasons to refuse a call or keep it in Python, each with the user's line behind it."""
 
 import dataclasses
+import functools
 import inspect
 import os
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable
+from types import FrameType
 
 import torch
 
@@ -14,6 +16,7 @@ _SITE = os.path.dirname(os.path.dirname(torch.__file__)) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
+@functools.lru_cache(maxsize=4096)
 def is_user_file(path: str) -> bool:
     """Whether `path` can hold host functions, as opposed to the machinery that runs them."""
     if path.startswith(_PACKAGE):
@@ -22,7 +25,18 @@ def is_user_file(path: str) -> bool:
         return False
     if path.startswith(tuple(f"{_SITE}{name}{os.sep}" for name in ("torch", "triton", "sympy"))):
         return False
-    return not path.startswith((_STDLIB, "<frozen")) or "-packages" in path
+    return not _is_standard_library(path)
+
+
+def _is_standard_library(path: str) -> bool:
+    return path.startswith((_STDLIB, "<frozen")) and "-packages" not in path
+
+
+def is_called_by_user(frame: FrameType | None) -> bool:
+    """Whether `frame` runs the user's code, or Python's standard library on that code's behalf."""
+    while frame is not None and _is_standard_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and is_user_file(frame.f_code.co_filename)
 
 
 @dataclasses.dataclass(frozen=True)

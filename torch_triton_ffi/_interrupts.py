@@ -1,4 +1,4 @@
-"""Puts off Ctrl-C while process-wide state is half changed. A second Ctrl-C is not put off."""
+"""Puts off Ctrl-C while torch's state is half changed, or a module is half imported."""
 
 import contextlib
 import ctypes
@@ -17,18 +17,22 @@ class _Holder:
 
     def __init__(self, handler: Any) -> None:
         self.handler = handler
-        self.is_holding = False
-        self._has_signal = False
+        # How many presses of Ctrl-C are put off. The next one interrupts at once.
+        self.patience = 0
+        self._presses = 0
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self._has_signal = self.is_holding and not self._has_signal
-        if not self._has_signal:
-            self.handler(number, frame)
+        self._presses += 1
+        self._interrupt_if_due(frame)
 
-    def hold(self, holding: bool) -> None:
-        self.is_holding = holding
-        if self._has_signal and not holding:
-            self(signal.SIGINT, None)
+    def set_patience(self, patience: int) -> None:
+        self.patience = patience
+        self._interrupt_if_due(None)
+
+    def _interrupt_if_due(self, frame: FrameType | None) -> None:
+        if self._presses > self.patience:
+            self._presses = 0
+            self.handler(signal.SIGINT, frame)
 
 
 def _handler() -> Any:
@@ -47,33 +51,25 @@ def _set_handler(handler: Any) -> None:
 
 
 @contextlib.contextmanager
-def held() -> Iterator[None]:
+def held(presses: int = 1) -> Iterator[None]:
+    """Puts off so many presses of Ctrl-C until the block ends. Blocks may nest."""
     handler = _handler()
     if not callable(handler):
         yield
         return
     holder = handler if isinstance(handler, _Holder) else _Holder(handler)
-    was_holding = holder.is_holding
+    outer_patience = holder.patience
     try:
-        holder.hold(True)
-        _set_handler(holder)
+        holder.set_patience(presses)
+        if handler is not holder:
+            _set_handler(holder)
         yield
     finally:
-        if _handler() is holder:
+        if handler is not holder and _handler() is holder:
             _set_handler(handler)
-        holder.hold(was_holding)
+        holder.set_patience(outer_patience)
 
 
-@contextlib.contextmanager
-def allowed() -> Iterator[None]:
-    """For the part of a held block that may take long."""
-    holder = _handler()
-    if not isinstance(holder, _Holder):
-        yield
-        return
-    was_holding = holder.is_holding
-    try:
-        holder.hold(False)
-        yield
-    finally:
-        holder.hold(was_holding)
+def held_firmly() -> contextlib.AbstractContextManager[None]:
+    """For a short block that changes a thread's modes. Only a user who insists can cut it."""
+    return held(presses=4)

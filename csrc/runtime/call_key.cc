@@ -1,5 +1,6 @@
 #include "call_key.h"
 
+#include <tff/first_seen.h>
 #include <tff/values.h>
 
 #include <algorithm>
@@ -40,7 +41,7 @@ void ReadCall(Host& host, ffi::PackedArgs arguments, CallKey& key, Registers& in
   const std::span<const int64_t> context = host.Context();
   key.push_back(static_cast<int64_t>(context.size()));
   for (int64_t word : context) key.push_back(word);
-  SmallVector<const DLTensor*, 16> tensors;
+  FirstSeen tensors;
   for (int i = 0; i < arguments.size(); ++i) {
     const TVMFFIAny value = arguments[i].CopyToTVMFFIAny();
     key.push_back(value.type_index);
@@ -67,8 +68,7 @@ void ReadCall(Host& host, ffi::PackedArgs arguments, CallKey& key, Registers& in
         break;
       case kTVMFFIDLTensorPtr: {
         const auto* tensor = static_cast<const DLTensor*>(value.v_ptr);
-        tensors.push_back(tensor);
-        key.back() |= (std::ranges::find(tensors.span(), tensor) - tensors.span().begin()) << 32;
+        key.back() |= static_cast<int64_t>(tensors.Add(tensor)) << 32;
         ReadTensor(*tensor, key, inputs);
         break;
       }

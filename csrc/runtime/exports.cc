@@ -131,6 +131,12 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def("tff.launcher.create", [] { return LauncherRef(ffi::make_object<Launcher>()); })
       .def("tff.launcher.as_function", AsFunction)
       .def("tff.launcher.install", Install)
+      .def("tff.launcher.stop_all_misses",
+           [](LauncherRef launcher, int64_t plan_id) { launcher->StopAllMisses(plan_id); })
+      .def("tff.launcher.stop_unrepeated_misses",
+           [](LauncherRef launcher, int64_t plan_id, int64_t until_native_calls) {
+             launcher->StopUnrepeatedMisses(plan_id, until_native_calls);
+           })
       .def("tff.launcher.forget_plans", [](LauncherRef launcher) { launcher->ForgetPlans(); })
       .def("tff.launcher.native_calls",
            [](LauncherRef launcher) { return launcher->native_calls(); });

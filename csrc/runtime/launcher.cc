@@ -27,9 +27,13 @@ void Launcher::Call(ffi::PackedArgs host_and_arguments) {
   const Stock::Match* match = stock ? stock->Choose(host, arguments, key, registers) : nullptr;
   const Plan* plan = match ? match->plan : plans_.load()->Find(key, registers, input_count);
   if (plan == nullptr || !plan->is_native() || host.OnlyAsking()) [[unlikely]] {
-    std::string why = stock && !plan ? stock->Explain(host, arguments, registers) : "";
-    return host.Decline({key.span(), registers.span().first(input_count),
-                         plan ? plan->id() : kNoPlan, std::move(why)});
+    int64_t plan_id = plan ? plan->id() : kNoPlan;
+    if (plan == nullptr && !host.OnlyAsking()) {
+      plan_id = plans_.load()->miss_filter().PlanFor(
+          key.span(), registers.span().first(input_count), native_calls());
+    }
+    std::string why = stock && plan_id == kNoPlan ? stock->Explain(host, arguments, registers) : "";
+    return host.Decline({key.span(), registers.span().first(input_count), plan_id, std::move(why)});
   }
   native_calls_.fetch_add(1, std::memory_order_relaxed);
   plan->Run(host, registers.data());
@@ -40,6 +44,16 @@ int64_t Launcher::native_calls() const { return native_calls_.load(std::memory_o
 void Launcher::Install(std::span<const int64_t> key, const Record& plan) {
   const InUse in_use(*this);
   plans_.load()->Insert(key, plan);
+}
+
+void Launcher::StopAllMisses(int64_t plan_id) {
+  const InUse in_use(*this);
+  plans_.load()->miss_filter().StopAll(plan_id);
+}
+
+void Launcher::StopUnrepeatedMisses(int64_t plan_id, int64_t until_native_calls) {
+  const InUse in_use(*this);
+  plans_.load()->miss_filter().StopUnrepeated(plan_id, until_native_calls);
 }
 
 void Launcher::SetStock(const ffi::Array<StockedPlanRef>& plans) {

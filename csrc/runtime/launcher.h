@@ -27,6 +27,9 @@ class Launcher : public ffi::Object {
   void Call(ffi::PackedArgs host_and_arguments);
 
   void Install(std::span<const int64_t> key, const Record& plan);
+  // See MissFilter. Forgetting the plans undoes both.
+  void StopAllMisses(int64_t plan_id);
+  void StopUnrepeatedMisses(int64_t plan_id, int64_t until_native_calls);
   void ForgetPlans();
   // These come before the installed plans, and replace the stock that it had.
   void SetStock(const ffi::Array<StockedPlanRef>& plans);

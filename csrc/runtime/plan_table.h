@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "call_key.h"
+#include "miss_filter.h"
 #include "plan.h"
 
 namespace tff {
@@ -23,6 +24,8 @@ class PlanTable {
     });
     return tried > kTriedInTurn ? FindAmongMany(key, registers, input_count) : plan;
   }
+
+  MissFilter& miss_filter() { return miss_filter_; }
 
  private:
   static constexpr int kTriedInTurn = 3, kMostRemembered = 4096;
@@ -47,6 +50,7 @@ class PlanTable {
   Table<Plan> by_key_;
   Table<const Plan*> by_call_;
   std::atomic<int> remembered_ = 0;
+  MissFilter miss_filter_;
 };
 
 }  // namespace tff

@@ -46,7 +46,10 @@ bool IsCudaInitialized() {
 [[noreturn]] void RaiseInPython(const std::string& kind, std::string_view name,
                                 std::string_view message) {
   py::gil_scoped_acquire gil;
-  py::object type = py::getattr(py::module_::import("builtins"), kind.c_str(), py::none());
+  // A class given to tvm_ffi.register_error comes first, as it does in a call from Python.
+  const py::object registered = py::module_::import("tvm_ffi.core").attr("ERROR_NAME_TO_TYPE");
+  py::object type = registered.attr("get")(
+      kind, py::getattr(py::module_::import("builtins"), kind.c_str(), py::none()));
   if (!PyExceptionClass_Check(type.ptr())) type = py::handle(PyExc_RuntimeError).cast<py::object>();
   const std::string text = std::string(name).append(": ").append(message);
   PyErr_SetObject(type.ptr(),

@@ -196,6 +196,7 @@ PyMODINIT_FUNC PyInit_tff_torch() {
   module.attr("pretend_gpu") = py::cpp_function(tff::PretendGpu);
   module.attr("host_kernel") = py::cpp_function(tff::MakeHostKernel);
   module.attr("watch_calls_of") = py::cpp_function(tff::WatchCallsOf);
+  module.attr("call_watched") = py::cpp_function(tff::CallWatched);
   module.attr("tensor_at") = py::cpp_function(tff::TensorAt);
   module.attr("read_dlpack") = py::cpp_function(tff::ReadDlPack);
   return module.release().ptr();

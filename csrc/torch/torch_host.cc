@@ -8,6 +8,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/GradMode.h>
 #include <sys/mman.h>
+#include <tff/first_seen.h>
 #include <torch/csrc/stable/c/shim.h>
 #include <tvm/ffi/reflection/registry.h>
 
@@ -57,6 +58,13 @@ at::IntArrayRef ToTorch(std::span<const int64_t> values) { return {values.data()
 
 int64_t Word(c10::Device device) {
   return static_cast<int64_t>(device.type()) << 16 | (device.index() + 1);
+}
+
+// A function may be handed a device that this machine lacks, as long as it does not use it.
+// Mirrored by torch_triton_ffi/trace/inputs.py.
+bool GpuExists(c10::Device gpu) {
+  return c10::impl::hasDeviceGuardImpl(c10::kCUDA) &&
+         std::max<int>(gpu.index(), 0) < CudaGuards().deviceCount();
 }
 
 IntMeaning MeaningOf(const c10::Type& type) {
@@ -242,7 +250,7 @@ void TorchHost::Add(const c10::IValue& argument, IntMeaning meaning) {
   } else if (argument.isDevice()) {
     const c10::Device device = argument.toDevice();
     if (!device.is_cuda() && !device.is_cpu()) return AddToken(Word(device));
-    if (device.is_cuda() && !named_device_) named_device_ = device;
+    if (device.is_cuda() && !named_device_ && GpuExists(device)) named_device_ = device;
     arguments_.push_back(DLDevice{device.is_cuda() ? kDLCUDA : kDLCPU, device.index()});
   } else if (argument.isString()) {
     AddText(argument.toStringRef());
@@ -266,13 +274,11 @@ bool TorchHost::Call() {
   }
   if (!supported_) return false;
   context_.push_back(AmbientState());
+  FirstSeen tensors;
   size_t slot = 0;
   for (size_t i = 0; i < arguments_.size(); ++i) {
     if (arguments_[i].type_index() != kTVMFFIDLTensorPtr) continue;
-    size_t first = 0;
-    while (!slots_[first].is_same(slots_[slot])) ++first;
-    arguments_[i] = &tensors_[first];
-    ++slot;
+    arguments_[i] = &tensors_[tensors.Add(slots_[slot++].unsafeGetTensorImpl())];
   }
   ffi::Any ignored;
   launcher_.CallPacked(arguments_.data(), static_cast<int32_t>(arguments_.size()), &ignored);

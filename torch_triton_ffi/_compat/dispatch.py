@@ -1,13 +1,15 @@
 """The dispatcher, its modes, and the rest of torch's thread-local state."""
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils import _device
+from torch.utils import _device, _python_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
 _Key = torch._C.DispatchKey
@@ -18,6 +20,21 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # type: ignore[attr
 without_dispatch_modes = torch._C._DisableTorchDispatch
 forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
 python_dispatcher = torch._C._EnablePythonDispatcher
+
+
+class ThreadLocalDispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode that other threads cannot notice.
+
+    Torch's own `__enter__` also sets process-wide flags, which make torch.compile skip frames on
+    every thread, and which stay set if two threads' modes overlap.
+    """
+
+    def __enter__(self) -> Any:
+        _python_dispatch._push_mode(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _python_dispatch._pop_mode(getattr(self, "_mode_key", None))
 
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
@@ -104,16 +121,27 @@ def takes_default_device(function: object) -> bool:
     return function in _device._device_constructors()
 
 
-def cuda_synchronisation_points() -> list[tuple[Any, str]]:
-    """The attributes through which Python orders, waits for or asks about CUDA work."""
-    names = {
-        torch._C: "_cuda_synchronize _cuda_getCurrentStream _accelerator_synchronizeDevice",
-        torch.cuda.graphs: "_cuda_isCurrentStreamCapturing",
-        torch.cuda.Stream: "wait_event wait_stream record_event synchronize query",
-        torch.cuda.Event: "record wait synchronize query",
+def cuda_synchronisations() -> list[Any]:
+    """The functions through which Python orders, waits for or asks about CUDA work.
+
+    One written in Python is given by its code object, and one written in C++ by its name.
+    """
+    builtins = ["_cuda_synchronize", "_cuda_getCurrentStream", "_accelerator_synchronizeDevice"]
+    methods = {
+        torch.cuda.Stream: ("wait_event", "wait_stream", "record_event", "synchronize", "query"),
+        torch.cuda.Event: ("record", "wait", "synchronize", "query"),
     }
-    points = [(target, name) for target, listed in names.items() for name in listed.split()]
-    return [point for point in points if hasattr(*point)]  # a CPU build has fewer
+    codes = [getattr(cls, name).__code__ for cls, names in methods.items() for name in names]
+    return [*builtins, *codes, torch.cuda.is_current_stream_capturing.__code__]
+
+
+def files_that_synchronise() -> list[str]:
+    """The files that call those of `cuda_synchronisations` which are written in C++."""
+    return [torch.cuda.__file__, torch.accelerator.__file__]
+
+
+def is_profiler_exit(code: CodeType) -> bool:
+    return code is torch.autograd.profiler.record_function.__exit__.__code__
 
 
 def device_switch_points() -> list[tuple[Any, str]]:
@@ -121,8 +149,8 @@ def device_switch_points() -> list[tuple[Any, str]]:
     return [(torch.cuda, "_exchange_device"), (torch.cuda, "_maybe_exchange_device")]
 
 
-def random_state_points() -> list[tuple[Any, str]]:
-    """The attributes through which Python reads or sets a generator of torch's."""
+def random_state_accesses() -> list[CodeType]:
+    """The functions through which Python reads or sets a generator of torch's."""
     names = [
         "initial_seed",
         "manual_seed",
@@ -132,7 +160,8 @@ def random_state_points() -> list[tuple[Any, str]]:
         "set_rng_state",
     ]
     owners = (torch, torch.random, torch.cuda)
-    return [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+    functions = (getattr(owner, name, None) for owner in owners for name in names)
+    return [inspect.unwrap(function).__code__ for function in functions if function]
 
 
 def is_composite(op: OpOverload) -> bool:

@@ -1,19 +1,28 @@
 """Fake tensors and symbolic shapes."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._subclasses import fake_tensor
 from torch.utils import _pytree
 
+from .dispatch import ThreadLocalDispatchMode
+
 FakeTensor = fake_tensor.FakeTensor
 DATA_DEPENDENT_ERRORS = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
-
+LOGGERS_OF_SYMBOLIC_ERRORS = (
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.sym_node",
+    "torch.fx.experimental.symbolic_shapes",
+)
 
 # Torch 2.11's fake of these takes the dtype for `beta`.
 _ADDMM_WITH_DTYPE = (torch.ops.aten.addmm.dtype, torch.ops.aten.addmm.dtype_out)
@@ -27,10 +36,37 @@ def new_shape_env() -> Any:
     )
     # Only torch's logs want that frame, and looking for it imports torch.export and Inductor.
     vars(shape_env)["_get_user_frame"] = lambda: None
+    for name, method in vars(ShapeEnv).items():
+        if hasattr(method, "cache_clear"):
+            vars(shape_env)[name] = _with_own_cache(shape_env, method)
     return shape_env
 
 
-class _FakeMode(fake_tensor.FakeTensorMode):
+def _with_own_cache(shape_env: Any, method: Any) -> Callable[..., Any]:
+    """A cached method of ShapeEnv, with a cache that lives and dies with this instance.
+
+    Torch keeps one cache for all instances. It would keep ours alive for good, and it goes stale if
+    two threads use it at once.
+    """
+    compute = functools.partial(inspect.unwrap(method), shape_env)
+    # Torch wraps a plain lru_cache in a function where the answer changes with each new guard.
+    is_versioned = inspect.isfunction(method)
+    cached = functools.cache(lambda version, /, *args, **kwargs: compute(*args, **kwargs))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return cached(shape_env._version_counter if is_versioned else 0, *args, **kwargs)
+
+    vars(call)["cache_clear"] = cached.cache_clear
+    return call
+
+
+def clear_shape_caches() -> None:
+    """Empties the one unbounded cache that traces add to and that no ShapeEnv owns."""
+    if shapes := sys.modules.get("torch.fx.experimental.symbolic_shapes"):
+        shapes._maybe_evaluate_static_worker.cache_clear()
+
+
+class _FakeMode(fake_tensor.FakeTensorMode, ThreadLocalDispatchMode):  # type: ignore[misc]
     # Our devices all exist. With no GPU, torch 2.11 would register a stand-in for CUDA that dies
     # with the first thread to trace, and crash on the next trace.
     avoid_device_init = False
@@ -46,11 +82,9 @@ class _FakeMode(fake_tensor.FakeTensorMode):
 
 
 def new_fake_mode(shape_env: Any) -> fake_tensor.FakeTensorMode:
-    from torch._functorch import config
-
+    mode = _FakeMode(shape_env=shape_env, allow_fallback_kernels=False)
     # Native code that takes a fake tensor's address must get an error, not a null pointer.
-    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-        mode = _FakeMode(shape_env=shape_env, allow_fallback_kernels=False)
+    mode._allow_unsafe_data_ptr_access = False
     mode.cache_enabled = False
     return mode
 
@@ -74,6 +108,13 @@ def new_fake_tensor(
         )
 
 
+def restate_layout(fake: Any, sizes: Sequence[Any], strides: Sequence[Any], offset: Any) -> None:
+    """Replaces a fake tensor's sizes, strides and offset by equal ones, without any guard."""
+    mode = fake.fake_mode
+    with mode.shape_env.suppress_guards(), fake_tensor.in_kernel_invocation_manager(mode):
+        fake.as_strided_(sizes, strides, offset)
+
+
 def new_symbol(shape_env: Any, name: str, hint: int | float, *, is_size: bool) -> Any:
     """A SymInt or SymFloat. Torch assumes that a size is at least 2, and nothing of the others."""
     from torch._dynamo.source import LocalSource
@@ -83,6 +124,16 @@ def new_symbol(shape_env: Any, name: str, hint: int | float, *, is_size: bool) -
     symbol = create(hint, LocalSource(name), DimDynamic.DYNAMIC)
     wrap = shape_env.create_symfloatnode if isinstance(hint, float) else shape_env.create_symintnode
     return wrap(symbol, hint=hint)
+
+
+def symint_for(shape_env: Any, expression: Any, hint: int) -> Any:
+    """A SymInt for a sympy expression of existing symbols, or an int for a constant one."""
+    return shape_env.create_symintnode(expression, hint=hint)
+
+
+def plain_symint(value: torch.SymInt) -> torch.SymInt:
+    """Torch's own SymInt for an instance of a subclass."""
+    return torch.SymInt(value.node)
 
 
 def shape_env_of(value: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _compat, _frozen, _interrupts, _native
 from .._errors import KernelError, Reason
+from .._fork import ForkSafeLock
 from ..kernel import hooks
 from ..kernel.variants import take_compile_error
 from ..plan.printing import format_plan
@@ -96,7 +97,7 @@ class _Counters:
 
     def __init__(self, op_name: str) -> None:
         self.op_name = op_name
-        self.lock = threading.Lock()
+        self.lock = ForkSafeLock()
         self.counts: collections.Counter[str] = collections.Counter()
 
     def __call__(self, counter: str = "compiles") -> None:
@@ -187,6 +188,7 @@ class Learner:
         if self.can_learn:
             self.forget_plans()
         self._warned.clear()
+        _compat.clear_shape_caches()
         with self._counts_lock:
             self._counts.clear()
             # The launcher's own count never goes back.
@@ -272,7 +274,7 @@ class Learner:
             _frozen.check(self.name, "be traced", lack or news)
         self._count("python_calls")
         epoch = self._cache.epoch
-        with _interrupts.held():
+        with _interrupts.held_firmly():
             result, real = self._record(call)
             made, traced = self._cache.learn(key, registers, call.inputs, real, bool(news), epoch)
         if traced:
@@ -282,7 +284,8 @@ class Learner:
             self._report(call.explaining, made.plan)
         elif call.explaining:
             raise Answer(
-                f"{self.name} has only just been tuned or changed. Ask again for its plan."
+                f"{self.name} has no plan yet, because this call autotuned, another thread is "
+                "tracing it, or an op was defined again. Ask again for its plan."
             )
         return result
 

@@ -1,13 +1,14 @@
 """The plans of one host function, as installed in its native launcher."""
 
 import contextlib
-import threading
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from .. import _frozen, _native
 from .._errors import Reason
+from .._fork import ForkSafeLock
 from ..kernel import hooks
 from ..kernel.arguments import float_to_bits
 from ..plan.printing import format_expr
@@ -28,6 +29,9 @@ REFUSALS_ALIKE = 4
 # The tuning keys of one plan.
 MAX_TUNED = 65536
 _FULL = "it has reached its limit of plans; tff.explain on an earlier call shows their guards"
+_SELDOM_USED = "its plans are seldom used again, so a call is now traced only if it is repeated"
+# After so many calls that were not repeated, the launcher itself looks for repeats.
+UNREPEATED_IN_PYTHON = 64
 
 Key = tuple[int, ...]
 
@@ -52,7 +56,12 @@ class PlanCache:
         self._on_compile = on_compile
         self._launcher = _native.function("launcher.create")()
         self.launcher_function = _native.function("launcher.as_function")(self._launcher)
-        self._lock = threading.RLock()
+        # It is never held during a trace, which runs the user's code.
+        self._lock = ForkSafeLock()
+        # The process in which each key is being traced. A forked child has no such thread.
+        self._being_traced: dict[Key, int] = {}
+        # The plans under which the launcher reports the misses that are no longer traced.
+        self._for_untraced: dict[str, Assembled] = {}
         self._by_key: dict[Key, list[Assembled]] = {}
         self._by_id: dict[int, Assembled] = {}
         # Keys whose first fall-back was not installed, so that the next call is traced again.
@@ -82,7 +91,8 @@ class PlanCache:
         return int(_native.function("launcher.native_calls")(self._launcher))
 
     def find(self, plan_id: int) -> "Assembled | None":
-        return self._by_id.get(plan_id)
+        untraced = (known for known in list(self._for_untraced.values()) if known.id == plan_id)
+        return self._by_id.get(plan_id) or next(untraced, None)
 
     def plans(self) -> list["Assembled"]:
         return list(self._by_id.values())
@@ -110,26 +120,37 @@ class PlanCache:
         return any(known.plan.tier != "python" for known in self.plans())
 
     def why_not_trace(self, key: Key, registers: Sequence[int], inputs: Inputs) -> str | None:
+        """Why a miss is past a limit, if it is. The launcher then deals with the like itself."""
         with self._lock:
             plans = self._by_key.get(key, [])
-            if len(self._by_id) >= MAX_PLANS or any(len(p.admitted) >= MAX_TUNED for p in plans):
+            if len(self._by_id) >= MAX_PLANS:
+                _native.function("launcher.stop_all_misses")(self._launcher, self._untraced(_FULL))
                 return _FULL
-            if len(plans) >= MAX_PLANS_PER_KEY:
-                if plans[-1].plan.guards:  # so that the runtime need not ask again
+            if len(plans) >= MAX_PLANS_PER_KEY or any(len(p.admitted) >= MAX_TUNED for p in plans):
+                if plans[-1].plan.guards or plans[-1].plan.tier != "python":
                     reason = Reason.of_function(_FULL, self._fn)
                     self._install(key, self._for_every_call(reason, registers), inputs)
                 return _FULL
-            calls = self.native_calls - self._calls_before
             learnt = (
                 len(self._by_id)
                 + self._keys_by_size
                 + sum(k not in self._by_key for k in self._doubted)
             )
-            if learnt < PLANS_ON_TRUST or calls >= learnt:
+            calls_needed = self._calls_before + learnt
+            if learnt < PLANS_ON_TRUST or self.native_calls >= calls_needed:
                 return None
             if self._is_repeated(key, registers, inputs):
                 return None
-        return "its plans are seldom used again, so a call is now traced only if it is repeated"
+            if len(self._recent) >= UNREPEATED_IN_PYTHON:
+                stop = _native.function("launcher.stop_unrepeated_misses")
+                stop(self._launcher, self._untraced(_SELDOM_USED), calls_needed)
+        return _SELDOM_USED
+
+    def _untraced(self, why: str) -> int:
+        """The id of a Python plan that gives this reason, and that no key leads to."""
+        if why not in self._for_untraced:
+            self._for_untraced[why] = self._for_every_call(Reason.of_function(why, self._fn), ())
+        return self._for_untraced[why].id
 
     def _is_repeated(self, key: Key, registers: Sequence[int], inputs: Inputs) -> bool:
         call = (key, tuple(registers))
@@ -151,36 +172,63 @@ class PlanCache:
     ) -> tuple["Assembled | None", bool]:
         """The plan for a call that has just run, and whether it had to be traced.
 
-        There is none yet if tuning has blurred the recording, or if plans have been forgotten since
-        the call began, in `epoch`. `was_expected` says that `tff.frozen` has heard of the trace.
+        There is none yet if tuning has blurred the recording, if another thread is tracing such a
+        call, or if plans have been forgotten since the call began, in `epoch`. `was_expected` says
+        that `tff.frozen` has heard of the trace.
         """
         from ..trace.planner import also_serves, make_plan
 
-        with self.unchanged_since(epoch) as is_current:
-            if not is_current:
+        with self._turn_to_trace(key) as has_turn:
+            if not has_turn or epoch != self.epoch:
                 return None, False
             # Threads that miss together each run the function, but one trace serves them all.
-            for known in self._by_key.get(key, ()):
+            for known in list(self._by_key.get(key, ())):
                 if also_serves(known, inputs, registers, real, self._on_compile):
                     known.admit(registers)
                     self._keys_by_size += not all(tuning.by_key for tuning in real.tunings)
                     return known, False
-            if real.unsettled and not self._is_repeated(key, registers, inputs):
-                return None, False
+            with self._lock:
+                if real.unsettled and not self._is_repeated(key, registers, inputs):
+                    return None, False
+                varying = self._varying_scalars(inputs)
             if not was_expected:
                 _frozen.check(inputs.contract.name, "be traced", "its kernels have other configs")
-            varying = self._varying_scalars(inputs)
             made, doubtful = make_plan(self._fn, inputs, registers, varying, real, self._on_compile)
-            if doubtful and key not in self._doubted:
-                self._doubted.add(key)
-                return made, True
-            earlier = [known.plan for known in self._by_key.get(key, ())]
-            alike = [plan.tier == "python" and plan.reason == made.plan.reason for plan in earlier]
-            if made.plan.tier == "python" and len(alike) >= REFUSALS_ALIKE and all(alike):
-                made = self._for_every_call(made.plan.reason, registers)
-            made.admit(registers)
-            self._install(key, made, inputs)
-            return made, True
+            with self.unchanged_since(epoch) as is_current:
+                if not is_current:
+                    return None, True
+                return self._keep(key, registers, inputs, made, doubtful), True
+
+    @contextlib.contextmanager
+    def _turn_to_trace(self, key: Key) -> Iterator[bool]:
+        """False while another thread traces this key.
+
+        Waiting for that thread could deadlock, because its trace may need a lock that this thread's
+        caller holds.
+        """
+        with self._lock:
+            has_turn = self._being_traced.get(key) != os.getpid()
+            self._being_traced[key] = os.getpid()
+        try:
+            yield has_turn
+        finally:
+            if has_turn:
+                with self._lock:
+                    del self._being_traced[key]
+
+    def _keep(
+        self, key: Key, registers: Sequence[int], inputs: Inputs, made: "Assembled", doubtful: bool
+    ) -> "Assembled":
+        if doubtful and key not in self._doubted:
+            self._doubted.add(key)
+            return made
+        earlier = [known.plan for known in self._by_key.get(key, ())]
+        alike = [plan.tier == "python" and plan.reason == made.plan.reason for plan in earlier]
+        if made.plan.tier == "python" and len(alike) >= REFUSALS_ALIKE and all(alike):
+            made = self._for_every_call(made.plan.reason, registers)
+        made.admit(registers)
+        self._install(key, made, inputs)
+        return made
 
     def _for_every_call(self, reason: Reason | None, registers: Sequence[int]) -> "Assembled":
         from ..plan.assemble import Assembled
@@ -215,5 +263,6 @@ class PlanCache:
                 self._varying,
                 self.planned,
                 self._recent,
+                self._for_untraced,
             ):
                 known.clear()

@@ -13,7 +13,7 @@ from ..kernel import dlpack
 from ..kernel.arguments import ArgumentKind, bits_to_float, constant_number, float_to_bits
 from ..kernel.parameters import Record
 from ..kernel.variants import native_kernel
-from .expr import Expr, Number, const
+from .expr import Expr, Number, const, operands_first
 from .printing import format_expr
 from .steps import (
     Allocate,
@@ -67,19 +67,20 @@ class _Program:
         fresh = self._input_count + len(self._by_instruction)
         return self._by_instruction.setdefault(instruction, fresh)
 
-    def register(self, expr: Expr) -> int:
-        if expr not in self.registers:
+    def register(self, root: Expr) -> int:
+        for expr in operands_first(root, done=self.registers):
+            operands = [self.registers[operand] for operand in expr.operands]
             if expr.op == "input":
                 register = int(expr.value)
             elif expr.op == "bits":
-                register = self.register(expr.operands[0])
+                register = operands[0]
             elif expr.op == "const":
                 bits = float_to_bits(expr.value) if expr.type is float else int(expr.value)
                 register = self.emit("const", bits)
             else:
-                register = self.emit(expr.op, *map(self.register, expr.operands))
+                register = self.emit(expr.op, *operands)
             self.registers[expr] = register
-        return self.registers[expr]
+        return self.registers[root]
 
     def instructions(self) -> list[Record]:
         return [{"op": op, "operands": operands} for op, operands in self._by_instruction]

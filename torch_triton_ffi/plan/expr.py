@@ -3,6 +3,7 @@
 The operations are those of csrc/runtime/program.cc.
 """
 
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from functools import reduce
 
@@ -13,7 +14,7 @@ _GIVE_FLOAT = {"float", "fadd", "fsub", "fmul", "fdiv", "fpow", "fneg", "fabs"}
 
 
 # Compared by identity: expressions share operands, so a deep comparison can take exponential time.
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Expr:
     op: str
     type: type
@@ -41,6 +42,35 @@ def apply(op: str, *operands: Expr | Number) -> Expr:
         same = exprs[-1].type is exprs[-2].type
         return Expr(op, exprs[-1].type if same else int, exprs)
     return Expr(op, float if op in _GIVE_FLOAT else int, exprs)
+
+
+def negation(condition: Expr) -> Expr:
+    """The opposite of a condition, as a plain comparison where there is one."""
+    if condition.op in ("eq", "ne"):
+        return apply("ne" if condition.op == "eq" else "eq", *condition.operands)
+    if condition.op in ("lt", "le"):
+        return apply("le" if condition.op == "lt" else "lt", *reversed(condition.operands))
+    return apply("not", condition)
+
+
+def operands_first(
+    root: Expr, done: Container[Expr] = (), descends: Callable[[Expr], bool] = lambda expr: True
+) -> Iterator[Expr]:
+    """Each expression under `root` that is not `done`, once, and after all of its operands.
+
+    It does not recurse, because a loop in a host function can chain thousands of operations.
+    """
+    seen = set()
+    pending = [(root, False)]
+    while pending:
+        expr, has_operands_done = pending.pop()
+        if has_operands_done:
+            yield expr
+        elif expr not in seen and expr not in done:
+            seen.add(expr)
+            pending.append((expr, True))
+            if descends(expr):
+                pending += [(operand, False) for operand in reversed(expr.operands)]
 
 
 def fold(op: str, operands: list[Expr]) -> Expr:

@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import _compat
 from ..kernel.dlpack import dtype_name
-from .expr import Expr
+from .expr import Expr, operands_first
 from .steps import (
     Allocate,
     Call,
@@ -47,13 +47,13 @@ class _Printer:
         # Long expressions get a name, or shared operands would be repeated without bound.
         self.names: dict[str, str] = {}
 
-    def _expr(self, expr: Expr) -> tuple[str, int]:
-        if expr not in self._printed:
+    def _expr(self, root: Expr) -> tuple[str, int]:
+        for expr in operands_first(root, done=self._printed):
             text, level = self._compose(expr)
             if len(text) > _LONGEST_INLINE and expr.type is not bool:
                 text, level = self.names.setdefault(text, f"e{len(self.names)}"), _ATOM
             self._printed[expr] = text, level
-        return self._printed[expr]
+        return self._printed[root]
 
     def _compose(self, expr: Expr) -> tuple[str, int]:
         if not expr.operands:

@@ -123,7 +123,7 @@ class Provenance:
         return Provenance(
             self.modes_read | other.modes_read,
             self.inlined_ops | other.inlined_ops,
-            self.configs + other.configs,
+            tuple(dict.fromkeys(self.configs + other.configs)),
             self.is_tuned_narrowly or other.is_tuned_narrowly,
         )
 

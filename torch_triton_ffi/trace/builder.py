@@ -1,7 +1,7 @@
 """Collects a trace's steps, and knows where each fake tensor's memory comes from."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ from ..kernel import dlpack
 from ..plan import expr
 from ..plan.steps import Layout, Provenance, Slot, Step, View
 from .inputs import Inputs, ScalarInput, SchemaViolation, TensorInput, undeclared_write_text
-from .symbols import Symbols
+from .numbers import traced
+from .symbols import Symbols, is_long
+from .tensors import watch_tensors
 
 
 @dataclass(frozen=True)
@@ -45,20 +47,29 @@ class PlanBuilder:
         self._returned: set[Slot] = set()
         self._roots: dict[int, Root] = {}
         self._stand_ins: dict[TensorInput | ScalarInput, Any] = {}
+        omitted = {scalar.register for scalar in inputs.omitted_scalars}
         for scalar in inputs.scalars:
             value = expr.input_(scalar.register, scalar.name, type(scalar.value))
-            if scalar in inputs.omitted_scalars:
+            if scalar.register in omitted:
                 self.symbols.require_same(value, expr.const(scalar.value))
             else:
-                self._stand_ins[scalar] = self.number(value, scalar.value)
+                self._stand_ins[scalar] = traced(self.symbols, self.number(value, scalar.value))
+        by_identity: dict[int, list[TensorInput]] = {}
         for tensor in inputs.tensors:
-            same = [other for other in inputs.tensors if other.identity == tensor.identity]
-            if tensor is same[0]:
-                fake = self._fake_input(tensor)
-                protected = None if any(other.writable for other in same) else tensor.name
-                root = Root(Slot(tensor.slot, tensor.name), fake, protected)
-                self._roots[_compat.storage_id(fake)] = root
-                self._stand_ins.update(dict.fromkeys(same, fake))
+            by_identity.setdefault(tensor.identity, []).append(tensor)
+        self.fake_inputs = [self._add_argument(same) for same in by_identity.values()]
+
+    def _add_argument(self, same: list[TensorInput]) -> torch.Tensor:
+        """Makes the one fake for a tensor that the call passes at each of these places."""
+        tensor = same[0]
+        fake = self._fake_input(tensor)
+        watch_tensors(fake)
+        protected = None if any(other.writable for other in same) else tensor.name
+        self._roots[_compat.storage_id(fake)] = Root(
+            Slot(tensor.slot, tensor.name), fake, protected
+        )
+        self._stand_ins.update(dict.fromkeys(same, fake))
+        return fake
 
     def note_read(self, mode: str) -> None:
         self.provenance |= Provenance(modes_read=frozenset([mode]))
@@ -67,7 +78,7 @@ class PlanBuilder:
         return self.inputs.rebuild(self._stand_ins.__getitem__)
 
     def number(self, source: expr.Expr, hint: Any, is_size: bool = False) -> Any:
-        """What the function sees for `source`: a symbol, or its value in an exact trace."""
+        """A symbol of torch's for `source`, or its value in an exact trace."""
         if self.symbolic:
             return self.symbols.define(source, hint, is_size=is_size)
         self.symbols.require_same(source, expr.const(hint))
@@ -98,7 +109,8 @@ class PlanBuilder:
             )
         # Even an exact plan serves every offset, unless the function reads it.
         in_elements = expr.apply("floordiv", field(2 * rank, "byte_offset"), tensor.dtype.itemsize)
-        offset = self.symbols.define(in_elements, tensor.offset)
+        named = replace(in_elements, name=f"{tensor.name}.storage_offset()")
+        offset = self.symbols.define(named, tensor.offset)
         return _compat.new_fake_tensor(
             self.fake_mode,
             sizes,
@@ -108,6 +120,18 @@ class PlanBuilder:
             tensor.device,
             tensor.requires_grad,
         )
+
+    def shorten_formulas(self, fake: torch.Tensor) -> None:
+        """Gives an op's result the same layout in fewer terms. See `Symbols.abbreviate`."""
+        if fake.layout != torch.strided or fake.is_nested:
+            return
+        if any(map(is_long, (*fake.shape, *fake.stride(), fake.storage_offset()))):
+            sizes, strides = (
+                [self.symbols.abbreviate(number, is_size=True) for number in numbers]
+                for numbers in (fake.shape, fake.stride())
+            )
+            offset = self.symbols.abbreviate(fake.storage_offset(), is_size=False)
+            _compat.restate_layout(fake, sizes, strides, offset)
 
     def layout_of(self, fake: torch.Tensor) -> Layout:
         if fake.layout != torch.strided or fake.is_conj() or fake.is_neg():

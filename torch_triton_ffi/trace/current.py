@@ -14,6 +14,8 @@ from ..kernel.arguments import bits_to_float, float_to_bits
 class Trace(Protocol):
     def refuse(self, text: str) -> NoReturn: ...
 
+    def guarded(self) -> contextlib.AbstractContextManager[None]: ...
+
     def reinterpret(self, value: Any, hint: int | float) -> Any: ...
 
 
@@ -36,6 +38,11 @@ def tracing(tracer: Trace) -> Iterator[None]:
 def refuse_tracing(why: str) -> None:
     if _state.tracer:
         _state.tracer.refuse(why)
+
+
+def guarded() -> contextlib.AbstractContextManager[None]:
+    """An error in this block fails the trace, even if the host function catches it."""
+    return _state.tracer.guarded() if _state.tracer else contextlib.nullcontext()
 
 
 def bits_of(value: float | torch.SymFloat) -> Any:

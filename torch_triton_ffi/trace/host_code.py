@@ -4,33 +4,33 @@ import builtins
 import collections
 import contextlib
 import dis
+import functools
 import itertools
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from .._fork import ForkSafeLock
 from .reach import nested_code, user_functions
 
-Watcher = Callable[[Any, Any], None]
-
 _PLAIN_OF = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 # How many threads need each name shadowed, by its namespace's id.
 _users: collections.Counter[tuple[int, str]] = collections.Counter()
 
 
 class _State(threading.local):
-    watcher: Watcher | None = None
+    is_shadowing = False
 
 
 _state = _State()
 
 
 def _isinstance(value: Any, classes: Any) -> bool:
-    if _state.watcher is not None:
-        _state.watcher(value, classes)
+    if _state.is_shadowing:
         value = _PLAIN_OF.get(type(value), value)
     return builtins.isinstance(value, classes)
 
@@ -38,7 +38,7 @@ def _isinstance(value: Any, classes: Any) -> bool:
 class _TypeShadow(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         found = type(*args, **kwargs)
-        return type(_PLAIN_OF[found]) if _state.watcher and found in _PLAIN_OF else found
+        return type(_PLAIN_OF[found]) if _state.is_shadowing and found in _PLAIN_OF else found
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, type)
@@ -49,12 +49,11 @@ class _Type(type, metaclass=_TypeShadow):
 
 
 @contextlib.contextmanager
-def plain_isinstance(
-    fn: Callable[..., Any], watcher: Watcher = lambda value, classes: None
-) -> Iterator[None]:
+def plain_isinstance(fn: Callable[..., Any]) -> Iterator[None]:
     """Shadows the builtin in the modules that `fn` reaches, and `type` too if that could matter.
 
-    `watcher` sees this thread's checks.
+    It is for a fake implementation, whose SymInts are torch.compile's. A trace has numbers of its
+    own, which need no shadow. Other threads get the builtins' answers.
     """
     shadows: dict[str, Any] = {"isinstance": _isinstance}
     if _compares_number_types(fn):
@@ -67,11 +66,11 @@ def plain_isinstance(
             if function.__globals__.setdefault(name, shadow) is shadow
         }
         _users.update(places.keys())
-    previous, _state.watcher = _state.watcher, watcher
+    previous, _state.is_shadowing = _state.is_shadowing, True
     try:
         yield
     finally:
-        _state.watcher = previous
+        _state.is_shadowing = previous
         with _lock:
             for place, namespace in places.items():
                 _users[place] -= 1
@@ -79,9 +78,19 @@ def plain_isinstance(
                     del _users[place], namespace[place[1]]
 
 
-def tests_identity_of_bools(fn: Callable[..., Any]) -> bool:
-    """Whether `fn` reaches a test such as `even is True`, which no symbolic bool passes."""
-    return any(type(operand) is bool and test == "IS_OP" for operand, test in _tests(fn))
+@functools.lru_cache(maxsize=1024)
+def tests_identity_of_bools(code: types.CodeType) -> bool:
+    """Whether `code` may have a test such as `even is True`, which no symbolic bool passes."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return any(test.opname == "IS_OP" and _may_load_bool(operand) for operand, test in pairs)
+
+
+def _may_load_bool(instruction: dis.Instruction) -> bool:
+    if instruction.opname == "LOAD_CONST":
+        return type(instruction.argval) is bool
+    # A name such as `int` or `torch.float32` is no bool.
+    namespace = {"LOAD_GLOBAL": builtins, "LOAD_ATTR": torch}.get(instruction.opname)
+    return namespace is None or instruction.argval not in vars(namespace)
 
 
 def may_test_identity_of_tensors(fn: Callable[..., Any]) -> bool:
@@ -101,22 +110,13 @@ def _loads_no_tensor(instruction: dis.Instruction) -> bool:
     return instruction.opname in ("LOAD_CONST", "LOAD_GLOBAL")
 
 
-def compares_number_classes(fn: Callable[..., Any]) -> bool:
-    """Whether `fn` may reach a test such as `n.__class__ is int`, which no shadow helps."""
-    return any(
-        "__class__" in code.co_names and _compares_number_types(function)
-        for function in user_functions(fn)
-        for code in nested_code(function.__code__)
-    )
-
-
 def _compares_number_types(fn: Callable[..., Any]) -> bool:
     """Whether `fn` reaches a test such as `type(n) is int`."""
-    return any(operand is int or operand is float for operand, _ in _tests(fn))
+    return any(operand is int or operand is float for operand in _compared_operands(fn))
 
 
-def _tests(fn: Callable[..., Any]) -> Iterator[tuple[Any, str]]:
-    """Each constant or builtin on the right of a comparison, with that comparison's opcode."""
+def _compared_operands(fn: Callable[..., Any]) -> Iterator[Any]:
+    """Each constant or builtin on the right of a comparison."""
     for function in user_functions(fn):
         for code in nested_code(function.__code__):
             operands: list[Any] = []
@@ -127,5 +127,5 @@ def _tests(fn: Callable[..., Any]) -> Iterator[tuple[Any, str]]:
                     operands.append(getattr(builtins, instruction.argval, None))
                 elif instruction.opname not in ("BUILD_TUPLE", "BUILD_SET", "EXTENDED_ARG"):
                     if instruction.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
-                        yield from ((operand, instruction.opname) for operand in operands)
+                        yield from operands
                     operands = []

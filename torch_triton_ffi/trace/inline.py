@@ -9,7 +9,7 @@ import torch
 from .. import _compat
 from ..kernel.arguments import float_to_bits
 from ..plan.assemble import Evaluator
-from ..plan.expr import Expr, apply, as_float
+from ..plan.expr import Expr, apply, as_float, operands_first
 from ..plan.steps import (
     Allocate,
     Call,
@@ -27,6 +27,9 @@ from .builder import PlanBuilder
 from .inputs import by_name
 from .recording import Served
 from .symbols import SYMBOLIC, hint_of
+
+# Operands are shared, so rebuilding a deeper expression in sympy could take exponential time.
+_DEEPEST_POLYNOMIAL = 6
 
 
 def inline(builder: PlanBuilder, served: Served, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -123,15 +126,15 @@ class _Splice:
         results = tuple(map(self._result, self._plan.results))
         return results[0] if len(results) == 1 else results or None
 
-    def _expr(self, expr: Expr) -> Expr:
-        if expr not in self._exprs:
+    def _expr(self, root: Expr) -> Expr:
+        for expr in operands_first(root, done=self._exprs):
             if expr.op == "input":
                 outer = self._builder.symbols.lower(self._numbers[int(expr.value)])
                 self._exprs[expr] = as_float(outer) if expr.type is float else outer
             else:
-                operands = tuple(map(self._expr, expr.operands))
+                operands = tuple(self._exprs[operand] for operand in expr.operands)
                 self._exprs[expr] = dataclasses.replace(expr, operands=operands)
-        return self._exprs[expr]
+        return self._exprs[root]
 
     def _define(self, slot: Slot, layout: Layout) -> tuple[Slot, Layout]:
         self._slots[slot], self._layouts[slot] = self._builder.new_slot(), layout
@@ -185,14 +188,17 @@ class _Splice:
                     inlined=True,
                 )
 
-    def _number(self, expr: Expr, is_size: bool = False) -> Any:
+    def _number(self, expr: Expr, is_size: bool = False, depth: int = 0) -> Any:
         """Sums and products keep their symbols, so that torch can see which sizes are equal."""
         if expr.op == "const":
             return expr.value
         if expr.op == "input" and expr.type is int:
-            return self._numbers[int(expr.value)]
-        if expr.op in ("add", "sub", "mul") and all(e.type is int for e in expr.operands):
-            return getattr(operator, expr.op)(*map(self._number, expr.operands))
+            number = self._numbers[int(expr.value)]
+            return _compat.plain_symint(number) if isinstance(number, torch.SymInt) else number
+        is_polynomial = expr.op in ("add", "sub", "mul") and depth < _DEEPEST_POLYNOMIAL
+        if is_polynomial and all(operand.type is int for operand in expr.operands):
+            operands = (self._number(operand, depth=depth + 1) for operand in expr.operands)
+            return getattr(operator, expr.op)(*operands)
         value = self._value_of(expr)
         if expr.type is bool:
             self._builder.symbols.require(apply("eq", self._expr(expr), value))

@@ -1,7 +1,7 @@
 """A call's arguments as the runtime read them, before the host function could change them."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,6 +77,17 @@ def _mapped(container: Any, change: Callable[[Any, Any], Any]) -> Any:
     return sequence_of(cls, [change(*pair) for pair in enumerate(container)])
 
 
+def _exists(device: torch.device) -> bool:
+    """A function may be handed a GPU that this machine lacks, as long as it does not use it."""
+    if device.type != "cuda":
+        return True
+    try:
+        torch.cuda.current_device()  # A precompile for another machine answers this too.
+    except (AssertionError, RuntimeError):
+        return False
+    return (device.index or 0) < max(torch.cuda.device_count(), 1)
+
+
 class Inputs:
     """The leaves of one call's arguments. It keeps no tensor alive."""
 
@@ -85,7 +96,10 @@ class Inputs:
         self.tensors: list[TensorInput] = []
         self.scalars: list[ScalarInput] = []
         self.register_count = 0
-        self._named_devices: list[torch.device] = []
+        # Of the tensors and of the device arguments, each once and in order.
+        self._tensor_devices: dict[torch.device, None] = {}
+        self._named_devices: dict[torch.device, None] = {}
+        self._by_storage: dict[int | None, list[TensorInput]] = {}
         self._omitted: list[Any] = []
         self._args: list[Any] = []
         self._kwargs: dict[str, Any] = {}
@@ -104,7 +118,7 @@ class Inputs:
     @property
     def device(self) -> torch.device | None:
         """Where the op's kernels run, if it was given anywhere that they can."""
-        devices = [tensor.device for tensor in self.tensors] + self._named_devices
+        devices = [*self._tensor_devices, *filter(_exists, self._named_devices)]
         cuda = next((device for device in devices if device.type == "cuda"), None)
         if cuda is None:
             on_cpu = {device.type for device in devices} == {"cpu"}
@@ -153,6 +167,8 @@ class Inputs:
                     value.requires_grad,
                 )
             )
+            self._by_storage.setdefault(self.tensors[-1].storage, []).append(self.tensors[-1])
+            self._tensor_devices[value.device] = None
             self.register_count += 2 * value.dim() + 1
             return self.tensors[-1]
         if type(value) in (int, float) and not (formal and _compat.is_enum(formal)):
@@ -160,7 +176,7 @@ class Inputs:
             self.register_count += 1
             return self.scalars[-1]
         if isinstance(value, torch.device):
-            self._named_devices.append(value)
+            self._named_devices[value] = None
         return value
 
     def rebuild(
@@ -179,10 +195,10 @@ class Inputs:
         """The call's args and kwargs, with a TensorInput or ScalarInput for each of those."""
         return self._args, self._kwargs
 
-    def read_only(self) -> Iterator[TensorInput]:
-        """Tensors whose memory belongs to no argument in `mutates_args`."""
-        writable = {tensor.storage for tensor in self.tensors if tensor.writable}
-        return (tensor for tensor in self.tensors if tensor.storage not in writable)
+    def read_only_names(self, storage: int | None) -> list[str]:
+        """The arguments that use this storage, unless one of them is in `mutates_args`."""
+        users = self._by_storage.get(storage, [])
+        return [] if any(tensor.writable for tensor in users) else [t.name for t in users]
 
 
 class SchemaViolation(RuntimeError):

@@ -1,8 +1,6 @@
 """Finds the most general plan that reproduces a real call."""
 
 import dataclasses
-import threading
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +10,9 @@ from ..kernel.variants import native_kernel
 from ..plan.assemble import Assembled, Evaluator
 from ..plan.expr import Expr, apply, input_
 from ..plan.steps import Plan
+from . import randomness
 from .inputs import Inputs
+from .quiet import quiet
 from .recording import Recording, SeenCall
 from .tracer import Tracer
 from .verify import verify
@@ -20,8 +20,6 @@ from .verify import verify
 # A trace takes milliseconds for each.
 MAX_INPUTS = 4096
 MAX_CALLS = 8192
-# Tracing patches process-wide state, and sympy's caches are not thread-safe.
-_one_at_a_time = threading.RLock()
 
 
 def _tracers(inputs: Inputs, varying: Collection[str]) -> Iterator[Tracer]:
@@ -30,7 +28,7 @@ def _tracers(inputs: Inputs, varying: Collection[str]) -> Iterator[Tracer]:
     constants = scalars - set(varying)
     while True:
         yield (tracer := Tracer(inputs, symbolic=True, constants=constants))
-        more = (tracer.hashed - constants) or (scalars - constants)
+        more = (tracer.needed_constants - constants) or (scalars - constants)
         if not more:
             break
         constants = constants | more
@@ -45,8 +43,7 @@ def _best_tier(
 ) -> tuple[Plan, type[Refusal] | None]:
     """The first plan that `attempt` gives, or else a Python plan and the kind of refusal."""
     first = reason = kind = None
-    with _one_at_a_time, _interrupts.held(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the real run has given them already
+    with _interrupts.held_firmly(), quiet():
         for tracer in _tracers(inputs, varying):
             first = first or tracer
             try:
@@ -138,8 +135,8 @@ def make_plan(
 
     if why := real.obstacle or _too_large(registers, real):
         return in_python(Reason.of_function(why, fn)), False
-    if real.drew_random_numbers:  # unless another thread did
-        return in_python(Reason.of_function("it draws random numbers", fn)), True
+    if real.generator_moved and randomness.is_likely_drawer(fn):
+        return in_python(Reason.of_function(randomness.REASON, fn)), True
     if inputs.register_count != len(registers):
         return in_python(Reason.of_function("plans cannot take its arguments", fn)), False
     plan, refusal = _best_tier(fn, inputs, varying, attempt)

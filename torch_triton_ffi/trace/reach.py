@@ -13,6 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A longer container is data, and not worth reading.
 _LONGEST_CONTAINER = 1000
+_CACHED_FUNCTION = type(functools.cache(len))
 
 
 def standing_for(wrapper: Function, *called: Callable[..., Any] | None) -> Function:
@@ -82,6 +83,8 @@ def contents_of(item: Any) -> Iterable[Any] | None:
             return (item.fget,)
         case functools.partial():
             return item.func, item.args, item.keywords
+        case _ if type(item) is _CACHED_FUNCTION:
+            return (item.__wrapped__,)
         case type() if is_users(item):
             return item.__bases__
     return (type(item),) if is_users(type(item)) else None

@@ -15,9 +15,11 @@ from ..kernel.arguments import GRID_LIMITS, BoundLaunch, leaves, tensors_in
 from ..kernel.backend import DirectLaunches, launched_tensors
 from ..kernel.direct import direct_kernel
 from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
+from ..kernel.interpreted import undoing_writes
 from ..kernel.parameters import flatten, joined
 from ..kernel.tuning import config_of, declarations_of, is_stock
 from .inputs import Contract, Inputs, PendingWrite, SchemaViolation, undeclared_write_text
+from .randomness import generator_states
 from .recording import (
     CallLog,
     Observer,
@@ -25,7 +27,6 @@ from .recording import (
     SeenForeignCall,
     SeenLaunch,
     Tuning,
-    random_state,
     seen,
 )
 
@@ -70,6 +71,7 @@ class RealRun(DirectLaunches):
     ) -> None:
         self._contract = contract
         self._read_inputs = read_inputs
+        self._known_inputs: Inputs | None = None
         self._op_name = contract.name
         self._on_compile = on_compile
         self._recording: Recording | None = None
@@ -77,12 +79,15 @@ class RealRun(DirectLaunches):
         self._reached_base: Any = None
         self._after_timing: Callable[[], None] = lambda: None
 
-    @functools.cached_property
+    @property
     def _inputs(self) -> Inputs:
-        with _compat.no_torch_function():
-            return self._read_inputs()
+        # Before Python 3.12, `cached_property` takes a lock that a forked child could find held.
+        if self._known_inputs is None:
+            with _compat.no_torch_function():
+                self._known_inputs = self._read_inputs()
+        return self._known_inputs
 
-    @functools.cached_property
+    @property
     def _default_device(self) -> torch.device | None:  # type: ignore[override]
         return self._inputs.device
 
@@ -124,17 +129,29 @@ class RealRun(DirectLaunches):
         self._random_state = self._read_random_state()
         tensors = tensors_in((args, kwargs)) if self._contract.is_launcher else []
         versions = list(map(_compat.version_of, tensors))
-        with _compat.only_function_mode(CallLog(recording, self._check_write, observe)):
-            result = self.call(_interrupts.allowed()(fn), args, kwargs)
-        recording.drew_random_numbers |= self._read_random_state() != self._random_state
+        log = CallLog(recording, self._check_write, observe)
+        with _interrupts.held_firmly(), _compat.only_function_mode(log):
+            result = self.call(_interrupts.held(presses=0)(fn), args, kwargs)
+        recording.generator_moved |= self._read_random_state() != self._random_state
         with _compat.no_torch_function():
             recording.results = [seen(leaf) for leaf in leaves(result)]
+            if self._made_in_another_inference_mode(tensors_in(result)):
+                recording.obstacle = "it switches inference mode on or off to make a result"
         now = map(_compat.version_of, tensors)
         recording.written = [i for i, version in enumerate(now) if version != versions[i]]
         return result, recording
 
+    def _made_in_another_inference_mode(self, results: list[torch.Tensor]) -> bool:
+        """A plan's new tensors are inference tensors exactly if its caller is in that mode."""
+        arguments = {tensor.storage for tensor in self._inputs.tensors}
+        return any(
+            result.is_inference() != torch.is_inference_mode_enabled()
+            for result in results
+            if result.layout == torch.strided and _compat.storage_id(result) not in arguments
+        )
+
     def _read_random_state(self) -> list[Any]:
-        return random_state(self._inputs.device)
+        return generator_states()
 
     def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Leaves in the recording only what a call that needs no tuning does."""
@@ -183,12 +200,9 @@ class RealRun(DirectLaunches):
         if self._recording is None:
             return self._checked_launch(request)
         # Compiling takes seconds, in which other threads may well draw random numbers.
-        with _compat.no_torch_function():
-            state = self._read_random_state()
-        self._recording.drew_random_numbers |= state != self._random_state
+        self._recording.generator_moved |= self._read_random_state() != self._random_state
         compiled = self._checked_launch(request)
-        with _compat.no_torch_function():
-            self._random_state = self._read_random_state()
+        self._random_state = self._read_random_state()
         return compiled
 
     def call_foreign(self, request: ForeignCall) -> Any:
@@ -202,9 +216,10 @@ class RealRun(DirectLaunches):
 
     def _checked_launch(self, request: LaunchRequest) -> Any:
         kernel = request.kernel
-        # Compiling ahead of the launch would run a kernel's pre-run hooks twice.
-        if request.warmup or _compat.is_interpreted(kernel) or kernel.pre_run_hooks:
+        if request.warmup:
             return super().launch(request)
+        if _compat.is_interpreted(kernel):
+            return self._interpreted_launch(request)
         device = self.device_of(request.args, request.kwargs)
         backend = self.backend_on(device)
         with _compat.no_torch_function():
@@ -225,6 +240,15 @@ class RealRun(DirectLaunches):
                 arguments = {k: seen(v) for k, v in (flat | bound.options).items()}
             self._recording.launches.append(SeenLaunch(kernel, grid, arguments, form.structure))
         return backend.run(replace(request, grid=grid))
+
+    def _interpreted_launch(self, request: LaunchRequest) -> Any:
+        """The kernel has no IR, so an undeclared write is found afterwards, and undone."""
+        with _compat.no_torch_function():
+            tensors = launched_tensors(request.args, request.kwargs)
+            watched = [t for t in tensors if self._inputs.read_only_names(_compat.storage_id(t))]
+        refuse = functools.partial(self._check_write, f"kernel {request.kernel.__name__}")
+        with undoing_writes([] if self._contract.is_launcher else watched, refuse):
+            return super().launch(request)
 
     def _name_on(self, device: torch.device) -> str:
         name = next((t.name for t in self._inputs.tensors if t.device == device), None)
@@ -250,7 +274,7 @@ class RealRun(DirectLaunches):
     def _check_write(self, writer: str, target: Any) -> None:
         for written in tensors_in(target):
             storage = _compat.storage_id(written) if written.layout == torch.strided else None
-            if names := [t.name for t in self._inputs.read_only() if t.storage == storage]:
+            if names := self._inputs.read_only_names(storage):
                 text = undeclared_write_text(self._op_name, writer, names[0])
                 raise PendingWrite(text, self._op_name, names)
 

@@ -1,7 +1,5 @@
 """What a real run did, for a plan to be checked against."""
 
-import random
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -129,7 +127,8 @@ class Recording:
     foreign_calls: list[SeenForeignCall] = field(default_factory=list)
     calls: list[SeenCall] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
-    drew_random_numbers: bool = False
+    # Whether Python's or NumPy's global generator moved, be it by this call or by another thread.
+    generator_moved: bool = False
     tunings: list[Tuning] = field(default_factory=list)
     # Whether tuning has left launches or calls here that the next run may not make.
     unsettled: bool = False
@@ -169,14 +168,3 @@ class CallLog(TorchFunctionMode):
         if call := SeenCall.of(func, args, kwargs, result):
             self._recording.calls.append(replace(call, served=served))
         return result
-
-
-def random_state(device: torch.device | None) -> list[Any]:
-    state = [random.getstate(), bytes(torch.get_rng_state().tolist())]
-    if numpy := sys.modules.get("numpy"):
-        state.append(
-            [bytes(memoryview(p)) if hasattr(p, "shape") else p for p in numpy.random.get_state()]
-        )
-    if device and device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-        state.append(torch.cuda.get_rng_state(device).tolist())
-    return state

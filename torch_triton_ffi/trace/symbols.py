@@ -1,5 +1,6 @@
 """The symbols of one trace, and their translation from sympy into plan expressions."""
 
+import itertools
 from collections.abc import Collection
 from typing import Any
 
@@ -9,9 +10,13 @@ import torch
 from .. import _compat
 from .._errors import Refusal
 from ..kernel.arguments import is_number
-from ..plan.expr import Expr, Number, apply, const, fold
+from ..plan.expr import Expr, Number, apply, const, fold, negation, operands_first
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# In a trace's `constants`, this name stands for the result of every comparison.
+COMPARISONS = "<comparisons>"
+# In sympy nodes.
+_LONGEST_FORMULA = 24
 
 # By the name of the sympy class. Those of several operands are folded from the left.
 _OPERATIONS = {
@@ -34,52 +39,147 @@ _OPERATIONS = {
     "LessThan": "le",
 }
 _MIRRORED = {"StrictGreaterThan": "lt", "GreaterThan": "le"}
+# Equality is left out, because torch takes it to fix the value, and 0.0 equals -0.0.
+_FLOAT_COMPARISONS = {
+    "Unequality": "feq",
+    "StrictLessThan": "flt",
+    "StrictGreaterThan": "flt",
+    "LessThan": "fle",
+    "GreaterThan": "fle",
+}
+
+
+class Traced:
+    """A number as a host function sees it. Its arithmetic is in numbers.py.
+
+    `source` is a plan expression, or else torch's own symbolic number. `hint` is the value that the
+    number has in the traced call.
+    """
+
+    def __init__(self, symbols: "Symbols", hint: Any, source: Any) -> None:
+        self.symbols = symbols
+        self.hint = hint
+        self.source = source
+
+    @property
+    def node(self) -> Any:
+        """What torch computes with. Most numbers only reach a kernel, and never need one."""
+        if isinstance(self.source, Expr):
+            return self.symbols.symbol_for(self.source, self.hint).node
+        return self.source.node
 
 
 def hint_of(value: Any) -> Any:
     """The value that a number has in the traced call."""
+    if isinstance(value, Traced):
+        return value.hint
     return _compat.hint_of(value) if isinstance(value, SYMBOLIC) else value
 
 
-class Symbols:
-    """Note [Floats stay out of sympy]
+def is_long(number: Any) -> bool:
+    if not isinstance(number, torch.SymInt):
+        return False
+    nodes = sympy.preorder_traversal(_compat.sympy_of(number))
+    return next(itertools.islice(nodes, _LONGEST_FORMULA, None), None) is not None
 
-    Sympy reorders float arithmetic and knows neither NaN nor -0.0. So each float value is a bare
-    symbol, and patches.py defines it here by an expression in the written order. A float that
-    sympy reasons about all the same is pinned to its traced value.
+
+class Symbols:
+    """The numbers of one trace, and the guards that it has taken on them.
+
+    `constants` names the numbers that must not be symbolic. A number goes by the name of its input,
+    or else of the operation that computes it. See Note [Arithmetic stays out of sympy].
     """
 
     def __init__(self, constants: Collection[str]) -> None:
-        # Symbols go by the name of their input, or else of the operation that defines them.
         self._constants = constants
-        self.hashed: set[str] = set()
+        self.needed_constants: set[str] = set()
         self.shape_env = _compat.new_shape_env()
         self.evaluated: list[Expr] = []
+        # Whether a comparison gives a plain bool and a guard at once, as `even is True` needs.
+        self.decides_bools = COMPARISONS in constants
+        self.has_undecided_bools = False
+        # Once the trace has ended, a number that the function has kept acts as its hint.
+        self.is_closed = False
         self._guards: list[Expr] = []
         self._lowered: dict[Any, Expr] = {}
+        self._applied: dict[tuple[Any, ...], Expr] = {}
+        self._symbols: dict[Expr, Any] = {}
+        self._defined: set[Expr] = set()
         self._float_hints: dict[Any, float] = {}
 
+    def keeps_constant(self, expr: Expr, hint: Any) -> bool:
+        """Whether the function must get `hint` itself for `expr`. If so, that is now a guard."""
+        has_no_symbol = isinstance(hint, float) and repr(hint) in ("-0.0", "inf", "-inf", "nan")
+        if has_no_symbol or (expr.name or expr.op) in self._constants:
+            self.require_same(expr, const(hint))
+            return True
+        return False
+
     def define(self, expr: Expr, hint: int | float, *, is_size: bool = False) -> Any:
-        """A symbolic number that stands for `expr`, or `hint` where torch needs a constant."""
-        if isinstance(hint, float):
-            is_constant = repr(hint) in ("-0.0", "inf", "-inf", "nan")
-        else:
-            is_constant = is_size and hint < 2
-        if is_constant or (expr.name or expr.op) in self._constants:
+        """A symbol of torch's that stands for `expr`, or `hint` where torch needs a constant."""
+        if is_size and hint < 2:
             self.require_same(expr, const(hint))
             return hint
+        if self.keeps_constant(expr, hint):
+            return hint
+        self._defined.add(expr)
+        return self._new_symbol(expr, hint, is_size)
+
+    def abbreviate(self, number: Any, *, is_size: bool) -> Any:
+        """A fresh symbol in place of a size, stride or offset whose formula has grown long.
+
+        Each slice or split nests the formulas of the one before, and sympy's time for them would
+        double with every step.
+        """
+        if not is_long(number):
+            return number
+        expr = self.lower(number)
+        if expr not in self._symbols:
+            self._symbols[expr] = self.define(expr, hint_of(number), is_size=is_size)
+        return self._symbols[expr]
+
+    def symbol_for(self, expr: Expr, hint: Any) -> Any:
+        """The same symbol each time, so that torch knows two uses of a number to be equal."""
+        if not isinstance(self._symbols.get(expr), SYMBOLIC):
+            if expr.type is bool:
+                self._symbols[expr] = self._new_symbol(apply("select", expr, 1, 0), int(hint)) != 0
+            else:
+                self._symbols[expr] = self._new_symbol(expr, hint)
+        return self._symbols[expr]
+
+    def _new_symbol(self, expr: Expr, hint: int | float, is_size: bool = False) -> Any:
         value = _compat.new_symbol(self.shape_env, f"v{len(self._lowered)}", hint, is_size=is_size)
         self._lowered[_compat.sympy_of(value)] = expr
         if isinstance(hint, float):
             self._float_hints[_compat.sympy_of(value)] = hint
         return value
 
-    def note_hashed(self, value: Any) -> None:
-        """Names the symbols that another trace must keep constant for `value` to be an int."""
-        sources = (self._lowered[symbol] for symbol in _compat.symbols_in(value))
-        self.hashed.update(source.name or source.op for source in sources)
+    def apply(self, op: str, *operands: Any) -> Expr:
+        """An operation on numbers or expressions. Asking for it again gives the same object."""
+        exprs = [each if isinstance(each, Expr) else self.lower(each) for each in operands]
+        key = (op, *(repr(each.value) if each.op == "const" else each for each in exprs))
+        if key not in self._applied:
+            self._applied[key] = apply(op, *exprs)
+        return self._applied[key]
+
+    def note_hashed(self, value: Traced) -> None:
+        """Names the numbers that another trace must keep constant for `value` to be an int."""
+        if isinstance(value.source, Expr):
+            roots = [value.source]
+        else:
+            roots = [self._lowered[symbol] for symbol in _compat.symbols_in(value)]
+
+        def is_named(expr: Expr) -> bool:
+            # A block size takes few values, so it is kept constant and the sizes behind it are not.
+            return expr in self._defined or expr.op == "next_power_of_2"
+
+        for root in roots:
+            named = filter(is_named, operands_first(root, descends=lambda e: not is_named(e)))
+            self.needed_constants.update(expr.name or expr.op for expr in named)
 
     def owns(self, value: Any) -> bool:
+        if isinstance(value, Traced):
+            return value.symbols is self
         return isinstance(value, SYMBOLIC) and _compat.shape_env_of(value) is self.shape_env
 
     def require(self, condition: Expr) -> None:
@@ -91,6 +191,13 @@ class Symbols:
 
     def pin(self, value: Any) -> Any:
         """The traced value of a number, from here on the only one that the plan serves."""
+        if isinstance(value, Traced):
+            if value.symbols.is_closed:
+                return value.hint
+            if isinstance(value.source, Expr):
+                self._require_value(value.source, value.hint)
+                return value.hint
+            value = value.source
         if isinstance(value, torch.SymFloat):
             self.require_same(self.lower(value), const(_compat.hint_of(value)))
             return _compat.hint_of(value)
@@ -98,7 +205,17 @@ class Symbols:
             return bool(value) if isinstance(value, torch.SymBool) else int(value)
         return value
 
+    def _require_value(self, expr: Expr, hint: Number) -> None:
+        if expr.type is bool:
+            self.require(expr if hint else negation(expr))
+        else:
+            self.require_same(expr, self.lower(hint))
+
     def lower(self, value: Any) -> Expr:
+        if isinstance(value, Traced):
+            value = value.source if value.symbols is self else value.hint
+            if isinstance(value, Expr):
+                return value
         if self.owns(value):
             expr = self._lower(_compat.sympy_of(value))
             if isinstance(value, torch.SymFloat) != (expr.type is float):
@@ -115,10 +232,24 @@ class Symbols:
         for condition in _compat.assumptions_of(self.shape_env):
             floats = condition.free_symbols & self._float_hints.keys()
             if floats and floats == condition.free_symbols:
-                guards += [apply("eq", self._lowered[f], self._float_hints[f]) for f in floats]
+                guards += self._float_guards(condition)
             else:
                 guards.append(self._lower(condition))
         return tuple(guard for guard in guards if not guard.is_constant(True))
+
+    def _float_guards(self, condition: Any) -> list[Expr]:
+        """For what a fake implementation has asked of a float argument, such as `alpha != 1`.
+
+        Sympy may have reordered any arithmetic, so only a bare comparison is kept as it is. Any
+        other condition pins its floats to their traced values.
+        """
+        comparison = _FLOAT_COMPARISONS.get(type(condition).__name__)
+        if comparison is None or not all(side.is_Atom for side in condition.args):
+            floats = condition.free_symbols
+            return [apply("eq", self._lowered[each], self._float_hints[each]) for each in floats]
+        sides = [self._lowered[s] if s.is_Symbol else const(float(s)) for s in condition.args]
+        test = apply(comparison, *(sides[::-1] if type(condition).__name__ in _MIRRORED else sides))
+        return [apply("not", test) if isinstance(condition, sympy.Ne) else test]
 
     def _lower(self, node: Any) -> Expr:
         if node not in self._lowered:

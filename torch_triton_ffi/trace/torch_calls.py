@@ -13,11 +13,14 @@ from .._errors import Refusal, Untraceable, is_user_file
 from ..kernel import dlpack
 from ..kernel.arguments import leaves, tensors_in
 from ..plan.steps import Allocate, Call, Constant
+from . import randomness
 from .builder import PlanBuilder
 from .inline import inline
 from .inputs import by_name
+from .numbers import traced
 from .recording import SeenCall
 from .symbols import SYMBOLIC
+from .tensors import watch_tensors
 from .torch_writes import written_by
 
 aten = torch.ops.aten
@@ -30,6 +33,8 @@ _ALLOCATIONS = {
     aten.new_empty.default,
     aten.new_empty_strided.default,
 }
+# With a longer step, a real slice may overflow and raise where a fake one does not.
+_LONGEST_SLICE_STEP = 2**31
 _CONSTANT_TYPES = (str, torch.device, torch.memory_format, type(None))
 # What a fake tensor would answer wrongly, or what no guard covers.
 _READS_DATA = {"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"}
@@ -38,11 +43,11 @@ _READS_STATE = {
     *("__dlpack__", "__cuda_array_interface__", "is_set_to", "is_pinned", "is_shared"),
     *("grad", "grad_fn", "is_leaf", "is_inference"),
     *("record_stream", "pin_memory", "requires_grad_", "backward"),
-    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
+    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "__dir__"),
     *_compat.PRIVATE_TENSOR_STATE,
 }
 
-Guarded = Callable[[], contextlib.AbstractContextManager[None]]
+Block = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def _autocast_device_types() -> list[str]:
@@ -64,7 +69,7 @@ class FunctionWatch(TorchFunctionMode):
     def __init__(
         self,
         builder: PlanBuilder,
-        guarded: Guarded,
+        guarded: Block,
         before_step: Callable[[], None],
         real_calls: list[SeenCall],
     ) -> None:
@@ -84,18 +89,19 @@ class FunctionWatch(TorchFunctionMode):
             # The dispatcher has switched autocast off by the time it reaches a dispatch mode.
             self.autocast = _autocast_device_types()
             if func == torch.Tensor.nbytes.__get__:  # type: ignore[attr-defined]
-                return args[0].numel() * args[0].element_size()
+                return traced(self._builder.symbols, args[0].numel() * args[0].element_size())
             result = self._inline(func, args, kwargs)
             if result is NotImplemented:
                 result = func(*args, **kwargs)
             if call := SeenCall.of(func, args, kwargs, result):
                 self.calls.append(call)
-                return self._with_real_strides(result, args)
-        return result
+                result = self._with_real_strides(result, args)
+            watch_tensors(result)
+            return traced(self._builder.symbols, result)
 
     def _inline(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Here, unlike beneath the dispatcher, a float argument is still symbolic."""
-        real = self._real_calls[len(self.calls) :][:1]
+        real = self._real_calls[len(self.calls) : len(self.calls) + 1]
         served = real[0].served if real else None
         if served is None or served.inputs.contract.name != _compat.op_name_of(func):
             return NotImplemented
@@ -138,16 +144,17 @@ class FunctionWatch(TorchFunctionMode):
         return result
 
 
-class OpRecorder(_compat.TorchDispatchMode):
+class OpRecorder(_compat.ThreadLocalDispatchMode):
     """Records composite ops whole, so that a plan calls exactly what the function calls."""
 
-    def __init__(self, builder: PlanBuilder, watch: FunctionWatch) -> None:
+    def __init__(self, builder: PlanBuilder, watch: FunctionWatch, unwatched: Block) -> None:
         super().__init__()
         self._builder = builder
         self._watch = watch
+        self._unwatched = unwatched
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with self._watch.guarded(), _compat.no_torch_function():
+        with self._watch.guarded(), self._unwatched(), _compat.no_torch_function():
             return self._dispatch(func, args, kwargs or {})
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -168,16 +175,22 @@ class OpRecorder(_compat.TorchDispatchMode):
             raise Untraceable("it reads a tensor's data")
         if torch.Tag.inplace_view in func.tags:
             raise Untraceable(f"{func} changes a tensor's shape or strides in place")
-        if torch.Tag.nondeterministic_seeded in func.tags and not _compat.is_composite(func):
-            raise Untraceable("it draws random numbers")
+        if randomness.draws(func, args, kwargs):
+            raise Untraceable(randomness.REASON)
 
         values = list(by_name(_compat.schema_of(func), args, kwargs).values())
+        if func is aten.slice.Tensor and values[-1] > _LONGEST_SLICE_STEP:
+            self._builder.symbols.pin(values[-1])
         written = written_by(func, args, kwargs)
         self._builder.check_writes(str(func), written)
         shapes = [tensor.shape for tensor in written]
         result = self._run_fake(func, args, kwargs)
         if shapes != [tensor.shape for tensor in written]:
             raise Untraceable(f"{func} resizes its out= argument")
+        given = set(map(id, tensors_in(values)))
+        for tensor in tensors_in(result):
+            if id(tensor) not in given:
+                self._builder.shorten_formulas(tensor)
         self._record(func, values, result, bool(written))
         return result
 

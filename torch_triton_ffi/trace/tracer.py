@@ -1,5 +1,6 @@
 """Runs a host function on fake tensors and gives its plan."""
 
+import collections
 import contextlib
 import functools
 import traceback
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from triton.runtime import Autotuner, Heuristics
 
-from .. import _compat
+from .. import _compat, _interrupts
 from .._errors import Reason, Refusal, Untraceable
 from ..kernel.arguments import BoundLaunch, is_number, leaves, tensors_in
 from ..kernel.foreign import UnknownResult, refuse_unknown
@@ -19,11 +20,11 @@ from ..plan.expr import as_float, reinterpreted
 from ..plan.steps import Plan, Provenance, Slot, with_releases
 from . import current
 from .builder import PlanBuilder
+from .code_watch import CodeWatch
 from .foreign_calls import foreign_step
-from .host_code import compares_number_classes
 from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
-from .patches import tracing_patches
+from .numbers import traced
 from .recording import Recording, SeenCall, SeenForeignCall, SeenTensor, Tuning
 from .symbols import SYMBOLIC
 from .torch_calls import FunctionWatch, OpRecorder
@@ -84,9 +85,10 @@ class Tracer(LaunchHandler):
         self._foreign_calls = iter(real.foreign_calls)
         self._real_results = real.results
         self._is_ahead = real.is_dry
-        with contextlib.suppress(Exception), self._guarded(), _compat.below_autograd():
-            results = self._results(self._run(fn, real.calls))
+        with contextlib.suppress(Exception), self.guarded(), _compat.below_autograd():
+            results = self._results(self._run(fn, real))
             guards = builder.symbols.guards()
+        builder.symbols.is_closed = True
         # The function may have caught the error, and gone down a path that real calls never take.
         if self._first_error is not None:
             raise self._first_error()
@@ -107,8 +109,9 @@ class Tracer(LaunchHandler):
         )
 
     @property
-    def hashed(self) -> set[str]:
-        return self._builder.symbols.hashed
+    def needed_constants(self) -> set[str]:
+        """The numbers that this attempt found the function to need as plain Python values."""
+        return self._builder.symbols.needed_constants
 
     def python_plan(self, reason: Reason) -> Plan:
         """A plan that leaves to Python the calls which take the path traced so far."""
@@ -119,23 +122,27 @@ class Tracer(LaunchHandler):
         return Plan("python", self._builder.inputs.register_count, guards, reason)
 
     @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def guarded(self) -> Iterator[None]:
+        """For our own part of a trace, whose error counts even if the function catches it."""
         try:
-            yield
+            with _interrupts.held_firmly():
+                yield
         except Exception as error:
-            self._first_error = self._first_error or _recipe_for(error)
+            self._note(error)
             raise
 
+    def _note(self, error: Exception) -> None:
+        self._first_error = self._first_error or _recipe_for(error)
+
     def refuse(self, text: str) -> NoReturn:
-        with self._guarded():
+        with self.guarded():
             raise Untraceable(text)
 
-    def _run(self, fn: Callable[..., Any], real_calls: list[SeenCall]) -> Any:
+    def _run(self, fn: Callable[..., Any], real: Recording) -> Any:
         builder = self._builder
-        if self._symbolic and compares_number_classes(fn):
-            raise Refusal(Reason.of_function("it compares a type with int or float", fn))
+        self._code_watch = CodeWatch(builder, self._note, real.generator_moved)
         args, kwargs = builder.fake_arguments()
-        watch = FunctionWatch(builder, self._guarded, self._check_state, real_calls)
+        watch = FunctionWatch(builder, self.guarded, self._before_step, real.calls)
         self.calls = watch.calls
         with contextlib.ExitStack() as stack:
             if self._has_streams:
@@ -144,17 +151,18 @@ class Tracer(LaunchHandler):
             self._entry_state = self._state()
             stack.enter_context(intercept(self))
             stack.enter_context(current.tracing(self))
-            stack.enter_context(tracing_patches(builder, fn, self.refuse))
             stack.enter_context(builder.fake_mode)
-            stack.enter_context(OpRecorder(builder, watch))
+            stack.enter_context(OpRecorder(builder, watch, self._code_watch.paused))
             stack.enter_context(_compat.only_function_mode(watch))
-            return fn(*args, **kwargs)
+            with _interrupts.held():  # The function may never end, so a second Ctrl-C stops it.
+                return self._code_watch.call(fn, args, kwargs)
 
     def _state(self) -> tuple[Any, tuple[Any, ...]]:
         stream = torch.accelerator.current_stream() if self._has_streams else None
         return stream, _numerics_settings()
 
-    def _check_state(self) -> None:
+    def _before_step(self) -> None:
+        self._code_watch.before_step()
         stream, settings = self._state()
         if stream != self._entry_state[0]:
             raise Untraceable("it switches the CUDA stream or device")
@@ -173,7 +181,7 @@ class Tracer(LaunchHandler):
         config = tuning.config
         if config is None:
             self.refuse(f"its {type(tuner).__name__} launches with none of its configs")
-        with self._guarded(), _compat.no_torch_function():
+        with self.guarded(), _compat.no_torch_function():
             for value in leaves(deciding_values(tuner, tuning.by_key, args, kwargs)):
                 if isinstance(value, torch.Tensor):
                     raise Untraceable("it has a tensor in an autotuner's key")
@@ -201,13 +209,13 @@ class Tracer(LaunchHandler):
         return False
 
     def launch(self, request: LaunchRequest) -> Any:
-        with self._guarded():
+        with self.guarded():
             if request.warmup:
                 raise Untraceable("it calls a kernel's warmup")
             kernel = _compat.as_jit_function(request.kernel)
             bound = BoundLaunch.of(request, kernel)
             grid = bound.grid(request.grid)
-            self._check_state()
+            self._before_step()
             with _compat.no_torch_function():
                 step = LaunchLowering(self._builder, kernel, self._device).step(bound, grid)
             self._builder.steps.append(step)
@@ -216,8 +224,8 @@ class Tracer(LaunchHandler):
     def call_foreign(self, request: ForeignCall) -> Any:
         real = next(self._foreign_calls, None)
         result_type = real.result_type if real else type(None)
-        with self._guarded(), _compat.no_torch_function():
-            self._check_state()
+        with self.guarded(), _compat.no_torch_function():
+            self._before_step()
             step = foreign_step(self._builder, request, result_type)
         self._builder.steps.append(step)
         if step.gives_none:
@@ -228,12 +236,17 @@ class Tracer(LaunchHandler):
         )
         return UnknownResult(functools.partial(self.refuse, why), step.result)
 
+    def sets_knob(self, name: str) -> None:
+        # A plan compiles further variants later, when the setting may be gone.
+        self.refuse(f"it sets Triton's knob '{name}'; set that outside the function")
+
     def called_for_effect(self) -> None:
         self.refuse("it calls a tvm_ffi.Function that takes no tensor and returns nothing")
 
     def reinterpret(self, value: Any, hint: int | float) -> Any:
         """A traced float's bits as an int, or the reverse."""
-        return self._builder.number(reinterpreted(self._builder.symbols.lower(value)), hint)
+        symbols = self._builder.symbols
+        return traced(symbols, self._builder.number(reinterpreted(symbols.lower(value)), hint))
 
     def _results(self, returned: Any) -> tuple[Any, ...]:
         builder, contract = self._builder, self._builder.inputs.contract
@@ -259,13 +272,13 @@ class Tracer(LaunchHandler):
             for fake, real in pairs
             if isinstance(real, SeenTensor) and (id(fake) in tensors or real.requires_grad)
         }
-        roots = [builder.root_of(tensor).slot for tensor in tensors.values()]
+        roots = collections.Counter(builder.root_of(tensor).slot for tensor in tensors.values())
         slots: dict[int, Slot] = {}
 
         def lower(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 root = builder.root_of(value).slot
-                is_shared = root.index < len(builder.inputs.tensors) or roots.count(root) > 1
+                is_shared = root.index < len(builder.inputs.tensors) or roots[root] > 1
                 if id(value) not in slots:
                     slots[id(value)] = builder.result_slot(
                         value, bases.get(id(value)) if is_shared else None

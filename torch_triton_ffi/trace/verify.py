@@ -44,6 +44,7 @@ class _Verifier:
         self._value_of = value_of
         # The real storage and offset of each root. Those of temporaries are learnt on first sight.
         self._places = {t.slot: (t.storage, t.offset * t.dtype.itemsize) for t in inputs.tensors}
+        self._storages = {storage for storage, _ in self._places.values()}
         self._arguments = inputs.tensors
         self._views = {step.slot: step for step in plan.steps if isinstance(step, View)}
         self._layouts = {s.slot: s.layout for s in plan.steps if isinstance(s, Allocate | View)}
@@ -55,8 +56,9 @@ class _Verifier:
         while view := self._views.get(base):
             base, byte_offset = view.base, byte_offset + int(self._value_of(view.byte_offset))
         place = (real.storage.cdata, real.byte_offset - byte_offset)
-        if base.index not in self._places and place[0] in dict(self._places.values()):
+        if base.index not in self._places and place[0] in self._storages:
             return False
+        self._storages.add(place[0])
         return self._places.setdefault(base.index, place) == place
 
     def _same_layout(self, slot: Slot, real: SeenTensor) -> bool:
@@ -127,6 +129,7 @@ def verify(
     _expect(len(calls) == len(real.calls), "the number of torch calls")
     planned_results = list(leaves(plan.results)) if plan.results else [None]
     _expect(len(planned_results) == len(real.results), "the number of results")
+    unknown = plan.unknown_slots
     for position, pair in enumerate(zip(planned_results, real.results, strict=True)):
-        _expect(pair[0] in plan.unknown_slots or verifier.same(*pair), f"result {position}")
+        _expect(pair[0] in unknown or verifier.same(*pair), f"result {position}")
     return checked

@@ -12,6 +12,15 @@
 
 namespace tff {
 
+inline uint64_t HashWords(std::span<const int64_t> words) {
+  uint64_t hash = 0;
+  // The multiplications do not depend on one another, so they overlap.
+  for (int64_t word : words) {
+    hash = std::rotl(hash, 7) ^ static_cast<uint64_t>(word) * 0x9e3779b97f4a7c15;
+  }
+  return hash ^ hash >> 32;
+}
+
 // A hash multimap that only grows, so that neither readers nor writers take a lock. It cannot be
 // resized, so each bucket is a tree, in which two more bits of the hash choose each next node.
 template <typename Value, size_t kBuckets = 128>
@@ -29,7 +38,7 @@ class Table {
   // The oldest value under `key` that `accept` takes, or null.
   template <typename Accept>
   const Value* Find(Key key, Accept&& accept) const {
-    const uint64_t hash = Hash(key);
+    const uint64_t hash = HashWords(key);
     const Node* node = buckets_[hash % kBuckets].load(std::memory_order_acquire);
     for (uint64_t path = hash; node != nullptr;
          node = node->Next(path).load(std::memory_order_acquire)) {
@@ -45,7 +54,7 @@ class Table {
   }
 
   const Value& Insert(Key key, Value value) {
-    Node* node = new Node{Hash(key), {key.begin(), key.end()}, std::move(value), {}};
+    Node* node = new Node{HashWords(key), {key.begin(), key.end()}, std::move(value), {}};
     uint64_t path = node->hash;
     std::atomic<Node*>* link = &buckets_[node->hash % kBuckets];
     for (Node* seen = nullptr; !link->compare_exchange_strong(seen, node); seen = nullptr) {
@@ -69,15 +78,6 @@ class Table {
       return children[path % 4];
     }
   };
-
-  static uint64_t Hash(Key key) {
-    uint64_t hash = 0;
-    // The multiplications do not depend on one another, so they overlap.
-    for (int64_t word : key) {
-      hash = std::rotl(hash, 7) ^ static_cast<uint64_t>(word) * 0x9e3779b97f4a7c15;
-    }
-    return hash ^ hash >> 32;
-  }
 
   std::array<std::atomic<Node*>, kBuckets> buckets_{};
 };

@@ -1,0 +1,56 @@
+"""The class of the fake tensors that a host function sees during a trace.
+
+A call's key says nothing of a tensor's Python object: its attributes, or whether it is a
+Parameter. A function that asks about those therefore runs as Python.
+"""
+
+import dis
+import sys
+from types import FrameType
+from typing import Any, NoReturn
+
+from .. import _compat
+from .._errors import is_called_by_user
+from ..kernel.arguments import leaves
+from .current import refuse_tracing
+
+
+class TracedTensor(_compat.FakeTensor):  # type: ignore[misc, valid-type]
+    def __getattr__(self, name: str) -> NoReturn:
+        if is_called_by_user(sys._getframe(1)):
+            refuse_tracing(f"it looks for the Python attribute '{name}' on a tensor")
+        raise AttributeError(f"'Tensor' object has no attribute '{name}'")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if is_called_by_user(sys._getframe(1)):
+            refuse_tracing(f"it assigns to a tensor's {name}")
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if is_called_by_user(sys._getframe(1)):
+            refuse_tracing(f"it deletes a tensor's {name}")
+        super().__delattr__(name)
+
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        if is_called_by_user(sys._getframe(1)):
+            refuse_tracing("it looks at a tensor's Python attributes")
+        return super().__dict__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        caller = sys._getframe(1)
+        if _is_reading_an_attribute(caller) and is_called_by_user(caller):
+            refuse_tracing("it asks for a tensor's class, which may be Parameter")
+        return type(self)
+
+
+def _is_reading_an_attribute(frame: FrameType) -> bool:
+    """False for an `isinstance`, which also asks for `__class__` whenever its answer is no."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def watch_tensors(value: Any) -> None:
+    for leaf in leaves(value):
+        if type(leaf) is _compat.FakeTensor:
+            leaf.__class__ = TracedTensor
