@@ -8,7 +8,7 @@ PYTEST_ARGS ?=
 BIN := $(VENV)/bin
 NATIVE_SOURCES = $(shell find csrc torch_triton_ffi tests benchmarks examples -name '*.cc' -o -name '*.h' -o -name '*.c')
 
-.PHONY: demo test lint format native benchmark soak sanitize versions
+.PHONY: demo test lint format native benchmark fuzz soak sanitize versions
 
 $(VENV)/.installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
@@ -26,6 +26,9 @@ test: native
 
 benchmark: native
 	$(BIN)/python benchmarks/run.py
+
+fuzz: native
+	$(BIN)/python tests/generated_numbers.py
 
 soak: native
 	$(BIN)/python tests/soak.py

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import random
 import struct
 
 import pytest
@@ -170,43 +169,6 @@ def test_python_builtins_see_a_size_as_an_int(compute):
 
     for n in (12, 13, 33, 99, 256, 1000):
         assert check(computes, randn(n)) == compute(n)
-
-
-def _random_expression(rng, depth):
-    if depth == 0:
-        return rng.choice(["a", "b", "k", "a", "b", str(rng.randint(-4, 9))])
-    left, right = (_random_expression(rng, rng.randrange(depth)) for _ in range(2))
-    forms = [f"({left} {sign} {right})" for sign in ("+", "-", "*", "//", "%", "-", "//")]
-    forms += [f"{name}({left}, {right})" for name in ("min", "max", "triton.cdiv")]
-    forms += [f"({left} if {left} {sign} {right} else -{right})" for sign in ("<", "==")]
-    forms += [f"({left} // {rng.randint(2, 5)} // {rng.randint(-5, -2)})"]
-    forms += [f"triton.next_power_of_2({left})", f"math.floor({left} / {right} * 1.5)"]
-    return rng.choice(forms)
-
-
-def _outcome(fn, *args):
-    try:
-        return fn(*args)
-    except ZeroDivisionError:
-        return "divides by zero"
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_generated_arithmetic_equals_pythons(seed):
-    rng = random.Random(seed)
-    source = f"lambda a, b, k: {_random_expression(rng, 4)} + {_random_expression(rng, 3)}"
-    compute = eval(source)
-
-    @define
-    def generated(x: Tensor, k: int) -> int:
-        return compute(*x.shape, k)
-
-    outcomes = []
-    for _ in range(150):
-        a, b, k = rng.randint(2, 12), rng.randint(2, 12), rng.randint(-9, 9)
-        outcomes.append(_outcome(compute, a, b, k))
-        assert _outcome(generated, torch.empty(a, b, device=DEVICE), k) == outcomes[-1], source
-    assert tff.stats(generated).native_calls >= (150 - outcomes.count("divides by zero")) // 2
 
 
 def test_default_dtype():
