@@ -12,7 +12,8 @@ import torch_triton_ffi as tff
 from torch_triton_ffi.bundle import load, targets
 
 from bundles import meta, parts_of, ready, tuned_host, without_source
-from helpers import DEVICE, HAS_GPU, assert_identical, define, natively, packet, randn
+from helpers import DEVICE, HAS_GPU, assert_identical, check, define, natively, packet, randn
+from op_cases import fp16_accumulation
 from sample_kernels import affine, launch_affine, row_sum, row_sum_kernel, stored
 
 
@@ -157,6 +158,24 @@ def test_only_modes_that_the_function_reads_must_match(path):
             by_flag(torch.nn.Parameter(x))
     with torch.autocast(DEVICE), pytest.raises(RuntimeError, match="autocast to be off"):
         by_flag(x)
+
+
+def test_fp16_accumulation_chooses_the_plan_of_a_function_that_reads_it(path):
+    @define
+    def by_setting(x: Tensor) -> Tensor:
+        return affine(x, 2.0 if torch.backends.cuda.matmul.allow_fp16_accumulation else 3.0)
+
+    x, unconcerned = randn(8), define(affine)
+    for op in (by_setting, unconcerned):
+        check(op, x)
+    loaded = without_source(path, unconcerned)
+    with fp16_accumulation():
+        assert_identical(check(by_setting, x), x * 2)
+        assert_identical(loaded(x), x * 2)
+        tff.reset()
+        by_setting(x)
+    with pytest.raises(RuntimeError, match="float16 accumulation to be on, but it is off"):
+        without_source(path, by_setting)(x)
 
 
 def test_an_autocast_rule_is_kept(path):

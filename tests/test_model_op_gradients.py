@@ -143,8 +143,10 @@ def test_an_input_may_need_a_gradient_only_outside_a_transform(name, outer):
 def test_linear_cross_entropy_with_fp16_accumulation(reduction):
     case = CASE["linear_cross_entropy"]
     hidden, weight, target = case.make(f16)
+    args = (hidden, weight, target, -100, reduction)
+    ours_and_torchs(case, args, 1.0)  # the plan of this call must not serve the next
     with fp16_accumulation():
-        ours, _ = ours_and_torchs(case, (hidden, weight, target, -100, reduction), 1.0)
+        ours, _ = ours_and_torchs(case, args, 1.0)
     wide = [tensor.detach().float().requires_grad_() for tensor in (hidden, weight)]
     _, exact = ours_and_torchs(case, (*wide, target, -100, reduction), 1.0)
     assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(ours, exact, strict=True))

@@ -30,6 +30,7 @@ int64_t AmbientState() {
   append(context.deterministicAlgorithms(), 1);
   append(context.deterministicAlgorithmsWarnOnly(), 1);
   append(context.deterministicFillUninitializedMemory(), 1);
+  append(context.allowFP16AccumulationCuBLAS(), 1);
   const auto matmul = context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
   append(matmul, 3);
   append(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV), 3);
@@ -66,6 +67,7 @@ Modes AmbientModes() {
                       : context.deterministicAlgorithmsWarnOnly() ? "warn only"
                                                                   : "on"},
       {"the filling of new memory", on(context.deterministicFillUninitializedMemory())},
+      {"float16 accumulation", on(context.allowFP16AccumulationCuBLAS())},
       {"matmul precision",
        precision(Backend::CUDA, at::Float32Op::MATMUL) != Precision::TF32     ? "highest"
        : precision(Backend::MKLDNN, at::Float32Op::MATMUL) == Precision::BF16 ? "medium"

@@ -14,7 +14,10 @@ from .reach import names_in
 
 # A plan serves either state of these modes, unless its function calls torch's getter.
 GETTERS = {"grad mode": "is_grad_enabled", "inference mode": "is_inference_mode_enabled"}
-_OPEN_MODES = GETTERS | {"requires_grad": "requires_grad"}
+_OPEN_MODES = GETTERS | {
+    "requires_grad": "requires_grad",
+    "float16 accumulation": "allow_fp16_accumulation",
+}
 
 
 @dataclass(frozen=True)
