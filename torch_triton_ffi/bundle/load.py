@@ -7,6 +7,7 @@ from typing import Any
 from .. import _compat, _native
 from .._fork import ForkSafeLock
 from ..kernel.parameters import Record
+from ..library import loaded_plans
 from ..library.autograd import layout as layouts
 from ..library.autograd.formula import Formula
 from ..library.define import QUALIFIED_NAME
@@ -210,6 +211,9 @@ def _prepared(bundle: OpenBundle, position: int, function: Op | Launcher) -> Cal
         epochs = {role: learner.epoch for role, learner in learners.items()}
         if not _has_same_callees(entry, function):
             return
+        loaded_plans.functions.add(function)
+        if isinstance(function, Launcher) and not function._forward.has_source:
+            loaded_plans.launcher_names.add(entry["name"])
         for role, learner in learners.items():
             with learner.unchanged_since(epochs[role]) as is_current:
                 if is_current or not learner.has_source:

@@ -18,6 +18,7 @@ from .autograd.formula import (
 from .compile_cache import extend_compile_cache_keys
 from .function import NativeFunction
 from .function_op import FunctionOp
+from .loaded_plans import warning_of_dropped_plans
 from .op import DeviceTypes, Op, as_list, replacing
 from .schema import check_differentiable, checked_schema
 
@@ -104,7 +105,7 @@ def op(
     module = sys._getframe(1).f_globals.get("__name__", "")
 
     def register(fn: Callable[..., Any]) -> Op:
-        with replacing(name):
+        with warning_of_dropped_plans(name), replacing(name):
             return register_any(fn)
 
     def register_any(fn: Callable[..., Any]) -> Op:

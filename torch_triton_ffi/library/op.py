@@ -25,6 +25,7 @@ from .fake import call_without_launching
 from .gate import calls_paused, enter_natively, note_undefined, successor_of
 from .lazy_views import resolve_written_views
 from .learner import forget_plans_that_use
+from .loaded_plans import warning_of_dropped_plans
 from .native import NativeKernels
 from .randomness import Randomness
 from .runner import Runner
@@ -162,7 +163,8 @@ class Op(_compat.CustomOp):
     ) -> None:
         """Registers a backward formula. It may launch kernels itself."""
         check_differentiable(self._contract.name, self._schema_text)
-        self._use_formula(Formula(backward, setup_context))
+        with warning_of_dropped_plans(self._contract.name):
+            self._use_formula(Formula(backward, setup_context))
 
     def register_sharding(self, rule: Callable[..., Any], /) -> Callable[..., Any]:
         """Registers a DTensor rule, as torch.distributed.tensor's `register_sharding` takes it."""
@@ -299,10 +301,11 @@ class Op(_compat.CustomOp):
             _compat.forget_compiled_code()
 
     def _forget_what_depends_on_it(self) -> None:
-        for runner in self._runners:
-            runner.forget_plans()
-        forget_plans_that_use(self._contract.name)
-        self._forget_compiled_code()
+        with warning_of_dropped_plans(self._contract.name):
+            for runner in self._runners:
+                runner.forget_plans()
+            forget_plans_that_use(self._contract.name)
+            self._forget_compiled_code()
 
     def _retire(self) -> None:
         """Removes the native kernels. From here on this object calls the op that has its name."""

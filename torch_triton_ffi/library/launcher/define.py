@@ -16,6 +16,7 @@ from ..._fork import ForkSafeLock
 from ..autograd.cpu_nodes import differentiable_on_cpu, on_cpu
 from ..autograd.formula import base_for_subclass, is_function_class, members_of_class
 from ..learner import Learner
+from ..loaded_plans import warn_if_defined_late
 from ..undefined_ops import watch_undefined_ops
 from . import function
 from .forward import Forward, host_function_of
@@ -169,4 +170,6 @@ def launcher(
             f"tff.launcher: expected a host function, but got the kernel {fn!r}. Use tff.jit for "
             "a kernel."
         )
-    return Launcher(fn, strict)
+    defined = Launcher(fn, strict)
+    warn_if_defined_late(defined._name)
+    return defined
