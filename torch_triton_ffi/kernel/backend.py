@@ -125,14 +125,20 @@ class DirectLaunches(LaunchHandler):
 
 def launching_on_cpu(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, whose kernels also take CPU tensors."""
+    handler, has_hooks = DirectLaunches(), False
 
     @functools.wraps(fn)
     @_compat.never_compiled
     def call(*args: Any, **kwargs: Any) -> Any:
-        first = next((a for a in leaves(args) if isinstance(a, torch.Tensor)), None)
+        nonlocal has_hooks
+        first = args[0] if args else None
+        if not isinstance(first, torch.Tensor):
+            first = next((a for a in leaves(args) if isinstance(a, torch.Tensor)), None)
         if (first is not None and first.is_cuda) or current_handler():
             return fn(*args, **kwargs)
-        with intercept(DirectLaunches()):
+        # Looking for new classes to hook takes ten times as long as the rest of this function.
+        with intercept(handler, has_hooks):
+            has_hooks = True
             return fn(*args, **kwargs)
 
     return call
