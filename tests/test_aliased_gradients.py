@@ -81,6 +81,22 @@ def test_a_tensor_that_is_saved_twice_has_two_copies():
         assert_identical(found, (full(12.0),))
 
 
+def test_a_saved_detach_belongs_to_the_argument_that_it_was_taken_from():
+    @define
+    class Detaches(Function):
+        @staticmethod
+        def forward(ctx, a: Tensor, b: Tensor) -> Tensor:
+            ctx.save_for_backward(a, b.detach())
+            return a * b
+
+        backward = staticmethod(Product.backward)
+
+    y = full(3.0, requires_grad=True)
+    for way in (contextlib.nullcontext(), natively(Detaches)):
+        with way:
+            assert_identical(torch.autograd.grad(Detaches(y, y[:]), y, full(2.0)), (full(12.0),))
+
+
 def test_views_that_the_forward_took_still_alias_their_base():
     @define
     class Halves(Function):

@@ -72,10 +72,6 @@ def any_result_aliases(args: Any, kwargs: Any, result: Any) -> bool:
     return torch._C._any_output_is_alias_to_input_or_output(args, kwargs, results)  # type: ignore[attr-defined, no-any-return]
 
 
-def is_view_of(view: torch.Tensor, base: torch.Tensor) -> bool:
-    return is_view(view) and base_id(view) == base_id(base)
-
-
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether its values differ from what is in its memory."""
     return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()

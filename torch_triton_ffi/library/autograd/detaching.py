@@ -10,22 +10,22 @@ from torch.overrides import TorchFunctionMode
 from ... import _compat
 from ...kernel.arguments import tensors_in
 from ...trace.reach import names_in
-from .formula import Context, Formula
+from .formula import Context, Detached, Formula
 
 _DETACHING = (torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, detached: list[torch.Tensor]) -> None:
+    def __init__(self, detached: Detached) -> None:
         self._detached = detached
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if args and (func in _DETACHING or any(args[0] is known for known in self._detached)):
+        if args and (func in _DETACHING or id(args[0]) in self._detached):
+            _, origin = self._detached.get(id(args[0]), (None, args[0]))
             with _compat.no_torch_function():
-                self._detached += (
-                    t for t in tensors_in(result) if _compat.shares_memory(t, args[0])
-                )
+                aliases = [t for t in tensors_in(result) if _compat.shares_memory(t, args[0])]
+            self._detached.update((id(alias), (alias, origin)) for alias in aliases)
         return result
 
 

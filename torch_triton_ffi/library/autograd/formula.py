@@ -14,6 +14,8 @@ from ...trace.reach import standing_for
 
 # One for each argument or result: a flag for a tensor, None for anything else, or a list of these.
 Flags = list[Any]
+# By its id, each tensor that a forward has detached, and the tensor that it was detached from.
+Detached = dict[int, tuple[torch.Tensor, torch.Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,7 @@ class Context:
 
     def __init__(self, op_name: str, inputs: Flags) -> None:
         self._op_name = op_name
-        self._detached: list[torch.Tensor] = []
+        self._detached: Detached = {}
         self._shared: list[Any] = []  # containers that no copy can stand for
         self._dirty: tuple[torch.Tensor, ...] = ()
         self._dropped: Sequence[str] = ()

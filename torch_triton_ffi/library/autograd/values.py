@@ -187,10 +187,13 @@ class Packer:
                 return ["tensor", self._source(index)]
         if self._sees_memory:
             bases = [i for i, t in enumerate(self.tensors) if _compat.shares_memory(t, tensor)]
-            for index in [i for i in bases if _compat.is_view_of(tensor, self.tensors[i])] or bases:
+            # Arguments may share memory, so the one that the tensor was taken from comes first.
+            is_detached = id(tensor) in self._context._detached
+            origin = self._context._detached[id(tensor)][1] if is_detached else tensor
+            own = [i for i in bases if _compat.base_id(origin) == _compat.base_id(self.tensors[i])]
+            for index in own or bases:
                 if view := self._view(tensor, self.tensors[index]):
                     recipe = [view[0], self._source(index, of_view=True), *view[1:]]
-                    is_detached = any(tensor is known for known in self._context._detached)
                     return ["detached", recipe] if is_detached else recipe
             tensor = copy_with_strides(tensor) if bases else tensor
         self.tensors.append(tensor)
