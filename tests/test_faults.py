@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -106,6 +107,8 @@ def test_ctrl_c_wherever_a_trace_sets_up_or_restores(ctrl_c, presses):
         with pytest.raises(KeyboardInterrupt):
             call_with_ctrl_c_at(turn)
         assert state_that_a_trace_changes() == before
+    with ThreadPoolExecutor(1) as another_thread:  # It would wait for any lock that stayed held.
+        another_thread.submit(tff.launcher(affine), x.detach()).result(timeout=120)
     check_gradients(op, lambda x: x * 2, x)
     assert_identical(gradients(op, x)[0], x * 2)
 

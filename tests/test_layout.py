@@ -20,7 +20,7 @@ LATE_IMPORTS = {
     ("kernel/intercept.py", "kernel.foreign.watch_functions"),
 }
 # Those of Python and of transformers.
-OTHERS_PRIVATE_NAMES = {"_current_frames", "_getframe", "_make", "_norm"}
+OTHERS_PRIVATE_NAMES = {"_at_fork_reinit", "_current_frames", "_getframe", "_make", "_norm"}
 FRAMEWORK_HEADER = re.compile(
     r'^\s*#\s*include\s*[<"]((?:.*/)?(?:(?:torch|ATen|c10|pybind11)/.*|Python\.h))[>"]', re.M
 )

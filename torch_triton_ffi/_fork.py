@@ -4,6 +4,7 @@ Only the thread that forks lives on in the child, so a lock that another thread 
 would never be released there. Every Python lock in this package is a `ForkSafeLock`.
 """
 
+import _thread
 import os
 import sys
 import threading
@@ -16,24 +17,15 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _LONGEST_IMPORT_SECONDS = 60
 
 
-class ForkSafeLock:
-    """A re-entrant lock that a forked child finds free, unless the forking thread holds it."""
+class ForkSafeLock(_thread.RLock):  # type: ignore[misc]
+    """A re-entrant lock that a forked child finds free, unless the forking thread holds it.
+
+    It inherits `__enter__` and `__exit__` from C. Written in Python, either could be cut by Ctrl-C
+    with the lock still held.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         _locks.add(self)
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *error: object) -> None:
-        self._lock.release()
-
-    def _take_from_dead_thread(self) -> None:
-        if self._lock.acquire(blocking=False):
-            self._lock.release()
-        else:
-            self._lock = threading.RLock()
 
 
 _locks: "weakref.WeakSet[ForkSafeLock]" = weakref.WeakSet()
@@ -41,7 +33,10 @@ _locks: "weakref.WeakSet[ForkSafeLock]" = weakref.WeakSet()
 
 def _free_locks() -> None:
     for lock in _locks:
-        lock._take_from_dead_thread()
+        if lock.acquire(blocking=False):
+            lock.release()
+        else:
+            lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 def _is_importing_for_us(innermost: FrameType) -> bool:
