@@ -90,6 +90,24 @@ class MarksOnError(Manager):
             self.x.fill_(7)
 
 
+class SwallowsAfterItsBase(Manager):
+    def __exit__(self, kind, error, traceback):
+        super().__exit__(kind, error, traceback)
+        return kind is IndexError
+
+
+class SwallowsIfAsked(Manager):
+    def __exit__(self, *error):
+        return self.x is not None or False
+
+
+class Closes(Manager):
+    def close(self, *error):
+        return True
+
+    __exit__ = close
+
+
 class Doubles(Manager):
     def __exit__(self, *error):
         self.x.mul_(2)
@@ -140,7 +158,27 @@ def decorated(x, index):
     as_key_error(x)(inside(Manager))(x, index)
 
 
+def rolls_back(x, index):
+    with contextlib.ExitStack() as stack:
+        stack.callback(x.fill_, 7)
+        x.index_select(0, index)
+        stack.pop_all()
+
+
+def in_a_loop(x, index):
+    for _ in raised_by_one.__wrapped__(x):
+        x.index_select(0, index)
+
+
+@contextlib.contextmanager
+def delegating_generator(x):
+    yield from as_key_error.__wrapped__(x)
+
+
 HANDLING = {
+    "pop_all": rolls_back,
+    "generator in a loop": in_a_loop,
+    "yield from": inside(delegating_generator),
     "finally": restores,
     "except in a caller": catches_in_a_caller,
     "decorator": decorated,
@@ -152,6 +190,7 @@ HANDLING = {
         for manager in (raised_by_one, as_key_error, marked_unless_finished)
     },
     **{manager.__name__: inside(manager) for manager in (Swallows, MarksOnError, Doubles)},
+    **{cls.__name__: inside(cls) for cls in (SwallowsAfterItsBase, SwallowsIfAsked, Closes)},
 }
 
 
@@ -179,7 +218,8 @@ def without_gradients(x):
     try:
         yield
     finally:
-        torch.set_grad_enabled(was_enabled)
+        if was_enabled:
+            torch.set_grad_enabled(True)
 
 
 PASSING_ERRORS_ON = {

@@ -6,6 +6,7 @@ import json
 import numbers
 import operator
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor
@@ -64,8 +65,10 @@ SIZE_TESTS = {
     "is a global": (lambda n: (n % 2 == 0) is TRUE, True),
     "SymInt": (lambda n: not isinstance(n, torch.SymInt), True),
     "copied": (lambda n: isinstance(copy.deepcopy(n), int), True),
-    "in a method": (lambda n: Checker().has_type_int(n), False),
-    "SymInt in a method": (lambda n: not Checker().is_symbolic(n), False),
+    "in a method": (lambda n: Checker().has_type_int(n), True),
+    "SymInt in a method": (lambda n: not Checker().is_symbolic(n), True),
+    "type itself": (lambda n: type(type(n)) is type and isinstance(type(n), type), True),
+    "operator.is_": (lambda n: operator.is_(n > 1, True), True),
     "hasattr": (lambda n: hasattr(n, "denominator"), False),
     "index": (lambda n: type(operator.index(n)) is int, False),
     "text": (lambda n: "%s" % [n] == json.dumps([int(n)]), False),
@@ -86,7 +89,15 @@ class Inspector:
         return type(x) is Parameter
 
 
+def matches_parameter(x):
+    match x:
+        case Parameter():
+            return True
+    return False
+
+
 TENSOR_TESTS = {
+    "match": matches_parameter,
     "type": lambda x: type(x) is Parameter,
     "type is not Tensor": lambda x: type(x) is not Tensor,
     "type's name": lambda x: type(x).__name__ == "Parameter",
@@ -95,6 +106,8 @@ TENSOR_TESTS = {
     "isinstance": lambda x: isinstance(x, Parameter | str),
     "isinstance beside type": lambda x: type(x.dim()) is int and isinstance(x, Parameter),
     "__class__": lambda x: x.__class__ is Parameter,
+    "getattr": lambda x: getattr(x, "__class__") is Parameter,  # noqa: B009
+    "as a key": lambda x: {Parameter: True}.get(type(x), False),
     "vars": lambda x: "marked" in vars(x),
     "__dict__": lambda x: x.__dict__.get("marked", False),
     "dir": lambda x: "marked" in dir(x),
@@ -120,9 +133,9 @@ def test_a_question_about_a_tensors_python_object_is_asked_on_every_call(name, w
 def test_questions_that_every_tensor_answers_alike_stay_native():
     @tff.launcher
     def host(x):
-        if type(x) in (list, tuple) or isinstance(x, int) or not isinstance(x, Tensor):
+        if type(x) in (list, torch.Size) or not isinstance(x, Parameter | Tensor):
             raise TypeError(f"expected a tensor, but got {type(x)}")
-        out = affine(x)
+        out = affine(x, float(np.finfo(np.float32).bits // 16))
         return out if type(out) is Tensor else None
 
     x = randn(3)
@@ -151,6 +164,7 @@ def test_a_number_that_a_function_keeps_from_its_trace_acts_as_its_value():
     with natively(launcher):
         launcher(randn(8))
     assert [(n + 1, -n, hash(n), f"{n}") for n in kept] == [(4, -3, 3, "3")] * 2
+    assert_identical([torch.ones(n) * n for n in kept], [torch.full((3,), 3.0)] * 2)
 
 
 def test_a_device_that_does_not_exist_may_be_passed_if_it_is_not_used():

@@ -13,6 +13,7 @@ import traceback
 import weakref
 from types import FrameType
 
+IMPORT_SYSTEM = "<frozen importlib._bootstrap>"
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _LONGEST_IMPORT_SECONDS = 60
 
@@ -46,7 +47,7 @@ def _is_importing_for_us(innermost: FrameType) -> bool:
         path = frame.f_code.co_filename
         if is_importing and path.startswith(_PACKAGE):
             return True
-        is_importing |= path == "<frozen importlib._bootstrap>"
+        is_importing |= path == IMPORT_SYSTEM
     return False
 
 
@@ -58,7 +59,10 @@ def _wait_for_imports() -> None:
     deadline = time.monotonic() + _LONGEST_IMPORT_SECONDS
     while time.monotonic() < deadline:
         frames = sys._current_frames()
-        del frames[threading.get_ident()]
+        # A thread that forks from inside an import may hold the lock that the others wait for.
+        own_stack = traceback.walk_stack(frames.pop(threading.get_ident()))
+        if any(frame.f_code.co_filename == IMPORT_SYSTEM for frame, _ in own_stack):
+            return
         if not any(map(_is_importing_for_us, frames.values())):
             return
         time.sleep(0.01)

@@ -197,6 +197,7 @@ PyMODINIT_FUNC PyInit_tff_torch() {
   module.attr("host_kernel") = py::cpp_function(tff::MakeHostKernel);
   module.attr("watch_calls_of") = py::cpp_function(tff::WatchCallsOf);
   module.attr("call_watched") = py::cpp_function(tff::CallWatched);
+  module.attr("set_builtins") = py::cpp_function(tff::SetFrameBuiltins);
   module.attr("tensor_at") = py::cpp_function(tff::TensorAt);
   module.attr("read_dlpack") = py::cpp_function(tff::ReadDlPack);
   return module.release().ptr();

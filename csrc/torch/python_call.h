@@ -55,6 +55,8 @@ py::object ReadDlPack(py::capsule capsule);
 // Runs `function()`. Meanwhile, wherever `watched_files[file name]` is True, `on_call(frame, None)`
 // hears of each frame that starts, and `on_call(frame, builtin)` of each builtin that one calls.
 py::object CallWatched(py::handle function, py::handle on_call, py::handle watched_files);
+// See SetBuiltins in frame_builtins.h.
+bool SetFrameBuiltins(py::handle frame, py::dict builtins);
 
 // Takes a new reference, or raises Python's error if that is null.
 inline py::object Steal(PyObject* object) {

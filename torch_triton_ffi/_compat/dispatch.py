@@ -135,13 +135,9 @@ def cuda_synchronisations() -> list[Any]:
     return [*builtins, *codes, torch.cuda.is_current_stream_capturing.__code__]
 
 
-def files_that_synchronise() -> list[str]:
-    """The files that call those of `cuda_synchronisations` which are written in C++."""
+def files_that_use_cuda_state() -> list[str]:
+    """The files whose Python calls C++ to synchronise, or to read a GPU's generator."""
     return [torch.cuda.__file__, torch.accelerator.__file__]
-
-
-def is_profiler_exit(code: CodeType) -> bool:
-    return code is torch.autograd.profiler.record_function.__exit__.__code__
 
 
 def device_switch_points() -> list[tuple[Any, str]]:

@@ -116,8 +116,8 @@ class _DryRun(RealRun):
     def backend_on(self, device: torch.device) -> LaunchBackend:
         return self._backend
 
-    def _read_random_state(self) -> list[Any]:
-        return []  # the trace refuses a draw
+    def _read_random_state(self) -> dict[str, Any]:
+        return {}  # the trace refuses a draw
 
     def launch(self, request: LaunchRequest) -> Any:
         if request.warmup or request.kernel.pre_run_hooks:

@@ -1,5 +1,6 @@
 """The plans of one host function, as installed in its native launcher."""
 
+import collections
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from ..kernel import hooks
 from ..kernel.arguments import float_to_bits
 from ..plan.printing import format_expr
 from ..plan.steps import Plan
+from ..trace import randomness
 from ..trace.inputs import Inputs
 from ..trace.pattern import current_modes, first_difference
 from ..trace.recording import Recording
@@ -26,6 +28,8 @@ MAX_PLANS = 1024
 PLANS_ON_TRUST = 64
 # After so many, with no native plan among them, other sizes are taken to fail in the same way.
 REFUSALS_ALIKE = 4
+# If NumPy's generator moves during so many calls, the function is taken to be what draws from it.
+CALLS_TO_BLAME_FOR_DRAWS = 256
 # The tuning keys of one plan.
 MAX_TUNED = 65536
 _FULL = "it has reached its limit of plans; tff.explain on an earlier call shows their guards"
@@ -66,6 +70,7 @@ class PlanCache:
         self._by_id: dict[int, Assembled] = {}
         # Keys whose first fall-back was not installed, so that the next call is traced again.
         self._doubted: set[Key] = set()
+        self._calls_with_draws: collections.Counter[Key] = collections.Counter()
         self._first_scalars: dict[str, tuple[type, int]] = {}
         self._varying: set[str] = set()
         self.planned: list[Planned] = []
@@ -120,7 +125,10 @@ class PlanCache:
         return any(known.plan.tier != "python" for known in self.plans())
 
     def why_not_trace(self, key: Key, registers: Sequence[int], inputs: Inputs) -> str | None:
-        """Why a miss is past a limit, if it is. The launcher then deals with the like itself."""
+        """The limit that keeps this miss from being traced, if there is one.
+
+        The launcher is told of it, so that later misses go straight to the function.
+        """
         with self._lock:
             plans = self._by_key.get(key, [])
             if len(self._by_id) >= MAX_PLANS:
@@ -190,6 +198,8 @@ class PlanCache:
             with self._lock:
                 if real.unsettled and not self._is_repeated(key, registers, inputs):
                     return None, False
+                if self._awaits_call_without_draws(key, real):
+                    return None, False
                 varying = self._varying_scalars(inputs)
             if not was_expected:
                 _frozen.check(inputs.contract.name, "be traced", "its kernels have other configs")
@@ -198,6 +208,13 @@ class PlanCache:
                 if not is_current:
                     return None, True
                 return self._keep(key, registers, inputs, made, doubtful), True
+
+    def _awaits_call_without_draws(self, key: Key, real: Recording) -> bool:
+        """Only a call during which NumPy's generator stands still shows that `fn` draws nothing."""
+        if randomness.NUMPY not in real.moved_generators or randomness.is_likely_drawer(self._fn):
+            return False
+        self._calls_with_draws[key] += 1
+        return self._calls_with_draws[key] < CALLS_TO_BLAME_FOR_DRAWS
 
     @contextlib.contextmanager
     def _turn_to_trace(self, key: Key) -> Iterator[bool]:
@@ -259,6 +276,7 @@ class PlanCache:
                 self._by_key,
                 self._by_id,
                 self._doubted,
+                self._calls_with_draws,
                 self._first_scalars,
                 self._varying,
                 self.planned,

@@ -23,7 +23,7 @@ import torch
 from .. import _compat
 from .._fork import ForkSafeLock
 from ..kernel.arguments import tensors_in, with_tensors
-from ..trace.inputs import by_name
+from ..trace.randomness import draws
 from ..trace.recording import Recording, SeenCall
 from ..trace.torch_writes import written_by
 from .reachable import Reachable
@@ -43,10 +43,7 @@ _lock = ForkSafeLock()
 
 
 def _draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether this call of a dispatcher op draws. Attention is tagged even with no dropout."""
-    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
-        return _compat.op_name_of(op) in _random_ops
-    return bool(by_name(_compat.schema_of(op), args, kwargs).get("dropout_p", 1) != 0)
+    return draws(op, args, kwargs) or _compat.op_name_of(op) in _random_ops
 
 
 def _is_random_name(name: str, mentions_dropout: bool) -> bool:

@@ -57,19 +57,19 @@ class PlanBuilder:
         by_identity: dict[int, list[TensorInput]] = {}
         for tensor in inputs.tensors:
             by_identity.setdefault(tensor.identity, []).append(tensor)
-        self.fake_inputs = [self._add_argument(same) for same in by_identity.values()]
+        for same in by_identity.values():
+            self._add_argument(same)
 
-    def _add_argument(self, same: list[TensorInput]) -> torch.Tensor:
+    def _add_argument(self, same: list[TensorInput]) -> None:
         """Makes the one fake for a tensor that the call passes at each of these places."""
         tensor = same[0]
         fake = self._fake_input(tensor)
-        watch_tensors(fake)
+        watch_tensors(fake, is_argument=True)
         protected = None if any(other.writable for other in same) else tensor.name
         self._roots[_compat.storage_id(fake)] = Root(
             Slot(tensor.slot, tensor.name), fake, protected
         )
         self._stand_ins.update(dict.fromkeys(same, fake))
-        return fake
 
     def note_read(self, mode: str) -> None:
         self.provenance |= Provenance(modes_read=frozenset([mode]))

@@ -5,30 +5,36 @@ The calls come from a profile function on the tracing thread: see csrc/torch/cal
 
 import contextlib
 import functools
+import itertools
 import random
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
 from .. import _compat, _native
 from .._errors import Refusal, Untraceable, is_called_by_user, is_user_file
+from .._fork import IMPORT_SYSTEM
 from . import handlers, randomness
 from .builder import PlanBuilder
-from .current import refuse_tracing
+from .current import refuse_on_return, refuse_tracing
 from .host_code import tests_identity_of_bools
 from .pattern import GETTERS
 from .symbols import COMPARISONS
-from .tensors import TracedTensor
-from .type_tests import TypeTests
+from .type_tests import give_stand_ins
 
 _SYNCHRONISES = "it uses CUDA streams, events or synchronisation"
+_HANDLES_ERRORS = (
+    "it launches a kernel or calls torch inside a `with` that may handle errors; put the `with` "
+    "around the call instead"
+)
 _MODE_OF_GETTER = {getattr(torch, name): mode for mode, name in GETTERS.items()}
 _ENTERS_INFERENCE_MODE = torch.inference_mode.__enter__.__code__
-_CHECKS_FOR_PARAMETER = type(torch.nn.Parameter).__instancecheck__.__code__
+# After either of these, an ExitStack may do one thing on an error and another without one.
+_CHANGES_EXIT_STACK = (contextlib.ExitStack.push.__code__, contextlib.ExitStack.pop_all.__code__)
 
 
 @functools.cache
@@ -44,9 +50,10 @@ class _WatchedFiles(dict[str, bool]):
     """Whether calls in a file are reported. Leaving out torch's other files keeps a trace quick."""
 
     def __missing__(self, path: str) -> bool:
-        codes = (_ENTERS_INFERENCE_MODE, _CHECKS_FOR_PARAMETER, *_refused_functions())
+        codes = (_ENTERS_INFERENCE_MODE, *_refused_functions())
         files = {code.co_filename for code in codes if not isinstance(code, str)}
-        files |= {contextlib.__file__, random.__file__, *_compat.files_that_synchronise()}
+        files |= {contextlib.__file__, random.__file__, IMPORT_SYSTEM}
+        files |= set(_compat.files_that_use_cuda_state())
         self[path] = path in files or is_user_file(path)
         return self[path]
 
@@ -55,27 +62,26 @@ _watched_files = _WatchedFiles()
 
 
 class CodeWatch:
-    """Runs one traced call. `note` takes a refusal that is to fail the trace when the call ends."""
+    """Runs one traced call, and refuses a plan for what it sees that call do."""
 
-    def __init__(
-        self, builder: PlanBuilder, note: Callable[[Refusal], None], generator_moved: bool
-    ) -> None:
+    def __init__(self, builder: PlanBuilder) -> None:
         self._builder = builder
-        self._note = note
-        self._generator_moved = generator_moved
-        self._type_tests = TypeTests(builder.fake_inputs, note)
         self._outermost: FrameType | None = None
         self._is_paused = False
+        # The outermost frame of the last import. A module's own code is no part of the function.
+        self._import: FrameType | None = None
         # The number of steps that the plan had when each open `with` began, by its manager's id.
         self._steps_at_entry: dict[int, int] = {}
+        # The code of each `__exit__` that goes by another name, as after `__exit__ = close`.
+        self._other_exits: set[CodeType] = set()
 
     def call(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        run = functools.partial(self._type_tests.with_stand_ins(fn), *args, **kwargs)
         self._outermost = sys._getframe()
         try:
+            run = functools.partial(fn, *args, **kwargs)
             return _native.bridge().call_watched(run, self._on_call, _watched_files)
         finally:
-            self._outermost = None
+            self._outermost = self._import = None
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -86,23 +92,28 @@ class CodeWatch:
         finally:
             self._is_paused = was_paused
 
+    def _frames(self, innermost: FrameType) -> Iterator[FrameType]:
+        frames = (frame for frame, _ in traceback.walk_stack(innermost))
+        return itertools.takewhile(lambda frame: frame is not self._outermost, frames)
+
+    def _is_exit(self, code: CodeType) -> bool:
+        return code.co_name == "__exit__" or code in self._other_exits
+
     def before_step(self) -> None:
         """Refuses a step whose error Python would handle, or that runs to clean up after one."""
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if frame is self._outermost:
-                return
-            if frame.f_code.co_name == "__exit__" and self._builder.steps:
-                if not _compat.is_profiler_exit(frame.f_code):
-                    raise Untraceable("it launches a kernel or calls torch on leaving a `with`")
-            elif is_user_file(frame.f_code.co_filename) and handlers.is_inside_try(frame):
+        for frame in self._frames(sys._getframe()):
+            if self._is_exit(frame.f_code) and self._builder.steps:
+                raise Untraceable("it launches a kernel or calls torch on leaving a `with`")
+            if is_user_file(frame.f_code.co_filename) and handlers.is_inside_try(frame):
                 raise Untraceable(
-                    "it launches a kernel or calls torch inside a `try`, whose `except` or "
-                    "`finally` a plan cannot run"
+                    "it launches a kernel or calls torch inside a `try`, whose handler a plan "
+                    "cannot run; put the `try` around the call instead"
                 )
 
     def _on_call(self, frame: FrameType, builtin: Any) -> None:
-        if self._is_paused:
+        if self._is_paused or (self._import and self._import in self._frames(frame)):
             return
+        self._import = frame if frame.f_code.co_filename == IMPORT_SYSTEM else None
         if builtin is None:
             self._on_frame(frame)
         else:
@@ -112,7 +123,9 @@ class CodeWatch:
         owner = builtin.__self__
         if why := _refused_functions().get(builtin.__name__):
             refuse_tracing(why)
-        elif isinstance(owner, torch.Generator | random.Random) and is_called_by_user(caller):
+        elif isinstance(owner, torch.Generator) or (
+            isinstance(owner, random.Random) and is_called_by_user(caller)
+        ):
             refuse_tracing(randomness.REASON)
         elif isinstance(owner, torch.Stream | torch.Event) and is_called_by_user(caller):
             if not builtin.__name__.startswith("__"):  # The tracer notices a `with stream`.
@@ -126,41 +139,30 @@ class CodeWatch:
             refuse_tracing(why)
         elif code is _ENTERS_INFERENCE_MODE:
             self._builder.note_read("inference mode")
-        elif code is _CHECKS_FOR_PARAMETER:
-            self._on_parameter_check(frame)
         elif code.co_filename == random.__file__ and is_called_by_user(frame):
             refuse_tracing(randomness.REASON)
-        elif code.co_name in ("__enter__", "__exit__"):
-            self._on_with(frame)
+        elif code in _CHANGES_EXIT_STACK and is_called_by_user(frame):
+            refuse_on_return(Untraceable(_HANDLES_ERRORS))
+        elif code.co_name == "__enter__":
+            self._on_enter(handlers.manager_of(frame))
+        elif self._is_exit(code):
+            steps_before = self._steps_at_entry.pop(id(handlers.manager_of(frame)), 0)
+            if steps_before < len(self._builder.steps) and handlers.exit_may_handle_errors(frame):
+                refuse_on_return(Untraceable(_HANDLES_ERRORS))
         if is_user_file(code.co_filename):
-            self._on_users_frame(frame)
+            give_stand_ins(frame)
+            self._decide_bools_for(code)
 
-    def _on_parameter_check(self, frame: FrameType) -> None:
-        cls, value = map(frame.f_locals.get, frame.f_code.co_varnames[:2])
-        caller = frame.f_back
-        if caller is not None and TypeTests.is_stand_in(caller.f_code):
-            caller = caller.f_back
-        if cls is torch.nn.Parameter and type(value) is TracedTensor and is_called_by_user(caller):
-            refuse_tracing("it asks whether a tensor is a Parameter")
+    def _on_enter(self, manager: Any) -> None:
+        self._steps_at_entry.setdefault(id(manager), len(self._builder.steps))
+        code = getattr(getattr(type(manager), "__exit__", None), "__code__", None)
+        if code is not None and code.co_name != "__exit__":
+            self._other_exits.add(code)
 
-    def _on_with(self, frame: FrameType) -> None:
-        code, steps = frame.f_code, len(self._builder.steps)
-        manager = id(frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None)
-        if code.co_name == "__enter__":
-            self._steps_at_entry.setdefault(manager, steps)
-        elif self._steps_at_entry.pop(manager, 0) < steps and handlers.exit_may_handle_errors(
-            frame
-        ):
-            why = "it launches a kernel or calls torch inside a `with` that may handle errors"
-            self._note(Untraceable(why))
-
-    def _on_users_frame(self, frame: FrameType) -> None:
+    def _decide_bools_for(self, code: CodeType) -> None:
         symbols = self._builder.symbols
-        if self._generator_moved and randomness.names_numpy_random(frame.f_code, frame.f_globals):
-            refuse_tracing(randomness.REASON)
-        self._type_tests.check_frame(frame, self._builder.symbolic)
-        if not symbols.decides_bools and tests_identity_of_bools(frame.f_code):
+        if not symbols.decides_bools and tests_identity_of_bools(code):
             symbols.decides_bools = True
-            if symbols.has_undecided_bools:
+            if symbols.has_undecided_bools:  # This code may get one of them, so trace again.
                 symbols.needed_constants.add(COMPARISONS)
-                self._note(Refusal("it tests with `is` what may be a comparison of sizes"))
+                refuse_on_return(Refusal("it tests with `is` what may be a comparison of sizes"))

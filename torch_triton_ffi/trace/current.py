@@ -16,6 +16,8 @@ class Trace(Protocol):
 
     def guarded(self) -> contextlib.AbstractContextManager[None]: ...
 
+    def note(self, error: Exception) -> None: ...
+
     def reinterpret(self, value: Any, hint: int | float) -> Any: ...
 
 
@@ -38,6 +40,12 @@ def tracing(tracer: Trace) -> Iterator[None]:
 def refuse_tracing(why: str) -> None:
     if _state.tracer:
         _state.tracer.refuse(why)
+
+
+def refuse_on_return(refusal: Exception) -> None:
+    """Fails the trace without interrupting the function."""
+    if _state.tracer:
+        _state.tracer.note(refusal)
 
 
 def guarded() -> contextlib.AbstractContextManager[None]:

@@ -12,6 +12,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
+from typing import Any
 
 from .._errors import is_user_file
 
@@ -48,49 +49,88 @@ def _exception_table(code: CodeType) -> dict[int, int]:
 
 
 def is_inside_try(frame: FrameType) -> bool:
-    return next(_handlers_at(frame.f_code, frame.f_lasti), None) is not None
+    """A generator's `finally` also runs when the loop that consumes the generator raises."""
+    code = frame.f_code
+    is_generator = code.co_flags & inspect.CO_GENERATOR
+    offsets = instructions_of(code) if is_generator else [frame.f_lasti]
+    return any(True for offset in offsets for _ in _handlers_at(code, offset))
 
 
-def _only_cleans_up(code: CodeType, handler: int) -> bool:
-    """Whether the handler is a `finally` that runs straight through and raises the error again."""
-    for instruction in instructions_of(code).values():
-        if instruction.offset >= handler:
-            if instruction.opname == "RERAISE":
-                return True
-            if instruction.opcode in _BRANCHES or instruction.opname in _CATCHES:
-                return False
-    return False
+def manager_of(frame: FrameType) -> Any:
+    """The `self` of an `__enter__` or an `__exit__`."""
+    code = frame.f_code
+    return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
 
 
 def exit_may_handle_errors(frame: FrameType) -> bool:
     """Whether the `__exit__` that is starting in `frame` could swallow an error or react to one."""
-    code = frame.f_code
-    manager = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-    if code.co_filename == contextlib.__file__:
-        paused = getattr(getattr(manager, "gen", None), "gi_frame", None)
-        if paused is None or not is_user_file(paused.f_code.co_filename):
-            return isinstance(manager, contextlib.suppress)
-        handlers = _handlers_at(paused.f_code, paused.f_lasti)
-        return not all(_only_cleans_up(paused.f_code, handler) for handler in handlers)
-    return is_user_file(code.co_filename) and not _ignores_errors(code)
+    code, manager = frame.f_code, manager_of(frame)
+    if code.co_filename != contextlib.__file__:
+        return is_user_file(code.co_filename) and not _ignores_errors(code)
+    generator = getattr(manager, "gen", None)
+    while paused := getattr(generator, "gi_frame", None):
+        if is_user_file(paused.f_code.co_filename) and not _only_cleans_up(paused):
+            return True
+        generator = generator.gi_yieldfrom  # type: ignore[union-attr]
+    return isinstance(manager, contextlib.suppress)
+
+
+def _only_cleans_up(paused: FrameType) -> bool:
+    """Whether a generator at its `yield` would do the same after an error as after none."""
+    instructions = list(instructions_of(paused.f_code).values())
+    for handler in _handlers_at(paused.f_code, paused.f_lasti):
+        last_target, has_branch = handler, False
+        for instruction in instructions:
+            if instruction.offset < handler:
+                continue
+            if instruction.opname in _CATCHES:
+                return False
+            if instruction.opcode in _BRANCHES:
+                last_target, has_branch = max(last_target, instruction.argval), True
+            elif instruction.opname == "RERAISE" and instruction.offset >= last_target:
+                break
+        if has_branch and _may_know_of_success(paused, handler):
+            return False
+    return True
+
+
+def _may_know_of_success(paused: FrameType, handler: int) -> bool:
+    """Whether a `finally` could test a flag that is set after the `yield`, or on what it yields."""
+    instructions = instructions_of(paused.f_code).values()
+    yielded = [each for each in instructions if each.offset < paused.f_lasti]
+    while yielded[-1].opname == "YIELD_VALUE":
+        yielded.pop()
+    if (yielded[-1].opname, yielded[-1].argval) != ("LOAD_CONST", None):
+        return True
+    return any(
+        each.opname.startswith(("STORE", "CALL"))
+        and handler in _handlers_at(paused.f_code, each.offset)
+        for each in instructions
+        if each.offset > paused.f_lasti
+    )
 
 
 def _ignores_errors(code: CodeType) -> bool:
-    """Whether an `__exit__` method never looks at the error, and always lets it go on."""
-    instructions = list(instructions_of(code).values())
-    if "__exit__" in code.co_names and not any(each.opcode in _BRANCHES for each in instructions):
-        return True  # It hands the error to another manager, which is examined in its turn.
+    """Whether an `__exit__` method never looks at the error, and always lets it go on.
+
+    It may hand the error to another manager's `__exit__`, which is examined in its turn.
+    """
     takes_star_args = bool(code.co_flags & inspect.CO_VARARGS)
-    error_names = set(code.co_varnames[1 : code.co_argcount + takes_star_args])
-    for before, instruction in zip([instructions[0], *instructions], instructions, strict=False):
-        names = (
-            instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
-        )
-        if instruction.opname.startswith("LOAD") and instruction.opname != "LOAD_CONST":
-            if not error_names.isdisjoint(names) or instruction.argval in ("exc_info", "exception"):
+    error_names = {*code.co_varnames[1 : code.co_argcount + takes_star_args], "exc_info"}
+    is_handing_on = has_false_result = False
+    for instruction in instructions_of(code).values():
+        name, operand = instruction.opname, instruction.argval
+        if name == "RETURN_VALUE" and (instruction.is_jump_target or not has_false_result):
+            return False
+        if name == "RETURN_CONST" and operand:
+            return False
+        if "LOAD" in name and name != "LOAD_CONST":
+            is_handing_on |= operand == "__exit__"
+            # Python 3.13 names two variables in one instruction.
+            loaded = operand if isinstance(operand, tuple) else (operand,)
+            if not is_handing_on and not error_names.isdisjoint(loaded):
                 return False
-        elif instruction.opname.startswith("RETURN"):
-            value = instruction if instruction.opname == "RETURN_CONST" else before
-            if not value.opname.endswith("_CONST") or value.argval:
-                return False
+        has_handed_on = is_handing_on and name.startswith("CALL") and "INTRINSIC" not in name
+        is_handing_on &= not has_handed_on
+        has_false_result = has_handed_on or (name == "LOAD_CONST" and not operand)
     return True

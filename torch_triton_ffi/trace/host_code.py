@@ -1,4 +1,4 @@
-"""The ways in which a host function's own code could tell a symbolic number from a plain one."""
+"""Reads a host function's code for tests of identity and type, which symbolic values could fail."""
 
 import builtins
 import collections
@@ -81,6 +81,8 @@ def plain_isinstance(fn: Callable[..., Any]) -> Iterator[None]:
 @functools.lru_cache(maxsize=1024)
 def tests_identity_of_bools(code: types.CodeType) -> bool:
     """Whether `code` may have a test such as `even is True`, which no symbolic bool passes."""
+    if {"is_", "is_not", "statically_known_true", "statically_known_false"} & set(code.co_names):
+        return True
     pairs = itertools.pairwise(dis.get_instructions(code))
     return any(test.opname == "IS_OP" and _may_load_bool(operand) for operand, test in pairs)
 

@@ -32,7 +32,9 @@ from . import current, polynomials
 from .symbols import SYMBOLIC, Symbols, Traced, hint_of
 
 _UNHASHABLE = "unhashable type: SymInt"
-_NUMBERS = (int, float, *SYMBOLIC)
+_NUMBERS = (int, float, Traced, *SYMBOLIC)
+# How many sums and products torch is shown around a number that is no polynomial.
+_DEEPEST_PARTS = 3
 _POLYNOMIAL = ("add", "sub", "mul")
 _DIVISIONS = ("floordiv", "mod")
 _SHIFTS = ("lshift", "rshift")
@@ -50,13 +52,15 @@ class _TracedNumber(Traced):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` and `match` consult this, so that the user's code sees an int as an int."""
-        return type(self.hint) if is_called_by_user(sys._getframe(1)) else type(self)
+        return type(self.traced_value) if is_called_by_user(sys._getframe(1)) else type(self)
 
     def __getattr__(self, name: str) -> Any:
         # Where a plain number has it, the trace must fail even if `hasattr` hides the error.
-        misleads = hasattr(self.hint, name) and is_called_by_user(sys._getframe(1))
+        misleads = hasattr(self.traced_value, name) and is_called_by_user(sys._getframe(1))
         with current.guarded() if misleads else contextlib.nullcontext():
-            raise AttributeError(f"a symbolic {type(self.hint).__name__} has no attribute '{name}'")
+            raise AttributeError(
+                f"a symbolic {type(self.traced_value).__name__} has no attribute '{name}'"
+            )
 
     def __format__(self, spec: str) -> str:
         return self._as_text(spec, sys._getframe(1))
@@ -66,10 +70,14 @@ class _TracedNumber(Traced):
 
     def _as_text(self, spec: str, caller: Any) -> str:
         """Torch prints symbols for its own logs, which must not pin them."""
-        return format(_pin(self), spec) if is_called_by_user(caller) else f"<traced {self.hint}>"
+        return (
+            format(_pin(self), spec)
+            if is_called_by_user(caller)
+            else f"<traced {self.traced_value}>"
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(self.hint), (_pin(self),)
+        return type(self.traced_value), (_pin(self),)
 
     def __copy__(self) -> "_TracedNumber":
         return self
@@ -108,7 +116,7 @@ class _TracedNumber(Traced):
         return _unary(self, "fabs", abs) if _is_float(self) else _binary("max", +self, -self)
 
     def __invert__(self) -> Any:
-        return ~self.hint if _is_float(self) else _binary("sub", -1, self)
+        return ~self.traced_value if _is_float(self) else _binary("sub", -1, self)
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
@@ -140,8 +148,6 @@ class TracedInt(_TracedNumber, torch.SymInt):  # type: ignore[misc]
 
     def __hash__(self) -> int:
         """A hashable symbol would end up in the user's caches, so the trace starts again."""
-        if self.symbols.is_closed:
-            return hash(self.hint)
         if not is_called_by_user(sys._getframe(1)):
             raise TypeError(_UNHASHABLE)
         self.symbols.note_hashed(self)
@@ -171,7 +177,28 @@ class TracedBool(_TracedNumber, torch.SymBool):  # type: ignore[misc]
         if self.symbols.is_closed or type(hint_of(then)) is not type(hint_of(otherwise)):
             return then if self else otherwise
         choice = self.symbols.apply("select", self, then, otherwise)
-        return computed(self.symbols, choice, hint_of(then if self.hint else otherwise))
+        return computed(self.symbols, choice, hint_of(then if self.traced_value else otherwise))
+
+
+class _KeptNumber(_TracedNumber):
+    """A number that the function has stored somewhere, after its trace has ended.
+
+    It is no SymInt or SymFloat any more, because torch would compute garbage from one.
+    """
+
+    def __index__(self) -> int:
+        return operator.index(self.traced_value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.traced_value, name)
+
+
+def close(symbols: Symbols) -> None:
+    """Ends a trace. The numbers that outlive it act as their traced values."""
+    symbols.is_closed = True
+    for reference in symbols.numbers:
+        if (number := reference()) is not None:
+            vars(object)["__class__"].__set__(number, _KeptNumber)
 
 
 _CLASSES = {int: TracedInt, float: TracedFloat, bool: TracedBool}
@@ -216,10 +243,10 @@ def _is_float(value: Any) -> bool:
 def _unary(number: Traced, op: str, compute: Callable[[Any], Any]) -> Any:
     symbols = number.symbols
     if symbols.is_closed:
-        return compute(number.hint)
+        return compute(number.traced_value)
     expr = symbols.apply(op, number)
     symbols.evaluated.append(expr)
-    return computed(symbols, expr, compute(number.hint))
+    return computed(symbols, expr, compute(number.traced_value))
 
 
 def _whole(number: Traced, op: str, compute: Callable[[Any], Any]) -> Any:
@@ -232,14 +259,13 @@ def _python_operator(name: str) -> Callable[[Any, Any], Any]:
 
 
 def _binary(name: str, *operands: Any) -> Any:
-    if not all(isinstance(operand, _NUMBERS) for operand in operands):
-        return NotImplemented
-    # A number that the function has kept from an earlier trace is just its value now.
-    left, right = (n.hint if isinstance(n, Traced) and n.symbols.is_closed else n for n in operands)
+    left, right = (n.traced_value if type(n) is _KeptNumber else n for n in operands)
     compute = _python_operator(name)
     symbols = next((n.symbols for n in (left, right) if isinstance(n, Traced)), None)
     if symbols is None:
         return compute(left, right)
+    if not (isinstance(left, _NUMBERS) and isinstance(right, _NUMBERS)):
+        return NotImplemented
     try:
         with _compat.no_torch_function():
             hint = compute(hint_of(left), hint_of(right))
@@ -286,12 +312,23 @@ def _integer_result(symbols: Symbols, name: str, left: Any, right: Any, hint: in
             return traced(symbols, _python_operator(name)(*pair))
         if name in _DIVISIONS and (quotient := polynomials.exact_quotient(*pair)) is not None:
             return traced(symbols, quotient) if name == "floordiv" else 0
+    for constant, other in ((right, left), (left, right)):
+        is_identity = type(constant) is int and (name, constant) in (("add", 0), ("mul", 1))
+        if is_identity and type(other) is TracedInt:
+            return other
+        if name == "mul" and type(constant) is int and constant == 0:
+            return 0
     if name in _SHIFTS:
         return computed(symbols, _shift(symbols, name, left, right), hint)
     expr = symbols.apply(name, left, right)
     if rounded := _rounded_up_by(symbols, expr):
-        expr = symbols.apply("next_power_of_2", rounded)
-    return computed(symbols, expr, hint)
+        return computed(symbols, symbols.apply("next_power_of_2", rounded), hint)
+    result = computed(symbols, expr, hint)
+    depth = 1 + max(n.depth if isinstance(n, Traced) else 0 for n in (left, right))
+    are_ints = type(hint_of(left)) is type(hint_of(right)) is int
+    if name in _POLYNOMIAL and are_ints and isinstance(result, Traced) and depth <= _DEEPEST_PARTS:
+        result.parts, result.depth = (_python_operator(name), left, right), depth
+    return result
 
 
 def _shift(symbols: Symbols, name: str, value: Any, bits: Any) -> Expr:

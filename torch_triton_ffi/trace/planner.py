@@ -135,7 +135,8 @@ def make_plan(
 
     if why := real.obstacle or _too_large(registers, real):
         return in_python(Reason.of_function(why, fn)), False
-    if real.generator_moved and randomness.is_likely_drawer(fn):
+    moved = real.moved_generators
+    if randomness.NUMPY in moved or (moved and randomness.is_likely_drawer(fn)):
         return in_python(Reason.of_function(randomness.REASON, fn)), True
     if inputs.register_count != len(registers):
         return in_python(Reason.of_function("plans cannot take its arguments", fn)), False

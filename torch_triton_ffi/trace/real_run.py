@@ -75,7 +75,7 @@ class RealRun(DirectLaunches):
         self._op_name = contract.name
         self._on_compile = on_compile
         self._recording: Recording | None = None
-        self._random_state: list[Any] = []
+        self._random_state: dict[str, Any] = {}
         self._reached_base: Any = None
         self._after_timing: Callable[[], None] = lambda: None
 
@@ -132,7 +132,7 @@ class RealRun(DirectLaunches):
         log = CallLog(recording, self._check_write, observe)
         with _interrupts.held_firmly(), _compat.only_function_mode(log):
             result = self.call(_interrupts.held(presses=0)(fn), args, kwargs)
-        recording.generator_moved |= self._read_random_state() != self._random_state
+        self._note_moved_generators(recording)
         with _compat.no_torch_function():
             recording.results = [seen(leaf) for leaf in leaves(result)]
             if self._made_in_another_inference_mode(tensors_in(result)):
@@ -150,7 +150,11 @@ class RealRun(DirectLaunches):
             if result.layout == torch.strided and _compat.storage_id(result) not in arguments
         )
 
-    def _read_random_state(self) -> list[Any]:
+    def _note_moved_generators(self, recording: Recording) -> None:
+        before, now = self._random_state, self._read_random_state()
+        recording.moved_generators |= {name for name in now if now[name] != before.get(name)}
+
+    def _read_random_state(self) -> dict[str, Any]:
         return generator_states()
 
     def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -200,7 +204,7 @@ class RealRun(DirectLaunches):
         if self._recording is None:
             return self._checked_launch(request)
         # Compiling takes seconds, in which other threads may well draw random numbers.
-        self._recording.generator_moved |= self._read_random_state() != self._random_state
+        self._note_moved_generators(self._recording)
         compiled = self._checked_launch(request)
         self._random_state = self._read_random_state()
         return compiled

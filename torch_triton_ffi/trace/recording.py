@@ -127,8 +127,8 @@ class Recording:
     foreign_calls: list[SeenForeignCall] = field(default_factory=list)
     calls: list[SeenCall] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
-    # Whether Python's or NumPy's global generator moved, be it by this call or by another thread.
-    generator_moved: bool = False
+    # The global generators that moved, be it by this call or by another thread. See randomness.py.
+    moved_generators: set[str] = field(default_factory=set)
     tunings: list[Tuning] = field(default_factory=list)
     # Whether tuning has left launches or calls here that the next run may not make.
     unsettled: bool = False

@@ -1,7 +1,8 @@
 """The symbols of one trace, and their translation from sympy into plan expressions."""
 
 import itertools
-from collections.abc import Collection
+import weakref
+from collections.abc import Callable, Collection
 from typing import Any
 
 import sympy
@@ -52,27 +53,41 @@ _FLOAT_COMPARISONS = {
 class Traced:
     """A number as a host function sees it. Its arithmetic is in numbers.py.
 
-    `source` is a plan expression, or else torch's own symbolic number. `hint` is the value that the
-    number has in the traced call.
+    `source` is a plan expression, or else torch's own symbolic number. `traced_value` is the value
+    that the number has in the traced call, which torch calls its hint.
     """
 
-    def __init__(self, symbols: "Symbols", hint: Any, source: Any) -> None:
+    def __init__(self, symbols: "Symbols", traced_value: Any, source: Any) -> None:
         self.symbols = symbols
-        self.hint = hint
+        self.traced_value = traced_value
         self.source = source
+        # For a sum or a product, the operator and its operands, and how deeply such parts nest.
+        self.parts: tuple[Callable[[Any, Any], Any], Any, Any] | None = None
+        self.depth = 0
+        symbols.numbers.append(weakref.ref(self))
 
     @property
     def node(self) -> Any:
         """What torch computes with. Most numbers only reach a kernel, and never need one."""
-        if isinstance(self.source, Expr):
-            return self.symbols.symbol_for(self.source, self.hint).node
-        return self.source.node
+        return _for_torch(self).node
+
+
+def _for_torch(number: Any) -> Any:
+    if not isinstance(number, Traced):
+        return number
+    if not isinstance(number.source, Expr):
+        return number.source
+    if number.parts is None:
+        return number.symbols.symbol_for(number.source, number.traced_value)
+    # Torch needs far fewer guards if it knows that `2 * chunk` and `3 * chunk` share a factor.
+    combine, left, right = number.parts
+    return combine(_for_torch(left), _for_torch(right))
 
 
 def hint_of(value: Any) -> Any:
     """The value that a number has in the traced call."""
     if isinstance(value, Traced):
-        return value.hint
+        return value.traced_value
     return _compat.hint_of(value) if isinstance(value, SYMBOLIC) else value
 
 
@@ -98,8 +113,9 @@ class Symbols:
         # Whether a comparison gives a plain bool and a guard at once, as `even is True` needs.
         self.decides_bools = COMPARISONS in constants
         self.has_undecided_bools = False
-        # Once the trace has ended, a number that the function has kept acts as its hint.
+        # Once the trace has ended, a number that the function has kept acts as its value.
         self.is_closed = False
+        self.numbers: list[weakref.ref[Traced]] = []
         self._guards: list[Expr] = []
         self._lowered: dict[Any, Expr] = {}
         self._applied: dict[tuple[Any, ...], Expr] = {}
@@ -193,10 +209,10 @@ class Symbols:
         """The traced value of a number, from here on the only one that the plan serves."""
         if isinstance(value, Traced):
             if value.symbols.is_closed:
-                return value.hint
+                return value.traced_value
             if isinstance(value.source, Expr):
-                self._require_value(value.source, value.hint)
-                return value.hint
+                self._require_value(value.source, value.traced_value)
+                return value.traced_value
             value = value.source
         if isinstance(value, torch.SymFloat):
             self.require_same(self.lower(value), const(_compat.hint_of(value)))
@@ -213,7 +229,7 @@ class Symbols:
 
     def lower(self, value: Any) -> Expr:
         if isinstance(value, Traced):
-            value = value.source if value.symbols is self else value.hint
+            value = value.source if value.symbols is self else value.traced_value
             if isinstance(value, Expr):
                 return value
         if self.owns(value):

@@ -14,10 +14,19 @@ from .._errors import is_called_by_user
 from ..kernel.arguments import leaves
 from .current import refuse_tracing
 
+CLASS_QUESTION = "it asks for a tensor's class, which may be Parameter"
+
 
 class TracedTensor(_compat.FakeTensor):  # type: ignore[misc, valid-type]
+    # Only an argument can be a Parameter.
+    _tff_is_argument = False
+
     def __getattr__(self, name: str) -> NoReturn:
-        if is_called_by_user(sys._getframe(1)):
+        caller = sys._getframe(1)
+        # `case Parameter():` comes here through torch's `__instancecheck__`.
+        if caller.f_code.co_name == "__instancecheck__" and is_called_by_user(caller.f_back):
+            refuse_tracing(CLASS_QUESTION)
+        if is_called_by_user(caller):
             refuse_tracing(f"it looks for the Python attribute '{name}' on a tensor")
         raise AttributeError(f"'Tensor' object has no attribute '{name}'")
 
@@ -41,16 +50,18 @@ class TracedTensor(_compat.FakeTensor):  # type: ignore[misc, valid-type]
     def __class__(self) -> type:
         caller = sys._getframe(1)
         if _is_reading_an_attribute(caller) and is_called_by_user(caller):
-            refuse_tracing("it asks for a tensor's class, which may be Parameter")
+            refuse_tracing(CLASS_QUESTION)
         return type(self)
 
 
 def _is_reading_an_attribute(frame: FrameType) -> bool:
     """False for an `isinstance`, which also asks for `__class__` whenever its answer is no."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD")
+    running = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return running in ("LOAD_ATTR", "LOAD_METHOD") or "__class__" in frame.f_code.co_consts
 
 
-def watch_tensors(value: Any) -> None:
+def watch_tensors(value: Any, *, is_argument: bool = False) -> None:
     for leaf in leaves(value):
         if type(leaf) is _compat.FakeTensor:
+            vars(leaf)["_tff_is_argument"] = is_argument
             leaf.__class__ = TracedTensor

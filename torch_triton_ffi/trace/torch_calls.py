@@ -47,7 +47,7 @@ _READS_STATE = {
     *_compat.PRIVATE_TENSOR_STATE,
 }
 
-Block = Callable[[], contextlib.AbstractContextManager[None]]
+ContextFactory = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def _autocast_device_types() -> list[str]:
@@ -69,7 +69,7 @@ class FunctionWatch(TorchFunctionMode):
     def __init__(
         self,
         builder: PlanBuilder,
-        guarded: Block,
+        guarded: ContextFactory,
         before_step: Callable[[], None],
         real_calls: list[SeenCall],
     ) -> None:
@@ -84,6 +84,7 @@ class FunctionWatch(TorchFunctionMode):
         kwargs = kwargs or {}
         with self.guarded():
             if func is torch.Tensor.data_ptr and _is_checking_a_descriptor():
+                self.before_step()  # Python would raise here for a misaligned tensor.
                 return 0  # the driver checks the alignment again, at each launch
             self._check(func, args, kwargs)
             # The dispatcher has switched autocast off by the time it reaches a dispatch mode.
@@ -147,7 +148,9 @@ class FunctionWatch(TorchFunctionMode):
 class OpRecorder(_compat.ThreadLocalDispatchMode):
     """Records composite ops whole, so that a plan calls exactly what the function calls."""
 
-    def __init__(self, builder: PlanBuilder, watch: FunctionWatch, unwatched: Block) -> None:
+    def __init__(
+        self, builder: PlanBuilder, watch: FunctionWatch, unwatched: ContextFactory
+    ) -> None:
         super().__init__()
         self._builder = builder
         self._watch = watch

@@ -24,7 +24,7 @@ from .code_watch import CodeWatch
 from .foreign_calls import foreign_step
 from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
-from .numbers import traced
+from .numbers import close, traced
 from .recording import Recording, SeenCall, SeenForeignCall, SeenTensor, Tuning
 from .symbols import SYMBOLIC
 from .torch_calls import FunctionWatch, OpRecorder
@@ -88,7 +88,7 @@ class Tracer(LaunchHandler):
         with contextlib.suppress(Exception), self.guarded(), _compat.below_autograd():
             results = self._results(self._run(fn, real))
             guards = builder.symbols.guards()
-        builder.symbols.is_closed = True
+        close(builder.symbols)
         # The function may have caught the error, and gone down a path that real calls never take.
         if self._first_error is not None:
             raise self._first_error()
@@ -128,10 +128,11 @@ class Tracer(LaunchHandler):
             with _interrupts.held_firmly():
                 yield
         except Exception as error:
-            self._note(error)
+            self.note(error)
             raise
 
-    def _note(self, error: Exception) -> None:
+    def note(self, error: Exception) -> None:
+        """Fails the trace with this error when the function ends, unless another came first."""
         self._first_error = self._first_error or _recipe_for(error)
 
     def refuse(self, text: str) -> NoReturn:
@@ -140,7 +141,7 @@ class Tracer(LaunchHandler):
 
     def _run(self, fn: Callable[..., Any], real: Recording) -> Any:
         builder = self._builder
-        self._code_watch = CodeWatch(builder, self._note, real.generator_moved)
+        self._code_watch = CodeWatch(builder)
         args, kwargs = builder.fake_arguments()
         watch = FunctionWatch(builder, self.guarded, self._before_step, real.calls)
         self.calls = watch.calls

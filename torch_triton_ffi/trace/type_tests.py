@@ -1,189 +1,110 @@
-"""Gives Python's answers to a host function that calls `type`, or asks whether it has a SymInt.
+"""Gives Python's answers to a traced function that calls `type` or `isinstance`.
 
-No object can change what `type` says of it. So a trace runs copies of such functions, whose globals
-have stand-ins for `type` and `isinstance`. The user's own module is not touched.
+No object can change what `type` says of it, or hide its real class from `isinstance`. So each frame
+that names one of them gets builtins of its own, with the stand-ins below. The function, its module
+and other threads that run the same code are not touched.
 """
 
 import builtins
-import dis
-import functools
-import itertools
+import os
 import sys
-import types
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 
-from .._errors import Refusal, Untraceable
+from .. import _compat, _native
+from .._errors import Untraceable
+from . import current
 from .handlers import instructions_of
-from .reach import nested_code, user_functions
 from .symbols import Traced
-from .tensors import TracedTensor
+from .tensors import CLASS_QUESTION, TracedTensor
 
-_TENSOR_CLASS = "it asks for a tensor's class, which may be Parameter"
-_SYMBOLIC_NAMES = {"SymInt": "int", "SymFloat": "float", "SymBool": "bool"}
-_NOT_OPERATIONS = ("PUSH_NULL", "PRECALL", "EXTENDED_ARG")
-
-
-@dataclass(frozen=True)
-class _TypeCall:
-    """One `type(...)` in a function's code."""
-
-    # The variable, if the argument is a parameter that the function never assigns to.
-    parameter: str | None
-    # The names in a test such as `type(x) in (list, tuple)`, if they are all builtins.
-    compared_with: frozenset[str] | None
-    line: int | None
-
-
-def _is_call(instruction: dis.Instruction) -> bool:
-    return instruction.opname in ("CALL", "CALL_FUNCTION")
-
-
-def _leads_to_raise(instructions: list[dis.Instruction]) -> bool:
-    ends = ("JUMP", "RETURN", "STORE", "POP_TOP", "RAISE")
-    last = next((each for each in instructions if any(end in each.opname for end in ends)), None)
-    return last is not None and last.opname == "RAISE_VARARGS"
-
-
-def _builtins_compared_with(instructions: list[dis.Instruction]) -> frozenset[str] | None:
-    names: set[str] = set()
-    for instruction in instructions:
-        if instruction.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
-            return frozenset(names) or None
-        if instruction.opname == "LOAD_GLOBAL" and hasattr(builtins, instruction.argval):
-            names.add(instruction.argval)
-        elif instruction.opname not in ("BUILD_TUPLE", "BUILD_SET"):
-            break
-    return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _type_calls(code: types.CodeType) -> list[_TypeCall]:
-    """Those that can decide a result. One that only words an error message cannot."""
-    if "type" not in code.co_names:
-        return []
-    instructions = [i for i in instructions_of(code).values() if i.opname not in _NOT_OPERATIONS]
-    assigned = {each.argval for each in instructions if each.opname.startswith("STORE")}
-    parameters = set(code.co_varnames[: code.co_argcount]) - assigned
-    calls = []
-    for position, instruction in enumerate(instructions):
-        if (instruction.opname, instruction.argval) != ("LOAD_GLOBAL", "type"):
-            continue
-        after = instructions[position + 1 :]
-        is_class_to_test_for = _is_call(after[0]) and after[0].arg == 2  # isinstance(x, type)
-        if is_class_to_test_for or _leads_to_raise(after):
-            continue
-        has_variable = after[0].opname.startswith("LOAD_FAST") and _is_call(after[1])
-        parameter = after[0].argval if has_variable and after[0].argval in parameters else None
-        compared_with = _builtins_compared_with(after[2:]) if has_variable else None
-        line = next(n for start, end, n in code.co_lines() if start <= instruction.offset < end)
-        calls.append(_TypeCall(parameter, compared_with, line))
-    return calls
-
-
-def _asks_for_symbols(code: types.CodeType) -> bool:
-    """Whether it may have an `isinstance(n, torch.SymInt)` that a plain int would fail."""
-    names = code.co_names
-    return any(name in names and plain not in names for name, plain in _SYMBOLIC_NAMES.items())
-
-
-def _needs_stand_ins(function: types.FunctionType) -> bool:
-    codes = list(nested_code(function.__code__))
-    return any(_type_calls(code) or _SYMBOLIC_NAMES.keys() & set(code.co_names) for code in codes)
-
-
-class TypeTests:
-    """`note` takes the reason why the trace must fail once the function has returned."""
-
-    def __init__(self, arguments: list[torch.Tensor], note: Callable[[Refusal], None]) -> None:
-        self._argument_ids = set(map(id, arguments))
-        self._note = note
-        self._copies: dict[types.FunctionType, types.FunctionType] = {}
-        answer = self._type_of
-
-        class TypeStandInClass(type):
-            def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-                is_question = len(args) == 1
-                return answer(args[0], sys._getframe(1)) if is_question else type(*args, **kwargs)
-
-            def __instancecheck__(cls, value: Any) -> bool:
-                return isinstance(value, type)
-
-        self._type = types.new_class("type", (type,), {"metaclass": TypeStandInClass})
-
-    def _type_of(self, value: Any, caller: types.FrameType) -> type:
-        if isinstance(value, Traced):
-            return type(value.hint)
-        if type(value) is not TracedTensor:
-            return type(value)
-        if id(value) not in self._argument_ids:
-            return torch.Tensor
-        on_this_line = [each for each in _type_calls(caller.f_code) if each.line == caller.f_lineno]
-        if not (on_this_line and all(each.compared_with for each in on_this_line)):
-            self._note(Untraceable(_TENSOR_CLASS))
-        return TracedTensor
-
-    def with_stand_ins(self, fn: Any) -> Any:
-        """`fn`, or a copy of it if it reaches a function that needs the stand-ins."""
-        if isinstance(fn, types.MethodType):
-            return types.MethodType(self.with_stand_ins(fn.__func__), fn.__self__)
-        if not isinstance(fn, types.FunctionType):
-            return fn
-        if fn not in self._copies:
-            self._copies[fn] = fn
-            if any(map(_needs_stand_ins, user_functions(fn))):
-                self._copy(fn)
-        return self._copies[fn]
-
-    def _copy(self, fn: types.FunctionType) -> None:
-        scope = {"type": self._type, "isinstance": _isinstance} | fn.__globals__
-        closure = [_own_cell(cell) for cell in fn.__closure__ or ()]
-        copy = types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, tuple(closure))
-        copy.__kwdefaults__, copy.__dict__ = fn.__kwdefaults__, fn.__dict__
-        self._copies[fn] = copy  # Before its callees are copied, because they may call it.
-        names = itertools.chain.from_iterable(code.co_names for code in nested_code(fn.__code__))
-        for name in scope.keys() & set(names):
-            scope[name] = self.with_stand_ins(scope[name])
-        for cell, original in zip(closure, fn.__closure__ or (), strict=True):
-            if cell is not original:
-                cell.cell_contents = self.with_stand_ins(cell.cell_contents)
-
-    @staticmethod
-    def is_stand_in(code: types.CodeType) -> bool:
-        return code is _isinstance.__code__
-
-    def check_frame(self, frame: types.FrameType, is_symbolic: bool) -> None:
-        """Notes what the code that is starting could get wrong, if it is no copy, as a method."""
-        if frame.f_globals.get("type") is self._type:
-            return
-        for refusal in self._doubts(frame, is_symbolic):
-            self._note(refusal)
-
-    def _doubts(self, frame: types.FrameType, is_symbolic: bool) -> Iterator[Refusal]:
-        if is_symbolic and _asks_for_symbols(frame.f_code):
-            yield Refusal("it asks whether a number is symbolic")
-        for call in _type_calls(frame.f_code):
-            value = frame.f_locals.get(call.parameter) if call.parameter else None
-            may_be_number = is_symbolic and (call.parameter is None or isinstance(value, Traced))
-            may_be_tensor = call.parameter is None or type(value) is TracedTensor
-            if call.compared_with is None and may_be_tensor:
-                yield Untraceable("it calls type() on what may be a tensor; use isinstance")
-            elif may_be_number and (call.compared_with or {"int"}) & {"int", "float", "bool"}:
-                yield Refusal("it calls type() on what may be a size; use isinstance")
+_TENSOR_CLASSES = (torch.Tensor, torch.nn.Parameter, _compat.FakeTensor)
+_TESTS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
 
 
 def _isinstance(value: Any, classes: Any) -> bool:
-    return isinstance(value.hint if isinstance(value, Traced) else value, classes)
+    if type(value) is TracedTensor and _includes_attribute_based_class(classes):
+        current.refuse_tracing("it asks whether a tensor is a Parameter or a Buffer")
+    return isinstance(value.traced_value if isinstance(value, Traced) else value, classes)
 
 
-def _own_cell(cell: types.CellType) -> types.CellType:
-    """A new cell if this one holds a function, which may have to be replaced by its copy."""
-    try:
-        contents = cell.cell_contents
-    except ValueError:  # The variable has not been assigned yet.
-        return cell
-    holds_function = isinstance(contents, types.FunctionType | types.MethodType)
-    return types.CellType(contents) if holds_function else cell
+def _includes_attribute_based_class(classes: Any) -> bool:
+    """Torch takes any tensor with a certain attribute for a Parameter, or for a Buffer."""
+    members = list(classes) if isinstance(classes, tuple) else [classes]
+    for member in members:  # It grows by the members of nested tuples and unions.
+        members += member if isinstance(member, tuple) else getattr(member, "__args__", ())
+    has_any_tensor = any(member is torch.Tensor for member in members)
+    special = (torch.nn.Parameter, torch.nn.Buffer)
+    return not has_any_tensor and any(member is each for member in members for each in special)
+
+
+def _type_of(value: Any, caller: FrameType) -> Any:
+    if isinstance(value, Traced):
+        return type(value.traced_value)
+    if type(value) is not TracedTensor:
+        return _Type if type(value) is type else type(value)
+    if not value._tff_is_argument:
+        return torch.Tensor
+    if _may_tell_parameters_apart(caller):
+        current.refuse_on_return(Untraceable(CLASS_QUESTION))
+    return TracedTensor
+
+
+def _may_tell_parameters_apart(caller: FrameType) -> bool:
+    """Whether the `type(tensor)` that `caller` is running may matter to what the function does."""
+    code = caller.f_code
+    if (classes := _classes_compared_with(caller)) is not None:
+        return any(cls in _TENSOR_CLASSES for cls in classes)
+    # Array libraries such as einops use a tensor's class as the key of a cache.
+    is_library = f"-packages{os.sep}" in code.co_filename
+    return not is_library or bool({"Parameter", "Tensor", "__name__"} & set(code.co_names))
+
+
+def _classes_compared_with(caller: FrameType) -> list[type] | None:
+    """The classes in a test such as `type(x) in (list, tuple)`, if `caller` is running one."""
+    operands: list[Any] = []
+    for offset, instruction in instructions_of(caller.f_code).items():
+        # Python 3.11 may make the call in a PRECALL, and skip the CALL that follows.
+        if offset <= caller.f_lasti or (instruction.opname == "CALL" and not operands):
+            continue
+        name = instruction.argval
+        if instruction.opname == "LOAD_GLOBAL":
+            operands.append(caller.f_globals.get(name, getattr(builtins, name, None)))
+        elif instruction.opname == "LOAD_ATTR" and operands:
+            operands[-1] = getattr(operands[-1], name, None)
+        elif instruction.opname not in ("BUILD_TUPLE", "BUILD_SET"):
+            are_classes = operands and all(isinstance(operand, type) for operand in operands)
+            return operands if are_classes and instruction.opname in _TESTS else None
+    return None
+
+
+class _TypeStandInClass(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return _type_of(args[0], sys._getframe(1)) if len(args) == 1 else type(*args, **kwargs)
+
+    def __getitem__(cls, item: Any) -> Any:
+        return type[item]
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, type)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, type)
+
+
+_Type = _TypeStandInClass("type", (type,), {})
+_STAND_INS = {"type": _Type, "isinstance": _isinstance}
+# A suspended generator may go on using these after its trace, so there is one dict for all time.
+_builtins: dict[str, Any] = {}
+
+
+def give_stand_ins(frame: FrameType) -> None:
+    """Call it as one of the user's frames starts."""
+    if frame.f_builtins is _builtins or _STAND_INS.keys().isdisjoint(frame.f_code.co_names):
+        return
+    _builtins.update(vars(builtins) | _STAND_INS)
+    has_usual_builtins = frame.f_builtins is vars(builtins)
+    if not (has_usual_builtins and _native.bridge().set_builtins(frame, _builtins)):
+        current.refuse_on_return(Untraceable("it tests a type where a trace cannot answer"))

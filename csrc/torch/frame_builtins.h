@@ -1,0 +1,36 @@
+// The one place that reaches into CPython's frames. It includes neither torch nor TVM-FFI.
+#ifndef TFF_TORCH_FRAME_BUILTINS_H_
+#define TFF_TORCH_FRAME_BUILTINS_H_
+
+#include <Python.h>
+#include <frameobject.h>
+
+// A later Python builds without this, and a function that needs it then runs as Python.
+#define TFF_KNOWS_FRAMES (PY_VERSION_HEX < 0x030F0000)
+
+#if TFF_KNOWS_FRAMES && PY_VERSION_HEX >= 0x030B0000
+#define Py_BUILD_CORE
+#include <internal/pycore_frame.h>
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe_structs.h>
+#endif
+#undef Py_BUILD_CORE
+#endif
+
+namespace tff {
+
+// Makes one running frame look up builtins in another dict, which must never be freed. No other
+// frame is affected, not even one of the same function. Returns false if this Python is too new.
+inline bool SetBuiltins([[maybe_unused]] PyFrameObject* frame,
+                        [[maybe_unused]] PyObject* builtins) {
+#if PY_VERSION_HEX < 0x030B0000
+  Py_SETREF(frame->f_builtins, Py_NewRef(builtins));
+#elif TFF_KNOWS_FRAMES
+  frame->f_frame->f_builtins = builtins;  // The frame only borrows it.
+#endif
+  return TFF_KNOWS_FRAMES;
+}
+
+}  // namespace tff
+
+#endif  // TFF_TORCH_FRAME_BUILTINS_H_
