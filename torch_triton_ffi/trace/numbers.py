@@ -264,7 +264,7 @@ def _binary(name: str, *operands: Any) -> Any:
     symbols = next((n.symbols for n in (left, right) if isinstance(n, Traced)), None)
     if symbols is None:
         return compute(left, right)
-    if not (isinstance(left, _NUMBERS) and isinstance(right, _NUMBERS)):
+    if not all(isinstance(operand, _NUMBERS) for operand in operands):
         return NotImplemented
     try:
         with _compat.no_torch_function():
