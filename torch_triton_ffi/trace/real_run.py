@@ -18,6 +18,7 @@ from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, interc
 from ..kernel.interpreted import undoing_writes
 from ..kernel.parameters import flatten, joined
 from ..kernel.tuning import config_of, declarations_of, is_stock
+from .addresses import AddressWatch, BackwardContract
 from .inputs import Contract, Inputs, PendingWrite, SchemaViolation, undeclared_write_text
 from .randomness import generator_states
 from .recording import (
@@ -75,6 +76,7 @@ class RealRun(DirectLaunches):
         self._op_name = contract.name
         self._on_compile = on_compile
         self._recording: Recording | None = None
+        self._addresses: AddressWatch | None = None
         self._random_state: dict[str, Any] = {}
         self._reached_base: Any = None
         self._after_timing: Callable[[], None] = lambda: None
@@ -129,9 +131,16 @@ class RealRun(DirectLaunches):
         self._random_state = self._read_random_state()
         tensors = tensors_in((args, kwargs)) if self._contract.is_launcher else []
         versions = list(map(_compat.version_of, tensors))
-        log = CallLog(recording, self._check_write, observe)
-        with _interrupts.held_firmly(), _compat.only_function_mode(log):
-            result = self.call(_interrupts.held(presses=0)(fn), args, kwargs)
+        if isinstance(self._contract, BackwardContract):
+            self._addresses = AddressWatch(self._inputs, self._contract.copyable(*args))
+        log = CallLog(recording, self._check_write, observe, self._addresses)
+        try:
+            with _interrupts.held_firmly(), _compat.only_function_mode(log):
+                result = self.call(_interrupts.held(presses=0)(fn), args, kwargs)
+        except TypeError:
+            if self._addresses:
+                self._addresses.raise_if_stopped()
+            raise
         self._note_moved_generators(recording)
         with _compat.no_torch_function():
             recording.results = [seen(leaf) for leaf in leaves(result)]
@@ -203,6 +212,9 @@ class RealRun(DirectLaunches):
     def launch(self, request: LaunchRequest) -> Any:
         if self._recording is None:
             return self._checked_launch(request)
+        if self._addresses:
+            with _compat.no_torch_function():
+                self._addresses.before_launch(request)
         # Compiling takes seconds, in which other threads may well draw random numbers.
         self._note_moved_generators(self._recording)
         compiled = self._checked_launch(request)

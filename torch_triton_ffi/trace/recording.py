@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _compat
 from ..kernel.arguments import Address, leaves, tensors_in
+from .addresses import AddressWatch
 from .inputs import Inputs
 from .torch_writes import written_by
 
@@ -151,11 +152,16 @@ class CallLog(TorchFunctionMode):
     """Unlike a dispatch mode, this does not change which kernels torch picks."""
 
     def __init__(
-        self, recording: Recording, check_write: Callable[[str, Any], None], observe: Observer
+        self,
+        recording: Recording,
+        check_write: Callable[[str, Any], None],
+        observe: Observer,
+        addresses: AddressWatch | None,
     ) -> None:
         self._recording = recording
         self._check_write = check_write
         self._observe = observe
+        self._addresses = addresses
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -164,6 +170,8 @@ class CallLog(TorchFunctionMode):
             self._recording.obstacle = "it calls a function that torch.compile has compiled"
             return func(*args, **kwargs)
         self._check_write(getattr(func, "__name__", ""), written_by(func, args, kwargs))
+        if self._addresses:
+            self._addresses.before_torch_call(func, args)
         result, served = self._observe(func, args, kwargs)
         if call := SeenCall.of(func, args, kwargs, result):
             self._recording.calls.append(replace(call, served=served))

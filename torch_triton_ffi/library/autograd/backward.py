@@ -15,6 +15,7 @@ from ... import _compat
 from ...kernel.arguments import tensors_in
 from ...kernel.backend import DirectLaunches
 from ...kernel.intercept import LaunchRequest, intercept
+from ...trace.addresses import is_from_compiled_kernel
 from ...trace.torch_writes import written_by
 from . import layout as layouts
 from .cpu_nodes import send_nodes_to_cpu
@@ -45,6 +46,7 @@ class _Watch(TorchFunctionMode):
             if tensor is not None
         }
         self.in_torch_call = False
+        self.has_stopped_launcher = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -52,6 +54,9 @@ class _Watch(TorchFunctionMode):
             names = {n for n, t in self._arguments.items() if _compat.shares_memory(t, target)}
             if names - self._layout.written:
                 raise _WouldWrite(names)
+        if is_from_compiled_kernel(func) and not _compat.is_in_function_forward():
+            self.has_stopped_launcher = True
+            raise _Opaque
         self.in_torch_call = True
         try:
             result = func(*args, **kwargs)
@@ -110,6 +115,10 @@ def _run_in_view(layout: ContextLayout, grads: Grads, saved: Any, numbers: Any) 
             else:
                 layout.written.update(write.names)
             continue
+        except TypeError:  # what Triton's launcher makes of any error from `data_ptr()`
+            if watch.has_stopped_launcher:
+                raise _Opaque from None
+            raise
         send_nodes_to_cpu(first_node, results)
         return results
 

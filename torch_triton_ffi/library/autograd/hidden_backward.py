@@ -9,7 +9,8 @@ import torch
 from ... import _compat
 from ..._fork import ForkSafeLock
 from ...kernel.arguments import tensors_in
-from ...trace.inputs import Contract, PendingWrite
+from ...trace.addresses import BackwardContract
+from ...trace.inputs import PendingWrite
 from ...trace.reach import standing_for
 from ..batching import call_under_legacy_vmap, loop_over_batch
 from ..fake import call_without_launching
@@ -78,11 +79,12 @@ class HiddenBackward:
 
         self.formulas.append(formula)
         self._host_function = standing_for(backward, formula.backward, formula.jvp)
-        contract = Contract(
+        contract = BackwardContract(
             f"the backward of {self.op_name}",
             _compat.schema_of(self.overload),
             results_may_alias=True,
             uses_autograd=True,
+            copyable=self._copyable,
         )
         with self._lock:
             self._kernels.detach_all()
@@ -93,6 +95,16 @@ class HiddenBackward:
             self.randomness = Randomness(contract.name)
             self.randomness.add([self.overload], formula.backward, formula.jvp)
             self.runner.check_real_run = self.randomness.check_real_run
+
+    def _copyable(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> set[str]:
+        """An argument that needs no gradient is left out, because it may be the formula's state."""
+        found = self.find(layout)
+        needs = tensor_flags(found.inputs)
+        names = {f"grads[{i}]" for i in range(len(grads))}
+        for i, source in enumerate(found.sources):
+            if source >= len(needs) or needs[source]:
+                names.add(f"saved[{i}]")
+        return names - found.written
 
     def _in_plainest_form(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Any:
         """As a precompiled backward is called: by a bare number, with contiguous gradients."""
