@@ -1,4 +1,4 @@
-"""A backward that writes through an address gets a copy, as one that passes a tensor does."""
+"""A backward that runs as Python gets a copy of what it writes, even through an address."""
 
 import pytest
 import torch
@@ -69,6 +69,38 @@ def test_a_gradient(triple_in_place, create_graph):
         sibling = x * 1  # its backward runs second, on the same upstream gradient
         (found,) = torch.autograd.grad(op(x, ones()) + sibling, x, upstream, None, create_graph)
         assert found.unique().tolist() == [4] and upstream.unique().tolist() == [1]
+
+
+def gradient_beside_a_sibling(op):
+    x = ones(True)
+    sibling = x * 1
+    (op(x, ones()) + sibling).backward(ones())
+    return x.grad.unique().tolist()
+
+
+def test_an_address_that_only_a_later_call_writes(triple_in_place):
+    def backward(ctx, grad):
+        return (triple_in_place(grad) or grad) if writes.item() else grad * 3, None
+
+    op, writes = product(backward), torch.tensor(False)
+    assert gradient_beside_a_sibling(op) == gradient_beside_a_sibling(op) == [4]
+    writes.fill_(True)
+    assert gradient_beside_a_sibling(op) == gradient_beside_a_sibling(op) == [4]
+
+
+def test_a_torch_call_that_writes_only_in_a_later_call():
+    op = product(lambda ctx, grad: (grad.mul_(3) if writes.item() else grad * 3, None))
+    writes = torch.tensor(False)
+    assert gradient_beside_a_sibling(op) == gradient_beside_a_sibling(op) == [4]
+    writes.fill_(True)
+    assert gradient_beside_a_sibling(op) == gradient_beside_a_sibling(op) == [4]
+
+
+def test_a_torch_call_that_writes_while_a_launch_hook_prevents_tracing():
+    op = product(lambda ctx, grad: (grad.mul_(3), None))
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.launch_enter_hook = lambda *args: None
+        assert gradient_beside_a_sibling(op) == gradient_beside_a_sibling(op) == [4]
 
 
 def test_a_tensor_that_is_saved_twice(triple_in_place):

@@ -48,16 +48,18 @@ def is_from_compiled_kernel(func: Any) -> bool:
 class AddressWatch:
     """Raises PendingWrite for one call's `copyable` arguments."""
 
-    def __init__(self, inputs: Inputs, copyable: Collection[str]) -> None:
-        self._inputs = inputs
+    def __init__(self, read_inputs: Callable[[], Inputs], copyable: Collection[str]) -> None:
+        self._read_inputs = read_inputs
+        self._inputs: Inputs | None = None
         self._copyable = copyable
         # Each saved tensor whose address was taken, with the addresses that its storage spans.
         self._taken: list[tuple[list[str], range]] = []
-        self._stopped: PendingWrite | None = None
+        self._stopped_for: list[str] = []
 
     def before_torch_call(self, func: Any, args: Any) -> None:
-        if not any(func is known for known in _GIVE_ADDRESSES) or args[0].layout != torch.strided:
+        if func not in _GIVE_ADDRESSES or args[0].layout != torch.strided:
             return
+        self._inputs = self._inputs or self._read_inputs()
         names = self._inputs.read_only_names(_compat.storage_id(args[0]))
         if not (names := [name for name in names if name in self._copyable]):
             return
@@ -80,12 +82,12 @@ class AddressWatch:
                     self._stop(names)
 
     def _stop(self, names: list[str]) -> None:
-        op_name = self._inputs.contract.name
-        text = f"{op_name}: it may write {names[0]} through its address"
-        self._stopped = PendingWrite(text, op_name, names)
-        raise self._stopped
+        self._stopped_for = names
+        self.raise_if_stopped()
 
     def raise_if_stopped(self) -> None:
         """Triton's launcher replaces any error from `data_ptr()` with a TypeError."""
-        if self._stopped:
-            raise self._stopped from None
+        if (names := self._stopped_for) and self._inputs:
+            op_name = self._inputs.contract.name
+            text = f"{op_name}: it may write {names[0]} through its address"
+            raise PendingWrite(text, op_name, names) from None

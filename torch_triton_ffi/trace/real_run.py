@@ -1,5 +1,6 @@
 """Runs a host function for real, checking its launches and noting what it does."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -28,6 +29,7 @@ from .recording import (
     SeenForeignCall,
     SeenLaunch,
     Tuning,
+    WriteCheck,
     seen,
 )
 
@@ -49,7 +51,12 @@ class _Quickly(LaunchHandler):
     def launch(self, request: LaunchRequest) -> Any:
         if request.warmup or _compat.is_interpreted(request.kernel):
             return self._checks.launch(request)
-        return direct_kernel(request.kernel).entry(request.grid, *request.args, **request.kwargs)
+        entry = direct_kernel(request.kernel).entry
+        if self._checks.addresses is None:
+            return entry(request.grid, *request.args, **request.kwargs)
+        with _compat.no_torch_function():
+            self._checks.addresses.before_launch(request)
+            return entry(request.grid, *request.args, **request.kwargs)
 
     def enters(self, wrapper: Any) -> bool:
         return True
@@ -76,7 +83,7 @@ class RealRun(DirectLaunches):
         self._op_name = contract.name
         self._on_compile = on_compile
         self._recording: Recording | None = None
-        self._addresses: AddressWatch | None = None
+        self.addresses: AddressWatch | None = None
         self._random_state: dict[str, Any] = {}
         self._reached_base: Any = None
         self._after_timing: Callable[[], None] = lambda: None
@@ -105,7 +112,9 @@ class RealRun(DirectLaunches):
                 intercept(_Quickly(self) if quickly else self, has_hooks=quickly),
                 frozen.on_behalf_of(self._op_name),
             ):
-                if contract.uses_autograd:
+                if isinstance(contract, BackwardContract):
+                    result = self._call_backward(fn, args, kwargs)
+                elif contract.uses_autograd:
                     with _compat.with_autograd():
                         result = fn(*args, **kwargs)
                 else:
@@ -124,6 +133,28 @@ class RealRun(DirectLaunches):
                 self._check_results_are_new(result)
         return result
 
+    def _call_backward(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Every run is watched, because a run as Python may write what no earlier one did."""
+        addresses = self.addresses = self.addresses or self._watch_addresses(args)
+        assert addresses is not None
+        watch = (
+            contextlib.nullcontext()
+            if self._recording
+            else _compat.only_function_mode(WriteCheck(self._check_write, addresses))
+        )
+        try:
+            with watch, _compat.with_autograd():
+                return fn(*args, **kwargs)
+        except TypeError:
+            addresses.raise_if_stopped()
+            raise
+
+    def _watch_addresses(self, args: Any) -> AddressWatch | None:
+        if not isinstance(self._contract, BackwardContract):
+            return None
+        # It must not refer to `self`: a cycle would keep the call's tensors alive.
+        return AddressWatch(self._read_inputs, self._contract.copyable(*args))
+
     def record(
         self, fn: Callable[..., Any], args: Any, kwargs: Any, observe: Observer
     ) -> tuple[Any, Recording]:
@@ -131,16 +162,10 @@ class RealRun(DirectLaunches):
         self._random_state = self._read_random_state()
         tensors = tensors_in((args, kwargs)) if self._contract.is_launcher else []
         versions = list(map(_compat.version_of, tensors))
-        if isinstance(self._contract, BackwardContract):
-            self._addresses = AddressWatch(self._inputs, self._contract.copyable(*args))
-        log = CallLog(recording, self._check_write, observe, self._addresses)
-        try:
-            with _interrupts.held_firmly(), _compat.only_function_mode(log):
-                result = self.call(_interrupts.held(presses=0)(fn), args, kwargs)
-        except TypeError:
-            if self._addresses:
-                self._addresses.raise_if_stopped()
-            raise
+        self.addresses = self._watch_addresses(args)
+        log = CallLog(recording, self._check_write, observe, self.addresses)
+        with _interrupts.held_firmly(), _compat.only_function_mode(log):
+            result = self.call(_interrupts.held(presses=0)(fn), args, kwargs)
         self._note_moved_generators(recording)
         with _compat.no_torch_function():
             recording.results = [seen(leaf) for leaf in leaves(result)]
@@ -210,11 +235,11 @@ class RealRun(DirectLaunches):
             self._random_state = self._read_random_state()
 
     def launch(self, request: LaunchRequest) -> Any:
+        if self.addresses:
+            with _compat.no_torch_function():
+                self.addresses.before_launch(request)
         if self._recording is None:
             return self._checked_launch(request)
-        if self._addresses:
-            with _compat.no_torch_function():
-                self._addresses.before_launch(request)
         # Compiling takes seconds, in which other threads may well draw random numbers.
         self._note_moved_generators(self._recording)
         compiled = self._checked_launch(request)

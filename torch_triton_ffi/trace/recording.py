@@ -148,7 +148,28 @@ class Recording:
         return *self.tunings, *(known.id for known in inner if known.plan.tuning_key)
 
 
-class CallLog(TorchFunctionMode):
+class WriteCheck(TorchFunctionMode):
+    """Has each write by a torch call checked before it is made."""
+
+    def __init__(
+        self, check_write: Callable[[str, Any], None], addresses: AddressWatch | None
+    ) -> None:
+        self._check_write = check_write
+        self._addresses = addresses
+
+    def _check(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self._check_write(getattr(func, "__name__", ""), written_by(func, args, kwargs))
+        if self._addresses:
+            self._addresses.before_torch_call(func, args)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_dynamo_compiling():
+            self._check(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+class CallLog(WriteCheck):
     """Unlike a dispatch mode, this does not change which kernels torch picks."""
 
     def __init__(
@@ -158,10 +179,9 @@ class CallLog(TorchFunctionMode):
         observe: Observer,
         addresses: AddressWatch | None,
     ) -> None:
+        super().__init__(check_write, addresses)
         self._recording = recording
-        self._check_write = check_write
         self._observe = observe
-        self._addresses = addresses
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -169,9 +189,7 @@ class CallLog(TorchFunctionMode):
             # Dynamo replays this. A trace would run the compiled function's eager code instead.
             self._recording.obstacle = "it calls a function that torch.compile has compiled"
             return func(*args, **kwargs)
-        self._check_write(getattr(func, "__name__", ""), written_by(func, args, kwargs))
-        if self._addresses:
-            self._addresses.before_torch_call(func, args)
+        self._check(func, args, kwargs)
         result, served = self._observe(func, args, kwargs)
         if call := SeenCall.of(func, args, kwargs, result):
             self._recording.calls.append(replace(call, served=served))
