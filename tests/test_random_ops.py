@@ -165,9 +165,11 @@ def test_a_draw_inside_another_op_or_a_launcher():
 def test_a_launcher_compiles_as_its_own_code():
     function = tff.launcher(noisy_class())
     plain = tff.launcher(lambda x: x * torch.rand_like(x))
-    check_compiled(
-        lambda x: checkpoint(lambda x: (function(x) + plain(x) - plain(x)).sin(), x), leaf(32)
-    )
+    # On CUDA, torch otherwise gives each recomputed draw a generator of its own.
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        check_compiled(
+            lambda x: checkpoint(lambda x: (function(x) + plain(x) - plain(x)).sin(), x), leaf(32)
+        )
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
