@@ -145,8 +145,8 @@ def compare_seed(seed, calls):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--functions", type=int, default=5000)
-    parser.add_argument("--calls", type=int, default=2000, help="of each function")
+    parser.add_argument("--functions", type=int, default=2500)
+    parser.add_argument("--calls", type=int, default=4000, help="of each function")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--processes", type=int)
     options = parser.parse_args()

@@ -112,6 +112,7 @@ TENSOR_TESTS = {
     "__dict__": lambda x: x.__dict__.get("marked", False),
     "dir": lambda x: "marked" in dir(x),
     "hasattr": lambda x: hasattr(x, "marked"),
+    "a fake's own attribute": lambda x: getattr(x, "constant", False),
 }
 
 
@@ -125,7 +126,7 @@ def test_a_question_about_a_tensors_python_object_is_asked_on_every_call(name, w
         return x * (2 if test(x) else 3)
 
     plain, marked = randn(2), Parameter(randn(2), requires_grad=False)
-    marked.marked = True
+    marked.marked = marked.constant = True
     with falls_back(host, "a tensor"):
         assert_identical([host(plain), host(plain), host(marked)], [plain * 3] * 2 + [marked * 2])
 

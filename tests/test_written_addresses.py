@@ -149,3 +149,10 @@ def test_a_descriptor_that_is_only_read_needs_no_copy():
     with natively(op):
         op(x, ones()).backward(ones())
     assert "clone" not in tff.explain(op, x, ones())
+
+
+def test_a_gradient_that_an_initialiser_fills_is_copied():
+    op = product(lambda ctx, grad: (torch.nn.init.constant_(grad, 3), None))
+    for _ in range(3):
+        op(x := ones(True), ones()).backward(upstream := ones())
+        assert x.grad.unique().tolist() == [3] and upstream.unique().tolist() == [1]

@@ -13,6 +13,8 @@ import torch
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _SITE = os.path.dirname(os.path.dirname(torch.__file__)) + os.sep
+# Sympy computes with mpmath.
+_LIBRARIES = ("triton", "sympy", "mpmath")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -21,9 +23,11 @@ def is_user_file(path: str) -> bool:
     """Whether `path` can hold host functions, as opposed to the machinery that runs them."""
     if path.startswith(_PACKAGE):
         return path.startswith(_PACKAGE + "ops" + os.sep)
-    if any(f"site-packages{os.sep}{name}{os.sep}" in path for name in ("triton", "sympy")):
+    if path.endswith(f"{os.sep}typing_extensions.py"):
         return False
-    if path.startswith(tuple(f"{_SITE}{name}{os.sep}" for name in ("torch", "triton", "sympy"))):
+    if any(f"site-packages{os.sep}{name}{os.sep}" in path for name in _LIBRARIES):
+        return False
+    if path.startswith(tuple(f"{_SITE}{name}{os.sep}" for name in ("torch", *_LIBRARIES))):
         return False
     return not _is_standard_library(path)
 
@@ -32,11 +36,17 @@ def _is_standard_library(path: str) -> bool:
     return path.startswith((_STDLIB, "<frozen")) and "-packages" not in path
 
 
+def is_user_frame(frame: FrameType) -> bool:
+    """A generated method, such as a dataclass's `__eq__`, belongs to the module of its class."""
+    path = frame.f_code.co_filename
+    return is_user_file(frame.f_globals.get("__file__") or path if path == "<string>" else path)
+
+
 def is_called_by_user(frame: FrameType | None) -> bool:
     """Whether `frame` runs the user's code, or Python's standard library on that code's behalf."""
     while frame is not None and _is_standard_library(frame.f_code.co_filename):
         frame = frame.f_back
-    return frame is not None and is_user_file(frame.f_code.co_filename)
+    return frame is not None and is_user_frame(frame)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
-from .._errors import Refusal, Untraceable, is_called_by_user, is_user_file
+from .._errors import Refusal, Untraceable, is_called_by_user, is_user_file, is_user_frame
 from .._fork import IMPORT_SYSTEM
 from . import handlers, randomness
 from .builder import PlanBuilder
@@ -149,7 +149,7 @@ class CodeWatch:
             steps_before = self._steps_at_entry.pop(id(handlers.manager_of(frame)), 0)
             if steps_before < len(self._builder.steps) and handlers.exit_may_handle_errors(frame):
                 refuse_on_return(Untraceable(_HANDLES_ERRORS))
-        if is_user_file(code.co_filename):
+        if is_user_frame(frame):
             give_stand_ins(frame)
             self._decide_bools_for(code)
 

@@ -90,6 +90,8 @@ def tests_identity_of_bools(code: types.CodeType) -> bool:
 def _may_load_bool(instruction: dis.Instruction) -> bool:
     if instruction.opname == "LOAD_CONST":
         return type(instruction.argval) is bool
+    if instruction.argval == "__class__":
+        return False
     # A name such as `int` or `torch.float32` is no bool.
     namespace = {"LOAD_GLOBAL": builtins, "LOAD_ATTR": torch}.get(instruction.opname)
     return namespace is None or instruction.argval not in vars(namespace)

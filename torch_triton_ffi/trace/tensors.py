@@ -41,6 +41,17 @@ class TracedTensor(_compat.FakeTensor):  # type: ignore[misc, valid-type]
         super().__delattr__(name)
 
     @property
+    def constant(self) -> Any:
+        """FakeTensor has this attribute for itself, but a user may have set it on a real tensor."""
+        if is_called_by_user(sys._getframe(1)):
+            refuse_tracing("it looks for the Python attribute 'constant' on a tensor")
+        return vars(self)["constant"]
+
+    @constant.setter
+    def constant(self, value: Any) -> None:
+        vars(self)["constant"] = value
+
+    @property
     def __dict__(self) -> Any:  # type: ignore[override]
         if is_called_by_user(sys._getframe(1)):
             refuse_tracing("it looks at a tensor's Python attributes")

@@ -29,5 +29,7 @@ def written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.T
         schema = _compat.schema_of(overloads[0])
         values = by_name(schema, args, kwargs)
         return tensors_in([values[a.name] for a in schema.arguments if _compat.is_written(a)])
+    if getattr(function, "__module__", None) == torch.nn.init.__name__:
+        return tensors_in(args[:1] or kwargs.get("tensor"))
     in_place = _writes_first_argument(getattr(function, "__name__", "")) or kwargs.get("inplace")
     return tensors_in(args[:1] if in_place else kwargs.get("out"))
