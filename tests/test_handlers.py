@@ -259,6 +259,19 @@ def test_handlers_around_arithmetic_alone_stay_native():
         assert_identical(warm_call(spread, x, parts), x * each)
 
 
+def test_a_with_block_between_steps_is_not_taken_for_an_earlier_one():
+    @tff.launcher
+    def host(x):
+        for _ in range(20):
+            x = x + 1
+            with contextlib.ExitStack() as stack:  # Some of these reuse a freed manager's address.
+                for _ in range(20):
+                    stack.enter_context(contextlib.suppress(KeyError))
+        return x
+
+    assert_identical(warm_call(host, torch.zeros(2)), torch.full((2,), 20.0))
+
+
 def test_a_caught_error_that_only_a_trace_raises_chooses_no_branch():
     @tff.launcher
     def block_of(x):

@@ -70,8 +70,9 @@ class CodeWatch:
         self._is_paused = False
         # The outermost frame of the last import. A module's own code is no part of the function.
         self._import: FrameType | None = None
-        # The number of steps that the plan had when each open `with` began, by its manager's id.
-        self._steps_at_entry: dict[int, int] = {}
+        # By the id of each open `with`'s manager, the number of steps that the plan had when it
+        # began. The manager is kept too, so that no later one can get its id.
+        self._steps_at_entry: dict[int, tuple[int, Any]] = {}
         # The code of each `__exit__` that goes by another name, as after `__exit__ = close`.
         self._other_exits: set[CodeType] = set()
 
@@ -82,6 +83,7 @@ class CodeWatch:
             return _native.bridge().call_watched(run, self._on_call, _watched_files)
         finally:
             self._outermost = self._import = None
+            self._steps_at_entry.clear()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -146,7 +148,7 @@ class CodeWatch:
         elif code.co_name == "__enter__":
             self._on_enter(handlers.manager_of(frame))
         elif self._is_exit(code):
-            steps_before = self._steps_at_entry.pop(id(handlers.manager_of(frame)), 0)
+            steps_before, _ = self._steps_at_entry.pop(id(handlers.manager_of(frame)), (0, None))
             if steps_before < len(self._builder.steps) and handlers.exit_may_handle_errors(frame):
                 refuse_on_return(Untraceable(_HANDLES_ERRORS))
         if is_user_frame(frame):
@@ -154,7 +156,7 @@ class CodeWatch:
             self._decide_bools_for(code)
 
     def _on_enter(self, manager: Any) -> None:
-        self._steps_at_entry.setdefault(id(manager), len(self._builder.steps))
+        self._steps_at_entry.setdefault(id(manager), (len(self._builder.steps), manager))
         code = getattr(getattr(type(manager), "__exit__", None), "__code__", None)
         if code is not None and code.co_name != "__exit__":
             self._other_exits.add(code)
