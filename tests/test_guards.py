@@ -120,6 +120,13 @@ def test_overflow_is_left_to_python():
     assert cube(x, 2**40) == 2**120 % 1009
 
 
+def test_a_slice_whose_step_may_overflow_is_left_to_python():
+    launcher = tff.launcher(lambda x, step: x[:, ::step].shape[0])
+    with falls_back(launcher, "slices with a step"):
+        assert [launcher(randn(3, 4), 2**40) for _ in range(2)] == [3, 3]
+    assert check(launcher, randn(3, 4), 2) == 3
+
+
 def test_float_arithmetic_keeps_its_written_order():
     @define
     def cancels(x: Tensor, f: float) -> float:

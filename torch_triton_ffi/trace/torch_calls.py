@@ -183,7 +183,7 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
 
         values = list(by_name(_compat.schema_of(func), args, kwargs).values())
         if func is aten.slice.Tensor and values[-1] > _LONGEST_SLICE_STEP:
-            self._builder.symbols.pin(values[-1])
+            raise Untraceable("it slices with a step of over 2 ** 31")
         written = written_by(func, args, kwargs)
         self._builder.check_writes(str(func), written)
         shapes = [tensor.shape for tensor in written]
