@@ -28,10 +28,10 @@ benchmark: native
 	$(BIN)/python benchmarks/run.py
 
 fuzz: native
-	$(BIN)/python tests/generated_numbers.py
+	$(BIN)/python tests/support/generated_numbers.py
 
 soak: native
-	$(BIN)/python tests/soak.py
+	$(BIN)/python tests/support/soak.py
 
 sanitize: $(VENV)/.installed
 	PYTHON=$(BIN)/python .ci/sanitize

@@ -16,8 +16,10 @@ ROOT = Path(__file__).resolve().parent
 
 
 def load_recipe() -> ModuleType:
-    """`_build.py` on its own: importing the package would need torch."""
-    spec = importlib.util.spec_from_file_location("tff_build", ROOT / "torch_triton_ffi/_build.py")
+    """`_native/build.py` on its own: importing the package would need torch."""
+    spec = importlib.util.spec_from_file_location(
+        "tff_build", ROOT / "torch_triton_ffi/_native/build.py"
+    )
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

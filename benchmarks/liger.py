@@ -15,7 +15,7 @@ import torch_triton_ffi as tff
 
 import timing
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests/support"))
 
 from liger_cases import BOTH, CASES, SETTINGS, Case, Inputs, Setting, differentiable, short_tuning
 

@@ -5,7 +5,7 @@ import torch
 import torch._inductor.config
 
 import torch_triton_ffi as tff
-from torch_triton_ffi.cpu import toolchain
+from torch_triton_ffi.backends.cpu import toolchain
 
 from helpers import HAS_GPU
 from stand_in import StandIn

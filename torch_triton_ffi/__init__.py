@@ -8,13 +8,13 @@ from .bundle.load import load
 from .bundle.precompile import precompile
 from .bundle.save import save
 from .cpp.flags import include_paths
+from .cpp.wrap import torch_wrap, wrap
+from .direct.explicit_signatures import build_kernel, launch_kernel
+from .direct.jit import jit
+from .inspection.explain import explain, reset, stats
 from .kernel.frozen import frozen
-from .library.binary import build_kernel, launch_kernel
+from .launchers.define import launcher
 from .library.define import op
-from .library.introspect import explain, reset, stats
-from .library.jit import jit
-from .library.launcher.define import launcher
-from .library.wrap import torch_wrap, wrap
 from .ops.add import add
 from .ops.add_rms_norm import add_rms_norm
 from .ops.cross_entropy import cross_entropy

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from . import __version__, _build, _native
+from . import __version__, _native
+from ._native import build
 from .bundle.listing import listing
 from .bundle.sdk import copy_into
 
@@ -38,7 +39,7 @@ def _info() -> None:
         print(f"cuda:{index}: {device.name} (sm_{device.major}{device.minor})")
     if torch.cuda.device_count() == 0:
         print("cuda: no device")
-    print(f"cache: {_build.cache_dir()}")
+    print(f"cache: {build.cache_dir()}")
     _print_build_state()
 
 
@@ -78,7 +79,7 @@ def main() -> None:
     arguments = vars(parser.parse_args())
     try:
         arguments.pop("run")(**arguments)
-    except (_build.BuildError, OSError, ValueError) as error:
+    except (build.BuildError, OSError, ValueError) as error:
         sys.exit(f"torch_triton_ffi: {error}")
 
 

@@ -101,7 +101,7 @@ class KernelError(RuntimeError):
         return self._kind(f"{op_name}: {self}")
 
 
-class Refusal(Exception):
+class TraceError(Exception):
     """The call cannot be planned at the tier being tried."""
 
     def __init__(self, why: str | Reason) -> None:
@@ -109,13 +109,13 @@ class Refusal(Exception):
         super().__init__(self.reason.text)
 
 
-class Untraceable(Refusal):
+class Untraceable(TraceError):
     """No tier can plan the call."""
 
 
-class Mismatch(Refusal):
+class Mismatch(TraceError):
     """The trace and the real call differ, perhaps only because that call filled a cache."""
 
 
-class OutOfRange(Refusal):
+class OutOfRange(TraceError):
     """A plan's own guards reject the very call that it was traced for."""

@@ -7,7 +7,7 @@
 
 #include <mutex>
 
-#include "../torch/torch_host.h"
+#include "framework/torch_framework.h"
 
 namespace tff {
 namespace {
@@ -22,36 +22,36 @@ ffi::Any Runtime(const std::string& name, Args&&... args) {
 
 class BundledOp final : public c10::OperatorKernel {
  public:
-  BundledOp(const c10::FunctionSchema& schema, ffi::Function launcher)
-      : launcher_(std::move(launcher)), meanings_(IntMeanings(schema)) {}
+  BundledOp(const c10::FunctionSchema& schema, ffi::Function runner)
+      : runner_(std::move(runner)), meanings_(IntMeanings(schema)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
     const c10::FunctionSchema& schema = op.schema();
-    TorchHost host(launcher_);
+    TorchFramework framework(runner_);
     const size_t first = stack->size() - meanings_.size();
-    for (size_t i = 0; i < meanings_.size(); ++i) host.Add((*stack)[first + i], meanings_[i]);
+    for (size_t i = 0; i < meanings_.size(); ++i) framework.Add((*stack)[first + i], meanings_[i]);
     try {
-      TORCH_CHECK(
-          host.Call(), schema.name(), ": ",
-          host.declined() ? host.declined()->why : "expected strided tensors of common dtypes",
-          ". Precompile such a call, and save the bundle again.");
+      TORCH_CHECK(framework.Call(), schema.name(), ": ",
+                  framework.declined() ? framework.declined()->why
+                                       : "expected strided tensors of common dtypes",
+                  ". Precompile such a call, and save the bundle again.");
     } catch (const ffi::Error& error) {
       TORCH_CHECK(false, schema.name(), ": ", error.message());
     }
     stack->resize(first);
     for (const c10::Argument& result : schema.returns()) {
-      stack->push_back(host.TakeResult(*result.type()));
+      stack->push_back(framework.TakeResult(*result.type()));
     }
   }
 
  private:
-  ffi::Function launcher_;
+  ffi::Function runner_;
   std::vector<IntMeaning> meanings_;
 };
 
 struct Definition {
   c10::FunctionSchema schema;
-  ffi::Function launcher;
+  ffi::Function runner;
 };
 
 void CheckCallsExist(const Entry& function, const std::vector<Definition>& bundled,
@@ -79,7 +79,7 @@ void Define(const Definition& op, std::vector<c10::RegistrationHandleRAII>& hand
   handles.push_back(dispatcher.registerImpl(
       op.schema.operator_name(), c10::DispatchKey::CompositeExplicitAutograd,
       c10::KernelFunction::makeFromBoxedKernel(
-          c10::BoxedKernel::makeFromFunctor(std::make_unique<BundledOp>(op.schema, op.launcher))),
+          c10::BoxedKernel::makeFromFunctor(std::make_unique<BundledOp>(op.schema, op.runner))),
       std::nullopt, nullptr, origin));
   if (!op.schema.is_mutable()) return;
   // Torch's fallback for these views assumes that an op returns what it writes, and corrupts memory
@@ -114,11 +114,11 @@ std::vector<std::string> LoadIntoTorch(const std::string& path) {
                 "cannot load the bundle ", path, ": ", name,
                 " is defined already. Load each op once.");
     schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
-    const ffi::Any launcher = Runtime("launcher.create");
-    Runtime("launcher.set_stock", launcher,
+    const ffi::Any runner = Runtime("plan_runner.create");
+    Runtime("plan_runner.set_precompiled", runner,
             Runtime("bundle.plans", bundle, i, "plans", Entry(), 0));
     ops.push_back(
-        {std::move(schema), Runtime("launcher.as_function", launcher).cast<ffi::Function>()});
+        {std::move(schema), Runtime("plan_runner.as_function", runner).cast<ffi::Function>()});
     names.push_back(name);
   }
   for (const Entry& function : functions) {

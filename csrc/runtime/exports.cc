@@ -1,10 +1,10 @@
 // The runtime's functions in TVM-FFI's global registry.
 #include <tvm/ffi/reflection/registry.h>
 
-#include "bundle.h"
-#include "kernel.h"
-#include "launcher.h"
-#include "targets.h"
+#include "bundle/bundle.h"
+#include "bundle/targets.h"
+#include "kernel/kernel.h"
+#include "plan/plan_runner.h"
 
 namespace tff {
 namespace {
@@ -73,20 +73,20 @@ Words EvaluateUntilFailure(Record plan, Words inputs) {
 }
 
 // Of a plan that this process has made for one device.
-StockedPlanRef StockOwnPlan(Record description, DLDevice its_device, Record plan) {
-  return StockedPlanRef(ffi::make_object<StockedPlan>(description, [=](DLDevice device) {
+PrecompiledPlanRef PrecompileOwnPlan(Record description, DLDevice its_device, Record plan) {
+  return PrecompiledPlanRef(ffi::make_object<PrecompiledPlan>(description, [=](DLDevice device) {
     const bool is_its = std::bit_cast<int64_t>(device) == std::bit_cast<int64_t>(its_device);
     return is_its ? std::optional(plan) : std::nullopt;
   }));
 }
 
-ffi::Function AsFunction(LauncherRef launcher) {
+ffi::Function AsFunction(PlanRunnerRef runner) {
   return ffi::Function::FromPacked(
-      [launcher](ffi::PackedArgs arguments, ffi::Any*) { launcher->Call(arguments); });
+      [runner](ffi::PackedArgs arguments, ffi::Any*) { runner->Call(arguments); });
 }
 
-void Install(LauncherRef launcher, Words key, Record plan) {
-  launcher->Install(std::vector<int64_t>(key.begin(), key.end()), plan);
+void Install(PlanRunnerRef runner, Words key, Record plan) {
+  runner->Install(std::vector<int64_t>(key.begin(), key.end()), plan);
 }
 
 }  // namespace
@@ -94,8 +94,8 @@ void Install(LauncherRef launcher, Words key, Record plan) {
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::ObjectDef<Kernel>();
   ffi::reflection::ObjectDef<KeySet>();
-  ffi::reflection::ObjectDef<Launcher>();
-  ffi::reflection::ObjectDef<StockedPlan>();
+  ffi::reflection::ObjectDef<PlanRunner>();
+  ffi::reflection::ObjectDef<PrecompiledPlan>();
   ffi::reflection::ObjectDef<BundledKernel>();
   ffi::reflection::ObjectDef<Bundle>();
   ffi::reflection::GlobalDef()
@@ -112,7 +112,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def("tff.plan.admit", Admit)
       .def("tff.plan.evaluate", Evaluate)
       .def("tff.plan.evaluate_until_failure", EvaluateUntilFailure)
-      .def("tff.plan.stocked", StockOwnPlan)
+      .def("tff.plan.precompiled", PrecompileOwnPlan)
       .def("tff.bundle.cpu_target", [] { return CpuTargets().front(); })
       .def("tff.bundle.open",
            [](ffi::Bytes path) { return BundleRef(ffi::make_object<Bundle>(path)); })
@@ -125,21 +125,22 @@ TVM_FFI_STATIC_INIT_BLOCK() {
               int64_t first_id) {
              return bundle->Plans(function, role.c_str(), bindings, first_id);
            })
-      .def(
-          "tff.launcher.set_stock",
-          [](LauncherRef launcher, ffi::Array<StockedPlanRef> plans) { launcher->SetStock(plans); })
-      .def("tff.launcher.create", [] { return LauncherRef(ffi::make_object<Launcher>()); })
-      .def("tff.launcher.as_function", AsFunction)
-      .def("tff.launcher.install", Install)
-      .def("tff.launcher.stop_all_misses",
-           [](LauncherRef launcher, int64_t plan_id) { launcher->StopAllMisses(plan_id); })
-      .def("tff.launcher.stop_unrepeated_misses",
-           [](LauncherRef launcher, int64_t plan_id, int64_t until_native_calls) {
-             launcher->StopUnrepeatedMisses(plan_id, until_native_calls);
+      .def("tff.plan_runner.set_precompiled",
+           [](PlanRunnerRef runner, ffi::Array<PrecompiledPlanRef> plans) {
+             runner->SetPrecompiled(plans);
            })
-      .def("tff.launcher.forget_plans", [](LauncherRef launcher) { launcher->ForgetPlans(); })
-      .def("tff.launcher.native_calls",
-           [](LauncherRef launcher) { return launcher->native_calls(); });
+      .def("tff.plan_runner.create", [] { return PlanRunnerRef(ffi::make_object<PlanRunner>()); })
+      .def("tff.plan_runner.as_function", AsFunction)
+      .def("tff.plan_runner.install", Install)
+      .def("tff.plan_runner.stop_all_misses",
+           [](PlanRunnerRef runner, int64_t plan_id) { runner->StopAllMisses(plan_id); })
+      .def("tff.plan_runner.stop_unrepeated_misses",
+           [](PlanRunnerRef runner, int64_t plan_id, int64_t until_native_calls) {
+             runner->StopUnrepeatedMisses(plan_id, until_native_calls);
+           })
+      .def("tff.plan_runner.forget_plans", [](PlanRunnerRef runner) { runner->ForgetPlans(); })
+      .def("tff.plan_runner.native_calls",
+           [](PlanRunnerRef runner) { return runner->native_calls(); });
 }
 
 }  // namespace tff

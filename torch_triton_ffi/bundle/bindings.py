@@ -10,7 +10,7 @@ import torch
 
 from ..kernel.arguments import sequence_of
 from ..kernel.dlpack import TORCH_CONSTANTS
-from ..library.launcher.results import Shapes, dict_with
+from ..launchers.results import Shapes, dict_with
 
 _CLASSES = {"list": list, "tuple": tuple, "dict": dict, "Size": torch.Size}
 
@@ -46,7 +46,7 @@ def object_named(name: str) -> Any:
 
 
 def stored_shape(shape: Any) -> Any:
-    """A shape of library/launcher/results.py, as JSON. Raises LookupError for a user's class."""
+    """A shape of launchers/results.py, as JSON. Raises LookupError for a user's class."""
     match shape:
         case None:
             return None

@@ -1,4 +1,4 @@
-"""What a StockedPlan of csrc/runtime/stock.h is told of its plan."""
+"""What a PrecompiledPlan of csrc/runtime/plan/precompiled.h is told of its plan."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,14 +8,14 @@ import torch
 
 from .. import _native
 from ..kernel.dlpack import to_device
-from ..library.learner import Learner, Stocked, by_op_name
-from ..library.plan_cache import Planned
 from ..plan.printing import format_plan
+from ..runtime.miss_handler import MissHandler, Stocked, by_op_name
+from ..runtime.plan_cache import Planned
 from ..trace.pattern import pattern_of
 
 
 def describe(
-    learner: Learner,
+    learner: MissHandler,
     planned: Planned,
     target: str,
     spell: Callable[[int, Any], list[str] | None] = lambda position, value: None,
@@ -33,9 +33,9 @@ def describe(
     }
 
 
-def stock_own(learner: Learner, planned: Planned, device: torch.device) -> None:
+def stock_own(learner: MissHandler, planned: Planned, device: torch.device) -> None:
     """Has a precompiled plan serve this process's calls."""
     assert planned.target is not None
     description, made = describe(learner, planned, planned.target), planned.assembled
-    handle = _native.function("plan.stocked")(description, to_device(device), made.record)
+    handle = _native.function("plan.precompiled")(description, to_device(device), made.record)
     learner.stock({made.id: Stocked(handle, description["text"])})

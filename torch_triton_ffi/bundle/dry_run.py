@@ -9,14 +9,14 @@ import torch
 
 from .. import _compat, _frozen
 from .._errors import KernelError, Reason
+from ..backends.base import LaunchBackend, backend_for
+from ..backends.variants import native_kernel
 from ..kernel.arguments import Address, BoundLaunch, encode
-from ..kernel.backend import LaunchBackend, backend_for
 from ..kernel.intercept import ForeignCall, LaunchRequest, intercept
 from ..kernel.parameters import flatten, joined
-from ..kernel.variants import native_kernel
-from ..library.learner import Learner, by_op_name, note_call_of
 from ..library.op import Op
-from ..library.plan_cache import Planned
+from ..runtime.miss_handler import MissHandler, by_op_name, note_call_of
+from ..runtime.plan_cache import Planned
 from ..trace.inputs import Inputs, ScalarInput, TensorInput
 from ..trace.pattern import current_modes, first_difference
 from ..trace.planner import also_serves, make_plan
@@ -109,7 +109,7 @@ class _DryBackend(LaunchBackend):
 
 
 class _DryRun(RealRun):
-    def __init__(self, learner: Learner, inputs: Inputs, job: Job) -> None:
+    def __init__(self, learner: MissHandler, inputs: Inputs, job: Job) -> None:
         super().__init__(inputs.contract, lambda: inputs, learner._on_compile)
         self._backend = _DryBackend(job)
 
@@ -143,7 +143,7 @@ def _fakes_of(inputs: Inputs) -> tuple[Any, list[Any], dict[str, Any]]:
     return mode, *inputs.rebuild(fake)
 
 
-def _record(learner: Learner, example: Inputs, job: Job) -> tuple[Inputs, Any, Recording]:
+def _record(learner: MissHandler, example: Inputs, job: Job) -> tuple[Inputs, Any, Recording]:
     def observe(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Served | None]:
         if function is torch.Tensor.data_ptr:
             return address_of(args[0]), None
@@ -171,7 +171,7 @@ def _record(learner: Learner, example: Inputs, job: Job) -> tuple[Inputs, Any, R
 
 
 def plan_ahead(
-    learner: Learner, example: Inputs, job: Job, is_inner: bool = False
+    learner: MissHandler, example: Inputs, job: Job, is_inner: bool = False
 ) -> tuple[Planned, Any]:
     """The plan for a call, which the learner keeps, and the call's fake results."""
     for _ in range(_TRIES):
@@ -184,7 +184,7 @@ def plan_ahead(
 
 
 def _plan_and_keep(
-    learner: Learner, example: Inputs, job: Job, is_inner: bool
+    learner: MissHandler, example: Inputs, job: Job, is_inner: bool
 ) -> tuple[Planned, Any] | None:
     """None if plans were forgotten meanwhile, as this one may have inlined a stale one."""
     modes, epoch = current_modes(), learner.epoch

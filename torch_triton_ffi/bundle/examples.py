@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .. import _compat
+from ..inspection.explain import copy_with_layout
 from ..kernel.arguments import leaves, sequence_of, tensors_in
-from ..library.introspect import copy_with_layout
 from ..library.op import Op
 
 

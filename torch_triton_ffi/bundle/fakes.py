@@ -227,7 +227,7 @@ class BundledFake:
 
 
 def _inputs_of(values: list[Any]) -> Iterator[Any]:
-    """As csrc/runtime/call_key.cc reads them."""
+    """As csrc/runtime/plan/call_key.cc reads them."""
     for value in values:
         if isinstance(value, torch.Tensor):
             yield from (*value.shape, *value.stride(), value.storage_offset() * value.itemsize)

@@ -1,4 +1,4 @@
-"""A bundle's bytes. csrc/runtime/bundle_file.cc reads them."""
+"""A bundle's bytes. csrc/runtime/bundle/bundle_file.cc reads them."""
 
 import contextlib
 import errno

@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 
+from ..launchers.define import Launcher
 from ..library.function_op import FunctionOp
-from ..library.launcher.define import Launcher
-from ..library.learner import Learner
 from ..library.op import Op
+from ..runtime.miss_handler import MissHandler
 
-# Where the manifest keeps the plans of each learner. Mirrored by csrc/runtime/bundle_check.h.
+# Where the manifest keeps the plans of each learner. Mirrored by csrc/runtime/bundle/bundle_check.h.
 PLANS, FORWARD_PLANS, BACKWARD_PLANS = ROLES = ("plans", "forward_plans", "backward_plans")
 
 
-def learners_of(function: Op | Launcher) -> dict[str, Learner]:
+def learners_of(function: Op | Launcher) -> dict[str, MissHandler]:
     roles = ROLES if isinstance(function, Op) else (PLANS, BACKWARD_PLANS)
     return dict(zip(roles, function._runners, strict=False))
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from .._frozen import FrozenError
+from ..backends.base import Portable
+from ..backends.variants import Arguments, NativeKernel, native_kernel
 from ..kernel.arguments import ArgumentKind, constant_number, encode
-from ..kernel.backend import Portable
 from ..kernel.parameters import Record
-from ..kernel.variants import Arguments, NativeKernel, native_kernel
 from ..plan.assemble import kind_of
 from ..plan.expr import Expr
 from ..plan.steps import Constant, Launch
@@ -15,7 +15,7 @@ from . import targets
 
 # Values on which Triton does not specialise.
 _ANY_INT32, _ANY_INT64, _ANY_ADDRESS = 3, 2**32 + 3, 1
-# The position of an argument, a test of csrc/runtime/bundled_kernel.cc, and its value.
+# The position of an argument, a test of csrc/runtime/bundle/bundled_kernel.cc, and its value.
 Assumptions = tuple[tuple[int, str, int], ...]
 
 
@@ -24,7 +24,7 @@ def _is_wide(number: int) -> bool:
 
 
 def _assumptions(kernel: NativeKernel, arguments: Arguments) -> Assumptions:
-    """As Specialization in csrc/include/tff/kernel_call.h."""
+    """As Specialization in csrc/include/tff/detail/kernel_call.h."""
     found = []
     for i, (rule, (kind, _, bits)) in enumerate(zip(kernel.rules, arguments, strict=True)):
         if rule["is_constexpr"] and kind != ArgumentKind.CONSTANT:

@@ -6,14 +6,14 @@ from typing import Any
 
 from .. import _compat, _native
 from .._fork import ForkSafeLock
+from ..autograd import layout as layouts
+from ..autograd.formula import Formula
 from ..kernel.parameters import Record
-from ..library import loaded_plans
-from ..library.autograd import layout as layouts
-from ..library.autograd.formula import Formula
+from ..launchers.define import Launcher, launchers
 from ..library.define import QUALIFIED_NAME
-from ..library.launcher.define import Launcher, launchers
-from ..library.learner import Stocked, note_call_of
 from ..library.op import Op
+from ..runtime import loaded_plans
+from ..runtime.miss_handler import Stocked, note_call_of
 from . import bindings, sourceless
 from .fakes import BundledPlan
 from .file import OpenBundle, Refusal

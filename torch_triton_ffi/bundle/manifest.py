@@ -1,4 +1,4 @@
-"""Builds a bundle's manifest. docs/bundle-format.md describes it."""
+"""Builds a bundle's manifest. docs/reference/bundle-format.md describes it."""
 
 import importlib.metadata
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from .. import _compat
+from ..autograd import layout as layouts
 from ..kernel import dlpack, frozen
 from ..kernel.parameters import Record
-from ..library.autograd import layout as layouts
-from ..library.autograd.hidden_forward import Wanted
+from ..launchers.define import Launcher
 from ..library.function_op import FunctionOp
-from ..library.launcher.define import Launcher
-from ..library.learner import Learner
+from ..library.gradients.hidden_forward import GradRequest
 from ..library.op import Op
-from ..library.plan_cache import Planned
 from ..plan.steps import Call
+from ..runtime.miss_handler import MissHandler
+from ..runtime.plan_cache import Planned
 from ..trace.pattern import Token, first_difference, leaves_of_inputs
 from . import bindings, targets
 from .describing import describe
@@ -26,7 +26,7 @@ from .sources import sources_of
 from .stored_plan import StoredPlan, returns_new_tensors
 
 
-def _plans_of(learner: Learner) -> list[tuple[Planned, str]]:
+def _plans_of(learner: MissHandler) -> list[tuple[Planned, str]]:
     """Each with its target. That of a real call is left out if a precompiled one serves it."""
     plans = [(planned, planned.target or "") for planned in learner.precompiled]
     for planned in list(learner.cache.planned) if learner.cache else ():
@@ -115,7 +115,7 @@ class _Entry:
             "none."
         )
 
-    def _stored(self, role: str, learner: Learner, planned: Planned, target: str) -> Record:
+    def _stored(self, role: str, learner: MissHandler, planned: Planned, target: str) -> Record:
         plan, inputs = planned.assembled.plan, planned.inputs
         last = len(leaves_of_inputs(inputs)) - 1
 
@@ -124,7 +124,7 @@ class _Entry:
                 head = value.partition("|")[0]
                 return (
                     [bindings.needs_argument(head)]
-                    if not Wanted.parse(value).has_tangents
+                    if not GradRequest.parse(value).has_tangents
                     else None
                 )
             if role == BACKWARD_PLANS and position == last:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from .. import _compat
+from ..autograd import layout as layouts
 from ..kernel.arguments import tensors_in
-from ..library.autograd import layout as layouts
-from ..library.autograd.hidden_forward import Wanted
-from ..library.launcher import function as function_class
-from ..library.launcher.define import Launcher
-from ..library.learner import Learner
+from ..launchers import function as function_class
+from ..launchers.define import Launcher
+from ..library.gradients.hidden_forward import GradRequest
 from ..library.op import Op
+from ..runtime.miss_handler import MissHandler
 from ..trace.inputs import Inputs, PendingWrite
 from .dry_run import Job, plan_ahead
 from .examples import as_dispatched
@@ -29,7 +29,7 @@ def plan_all_passes(function: Op | Launcher, args: Any, kwargs: Any, job: Job) -
         if not (gradient and any(needs) and torch.is_grad_enabled()):
             return
         with torch.no_grad():
-            inputs = Inputs(gradient.runner._contract, (str(Wanted(needs)), *args), kwargs)
+            inputs = Inputs(gradient.runner._contract, (str(GradRequest(needs)), *args), kwargs)
             *results, intermediates, header, numbers = plan_ahead(gradient.runner, inputs, job)[1]
     tensors = tensors_in(args), tensors_in(results), intermediates
     _plan_backward(gradient.backward_runner, *tensors, header[0], numbers, job)
@@ -77,7 +77,7 @@ def _usual_gradients(
 
 
 def _plan_backward(
-    learner: Learner,
+    learner: MissHandler,
     inputs: list[torch.Tensor],
     outputs: list[torch.Tensor],
     intermediates: list[torch.Tensor],
@@ -102,7 +102,7 @@ def _plan_backward(
 
 
 def _plan_until_writes_are_known(
-    learner: Learner, example: Inputs, layout: layouts.ContextLayout, job: Job
+    learner: MissHandler, example: Inputs, layout: layouts.ContextLayout, job: Job
 ) -> None:
     """As HiddenBackward learns them."""
     while True:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from .. import _compat
+from ..inspection.explain import resolve
 from ..kernel.arguments import tensors_in
-from ..library.introspect import resolve
-from ..library.launcher.define import Launcher
+from ..launchers.define import Launcher
 from ..library.op import Op
 from ..trace.torch_writes import written_by
 from . import targets

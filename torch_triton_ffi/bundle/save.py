@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import torch
 
 from .. import _compat
-from ..library.introspect import resolve
-from ..library.launcher.define import Launcher, launchers
-from ..library.learner import by_op_name
+from ..inspection.explain import resolve
+from ..launchers.define import Launcher, launchers
 from ..library.op import Op
+from ..runtime.miss_handler import by_op_name
 from . import file
 from .functions import name_of
 

@@ -3,22 +3,22 @@
 import shutil
 from pathlib import Path
 
-from .. import _build
+from .._native import build
 
 
 def copy_into(folder: Path, with_torch: bool) -> list[str]:
     """Gives the compiler's flags. The program then needs only the folder's `lib`, and libtorch."""
-    runtime = _build.runtime_library()
+    runtime = build.runtime_library()
     libraries = {"libtff.so": runtime}
     if with_torch:
-        libraries["libtff_torch.so"] = _build.libtorch_library()
-    built = dict(zip(libraries, _build.ensure_built(list(libraries.values())), strict=True))
+        libraries["libtff_torch.so"] = build.libtorch_library()
+    built = dict(zip(libraries, build.ensure_built(list(libraries.values())), strict=True))
     include, lib = folder.absolute() / "include", folder.absolute() / "lib"
     lib.mkdir(parents=True, exist_ok=True)
     for name, path in (built | {path.name: path for path in runtime.link_with}).items():
         (lib / name).unlink(missing_ok=True)  # a running program may have it mapped
         shutil.copy(path, lib / name)
-    for headers in (_build.INCLUDE_DIR, *runtime.include_dirs):
+    for headers in (build.INCLUDE_DIR, *runtime.include_dirs):
         shutil.copytree(headers, include, dirs_exist_ok=True)
     # Our libraries find the runtime through TVM-FFI's registry, so no symbol keeps it linked.
     flags = [
@@ -30,7 +30,7 @@ def copy_into(folder: Path, with_torch: bool) -> list[str]:
         "-ltvm_ffi",
     ]
     if with_torch:
-        torch = _build.package_dir("torch")
+        torch = build.package_dir("torch")
         flags += [f"-isystem{path}" for path in libraries["libtff_torch.so"].include_dirs[1:]]
         flags += [f"-L{torch / 'lib'}", f"-Wl,-rpath,{torch / 'lib'}", "-ltff_torch"]
         flags += ["-ltorch", "-ltorch_cpu", "-lc10"]

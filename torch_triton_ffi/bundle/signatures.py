@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..library.autograd.formula import overridden
-from ..library.launcher.define import Launcher
-from ..library.launcher.function import signature_of
+from ..autograd.formula import overridden
+from ..launchers.define import Launcher
+from ..launchers.function import signature_of
 
 _PLAIN = (bool, int, float, str, type(None))
 

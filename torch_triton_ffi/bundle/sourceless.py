@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 import torch
 
 from .. import _compat
-from ..library.autograd.formula import Formula
-from ..library.autograd.hidden_backward import SCHEMA
-from ..library.autograd.hidden_forward import hidden_forward_schema
-from ..library.launcher.define import Launcher
+from ..autograd.formula import Formula
+from ..autograd.hidden_backward import SCHEMA
+from ..launchers.define import Launcher
+from ..library.gradients.hidden_forward import hidden_forward_schema
 from ..library.op import Op
 from .fakes import BundledFake
 from .functions import BACKWARD_PLANS, FORWARD_PLANS, PLANS, ROLES

@@ -22,10 +22,10 @@ import torch
 
 from .. import _compat
 from .._errors import is_user_file
-from ..library.fingerprint import imported_sources
-from ..library.launcher.define import Launcher
+from ..launchers.define import Launcher
 from ..library.op import Op
-from ..trace.reach import is_machinery, is_users, nested_code
+from ..user_code.fingerprint import imported_sources
+from ..user_code.reach import is_machinery, is_users, nested_code
 from .state import State, source_text
 
 BUILT_IN = "the built-in ops"

@@ -7,11 +7,11 @@ import torch
 
 from ..kernel.arguments import leaves
 from ..kernel.parameters import Record
-from ..library.plan_cache import Planned
 from ..plan.assemble import Assembler
 from ..plan.expr import Expr, const
 from ..plan.printing import format_expr
 from ..plan.steps import Foreign, Launch, Plan, Slot, View
+from ..runtime.plan_cache import Planned
 from .kernels import Kernels
 
 

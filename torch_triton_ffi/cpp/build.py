@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import _build, _cache, _frozen, _native
+from .. import _frozen, _native
 from .._fork import ForkSafeLock
+from .._native import build, code_cache
 from .flags import Flags
 from .source import Source, global_name, line_directive, preamble
 
@@ -43,9 +44,9 @@ def _compile(name: str, text: bytes, command: list[str], flags: Flags) -> tuple[
         source, rule, library = (Path(scratch, f"host.{kind}") for kind in ("cc", "d", "so"))
         source.write_bytes(text)
         files = ["-MMD", "-MT", "host", "-MF", str(rule), str(source), "-o", str(library)]
-        done = _build.try_to_run([*command, *files, *flags.link])
+        done = build.try_to_run([*command, *files, *flags.link])
         if done.returncode != 0:
-            raise _build.BuildError(f"{name}: its C++ does not compile.\n{done.stderr[:20000]}")
+            raise build.BuildError(f"{name}: its C++ does not compile.\n{done.stderr[:20000]}")
         print(done.stderr, end="", file=sys.stderr)
         linked = [flag for flag in flags.link if flag.endswith((".a", ".o"))]
         return library.read_bytes(), [*_headers_in(rule.read_bytes()), *linked]
@@ -57,21 +58,21 @@ def _locked(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_build.file_lock(path))
+            stack.enter_context(build.file_lock(path))
         yield
 
 
 def _library(
     name: str, source: Source, header: bytes, flags: Flags, on_compile: Callable[[], None]
 ) -> bytes:
-    command = [*_build.compiler(), *flags.compile]
+    command = [*build.compiler(), *flags.compile]
     command += [f"-iquote{source.folder}"] if source.folder else []
-    compiler = _cache.predefined_macros(tuple(_build.compiler()))
+    compiler = code_cache.predefined_macros(tuple(build.compiler()))
     # Not its line, so that an edit of the Python around it compiles nothing.
     key = repr((command, compiler, flags, header, source.text, source.folder and source.file))
-    path = _build.cache_dir() / "hosts" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    path = build.cache_dir() / "hosts" / hashlib.sha256(key.encode()).hexdigest()[:32]
     with _locked(path.with_suffix(".lock")):
-        if entry := _cache.read(path):
+        if entry := code_cache.read(path):
             digests, _, library = entry.partition(b"\n")
             if all(_digest_of(file) == digest for file, digest in json.loads(digests).items()):
                 return library
@@ -84,7 +85,7 @@ def _library(
         with contextlib.suppress(OSError):
             inputs = json.dumps({file: _digest_of(file) for file in files})
             if not any(started < os.path.getmtime(file) <= time.time() for file in files):
-                _cache.write(path, inputs.encode() + b"\n" + library)
+                code_cache.write(path, inputs.encode() + b"\n" + library)
         return library
 
 
@@ -119,7 +120,7 @@ def load_host(
 
     library = _library(name, source, preamble(name, list(kernels)), flags, on_compile)
     with _loading, _replacing_earlier_names():
-        module = _open_copy(name, library, [_build.cache_dir() / "hosts", None])
+        module = _open_copy(name, library, [build.cache_dir() / "hosts", None])
         try:
             module["tff_initialize"](_native.function("torch.allocate"), list(kernels.values()))
         except Exception as error:
@@ -148,7 +149,7 @@ def _open_copy(name: str, library: bytes, folders: Sequence[Path | None]) -> Any
     except OSError as error:
         if folders[1:]:
             return _open_copy(name, library, folders[1:])
-        raise _build.BuildError(
+        raise build.BuildError(
             f"{name}: its C++ cannot be loaded: {error}. For torch's or CUDA's symbols use "
             "torch_wrap, and name other libraries in extra_ldflags."
         ) from None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import _build
+from .._native import build
 
 _COMPILE = ("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden")
 _TORCH_LIBRARIES = ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda")
@@ -23,7 +23,7 @@ class Flags:
 
 def include_paths() -> list[str]:
     """The folders of our C++ headers, and of TVM-FFI's, which they include."""
-    return [str(_build.INCLUDE_DIR), *map(str, _build.runtime_library().include_dirs)]
+    return [str(build.INCLUDE_DIR), *map(str, build.runtime_library().include_dirs)]
 
 
 def _toolkit() -> Path | None:
@@ -46,22 +46,22 @@ def _cuda_libraries(toolkit: Path | None) -> list[str]:
 def flags_for(
     with_torch: bool, cflags: Sequence[str], ldflags: Sequence[str], includes: Sequence[str]
 ) -> Flags:
-    library = _build.torch_library() if with_torch else _build.runtime_library()
+    library = build.torch_library() if with_torch else build.runtime_library()
     toolkit = _toolkit()
-    cuda = toolkit or _build.package_dir("triton") / "backends/nvidia"
+    cuda = toolkit or build.package_dir("triton") / "backends/nvidia"
     system = [*library.include_dirs, cuda / "include"]
     if not toolkit:  # such as cuBLAS's
-        system += sorted(_build.package_dir("torch").parent.glob("nvidia/*/include"))
-    needed = list(map(str, _build.runtime_library().link_with))
+        system += sorted(build.package_dir("torch").parent.glob("nvidia/*/include"))
+    needed = list(map(str, build.runtime_library().link_with))
     if with_torch:
-        paths = (_build.package_dir("torch") / f"lib/lib{name}.so" for name in _TORCH_LIBRARIES)
+        paths = (build.package_dir("torch") / f"lib/lib{name}.so" for name in _TORCH_LIBRARIES)
         needed += [*(str(path) for path in paths if path.is_file()), *_cuda_libraries(toolkit)]
     return Flags(
         (
             *_COMPILE,
-            *(f"-I{path}" for path in (_build.INCLUDE_DIR, *map(os.path.abspath, includes))),
+            *(f"-I{path}" for path in (build.INCLUDE_DIR, *map(os.path.abspath, includes))),
             *(f"-isystem{path}" for path in system),
-            *_build.user_flags(),
+            *build.user_flags(),
             *cflags,
         ),
         ("-shared", "-Wl,--as-needed", *ldflags, *needed),

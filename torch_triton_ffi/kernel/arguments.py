@@ -96,7 +96,7 @@ def constant_types() -> tuple[type, ...]:
 
 
 def is_constant(value: Any) -> bool:
-    """A closure or a bound method has state. Mirrored by csrc/torch/python_call.h."""
+    """A closure or a bound method has state. Mirrored by csrc/torch/python/python_call.h."""
     if isinstance(value, types.FunctionType):
         return value.__closure__ is None
     if isinstance(value, types.BuiltinFunctionType):
@@ -111,7 +111,7 @@ def sequence_of(cls: Any, items: Iterable[Any]) -> Any:
 
 
 class ArgumentKind(enum.IntEnum):
-    """Numbered as KernelArgument::Kind in csrc/include/tff/kernel_call.h."""
+    """Numbered as KernelArgument::Kind in csrc/include/tff/detail/kernel_call.h."""
 
     POINTER = 0
     INT = 1

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-# Mirrored by csrc/torch/torch_host.cc. A dtype's position is its number in a variant's key.
+# Mirrored by csrc/torch/framework/torch_framework.cc. A dtype's position is its number in a variant's key.
 DTYPES = (
     torch.float32,
     torch.bfloat16,

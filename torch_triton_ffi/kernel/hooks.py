@@ -25,7 +25,7 @@ class LearnsLaunches(Protocol):
 
 # Everything that launches natively what it has once seen Python launch.
 learners: "weakref.WeakSet[LearnsLaunches]" = weakref.WeakSet()
-# The runtime's tables of variants, which kernel/variants.py keeps here so that they are forgotten.
+# The runtime's tables of variants, which backends/variants.py keeps here so that they are forgotten.
 native_kernels: dict[tuple[Any, ...], Any] = {}
 _watch_lock = ForkSafeLock()
 # What `_compat.variant_settings` last gave. It is None until Triton is being watched.

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .._build import BuildError
 from .._errors import KernelError
 from .._fork import ForkSafeLock
+from .._native.build import BuildError
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class LaunchHandler:
         return None
 
     def for_misses(self) -> "LaunchHandler":
-        """What serves the launches that kernel/direct.py hands back."""
+        """What serves the launches that direct/launch.py hands back."""
         return self
 
 

@@ -152,7 +152,7 @@ def _record(type_name: str, argument: int, conversion: str = "") -> Record:
 def parameter_records(
     signature: dict[str, Any], descriptors: Iterable[Any] = (), maps: Sequence[Record] | None = None
 ) -> list[Record]:
-    """What csrc/runtime/parameters.cc passes to a kernel.
+    """What csrc/runtime/kernel/parameters.cc passes to a kernel.
 
     `descriptors` are those among a launch's arguments, and `maps` what the compiler says of them.
     """

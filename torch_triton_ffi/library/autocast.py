@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from .. import _compat
+from ..dispatcher.randomness import Randomness
 from ..kernel.arguments import tensors_in
 from ..kernel.dlpack import dtype_name
 from .autocast_probe import AutocastProbe
-from .randomness import Randomness
 from .schema import split_schema
 
 

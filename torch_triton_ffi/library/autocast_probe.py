@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from .. import _compat
+from ..dispatcher.fake import call_without_launching
+from ..dispatcher.randomness import mentions_random_numbers
 from ..kernel import hooks
 from ..kernel.arguments import tensors_in
-from .fake import call_without_launching
-from .randomness import mentions_random_numbers
-from .reachable import Reachable
+from ..user_code.reachable import Reachable
 
 _MAX_ANSWERS = 4096
 

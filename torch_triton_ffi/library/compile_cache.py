@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import _compat
 from .._imports import when_imported
-from .fingerprint import fingerprint
+from ..user_code.fingerprint import fingerprint
 from .op import defined_ops
 
 

@@ -8,17 +8,17 @@ from typing import Any, overload
 
 import torch
 
-from .autograd.formula import (
+from ..autograd.formula import (
     formula_of_class,
     host_function_of_class,
     is_function_class,
     overridden,
     prototype_of,
 )
+from ..direct.function import NativeFunction
+from ..runtime.loaded_plans import warning_of_dropped_plans
 from .compile_cache import extend_compile_cache_keys
-from .function import NativeFunction
 from .function_op import FunctionOp
-from .loaded_plans import warning_of_dropped_plans
 from .op import DeviceTypes, Op, as_list, replacing
 from .schema import check_differentiable, checked_schema
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _native
+from ..direct.function import NativeFunction
+from ..dispatcher.op_misses import OpMissHandler
 from ..kernel.arguments import tensors_in
 from ..trace.inputs import by_name
-from .function import NativeFunction
 from .op import Op
-from .runner import Runner
 
 
-class _FunctionRunner(Runner):
+class _FunctionRunner(OpMissHandler):
     """It has no plans: the native kernel calls the function itself."""
 
     attach_function = "torch.attach_function"

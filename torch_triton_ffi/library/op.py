@@ -11,26 +11,26 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
-from .._build import BuildError
 from .._fork import ForkSafeLock
 from .._imports import when_imported
+from .._native.build import BuildError
+from ..autograd.formula import Formula, base_for_subclass, members_of_class
+from ..autograd.opaque import is_differentiated
+from ..dispatcher.fake import call_without_launching
+from ..dispatcher.gate import calls_paused, enter_natively, note_undefined, successor_of
+from ..dispatcher.native_kernels import NativeKernels
+from ..dispatcher.op_misses import OpMissHandler
+from ..dispatcher.randomness import Randomness
+from ..dispatcher.undefined_ops import forget_plans_after_defining, watch_undefined_ops
 from ..kernel.arguments import tensors_in
+from ..runtime.loaded_plans import warning_of_dropped_plans
+from ..runtime.miss_handler import forget_plans_that_use
 from ..trace.inputs import Contract
-from ..trace.reach import standing_for
+from ..user_code.reach import standing_for
 from .autocast import AutocastTwin
-from .autograd import kernels
-from .autograd.formula import Formula, base_for_subclass, members_of_class
-from .autograd.opaque import is_differentiated
-from .fake import call_without_launching
-from .gate import calls_paused, enter_natively, note_undefined, successor_of
+from .gradients import kernels
 from .lazy_views import resolve_written_views
-from .learner import forget_plans_that_use
-from .loaded_plans import warning_of_dropped_plans
-from .native import NativeKernels
-from .randomness import Randomness
-from .runner import Runner
 from .schema import check_differentiable
-from .undefined_ops import forget_plans_after_defining, watch_undefined_ops
 
 DeviceTypes = str | Sequence[str] | None
 
@@ -55,7 +55,7 @@ class Op(_compat.CustomOp):
     """
 
     __slots__ = ("_entry",)  # read on every call
-    _runner_class = Runner
+    _runner_class = OpMissHandler
 
     def __init__(
         self,
@@ -217,7 +217,7 @@ class Op(_compat.CustomOp):
         return any("Tensor" in str(formal.type) for formal in self._contract.schema.arguments)
 
     @property
-    def _runners(self) -> list[Runner]:
+    def _runners(self) -> list[OpMissHandler]:
         gradient = self._gradient
         return [self._runner, *([gradient.runner, gradient.backward_runner] if gradient else [])]
 

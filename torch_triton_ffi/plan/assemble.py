@@ -1,4 +1,4 @@
-"""Turns a plan into the record that csrc/runtime/plan.cc reads."""
+"""Turns a plan into the record that csrc/runtime/plan/plan.cc reads."""
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
@@ -9,10 +9,10 @@ import tvm_ffi
 
 from .. import _compat, _native
 from .._fork import ForkSafeLock
+from ..backends.variants import native_kernel
 from ..kernel import dlpack
 from ..kernel.arguments import ArgumentKind, bits_to_float, constant_number, float_to_bits
 from ..kernel.parameters import Record
-from ..kernel.variants import native_kernel
 from .expr import Expr, Number, const, operands_first
 from .printing import format_expr
 from .steps import (
@@ -181,7 +181,7 @@ class Assembler(abc.ABC):
         return {"step": "call", "operands": operands} | op
 
     def _recipe(self, argument: Any, operands: list[Record]) -> list[Any]:
-        """An ArgumentRecipe of csrc/torch/op_call.cc. Appends the operands that it consumes."""
+        """An ArgumentRecipe of csrc/torch/framework/op_call.cc. Appends the operands that it consumes."""
         if isinstance(argument, list):
             return ["list", *(self._recipe(item, operands) for item in argument)]
         if isinstance(argument, Constant):
@@ -222,7 +222,7 @@ class Assembler(abc.ABC):
         return record | {"register": self._program.register(value)}
 
 
-class Assembled(Assembler):
+class LoadedPlan(Assembler):
     """A plan with the record that this process runs."""
 
     def __init__(self, plan: Plan, on_compile: Callable[[], None]) -> None:
@@ -291,7 +291,7 @@ class Assembled(Assembler):
         operands: list[Record] = []
 
         def recipe(argument: Any) -> list[Any]:
-            """An FfiRecipe of csrc/torch/function_step.cc."""
+            """An FfiRecipe of csrc/torch/ffi/function_step.cc."""
             if isinstance(argument, list):
                 return ["list", *map(recipe, argument)]
             if isinstance(argument, Constant):

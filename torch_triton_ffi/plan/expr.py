@@ -1,6 +1,6 @@
 """Expressions over a call's sizes and scalars, with Python's meaning.
 
-The operations are those of csrc/runtime/program.cc.
+The operations are those of csrc/runtime/plan/program.cc.
 """
 
 from collections.abc import Callable, Container, Iterator

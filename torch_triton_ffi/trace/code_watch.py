@@ -1,6 +1,6 @@
 """Watches the Python that a traced function runs, for what neither of torch's modes can see.
 
-The calls come from a profile function on the tracing thread: see csrc/torch/call_watch.cc.
+The calls come from a profile function on the tracing thread: see csrc/torch/python/call_watch.cc.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
-from .._errors import Refusal, Untraceable, is_called_by_user, is_user_file, is_user_frame
+from .._errors import TraceError, Untraceable, is_called_by_user, is_user_file, is_user_frame
 from .._fork import IMPORT_SYSTEM
 from . import handlers, randomness
 from .builder import PlanBuilder
@@ -167,4 +167,4 @@ class CodeWatch:
             symbols.decides_bools = True
             if symbols.has_undecided_bools:  # This code may get one of them, so trace again.
                 symbols.needed_constants.add(COMPARISONS)
-                refuse_on_return(Refusal("it tests with `is` what may be a comparison of sizes"))
+                refuse_on_return(TraceError("it tests with `is` what may be a comparison of sizes"))

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .._fork import ForkSafeLock
-from .reach import nested_code, user_functions
+from ..user_code.reach import nested_code, user_functions
 
 _PLAIN_OF = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _lock = ForkSafeLock()

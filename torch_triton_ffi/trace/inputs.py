@@ -15,7 +15,7 @@ from ..kernel.arguments import float_to_bits, leaves, sequence_of
 class TensorInput:
     name: str
     slot: int
-    # Its sizes start here. Its strides and byte offset follow, as in csrc/runtime/call_key.cc.
+    # Its sizes start here. Its strides and byte offset follow, as in csrc/runtime/plan/call_key.cc.
     register: int
     identity: int
     base: int

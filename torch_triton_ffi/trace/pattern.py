@@ -1,4 +1,4 @@
-"""A call's key in words that mean the same in every process, as csrc/runtime/pattern.cc has it."""
+"""A call's key in words that mean the same in every process, as csrc/runtime/plan/pattern.cc has it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ import torch
 
 from .. import _compat, _native
 from ..kernel.dlpack import DTYPES, ENUMS, dtype_name
+from ..user_code.reach import names_in
 from .host_code import may_test_identity_of_tensors
 from .inputs import Contract, Inputs, ScalarInput, SizeStandIn, TensorInput, by_name
-from .reach import names_in
 
 # A plan serves either state of these modes, unless its function calls torch's getter.
 GETTERS = {"grad mode": "is_grad_enabled", "inference mode": "is_inference_mode_enabled"}
@@ -50,7 +50,7 @@ def _schema_leaves(formal: Any, name: str, value: Any) -> Iterator[tuple[str, An
 
 
 def _launcher_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """As ArgumentReader in csrc/torch/launcher_entry.cc."""
+    """As ArgumentReader in csrc/torch/python/launcher_entry.cc."""
     if isinstance(value, list | tuple | dict):
         yield name, Token(torch.Size if type(value) is SizeStandIn else type(value))
         yield name, ListOf(len(value))

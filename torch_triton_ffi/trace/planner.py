@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from .. import _interrupts
-from .._errors import Mismatch, OutOfRange, Reason, Refusal, Untraceable
-from ..kernel.variants import native_kernel
-from ..plan.assemble import Assembled, Evaluator
+from .._errors import Mismatch, OutOfRange, Reason, TraceError, Untraceable
+from ..backends.variants import native_kernel
+from ..plan.assemble import Evaluator, LoadedPlan
 from ..plan.expr import Expr, apply, input_
 from ..plan.steps import Plan
 from . import randomness
@@ -40,7 +40,7 @@ def _best_tier(
     inputs: Inputs,
     varying: Collection[str],
     attempt: Callable[[Tracer], Plan],
-) -> tuple[Plan, type[Refusal] | None]:
+) -> tuple[Plan, type[TraceError] | None]:
     """The first plan that `attempt` gives, or else a Python plan and the kind of refusal."""
     first = reason = kind = None
     with _interrupts.held_firmly(), quiet():
@@ -48,7 +48,7 @@ def _best_tier(
             first = first or tracer
             try:
                 plan = attempt(tracer)
-            except Refusal as refusal:
+            except TraceError as refusal:
                 reason, kind = refusal.reason, type(refusal)
                 if issubclass(kind, Mismatch | OutOfRange):  # found after the function returned
                     reason = Reason.of_function(reason.text, fn)
@@ -77,7 +77,7 @@ def _check_and_load(
 
 
 def also_serves(
-    known: Assembled,
+    known: LoadedPlan,
     inputs: Inputs,
     registers: Sequence[int],
     real: Recording,
@@ -111,26 +111,28 @@ def make_plan(
     varying: Collection[str],
     real: Recording,
     on_compile: Callable[[], None],
-) -> tuple[Assembled, bool]:
+) -> tuple[LoadedPlan, bool]:
     """A plan for the call whose inputs the runtime read as `registers`.
 
     With it comes whether it is a fall-back that a second look might avoid.
     """
 
-    def in_python(reason: Reason | None, guards: tuple[Expr, ...] = ()) -> Assembled:
-        return Assembled(Plan("python", len(registers), guards, reason), on_compile)
+    def in_python(reason: Reason | None, guards: tuple[Expr, ...] = ()) -> LoadedPlan:
+        return LoadedPlan(Plan("python", len(registers), guards, reason), on_compile)
 
     def attempt(tracer: Tracer) -> Plan:
         plan = tracer.trace(fn, real)
         try:
-            value_of = Assembled(plan, on_compile).evaluate(registers)
+            value_of = LoadedPlan(plan, on_compile).evaluate(registers)
             if value_of is None:
                 raise OutOfRange("its grid or one of its numbers is outside the range of plans")
             _check_and_load(plan, value_of, inputs, tracer.calls, real, on_compile)
-        except Refusal:
+        except TraceError:
             raise
         except Exception as error:
-            raise Refusal(f"preparing its plan raised {type(error).__name__}: {error}") from error
+            raise TraceError(
+                f"preparing its plan raised {type(error).__name__}: {error}"
+            ) from error
         return plan
 
     if why := real.obstacle or _too_large(registers, real):
@@ -141,7 +143,7 @@ def make_plan(
     if inputs.register_count != len(registers):
         return in_python(Reason.of_function("plans cannot take its arguments", fn)), False
     plan, refusal = _best_tier(fn, inputs, varying, attempt)
-    assembled = Assembled(plan, on_compile)
+    assembled = LoadedPlan(plan, on_compile)
     if refusal is OutOfRange or not assembled.evaluate(registers):
         this_call = (apply("eq", input_(i, ""), bits) for i, bits in enumerate(registers))
         return in_python(plan.reason, tuple(this_call)), False

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from .. import _compat
+from ..user_code.reach import nested_code, user_functions
 from .inputs import by_name
-from .reach import nested_code, user_functions
 
 REASON = "it draws random numbers, or uses their generator"
 NUMPY = "numpy.random"

@@ -11,10 +11,10 @@ import torch
 
 from .. import _compat, _interrupts
 from .._errors import KernelError
+from ..backends.base import DirectLaunches, launched_tensors
+from ..direct.launch import direct_kernel
 from ..kernel import frozen
 from ..kernel.arguments import GRID_LIMITS, BoundLaunch, leaves, tensors_in
-from ..kernel.backend import DirectLaunches, launched_tensors
-from ..kernel.direct import direct_kernel
 from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.interpreted import undoing_writes
 from ..kernel.parameters import flatten, joined

@@ -15,7 +15,7 @@ from .inputs import Inputs
 from .torch_writes import written_by
 
 if TYPE_CHECKING:
-    from ..plan.assemble import Assembled
+    from ..plan.assemble import LoadedPlan
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class SeenForeignCall:
 class Served:
     """The native plan of a call to another of our ops."""
 
-    assembled: "Assembled"
+    assembled: "LoadedPlan"
     inputs: Inputs
 
 

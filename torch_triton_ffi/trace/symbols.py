@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from .. import _compat
-from .._errors import Refusal
+from .._errors import TraceError
 from ..kernel.arguments import is_number
 from ..plan.expr import Expr, Number, apply, const, fold, negation, operands_first
 
@@ -235,13 +235,15 @@ class Symbols:
         if self.owns(value):
             expr = self._lower(_compat.sympy_of(value))
             if isinstance(value, torch.SymFloat) != (expr.type is float):
-                raise Refusal("it converts between integers and floats in a way that plans cannot")
+                raise TraceError(
+                    "it converts between integers and floats in a way that plans cannot"
+                )
             return expr
         # Subclasses, such as an IntEnum or NumPy's float64, count as what they derive from.
         for plain in (bool, int, float):
             if isinstance(value, plain) and is_number(plain(value)):
                 return const(plain(value))
-        raise Refusal(f"a plan cannot compute with {value!r}")
+        raise TraceError(f"a plan cannot compute with {value!r}")
 
     def guards(self) -> tuple[Expr, ...]:
         guards = list(self._guards)
@@ -275,7 +277,7 @@ class Symbols:
     def _operands(self, nodes: Any) -> list[Expr]:
         operands = [self._lower(node) for node in nodes]
         if any(operand.type is float for operand in operands):
-            raise Refusal("it does float arithmetic that plans cannot")
+            raise TraceError("it does float arithmetic that plans cannot")
         return operands
 
     def _translate(self, node: Any) -> Expr:
@@ -301,7 +303,7 @@ class Symbols:
             return apply("select", *self._operands((condition, then, otherwise)))
         if kind == "IsNonOverlappingAndDenseIndicator":
             return _is_dense(self._operands(node.args))
-        raise Refusal(f"it computes {kind}, which plans cannot")
+        raise TraceError(f"it computes {kind}, which plans cannot")
 
     def _sum(self, node: Any) -> Expr:
         terms = sorted(

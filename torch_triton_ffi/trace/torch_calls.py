@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
-from .._errors import Refusal, Untraceable, is_user_file
+from .._errors import TraceError, Untraceable, is_user_file
 from ..kernel import dlpack
 from ..kernel.arguments import leaves, tensors_in
 from ..plan.steps import Allocate, Call, Constant
@@ -209,7 +209,7 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
         if self._builder.knows(tensor):
             return tensor
         if isinstance(tensor, _compat.FakeTensor):
-            raise Refusal("it makes a tensor from a size")
+            raise TraceError("it makes a tensor from a size")
         with _compat.without_dispatch_modes():
             if tensor.numel() != 1:
                 raise Untraceable("it makes a tensor from Python data")

@@ -11,7 +11,7 @@ import torch
 from triton.runtime import Autotuner, Heuristics
 
 from .. import _compat, _interrupts
-from .._errors import Reason, Refusal, Untraceable
+from .._errors import Reason, TraceError, Untraceable
 from ..kernel.arguments import BoundLaunch, is_number, leaves, tensors_in
 from ..kernel.foreign import UnknownResult, refuse_unknown
 from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
@@ -79,7 +79,7 @@ class Tracer(LaunchHandler):
         self._foreign_calls: Iterator[SeenForeignCall] = iter(())
 
     def trace(self, fn: Callable[..., Any], real: Recording) -> Plan:
-        """Raises Refusal or SchemaViolation."""
+        """Raises TraceError or SchemaViolation."""
         builder = self._builder
         self._tunings = iter(real.tunings)
         self._foreign_calls = iter(real.foreign_calls)
@@ -117,7 +117,7 @@ class Tracer(LaunchHandler):
         """A plan that leaves to Python the calls which take the path traced so far."""
         try:
             guards = self._builder.symbols.guards()
-        except Refusal:
+        except TraceError:
             guards = ()
         return Plan("python", self._builder.inputs.register_count, guards, reason)
 
@@ -314,9 +314,9 @@ class Tracer(LaunchHandler):
 def _recipe_for(error: Exception) -> Callable[[], Exception]:
     if isinstance(error, SchemaViolation):
         return functools.partial(SchemaViolation, str(error))
-    if isinstance(error, Refusal):
+    if isinstance(error, TraceError):
         return functools.partial(type(error), error.reason)
     first_line = str(error).partition("\n")[0]
     frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
     reason = Reason.at(f"tracing it raised {type(error).__name__}: {first_line}", frames)
-    return functools.partial(Refusal, reason)
+    return functools.partial(TraceError, reason)

@@ -1,4 +1,4 @@
-// Loads what tff.save wrote, with no Python. See docs/deployment.md. It is C++17.
+// Loads what tff.save wrote, with no Python. See docs/guide/deployment.md. It is C++17.
 #ifndef TFF_BUNDLE_H_
 #define TFF_BUNDLE_H_
 

@@ -10,7 +10,7 @@
 #ifndef TFF_LAUNCH_H_
 #define TFF_LAUNCH_H_
 
-#include <tff/launch_request.h>
+#include <tff/detail/launch_request.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>
 #include <tvm/ffi/reflection/registry.h>

@@ -1,1 +1,1 @@
-"""`tff.launcher`: plans for a function or an autograd.Function, with no schema and no op."""
+"""Keeps the module path that stored pickles name. The code is in `launchers`."""

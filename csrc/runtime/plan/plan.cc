@@ -1,0 +1,275 @@
+#include "plan/plan.h"
+
+#include <bit>
+#include <string>
+
+#include "bundle/bundled_kernel.h"
+#include "kernel/kernel.h"
+#include "plan/replay.h"
+
+namespace tff {
+namespace {
+
+// A tensor's slot or a scalar's register, as a call or the result sees it.
+struct Operand {
+  enum Kind { kNone, kTensor, kInt, kFloat, kBool };
+
+  explicit Operand(const Record& record)
+      : kind(EnumField<Kind>(record, "type",
+                             {{"none", kNone},
+                              {"tensor", kTensor},
+                              {"int", kInt},
+                              {"float", kFloat},
+                              {"bool", kBool}})),
+        index(Field<int>(record, "index")) {}
+
+  ffi::AnyView Value(const int64_t* registers) const {
+    switch (kind) {
+      case kTensor:
+        return index;
+      case kInt:
+        return registers[index];
+      case kFloat:
+        return std::bit_cast<double>(registers[index]);
+      case kBool:
+        return registers[index] != 0;
+      default:
+        return nullptr;
+    }
+  }
+
+  Kind kind;
+  int index;
+};
+
+// Allocates a slot's tensor, or conforms the one that a call left there.
+template <auto kMethod>
+class LayoutStep final : public Step {
+ public:
+  explicit LayoutStep(const Record& record) : slot_(Field<int>(record, "slot")), layout_(record) {}
+
+  void Run(Framework& framework, const int64_t* registers) const override {
+    layout_.With(registers, [&](const Layout& layout) { (framework.*kMethod)(slot_, layout); });
+  }
+
+ private:
+  int slot_;
+  LayoutTemplate layout_;
+};
+
+template <void (Framework::*kMethod)(int, int, const Layout&, int64_t)>
+class ViewStep final : public Step {
+ public:
+  explicit ViewStep(const Record& record)
+      : slot_(Field<int>(record, "slot")),
+        base_(Field<int>(record, "base")),
+        offset_(Field<int>(record, "byte_offset")),
+        layout_(record) {}
+
+  void Run(Framework& framework, const int64_t* registers) const override {
+    layout_.With(registers, [&](const Layout& layout) {
+      (framework.*kMethod)(slot_, base_, layout, registers[offset_]);
+    });
+  }
+
+ private:
+  int slot_, base_, offset_;
+  LayoutTemplate layout_;
+};
+
+// Calls `function(host, operands...)`. A tensor is passed as the number of its slot.
+class CallStep final : public Step {
+ public:
+  explicit CallStep(const Record& record) : function_(Field<ffi::Function>(record, "function")) {
+    for (const Record& operand : ListField<Record>(record, "operands")) {
+      operands_.emplace_back(operand);
+    }
+  }
+
+  void Run(Framework& framework, const int64_t* registers) const override {
+    SmallVector<ffi::AnyView, 32> arguments;
+    arguments.push_back(static_cast<void*>(&framework));
+    for (const Operand& operand : operands_) arguments.push_back(operand.Value(registers));
+    ffi::Any ignored;
+    function_.CallPacked(arguments.data(), static_cast<int32_t>(arguments.size()), &ignored);
+  }
+
+ private:
+  ffi::Function function_;
+  std::vector<Operand> operands_;
+};
+
+class LaunchStep final : public Step {
+ public:
+  explicit LaunchStep(const Record& record)
+      : device_(Field<DLDevice>(record, "device")),
+        grid_(ListField<int>(record, "grid")),
+        scratch_slot_(Field<int>(record, "scratch_slot")) {
+    if (record.count("compile") != 0) {
+      kernel_ = Field<KernelRef>(record, "kernel");
+      compile_ = Field<ffi::Function>(record, "compile");
+    } else {
+      bundled_ = Field<BundledKernelRef>(record, "kernel");
+    }
+    for (const Record& argument : ListField<Record>(record, "arguments")) {
+      sources_.push_back({static_cast<KernelArgument::Kind>(Field<int>(argument, "kind")),
+                          Field<int>(argument, "element_type"), Field<int>(argument, "slot"),
+                          Field<int>(argument, "register"),
+                          Field<ffi::String>(argument, "error_if_written")});
+    }
+  }
+
+  bool HasVariant(const int64_t* registers, std::string* miss_reason) const override {
+    if (!bundled_.defined()) return true;
+    // No address is known yet, so the variant must take any.
+    const auto bits_of = [&](int index) -> int64_t {
+      const Source& source = sources_[index];
+      return source.kind == KernelArgument::kPointer ? 1 : registers[source.value];
+    };
+    return bundled_->Has(bits_of, miss_reason);
+  }
+
+  void Run(Framework& framework, const int64_t* registers) const override {
+    WithCall(framework, registers,
+             [](const Variant& variant, const KernelCall& call) { variant.Launch(call); });
+  }
+
+  void AddTo(Replay& replay, Framework& framework, const int64_t* registers) const override {
+    std::vector<int> slots;
+    for (const Source& source : sources_) slots.push_back(source.slot);
+    WithCall(framework, registers, [&](const Variant& variant, const KernelCall& call) {
+      replay.Add(variant, call, slots);
+    });
+  }
+
+ private:
+  template <typename Use>
+  void WithCall(Framework& framework, const int64_t* registers, Use&& use) const {
+    SmallVector<KernelArgument, 48> arguments;
+    for (const Source& source : sources_) {
+      int64_t bits = registers[source.value];
+      if (source.kind == KernelArgument::kPointer) {
+        // An empty tensor has a null address, as in torch, and so have its views.
+        const auto base = reinterpret_cast<uint64_t>(framework.Data(source.slot));
+        bits = base == 0 ? 0 : static_cast<int64_t>(base + bits);
+      }
+      arguments.push_back({source.kind, source.element_type, bits});
+    }
+    // A missing variant is compiled here, where Triton would, so no earlier step is repeated.
+    const Variant& variant = bundled_.defined()
+                                 ? bundled_->Resolve(device_, arguments.span())
+                                 : kernel_->Resolve(device_, arguments.span(), compile_);
+    for (int index : variant.written()) {
+      const std::string& error = sources_[index].error_if_written;
+      if (!error.empty()) TVM_FFI_THROW(SchemaViolation) << error;
+    }
+
+    // The plan's guards keep each extent between zero and CUDA's limit.
+    const Grid grid{registers[grid_[0]], registers[grid_[1]], registers[grid_[2]]};
+    if (grid[0] <= 0 || grid[1] <= 0 || grid[2] <= 0) return;
+    use(variant, KernelCall{framework, grid, arguments.span(), scratch_slot_});
+  }
+
+  struct Source {
+    KernelArgument::Kind kind;
+    int32_t element_type;
+    int slot;
+    int value;  // the register of a scalar, or of a pointer's distance in bytes from its slot's
+    std::string error_if_written;
+  };
+
+  // It has either the first two or the third.
+  KernelRef kernel_{ffi::UnsafeInit{}};
+  ffi::Function compile_;
+  BundledKernelRef bundled_{ffi::UnsafeInit{}};
+  DLDevice device_;
+  std::vector<int> grid_;
+  int scratch_slot_;
+  std::vector<Source> sources_;
+};
+
+// Releases or marks a slot, or groups returned tensors.
+template <auto kMethod>
+class CountStep final : public Step {
+ public:
+  explicit CountStep(const Record& record) : value_(Field<int>(record, "value")) {}
+
+  void Run(Framework& framework, const int64_t*) const override { (framework.*kMethod)(value_); }
+
+ private:
+  int value_;
+};
+
+class ReturnStep final : public Step {
+ public:
+  explicit ReturnStep(const Record& record) : operand_(record) {}
+
+  void Run(Framework& framework, const int64_t* registers) const override {
+    if (operand_.kind == Operand::kTensor) {
+      framework.ReturnTensor(operand_.index);
+    } else {
+      framework.ReturnScalar(operand_.Value(registers));
+    }
+  }
+
+ private:
+  Operand operand_;
+};
+
+using StepReader = std::unique_ptr<const Step> (*)(const Record&);
+
+template <typename Concrete>
+std::unique_ptr<const Step> Read(const Record& record) {
+  return std::make_unique<Concrete>(record);
+}
+
+}  // namespace
+
+Plan::Plan(const Record& record)
+    : id_(Field<int64_t>(record, "id")),
+      is_native_(Field<bool>(record, "is_native")),
+      slot_count_(Field<int>(record, "slot_count")),
+      program_(record),
+      tuning_key_(ListField<int>(record, "tuning_key")) {
+  if (!tuning_key_.empty()) tuned_for_ = Field<KeySetRef>(record, "tuned_for");
+  for (const Record& step : ListField<Record>(record, "steps")) {
+    const auto read =
+        EnumField<StepReader>(step, "step",
+                              {{"allocate", Read<LayoutStep<&Framework::Allocate>>},
+                               {"conform", Read<LayoutStep<&Framework::Conform>>},
+                               {"view", Read<ViewStep<&Framework::View>>},
+                               {"tracked view", Read<ViewStep<&Framework::TrackedView>>},
+                               {"mark written", Read<CountStep<&Framework::MarkWritten>>},
+                               {"call", Read<CallStep>},
+                               {"launch", Read<LaunchStep>},
+                               {"release", Read<CountStep<&Framework::Release>>},
+                               {"return", Read<ReturnStep>},
+                               {"group", Read<CountStep<&Framework::GroupReturned>>}});
+    steps_.push_back(read(step));
+    if (read == Read<LaunchStep>) launches_.push_back(steps_.back().get());
+  }
+}
+
+bool Plan::Serves(Registers& registers) const {
+  if (!program_.Run(registers)) return false;
+  if (tuning_key_.empty()) return true;
+  SmallVector<int64_t, 32> key;
+  for (int index : tuning_key_) key.push_back(registers[index]);
+  return tuned_for_.value()->keys.Find(key.span()) != nullptr;
+}
+
+bool Plan::HasVariants(const int64_t* registers, std::string* miss_reason) const {
+  return std::ranges::all_of(
+      launches_, [&](const Step* step) { return step->HasVariant(registers, miss_reason); });
+}
+
+void Plan::Run(Framework& framework, const int64_t* registers) const {
+  framework.ReserveSlots(slot_count_);
+  for (const auto& step : steps_) step->Run(framework, registers);
+}
+
+void Plan::AddLaunchesTo(Replay& replay, Framework& framework, const int64_t* registers) const {
+  for (const Step* launch : launches_) launch->AddTo(replay, framework, registers);
+}
+
+}  // namespace tff

@@ -1,0 +1,66 @@
+#ifndef TFF_RUNTIME_PLAN_RUNNER_H_
+#define TFF_RUNTIME_PLAN_RUNNER_H_
+
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/object.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "plan/plan_table.h"
+#include "plan/precompiled.h"
+
+namespace tff {
+
+// The plans of one host function. Every method may be called from any thread.
+class PlanRunner : public ffi::Object {
+ public:
+  PlanRunner() : plans_(new PlanTable) {}
+  ~PlanRunner() {
+    delete plans_.load();
+    delete precompiled_.load();
+  }
+
+  // Runs the plan that serves a call, or declines it. See tff/framework.h for the arguments.
+  void Call(ffi::PackedArgs framework_and_arguments);
+
+  void Install(std::span<const int64_t> key, const Record& plan);
+  // See MissFilter. Forgetting the plans undoes both.
+  void StopAllMisses(int64_t plan_id);
+  void StopUnrepeatedMisses(int64_t plan_id, int64_t until_native_calls);
+  void ForgetPlans();
+  // These come before the installed plans, and replace the stock that it had.
+  void SetPrecompiled(const ffi::Array<PrecompiledPlanRef>& plans);
+  int64_t native_calls() const;
+
+  static constexpr bool _type_mutable = true;
+  TVM_FFI_DECLARE_OBJECT_INFO_FINAL("tff.PlanRunner", PlanRunner, ffi::Object);
+
+ private:
+  class InUse;
+
+  void Retire(std::shared_ptr<void> plans);
+  void FreeRetired();
+
+  std::atomic<PlanTable*> plans_;
+  std::atomic<PrecompiledPlans*> precompiled_ = nullptr;
+  std::atomic<int64_t> native_calls_ = 0;
+
+  // Forgotten plans wait here until no call is in flight.
+  std::atomic<int> users_ = 0;
+  std::atomic<bool> has_retired_ = false;
+  std::mutex retired_mutex_;
+  std::vector<std::shared_ptr<void>> retired_;
+};
+
+class PlanRunnerRef : public ffi::ObjectRef {
+ public:
+  explicit PlanRunnerRef(ffi::ObjectPtr<PlanRunner> runner) : ObjectRef(std::move(runner)) {}
+  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(PlanRunnerRef, ffi::ObjectRef, PlanRunner);
+};
+
+}  // namespace tff
+
+#endif  // TFF_RUNTIME_LAUNCHER_H_

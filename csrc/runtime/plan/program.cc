@@ -1,0 +1,141 @@
+#include "plan/program.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace tff {
+
+// clang-format off
+enum class Program::Op : uint8_t {
+  kConst, kRequire, kSelect,
+  kAdd, kSub, kMul, kFloorDiv, kMod, kPow, kMin, kMax, kAnd, kOr, kXor, kNextPowerOf2,
+  kEq, kNe, kLt, kLe, kNot,
+  kToFloat, kFloor, kCeil, kTrunc,
+  kFAdd, kFSub, kFMul, kFDiv, kFPow, kFNeg, kFAbs, kFEq, kFLt, kFLe,
+};
+// clang-format on
+
+namespace {
+
+double AsFloat(int64_t bits) { return std::bit_cast<double>(bits); }
+
+bool Give(int64_t value, int64_t& result) {
+  result = value;
+  return true;
+}
+
+bool GiveFloat(double value, int64_t& result) {
+  return Give(std::bit_cast<int64_t>(value), result);
+}
+
+bool GiveWhole(double whole, int64_t& result) {
+  return whole >= -0x1p63 && whole < 0x1p63 && Give(static_cast<int64_t>(whole), result);
+}
+
+bool Divisible(int64_t a, int64_t b) { return b != 0 && !(a == INT64_MIN && b == -1); }
+
+// C++ rounds quotients toward zero and Python toward minus infinity.
+bool RoundedUp(int64_t a, int64_t b) { return (a < 0) != (b < 0) && a % b != 0; }
+
+bool Power(int64_t base, int64_t exponent, int64_t& result) {
+  if (exponent < 0 || exponent > 63) return false;
+  for (result = 1; exponent > 0; --exponent) {
+    if (__builtin_mul_overflow(result, base, &result)) return false;
+  }
+  return true;
+}
+
+// As triton.next_power_of_2, which gives 0 for anything below 1.
+bool NextPowerOf2(int64_t n, int64_t& result) {
+  if (n > (int64_t{1} << 62)) return false;
+  return Give(n < 1 ? 0 : static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(n))), result);
+}
+
+}  // namespace
+
+Program::Program(const Record& plan) : input_count_(Field<int64_t>(plan, "input_count")) {
+  for (const Record& record : ListField<Record>(plan, "instructions")) {
+    // clang-format off
+    const Op op = EnumField<Op>(record, "op", {
+        {"const", Op::kConst}, {"require", Op::kRequire}, {"select", Op::kSelect},
+        {"add", Op::kAdd}, {"sub", Op::kSub}, {"mul", Op::kMul}, {"floordiv", Op::kFloorDiv},
+        {"mod", Op::kMod}, {"pow", Op::kPow}, {"min", Op::kMin}, {"max", Op::kMax},
+        {"and", Op::kAnd}, {"or", Op::kOr}, {"xor", Op::kXor},
+        {"next_power_of_2", Op::kNextPowerOf2},
+        {"eq", Op::kEq}, {"ne", Op::kNe}, {"lt", Op::kLt}, {"le", Op::kLe}, {"not", Op::kNot},
+        {"float", Op::kToFloat}, {"floor", Op::kFloor}, {"ceil", Op::kCeil}, {"trunc", Op::kTrunc},
+        {"fadd", Op::kFAdd}, {"fsub", Op::kFSub}, {"fmul", Op::kFMul}, {"fdiv", Op::kFDiv},
+        {"fpow", Op::kFPow}, {"fneg", Op::kFNeg}, {"fabs", Op::kFAbs},
+        {"feq", Op::kFEq}, {"flt", Op::kFLt}, {"fle", Op::kFLe}});
+    // clang-format on
+    std::vector<int64_t> operands = ListField<int64_t>(record, "operands");
+    for (int64_t operand : operands) {
+      if (op != Op::kConst) CheckIndex("operand", operand, register_count());
+    }
+    operands.resize(3, op == Op::kConst ? 0 : operands.at(0));
+    instructions_.push_back({op, operands[0], operands[1], operands[2]});
+  }
+}
+
+[[gnu::always_inline]] inline bool Program::Execute(const Instruction& instruction,
+                                                    const int64_t* registers, int64_t& result) {
+  if (instruction.op == Op::kConst) return Give(instruction.a, result);
+  const int64_t a = registers[instruction.a];
+  const int64_t b = registers[instruction.b];
+  const double x = AsFloat(a);
+  const double y = AsFloat(b);
+  // clang-format off
+  switch (instruction.op) {
+    case Op::kConst: break;
+    case Op::kRequire: return (result = a) != 0;
+    case Op::kSelect: return Give(a != 0 ? b : registers[instruction.c], result);
+    case Op::kAdd: return !__builtin_add_overflow(a, b, &result);
+    case Op::kSub: return !__builtin_sub_overflow(a, b, &result);
+    case Op::kMul: return !__builtin_mul_overflow(a, b, &result);
+    case Op::kFloorDiv: return Divisible(a, b) && Give(a / b - RoundedUp(a, b), result);
+    case Op::kMod: return Divisible(a, b) && Give(a % b + (RoundedUp(a, b) ? b : 0), result);
+    case Op::kPow: return Power(a, b, result);
+    case Op::kMin: return Give(std::min(a, b), result);
+    case Op::kMax: return Give(std::max(a, b), result);
+    case Op::kAnd: return Give(a & b, result);
+    case Op::kOr: return Give(a | b, result);
+    case Op::kXor: return Give(a ^ b, result);
+    case Op::kNextPowerOf2: return NextPowerOf2(a, result);
+    case Op::kEq: return Give(a == b, result);
+    case Op::kNe: return Give(a != b, result);
+    case Op::kLt: return Give(a < b, result);
+    case Op::kLe: return Give(a <= b, result);
+    case Op::kNot: return Give(a == 0, result);
+    // Python divides and compares larger integers exactly, without converting them first.
+    case Op::kToFloat: return a >= -(int64_t{1} << 53) && a <= (int64_t{1} << 53) &&
+                              GiveFloat(static_cast<double>(a), result);
+    case Op::kFloor: return GiveWhole(std::floor(x), result);
+    case Op::kCeil: return GiveWhole(std::ceil(x), result);
+    case Op::kTrunc: return GiveWhole(std::trunc(x), result);
+    case Op::kFAdd: return GiveFloat(x + y, result);
+    case Op::kFSub: return GiveFloat(x - y, result);
+    case Op::kFMul: return GiveFloat(x * y, result);
+    case Op::kFDiv: return y != 0 && GiveFloat(x / y, result);
+    case Op::kFPow: return GiveFloat(std::pow(x, y), result) && std::isfinite(AsFloat(result));
+    case Op::kFNeg: return GiveFloat(-x, result);
+    case Op::kFAbs: return GiveFloat(std::fabs(x), result);
+    case Op::kFEq: return Give(x == y, result);
+    case Op::kFLt: return Give(x < y, result);
+    case Op::kFLe: return Give(x <= y, result);
+  }
+  // clang-format on
+  return false;
+}
+
+size_t Program::RunUntilFailure(Registers& registers) const {
+  registers.resize(register_count());
+  int64_t* result = registers.data() + input_count_;
+  for (const Instruction& instruction : instructions_) {
+    if (!Execute(instruction, registers.data(), *result)) break;
+    ++result;
+  }
+  return result - registers.data();
+}
+
+}  // namespace tff

@@ -1,0 +1,278 @@
+// The C++ kernel at an op's Autograd key. It serves plain tensors outside every mode and
+// transform, and leaves the rest to torch_triton_ffi/library/gradients/kernels.py.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <tvm/ffi/container/map.h>
+#include <tvm/ffi/reflection/registry.h>
+#include <tvm/ffi/string.h>
+
+#include "autograd/backward_node.h"
+#include "autograd/function_graph.h"
+#include "dispatch/dispatch.h"
+#include "dispatch/undefined_ops.h"
+
+namespace tff {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using torch::jit::Stack;
+using Values = c10::ArrayRef<c10::IValue>;
+
+void AppendTensors(Values values, Tensors& tensors) {
+  for (const c10::IValue& value : values) {
+    ForEachTensor(value, [&](const at::Tensor& tensor) { tensors.push_back(&tensor); });
+  }
+}
+
+autograd::edge_list EdgesOf(const Tensors& inputs) {
+  autograd::edge_list edges;
+  edges.reserve(inputs.size());
+  for (const at::Tensor* input : inputs) edges.push_back(autograd::impl::gradient_edge(*input));
+  return edges;
+}
+
+// Torch 2.11 has no such hooks.
+template <typename Pointer>
+void FireCreationHooks(const Pointer& node) {
+  if constexpr (requires { fire_node_creation_hooks(node); }) fire_node_creation_hooks(node);
+}
+
+std::shared_ptr<const Formula> ReadFormula(const Gradient& gradient) {
+  Formula formula{gradient.at("node_name").cast<std::string>(),
+                  gradient.at("backward_plans").cast<ffi::Function>(),
+                  {},
+                  {}};
+  if (const auto error = gradient.Get("intermediate_error")) {
+    formula.intermediate_error = error->cast<std::string>();
+  } else {
+    formula.changed_context_error = gradient.at("changed_context_error").cast<std::string>();
+  }
+  return std::make_shared<Formula>(std::move(formula));
+}
+
+// The header's words before those of the outputs, and the bits of each output's.
+constexpr size_t kHeaderFields = 3;
+constexpr int64_t kDifferentiable = 1, kDirty = 2;
+constexpr char kBadHeader[] = "a plan describes its ctx wrongly. Save its bundle again.";
+
+// `adopt(position, flags, node)` adds an output to the node, and may replace it.
+template <typename Adopt>
+void MakeGraph(const std::shared_ptr<const Formula>& formula, const Tensors& inputs,
+               const Tensors& outputs, const PackedContext& context, Adopt&& adopt) {
+  const Values header = context.header;
+  TORCH_CHECK(header.size() >= kHeaderFields + outputs.size(), kBadHeader);
+  auto node = MakeNode<BackwardNode>(formula, EdgesOf(inputs), header[0].toInt(),
+                                     header[1].toInt() != 0, context.numbers);
+  BackwardNode& backward = *node;
+  const NodePointer grad_fn = std::move(node);
+  for (size_t i = 0; i < outputs.size(); ++i) adopt(i, header[kHeaderFields + i].toInt(), grad_fn);
+
+  Tensors tensors = inputs;
+  tensors.append(outputs);
+  const size_t first_intermediate = tensors.size();
+  AppendTensors(context.intermediates, tensors);
+  for (const c10::IValue& word : header.slice(kHeaderFields + outputs.size())) {
+    using Source = BackwardNode::Source;
+    const bool is_kept = word.toInt() < 0;
+    const size_t index = is_kept ? ~word.toInt() : word.toInt();
+    TORCH_CHECK(index < tensors.size(), kBadHeader);
+    const at::Tensor& tensor = *tensors[index];
+    const bool is_output = autograd::impl::grad_fn_unsafe(tensor) == &backward;
+    if (is_kept) {
+      backward.Keep(tensor, is_output);
+    } else if (is_output) {
+      backward.Save(tensor, Source::kOutput);
+    } else {
+      backward.Save(tensor, index >= first_intermediate ? Source::kIntermediate : Source::kInput);
+    }
+  }
+  if (header[2].toInt() != 0) backward.KeepObjects(*tensors.back());
+  FireCreationHooks(grad_fn);
+}
+
+// Runs the forward that also packs the context, and gives its results a BackwardNode.
+class HiddenForward {
+ public:
+  HiddenForward(const c10::FunctionSchema& schema, const Gradient& gradient)
+      : op_(FindOp(gradient.at("forward_name").cast<std::string>())),
+        runner_(gradient.at("forward_plans").cast<ffi::Function>()),
+        meanings_(IntMeanings(schema)),
+        formula_(ReadFormula(gradient)) {}
+
+  void Run(const Tensors& inputs, Stack& stack) const {
+    const Values arguments = torch::jit::last(stack, meanings_.size());
+    std::string needs;
+    for (const at::Tensor* input : inputs) needs += input->requires_grad() ? '1' : '0';
+    const c10::AutoGradMode no_grad(false);
+
+    ForgetStalePlans();
+    TorchFramework framework(runner_);
+    framework.AddText(needs);
+    for (size_t i = 0; i < arguments.size(); ++i) framework.Add(arguments[i], meanings_[i]);
+    const std::vector<c10::Argument>& returns = op_.schema().returns();
+    const size_t count = returns.size() - 3;
+    c10::SmallVector<c10::IValue, 4> results;
+    if (TryCall(framework)) {
+      for (size_t i = 0; i < count; ++i)
+        results.push_back(framework.TakeResult(*returns[i].type()));
+      const Values intermediates = framework.TakeList(), header = framework.TakeList();
+      AddNode(inputs, results, intermediates, header, framework.TakeList());
+    } else {
+      Stack all{needs};
+      all.insert(all.end(), arguments.begin(), arguments.end());
+      op_.callBoxed(all);
+      results.assign(all.begin(), all.begin() + count);
+      AddNode(inputs, results, all[count].toListRef(), all[count + 1].toListRef(),
+              all[count + 2].toListRef());
+    }
+    torch::jit::drop(stack, arguments.size());
+    for (c10::IValue& result : results) stack.push_back(std::move(result));
+  }
+
+ private:
+  static bool TryCall(TorchFramework& framework) {
+    try {
+      return framework.Call();
+    } catch (const ffi::Error&) {
+      return false;  // the op writes no argument, so it may run again to report this
+    }
+  }
+
+  void AddNode(const Tensors& inputs, Values results, Values intermediates, Values header,
+               Values numbers) const {
+    Tensors outputs;
+    AppendTensors(results, outputs);
+    MakeGraph(formula_, inputs, outputs, {intermediates, header, numbers},
+              [&](size_t i, int64_t flags, const NodePointer& node) {
+                if (flags & kDifferentiable) return autograd::set_history(*outputs[i], node);
+                node->add_input_metadata(*outputs[i]);
+              });
+  }
+
+  c10::OperatorHandle op_;
+  ffi::Function runner_;
+  std::vector<IntMeaning> meanings_;
+  std::shared_ptr<const Formula> formula_;
+};
+
+class AutogradKernel final : public c10::OperatorKernel {
+ public:
+  AutogradKernel(const c10::OperatorHandle& op, DispatchKey key, const Gradient& gradient)
+      : python_(op.getComputedKernelForDispatchKey(key)),
+        argument_count_(op.schema().arguments().size()),
+        tracks_aliases_(op.schema().hasAnyAliasInfo()) {
+    if (gradient.count("error") != 0) {
+      error_ = gradient.at("error").cast<std::string>();
+    } else if (!gradient.empty()) {
+      forward_.emplace(op.schema(), gradient);
+    }
+  }
+
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+    constexpr DispatchKeySet kPlain({DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::AutogradCPU,
+                                     DispatchKey::BackendSelect, DispatchKey::ADInplaceOrView});
+    if (!kPlain.isSupersetOf(keys)) return python_.callBoxed(op, keys, stack);
+    Tensors inputs;
+    AppendTensors(torch::jit::last(*stack, argument_count_), inputs);
+    bool requires_grad = false;
+    for (const at::Tensor* input : inputs) {
+      if (input->unsafeGetTensorImpl()->autograd_meta() == nullptr) continue;
+      if (HasTangent(*input)) return python_.callBoxed(op, keys, stack);
+      requires_grad |= input->requires_grad();
+    }
+    if (!requires_grad || !c10::GradMode::is_enabled()) return Redispatch(op, keys, stack);
+    if (forward_) return forward_->Run(inputs, *stack);
+    if (!error_) return python_.callBoxed(op, keys, stack);
+
+    const NodePointer node = MakeNode<autograd::Error>(*error_, EdgesOf(inputs));
+    {
+      const c10::AutoGradMode no_grad(false);
+      Redispatch(op, keys, stack);
+    }
+    for (const c10::IValue& result : torch::jit::last(*stack, op.schema().returns().size())) {
+      ForEachTensor(result, [&](const at::Tensor& output) {
+        if (autograd::isDifferentiableType(output.scalar_type())) {
+          autograd::set_history(output, node);
+        }
+      });
+    }
+  }
+
+ private:
+  void Redispatch(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) const {
+    if (tracks_aliases_) {
+      at::AutoDispatchBelowAutograd guard;
+      op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+    } else {
+      at::AutoDispatchBelowADInplaceOrView guard;
+      op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+    }
+  }
+
+  c10::SafeKernelFunction python_;
+  size_t argument_count_;
+  bool tracks_aliases_;
+  std::optional<HiddenForward> forward_;
+  std::optional<std::string> error_;
+};
+
+// What torch does with an output of a Function. `node` is null if no gradient is needed.
+void AdoptAsFunction(at::Tensor& output, int64_t flags, const NodePointer& node,
+                     const Tensors& inputs, size_t output_count) {
+  const bool is_dirty = flags & kDirty, is_differentiable = node && (flags & kDifferentiable);
+  const bool is_input =
+      std::ranges::any_of(inputs, [&](const at::Tensor* input) { return input->is_same(output); });
+  if (is_dirty && !output.is_inference()) autograd::impl::bump_version(output);
+  if (!is_differentiable && output.requires_grad() && (is_input || !output.is_view())) {
+    output = output.detach();
+  } else if (is_input && !is_dirty) {
+    output = output.view_as(output);
+  }
+  if (is_differentiable && is_dirty) {
+    const at::TensorBase& base = output.is_view() ? output._base() : output;
+    TORCH_CHECK(!(base.is_leaf() && base.requires_grad()),
+                "a leaf Variable that requires grad has been used in an in-place operation.");
+    TORCH_CHECK(!output.is_view() || output_count == 1, node->name(),
+                ": expected one result from a forward that writes a view, but got several.");
+    autograd::impl::clear_hooks(output);
+    autograd::impl::rebase_history(output, {node, node->add_input_metadata(output)});
+  } else if (is_differentiable) {
+    autograd::set_history(output, node);
+  } else if (node) {
+    node->add_input_metadata(output);
+  }
+  // Writing such a view would replace the Function's backward by the view's.
+  if (!is_dirty && output.is_view()) {
+    autograd::impl::get_view_autograd_meta(output)->set_creation_meta(
+        autograd::CreationMeta::IN_CUSTOM_FUNCTION);
+  }
+}
+
+ffi::Function AttachAutograd(std::string name, std::string key_name, Gradient gradient) {
+  const auto op = FindOp(name);
+  const DispatchKey key = c10::parseDispatchKey(key_name);
+  return Attach<AutogradKernel>(op, key, op, key, gradient);
+}
+
+}  // namespace
+
+FunctionGraph::FunctionGraph(const Gradient& gradient) : formula_(ReadFormula(gradient)) {}
+
+void FunctionGraph::Attach(const Tensors& inputs, std::span<at::Tensor> outputs,
+                           const PackedContext& context, bool needs_gradient) const {
+  const auto adopt = [&](size_t i, int64_t flags, const NodePointer& node) {
+    AdoptAsFunction(outputs[i], flags, node, inputs, outputs.size());
+  };
+  Tensors addresses;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    addresses.push_back(&outputs[i]);
+    if (!needs_gradient) adopt(i, context.header[kHeaderFields + i].toInt(), {});
+  }
+  if (needs_gradient) MakeGraph(formula_, inputs, addresses, context, adopt);
+}
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  ffi::reflection::GlobalDef().def("tff.torch.attach_autograd", AttachAutograd);
+}
+
+}  // namespace tff

@@ -1,0 +1,279 @@
+// The entry from Python to a tff.launcher. Its other half is in
+// torch_triton_ffi/library/launcher.
+#include "python/python_call.h"
+
+#include <torch/csrc/Device.h>
+#include <torch/csrc/Dtype.h>
+
+#include "autograd/function_graph.h"
+#include "dispatch/dispatch.h"
+
+namespace tff {
+namespace {
+
+// Gives a host the arguments of a call that has no schema. Inputs, in
+// torch_triton_ffi/trace/inputs.py, reads them in the same order.
+class ArgumentReader {
+ public:
+  ArgumentReader(TorchFramework& framework, py::handle constant_types)
+      : framework_(framework), constant_types_(constant_types) {}
+
+  void Read(const PythonCall& call) {
+    framework_.AddList(call.keyword_count());
+    for (size_t i = 0; i < call.keyword_count(); ++i) Read(PyTuple_GET_ITEM(call.keywords, i), 0);
+    for (PyObject* value : call.all()) Read(value, 0);
+  }
+
+  bool has_cuda_tensor = false;
+  // A subclass or a tangent, which must see each of the function's calls.
+  bool has_special_tensor = false;
+  PyTypeObject* unsupported = nullptr;
+
+ private:
+  static constexpr int kDeepest = 32;
+
+  void Read(PyObject* object, int depth) {
+    if (THPVariable_CheckExact(object)) {
+      ReadTensor(THPVariable_Unpack(object));
+    } else if (const std::optional<int64_t> number = ReadInt(object)) {
+      framework_.AddInt(*number);
+    } else if (object == Py_None) {
+      framework_.Add({});
+    } else if (PyBool_Check(object)) {
+      framework_.Add(object == Py_True);
+    } else if (PyFloat_CheckExact(object)) {
+      framework_.Add(PyFloat_AS_DOUBLE(object));
+    } else if (const auto text = ReadText(object)) {
+      framework_.AddText(*text);
+    } else if (THPDevice_Check(object)) {
+      framework_.Add(reinterpret_cast<THPDevice*>(object)->device);
+    } else if (depth < kDeepest && (PyList_CheckExact(object) || IsBareTuple(object))) {
+      framework_.AddToken(AddressOf(Py_TYPE(object)));
+      framework_.AddList(ItemsOf(object).size());
+      for (PyObject* item : ItemsOf(object)) Read(item, depth + 1);
+    } else if (depth < kDeepest && PyDict_CheckExact(object)) {
+      ReadDict(object, depth + 1);
+    } else if (IsConstant(object, constant_types_)) {
+      framework_.AddToken(AddressOf(object));
+    } else if (THPVariable_Check(object)) {
+      ReadTensor(THPVariable_Unpack(object));
+      has_special_tensor = true;
+    } else {
+      unsupported = Py_TYPE(object);
+    }
+  }
+
+  static bool IsBareTuple(PyObject* object) {
+    return PyTuple_Check(object) && Py_TYPE(object)->tp_dictoffset == 0;
+  }
+
+  void ReadTensor(const at::Tensor& tensor) {
+    has_cuda_tensor |= tensor.is_cuda();
+    has_special_tensor |= HasTangent(tensor) || !IsPlain(*tensor.unsafeGetTensorImpl());
+    framework_.AddTensor(tensor);
+  }
+
+  void ReadDict(PyObject* dict, int depth) {
+    framework_.AddToken(AddressOf(&PyDict_Type));
+    framework_.AddList(PyDict_GET_SIZE(dict));
+    PyObject *key = nullptr, *value = nullptr;
+    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
+      if (!PyUnicode_CheckExact(key)) unsupported = &PyDict_Type;
+      Read(key, depth);
+      Read(value, depth);
+    }
+  }
+
+  TorchFramework& framework_;
+  py::handle constant_types_;
+};
+
+// `shape` is as torch_triton_ffi/launchers/results.py makes it.
+py::object BuildResult(PyObject* shape, const c10::IValue*& leaf) {
+  if (shape == Py_None) return Unbox(*leaf++);
+  const auto parts = ItemsOf(shape);
+  if (parts.size() == 1) return py::reinterpret_borrow<py::object>(parts[0]);
+  const auto shapes = ItemsOf(parts[1]);
+  py::tuple items(shapes.size());
+  for (size_t i = 0; i < shapes.size(); ++i) items[i] = BuildResult(shapes[i], leaf);
+  if (parts[0] == reinterpret_cast<PyObject*>(&PyTuple_Type)) return items;
+  return Steal(PyObject_CallOneArg(parts[0], items.ptr()));
+}
+
+py::tuple ToTuple(const std::vector<int64_t>& words) {
+  py::tuple tuple(words.size());
+  for (size_t i = 0; i < words.size(); ++i) tuple[i] = words[i];
+  return tuple;
+}
+
+std::vector<c10::IValue> ToValues(py::handle tensors_or_ints) {
+  std::vector<c10::IValue> values;
+  for (PyObject* item : ItemsOf(tensors_or_ints.ptr())) {
+    values.push_back(THPVariable_Check(item) ? c10::IValue(THPVariable_Unpack(item))
+                                             : c10::IValue(py::handle(item).cast<int64_t>()));
+  }
+  return values;
+}
+
+class LauncherEntry final : public Callable {
+ public:
+  explicit LauncherEntry(py::dict fields)
+      : runner_(FromPython(fields["launcher"]).cast<ffi::Function>()),
+        on_miss_(fields["on_miss"].ptr()),
+        on_unsupported_(fields["on_unsupported"].ptr()),
+        undecorated_(fields["undecorated"].ptr()),
+        undecorated_on_cpu_(fields["undecorated_on_cpu"].ptr()),
+        constant_types_(fields["constant_types"].ptr()),
+        reported_(fields["reported"].ptr()),
+        shapes_(fields["shapes"].ptr()),
+        python_calls_(fields["python_calls"].ptr()),
+        strict_(fields["strict"].cast<bool>()) {
+    if (fields.contains("gradient")) {
+      graph_.emplace(FromPython(fields["gradient"]).cast<Gradient>());
+      names_ = fields["names"].ptr();
+      defaults_ = fields["defaults"].ptr();
+      bind_ = fields["bind"].ptr();
+      least_count_ = fields["least_count"].cast<size_t>();
+    }
+  }
+
+  py::object Call(const PythonCall& call) override {
+    if (!graph_ || (call.keyword_count() == 0 && call.positional_count >= least_count_)) {
+      return Serve(call);
+    }
+    const py::object bound = Bind(call);
+    return Serve({ItemsOf(bound.ptr()).data(), ItemsOf(bound.ptr()).size(), nullptr});
+  }
+
+ private:
+  // A Function's arguments are told apart by position. Python binds all but the plain cases.
+  py::object Bind(const PythonCall& call) const {
+    const auto names = ItemsOf(names_.ptr());
+    if (call.positional_count > names.size()) return call.PassTo(bind_);
+    py::tuple bound(names.size());
+    size_t keywords_used = 0;
+    for (size_t i = 0; i < names.size(); ++i) {
+      PyObject* value = i < call.positional_count ? call.values[i] : nullptr;
+      for (size_t k = 0; value == nullptr && k < call.keyword_count(); ++k) {
+        if (PyTuple_GET_ITEM(call.keywords, k) != names[i]) continue;
+        value = call.values[call.positional_count + k];
+        ++keywords_used;
+      }
+      if (value == nullptr) value = PyDict_GetItem(defaults_.ptr(), names[i]);
+      if (value == nullptr) return call.PassTo(bind_);
+      bound[i] = py::handle(value);
+    }
+    return keywords_used == call.keyword_count() ? std::move(bound) : call.PassTo(bind_);
+  }
+
+  py::object Serve(const PythonCall& call) {
+    std::optional<TorchFramework> framework(std::in_place, runner_, /*is_watched=*/false);
+    ArgumentReader reader(*framework, constant_types_);
+    reader.Read(call);
+    const auto undecorated = [&] {
+      framework.reset();
+      CountIn(python_calls_);
+      return call.PassTo(reader.has_cuda_tensor ? undecorated_ : undecorated_on_cpu_);
+    };
+    const auto unsupported = [&](PyObject* why) {
+      if (!PySet_Contains(reported_.ptr(), why) || framework->OnlyAsking())
+        on_unsupported_(py::handle(why));
+      return undecorated();
+    };
+    if (reader.has_special_tensor || HasDispatchModes() || IsWatchedByFunctionMode()) {
+      return undecorated();
+    }
+    if (reader.unsupported) return unsupported(reinterpret_cast<PyObject*>(reader.unsupported));
+
+    Tensors inputs;
+    bool needs_gradient = false;
+    std::optional<c10::AutoGradMode> no_grad;
+    if (graph_) {
+      for (PyObject* value : call.all()) {
+        if (!THPVariable_CheckExact(value)) continue;
+        inputs.push_back(&THPVariable_Unpack(value));
+        needs_gradient |= inputs.back()->requires_grad() && c10::GradMode::is_enabled();
+      }
+      framework->Add(needs_gradient);
+      no_grad.emplace(false);
+    }
+    py::object note;
+    try {
+      py::gil_scoped_release no_gil;
+      framework->Call();
+    } catch (const ffi::Error& error) {
+      note = py::make_tuple("error", std::string(error.kind()), std::string(error.message()));
+    }
+    if (const auto& miss = framework->declined()) {
+      if (miss->plan_id != kNoPlan && !strict_ && !framework->OnlyAsking()) {
+        no_grad.reset();
+        return undecorated();
+      }
+      note = py::make_tuple("miss", ToTuple(miss->key), ToTuple(miss->inputs), miss->plan_id,
+                            miss->why);
+    } else if (!note && !framework->was_served()) {
+      no_grad.reset();
+      return unsupported(Py_None);
+    }
+    if (!note) return Finish(*framework, inputs, needs_gradient);
+
+    py::object result = call.PassTo(on_miss_, py::make_tuple(note, needs_gradient));
+    if (result.ptr() == Py_NotImplemented) {
+      no_grad.reset();
+      return undecorated();
+    }
+    const auto parts = ItemsOf(result.ptr());
+    auto output = py::reinterpret_borrow<py::object>(parts[0]);
+    if (!graph_) return output;
+    return WithGraph(output, inputs, {ToValues(parts[1]), ToValues(parts[2]), ToValues(parts[3])},
+                     needs_gradient);
+  }
+
+  py::object Finish(TorchFramework& framework, const Tensors& inputs, bool needs_gradient) const {
+    const c10::IValue* leaf = framework.TakeList().data();
+    PyObject* shape = PyList_GET_ITEM(shapes_.ptr(), leaf++->toInt());
+    py::object output = BuildResult(shape, leaf);
+    if (!graph_) return output;
+    return WithGraph(output, inputs,
+                     {framework.TakeList(), framework.TakeList(), framework.TakeList()},
+                     needs_gradient);
+  }
+
+  // As for torch, the outputs are the tensor, or the tensors directly inside a tuple.
+  py::object WithGraph(const py::object& output, const Tensors& inputs,
+                       const PackedContext& context, bool needs_gradient) const {
+    PyObject* const only = output.ptr();
+    const auto items = PyTuple_Check(only) ? ItemsOf(only) : std::span(&only, 1);
+    c10::SmallVector<at::Tensor, 4> tensors;
+    for (PyObject* item : items) {
+      if (THPVariable_Check(item)) tensors.push_back(THPVariable_Unpack(item));
+    }
+    graph_->Attach(inputs, {tensors.data(), tensors.size()}, context, needs_gradient);
+    at::Tensor* tensor = tensors.data();
+    const auto adopted = [&](PyObject* item) {
+      return THPVariable_Check(item) ? Unbox(std::move(*tensor++))
+                                     : py::reinterpret_borrow<py::object>(item);
+    };
+    if (!PyTuple_Check(only)) return adopted(only);
+    py::tuple results(items.size());
+    for (size_t i = 0; i < items.size(); ++i) results[i] = adopted(items[i]);
+    return results;
+  }
+
+  ffi::Function runner_;
+  py::handle on_miss_, on_unsupported_, undecorated_, undecorated_on_cpu_;
+  py::handle constant_types_, reported_, shapes_, python_calls_;
+  bool strict_;
+  // The rest is for an autograd.Function.
+  std::optional<FunctionGraph> graph_;
+  py::handle names_, defaults_, bind_;
+  size_t least_count_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Callable> MakeLauncherEntry(py::dict fields) {
+  return std::make_unique<LauncherEntry>(fields);
+}
+
+}  // namespace tff

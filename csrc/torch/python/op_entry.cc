@@ -1,0 +1,223 @@
+// The entry from Python to a dispatcher op.
+//
+// It boxes the common argument types itself. Every other call, each bad one included, goes to
+// torch's own entry, so overrides and error messages are torch's.
+#include "python/python_call.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/Device.h>
+#include <torch/csrc/Dtype.h>
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "dispatch/gate.h"
+
+namespace tff {
+namespace {
+
+using torch::jit::Stack;
+
+enum class Kind { kTensor, kInt, kFloat, kBool, kDtype, kDevice, kString, kIntList, kOther };
+
+Kind KindOf(const c10::Type& type) {
+  switch (type.kind()) {
+    case c10::TypeKind::OptionalType:
+      return KindOf(*type.containedType(0));
+    case c10::TypeKind::ListType:
+      return KindOf(*type.containedType(0)) == Kind::kInt &&
+                     type.containedType(0)->kind() != c10::TypeKind::OptionalType
+                 ? Kind::kIntList
+                 : Kind::kOther;
+    case c10::TypeKind::TensorType:
+      return Kind::kTensor;
+    case c10::TypeKind::IntType:
+    case c10::TypeKind::SymIntType:
+      return Kind::kInt;
+    case c10::TypeKind::FloatType:
+      return Kind::kFloat;
+    case c10::TypeKind::BoolType:
+      return Kind::kBool;
+    case c10::TypeKind::ScalarTypeType:
+      return Kind::kDtype;
+    case c10::TypeKind::DeviceObjType:
+      return Kind::kDevice;
+    case c10::TypeKind::StringType:
+      return Kind::kString;
+    default:
+      return Kind::kOther;
+  }
+}
+
+// Torch reserves the most negative integers for symbolic ones.
+std::optional<int64_t> ReadSymInt(PyObject* object) {
+  const std::optional<int64_t> value = ReadInt(object);
+  return value && c10::SymInt::check_range(*value) ? value : std::nullopt;
+}
+
+// Pushes `object` if it is plainly of this kind.
+bool Box(Kind kind, PyObject* object, Stack& stack) {
+  const auto push = [&](auto&& value) {
+    stack.emplace_back(std::forward<decltype(value)>(value));
+    return true;
+  };
+  switch (kind) {
+    case Kind::kTensor:
+      return THPVariable_CheckExact(object) && push(THPVariable_Unpack(object));
+    case Kind::kFloat:
+      if (PyFloat_CheckExact(object)) return push(PyFloat_AS_DOUBLE(object));
+      [[fallthrough]];
+    case Kind::kInt: {
+      const std::optional<int64_t> value = ReadSymInt(object);
+      return value && (kind == Kind::kInt ? push(*value) : push(static_cast<double>(*value)));
+    }
+    case Kind::kBool:
+      return PyBool_Check(object) && push(object == Py_True);
+    case Kind::kDtype:
+      return THPDtype_Check(object) && push(reinterpret_cast<THPDtype*>(object)->scalar_type);
+    case Kind::kDevice:
+      return THPDevice_Check(object) && push(reinterpret_cast<THPDevice*>(object)->device);
+    case Kind::kString:
+      return PyUnicode_CheckExact(object) && PyUnicode_IS_ASCII(object) &&
+             push(py::handle(object).cast<std::string>());
+    case Kind::kIntList: {
+      if (!PyList_CheckExact(object) && !PyTuple_Check(object)) return false;
+      c10::List<int64_t> list;
+      for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
+        const std::optional<int64_t> item = ReadSymInt(PySequence_Fast_GET_ITEM(object, i));
+        if (!item) return false;
+        list.push_back(*item);
+      }
+      return push(std::move(list));
+    }
+    default:
+      return false;
+  }
+}
+
+// When Unbox can convert a result, from the best case to the worst.
+enum class Unboxes { kAlways, kWithoutModes, kNever };
+
+Unboxes WhenUnboxes(const c10::Type& type) {
+  switch (type.kind()) {
+    case c10::TypeKind::OptionalType:
+    case c10::TypeKind::ListType:
+      return WhenUnboxes(*type.containedType(0));
+    case c10::TypeKind::TensorType:
+      return Unboxes::kAlways;
+    case c10::TypeKind::IntType:
+    case c10::TypeKind::SymIntType:
+    case c10::TypeKind::FloatType:
+    case c10::TypeKind::BoolType:
+      return Unboxes::kWithoutModes;  // under one, a number could come back symbolic
+    default:
+      return Unboxes::kNever;
+  }
+}
+
+class OpEntry final : public Callable {
+ public:
+  OpEntry(const char* name, py::dict fields)
+      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")),
+        name_(c10::Dispatcher::singleton().registerName(op_.operator_name())),
+        gate_(Gate::Of(name)),
+        torchs_entry_(fields["torchs_entry"].ptr()),
+        is_undefined_(PyByteArray_AS_STRING(fields["is_undefined"].ptr())),
+        find_successor_(fields["find_successor"].ptr()),
+        result_count_(op_.schema().returns().size()) {
+    for (const c10::Argument& argument : op_.schema().arguments()) {
+      parameters_.push_back(
+          {py::reinterpret_steal<py::object>(PyUnicode_InternFromString(argument.name().c_str())),
+           KindOf(*argument.real_type()), argument.type()->kind() == c10::TypeKind::OptionalType,
+           argument.default_value()});
+      if (!argument.kwarg_only()) ++positional_count_;
+    }
+    for (const c10::Argument& result : op_.schema().returns()) {
+      unboxes_ = std::max(unboxes_, WhenUnboxes(*result.real_type()));
+    }
+  }
+
+  py::object Call(const PythonCall& call) override {
+    const Gate::Pass pass(gate_, [](auto&& wait) {
+      py::gil_scoped_release no_gil;
+      wait();
+    });
+    if (*is_undefined_) [[unlikely]]
+      return call.PassTo(find_successor_());
+    Stack stack;
+    if (at::impl::torch_function_mode_enabled() ||
+        (unboxes_ != Unboxes::kAlways &&
+         (unboxes_ == Unboxes::kNever || c10::impl::dispatch_mode_enabled())) ||
+        !Bind(call.values, call.positional_count, call.keywords, stack)) {
+      return call.PassTo(torchs_entry_);
+    }
+    {
+      // When C++ drops its last reference to a tensor, torch takes the GIL to release the Python
+      // object. These make that happen here, with the GIL held, rather than inside the kernel.
+      c10::SmallVector<at::Tensor, 8> held;
+      for (const c10::IValue& argument : stack) {
+        if (argument.isTensor()) held.push_back(argument.toTensor());
+      }
+      py::gil_scoped_release no_gil;
+      op_.callBoxed(stack);
+    }
+    if (stack.empty()) return py::none();
+    if (stack.size() == 1) return Unbox(std::move(stack[0]));
+    py::tuple results(stack.size());
+    for (size_t i = 0; i < stack.size(); ++i) results[i] = Unbox(std::move(stack[i]));
+    return results;
+  }
+
+ private:
+  struct Parameter {
+    py::object name;
+    Kind kind;
+    bool optional;
+    std::optional<c10::IValue> default_value;
+  };
+
+  bool Bind(PyObject* const* arguments, size_t count, PyObject* keywords, Stack& stack) const {
+    if (count > positional_count_) return false;
+    const size_t keyword_count = keywords == nullptr ? 0 : PyTuple_GET_SIZE(keywords);
+    size_t keywords_used = 0;
+    stack.reserve(parameters_.size() + result_count_);
+    for (const Parameter& parameter : parameters_) {
+      PyObject* given = stack.size() < count ? arguments[stack.size()] : nullptr;
+      for (size_t k = 0; given == nullptr && k < keyword_count; ++k) {
+        if (PyTuple_GET_ITEM(keywords, k) != parameter.name.ptr()) continue;
+        given = arguments[count + k];
+        ++keywords_used;
+      }
+      if (given == nullptr) {
+        if (!parameter.default_value) return false;
+        stack.push_back(*parameter.default_value);
+      } else if (given == Py_None && parameter.optional) {
+        stack.emplace_back();
+      } else if (!Box(parameter.kind, given, stack)) {
+        return false;
+      }
+    }
+    return keywords_used == keyword_count;
+  }
+
+  c10::OperatorHandle op_;
+  c10::RegistrationHandleRAII name_;  // keeps `op_` valid if the op is defined again
+  Gate& gate_;
+  py::handle torchs_entry_;
+  const char* is_undefined_;
+  py::handle find_successor_;  // gives what has the op's name now
+  size_t result_count_;
+  std::vector<Parameter> parameters_;
+  size_t positional_count_ = 0;
+  Unboxes unboxes_ = Unboxes::kAlways;
+};
+
+}  // namespace
+
+std::unique_ptr<Callable> MakeOpEntry(py::dict fields) {
+  return std::make_unique<OpEntry>(fields["name"].cast<std::string>().c_str(), fields);
+}
+
+}  // namespace tff

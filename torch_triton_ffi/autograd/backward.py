@@ -1,0 +1,186 @@
+"""Chooses how to run a formula that no C++ node's plan serves.
+
+Whoever is watching, be it autograd, a compiler, a transform or a mode, gets to see the formula's
+own calls. If these would not tell the whole story, it sees the hidden backward instead, which
+raises when it is differentiated.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .. import _compat
+from ..backends.base import DirectLaunches
+from ..kernel.arguments import tensors_in
+from ..kernel.intercept import LaunchRequest, intercept
+from ..trace.addresses import is_from_compiled_kernel
+from ..trace.torch_writes import written_by
+from . import layout as layouts
+from .cpu_nodes import send_nodes_to_cpu
+from .hidden_backward import hidden_backward_of
+from .layout import ContextLayout
+from .run_formula import Grads, aliases_of, run_formula, separated
+
+
+class _Opaque(BaseException):
+    """Stops a formula, whatever errors it catches, before it does what no watcher would see."""
+
+
+class _WouldWrite(BaseException):
+    """Stops a formula before it writes to the memory of the arguments with these names."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
+
+
+class _Watch(TorchFunctionMode):
+    def __init__(self, layout: ContextLayout, grads: Grads, saved: Sequence[torch.Tensor]) -> None:
+        self._layout = layout
+        self._builds_graph = torch.is_grad_enabled()
+        self._arguments = {
+            f"{name}[{i}]": tensor
+            for name, tensors in (("grads", grads), ("saved", saved))
+            for i, tensor in enumerate(tensors)
+            if tensor is not None
+        }
+        self.in_torch_call = False
+        self.has_stopped_launcher = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for target in written_by(func, args, kwargs):
+            names = {n for n, t in self._arguments.items() if _compat.shares_memory(t, target)}
+            if names - self._layout.written:
+                raise _WouldWrite(names)
+        if is_from_compiled_kernel(func) and not _compat.is_in_function_forward():
+            self.has_stopped_launcher = True
+            raise _Opaque
+        self.in_torch_call = True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self.in_torch_call = False
+        if self._hides_dependence(args, kwargs, result):
+            raise _Opaque
+        return result
+
+    def _hides_dependence(self, args: Any, kwargs: Any, result: Any) -> bool:
+        """As under `once_differentiable` or `no_grad`."""
+        if not self._builds_graph or torch.is_grad_enabled() or _compat.is_in_function_forward():
+            return False
+        return bool(tensors_in(result)) and any(t.requires_grad for t in tensors_in((args, kwargs)))
+
+
+class _Launches(DirectLaunches):
+    """Allows a launch only inside an op or a Function, which answers for its own gradient."""
+
+    def __init__(self, watch: _Watch) -> None:
+        super().__init__(torch.device("cpu"))
+        self._watch = watch
+
+    def _check(self, arguments: Any) -> None:
+        with _compat.no_torch_function():
+            plain = all(map(_compat.is_plain, tensors_in(arguments)))
+        in_function = _compat.is_in_function_forward() and not _compat.has_dispatch_modes()
+        if not (plain and (in_function or self._watch.in_torch_call)):
+            raise _Opaque
+
+    def enters(self, wrapper: Any) -> bool:
+        self._check(())
+        return True
+
+    def tune(self, tuner: Any, run: Any, args: Any, kwargs: Any) -> Any:
+        self._check((args, kwargs))
+        return super().tune(tuner, run, args, kwargs)
+
+    def launch(self, request: LaunchRequest) -> Any:
+        self._check((request.args, request.kwargs))
+        return super().launch(request)
+
+
+def _run_in_view(layout: ContextLayout, grads: Grads, saved: Any, numbers: Any) -> Any:
+    if _compat.is_building_graph():
+        grads = aliases_of(grads)
+    first_node = _compat.next_node_number()
+    while True:
+        watch = _Watch(layout, grads, saved)
+        try:
+            with intercept(_Launches(watch)), watch, _compat.forward_mode(layout.method != "jvp"):
+                results = run_formula(layout, grads, saved, numbers)
+        except _WouldWrite as write:
+            if len(write.names) > 1:
+                grads, saved = separated(write.names, grads, saved)
+            else:
+                layout.written.update(write.names)
+            continue
+        except TypeError:  # what Triton's launcher makes of any error from `data_ptr()`
+            if watch.has_stopped_launcher:
+                raise _Opaque from None
+            raise
+        send_nodes_to_cpu(first_node, results)
+        return results
+
+
+def differentiate(
+    layout: ContextLayout, grads: Grads, saved: Sequence[torch.Tensor], numbers: Sequence[Any]
+) -> list[torch.Tensor | None]:
+    """A gradient for each input tensor, or for a jvp a tangent for each output tensor."""
+    hidden = hidden_backward_of(layout.op_name)
+    with _compat.no_torch_function():
+        tensors = tensors_in((grads, saved))
+        plain = all(map(_compat.is_plain, tensors))
+        _check_forward_over_reverse(layout, saved)
+        watched = not plain or _compat.has_dispatch_modes() or _compat.is_forward_mode_on()
+        if not (watched or torch.is_grad_enabled()):
+            return hidden.call(layout, grads, saved, numbers, visibly=False)
+        # Tracers and transforms mistreat as_strided, and wrap the tensor that holds the objects.
+        in_view = plain or not (
+            "strided" in layout.kinds
+            or ("object" in layout.kinds and not _compat.is_plain(saved[-1]))
+        )
+    # A graph of the formula's own calls would hold a number from Python's `random` as a constant.
+    if _compat.is_building_graph() and hidden.randomness.check_before_compiling():
+        in_view = False
+    try:
+        if in_view and not layout.formula.hidden_fakes and "holding tensors" not in layout.kinds:
+            return _run_in_view(layout, grads, saved, numbers)  # type: ignore[no-any-return]
+    except _Opaque:
+        pass
+    except Exception:
+        # Such as data_ptr() on a transform's tensor. A fault of the formula's own will recur.
+        if plain:
+            raise
+    return hidden.call(layout, grads, saved, numbers, visibly=True)
+
+
+def _check_forward_over_reverse(layout: ContextLayout, saved: Sequence[torch.Tensor]) -> None:
+    if layout.method == "jvp" or not (layout.has_tangents and _compat.is_forward_mode_on()):
+        return
+    for source, tensor in zip(layout.sources, saved, strict=False):
+        if source >= layout.first_intermediate and tensor.is_floating_point():
+            raise NotImplementedError(intermediate_error(layout.op_name))
+
+
+def intermediate_error(op_name: str) -> str:
+    return (
+        f"{op_name}: expected a differentiable backward, for a second derivative, but it uses a "
+        "saved tensor that is neither an input nor an output. Compute that in the backward instead."
+    )
+
+
+def _for_native_node(grads: Grads, saved: Any, numbers: Any, layout: int) -> Any:
+    found = layouts.from_number(layout)
+    if found.formula.run_backward:
+        return found.formula.run_backward(grads, saved, numbers, layout)
+    return differentiate(found, grads, saved, numbers)
+
+
+# How csrc/torch/autograd/backward_node.h reaches Python. It calls the kernel without any dispatching.
+_library = torch.library.Library("tff", "FRAGMENT")
+_library.define(
+    "_backward_in_python(Tensor?[] grads, Tensor[] saved, SymInt[] numbers, int layout)"
+    " -> Tensor?[]"
+)
+_library.impl("_backward_in_python", _compat.without_dynamo(_for_native_node), "CPU")

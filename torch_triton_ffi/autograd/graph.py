@@ -1,0 +1,92 @@
+"""Puts a call into the autograd graph from Python, at one level of torch.func's transforms."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..kernel.arguments import tensors_in, with_tensors
+from .backward import differentiate, intermediate_error
+from .layout import PackedContext, tensor_flags
+from .opaque import function_named
+
+Results = tuple[Any, ...]
+
+
+def node_name(op_name: str) -> str:
+    return f"{op_name}Backward"
+
+
+def _metadata(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, torch.dtype, torch.device]]:
+    return [(None if t.is_nested else t.shape, t.dtype, t.device) for t in tensors]
+
+
+def _materialized(ctx: Any, tensors: Sequence[Any], metadata: list[Any]) -> list[Any]:
+    return [
+        torch.zeros(shape, dtype=dtype, device=device)
+        if tensor is None and ctx.layout.materializes_grads
+        else tensor
+        for tensor, (shape, dtype, device) in zip(tensors, metadata, strict=True)
+    ]
+
+
+class _WithFormula:
+    """Its outputs include the intermediates, so that a gradient which reaches one is noticed."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], *inputs: torch.Tensor) -> Any:
+        with _compat.beneath_this_level():
+            outputs, packed = run()
+        ctx.layout = layout = packed.layout
+        ctx.numbers = packed.numbers
+        intermediates = list(packed.intermediates)
+        ctx.object_holder = [intermediates.pop()] if "object" in layout.kinds else []
+        ctx.inputs, ctx.outputs = _metadata(inputs), _metadata(outputs)
+        ctx.intermediate_count = len(intermediates)
+        tensors = [*inputs, *outputs, *intermediates]
+        saved = [tensors[source] for source in layout.sources]
+        ctx.save_for_backward(*saved)
+        if layout.has_tangents:
+            ctx.save_for_forward(*saved)
+        ctx.set_materialize_grads(False)
+        flags = tensor_flags(layout.outputs)
+        ctx.mark_non_differentiable(
+            *(t for t, flag in zip(outputs, flags, strict=True) if not flag)
+        )
+        return *outputs, *intermediates
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        if tensors_in(grads[len(ctx.outputs) :]):
+            raise RuntimeError(intermediate_error(ctx.layout.op_name))
+        given = _materialized(ctx, grads[: len(ctx.outputs)], ctx.outputs)
+        saved = [*ctx.saved_tensors, *ctx.object_holder]
+        return None, *differentiate(ctx.layout, given, saved, ctx.numbers)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> Any:
+        given = _materialized(ctx, tangents, ctx.inputs)
+        saved = [*ctx.saved_tensors, *ctx.object_holder]
+        results = differentiate(ctx.layout.for_jvp(), given, saved, ctx.numbers)
+        return *results, *[None] * ctx.intermediate_count
+
+
+def with_formula(
+    op_name: str, inputs: list[torch.Tensor], run: Callable[[], tuple[Results, PackedContext]]
+) -> tuple[Results, PackedContext]:
+    """What `run` gives, with its tensors in the graph."""
+    done = []
+
+    def flat_run() -> Any:
+        results, packed = run()
+        done.append((results, packed))
+        return tensors_in(results), packed
+
+    with _compat.single_level_functions():
+        tensors = iter(function_named(op_name, _WithFormula).apply(flat_run, *inputs))
+    results, packed = done.pop()
+    results = with_tensors(results, tensors)
+    intermediates = list(tensors)
+    intermediates += packed.intermediates[len(intermediates) :]
+    return results, PackedContext(packed.layout, intermediates, packed.numbers)

@@ -1,0 +1,59 @@
+"""Puts a call with no derivative into the autograd graph, so that no gradient passes it over."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..kernel.arguments import tensors_in, with_tensors
+
+
+def is_differentiated(tensors: list[torch.Tensor]) -> bool:
+    with _compat.no_torch_function():
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return True
+    return any(map(_compat.has_tangent, tensors))
+
+
+@functools.cache
+def function_named(op_name: str, methods: type) -> Any:
+    """Torch names a node after its Function."""
+    members = {name: vars(methods)[name] for name in ("forward", "backward", "jvp")}
+    return type(op_name, (_compat.SingleLevelFunction,), members)
+
+
+class _WithoutFormula:
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], *inputs: torch.Tensor) -> Any:
+        with _compat.beneath_this_level():
+            outputs, written, ctx.error = run()
+        ctx.mark_dirty(*written)
+        ctx.set_materialize_grads(False)
+        return *outputs, *(t for t in written if not any(t is output for output in outputs))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        raise RuntimeError(ctx.error)
+
+    jvp = backward
+
+
+def without_formula(
+    op_name: str,
+    inputs: list[torch.Tensor],
+    written: list[torch.Tensor],
+    error: str,
+    run: Callable[[], Any],
+) -> Any:
+    """What `run` gives. Differentiating that, or a tensor that it writes, raises `error`."""
+    done = []
+
+    def flat_run() -> Any:
+        done.append(run())
+        return tensors_in(done), written, error
+
+    with _compat.single_level_functions():
+        tensors = iter(function_named(op_name, _WithoutFormula).apply(flat_run, *inputs))
+    return with_tensors(done.pop(), tensors)

@@ -1,0 +1,121 @@
+"""Calls a backward or a jvp on flat lists of tensors, and checks what it returns."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..kernel.arguments import tensors_in
+from .formula import Context, Flags
+from .layout import ContextLayout, tensor_flags
+from .values import copy_with_strides
+
+Grads = Sequence[torch.Tensor | None]
+
+
+def _spread(flag: Any, tensors: Iterator[torch.Tensor | None]) -> Any:
+    if isinstance(flag, list):
+        return [_spread(item, tensors) for item in flag]
+    return None if flag is None else next(tensors)
+
+
+def _gathered(layout: ContextLayout, flags: Flags, returned: Any) -> list[torch.Tensor | None]:
+    """One for each tensor among `flags`, and None where it is not wanted."""
+    kind, per = ("gradient", "argument") if layout.method == "backward" else ("tangent", "result")
+    intro = f"{layout.op_name}: expected its {layout.method} to return"
+    is_bare_list = isinstance(returned, list) and not isinstance(flags[0], list)
+    values = list(returned) if isinstance(returned, tuple) or is_bare_list else [returned]
+    if tensor_flags(flags[len(values) :]) or tensors_in(values[len(flags) :]):
+        raise RuntimeError(
+            f"{intro} {len(flags)} values, one for each {per}, but got {len(values)}. Return None "
+            f"for each {per} that has no {kind}."
+        )
+    results = []
+    for position, (flag, value) in enumerate(zip(flags, values, strict=False)):
+        if isinstance(flag, list):
+            value = [None] * len(flag) if value is None else value
+            if not isinstance(value, list | tuple) or len(value) != len(flag):
+                raise RuntimeError(
+                    f"{intro} a list of {len(flag)} for {per} {position}, which is a list of "
+                    f"tensors, but got {_described(value)}. Return a {kind} or None for each."
+                )
+        pairs = zip(flag, value, strict=True) if isinstance(flag, list) else [(flag, value)]
+        for wanted, result in pairs:
+            if result is not None and (wanted is None or not isinstance(result, torch.Tensor)):
+                expected = "None" if wanted is None else "a tensor or None"
+                raise RuntimeError(
+                    f"{intro} {expected} for {per} {position}, but got {_described(result)}. "
+                    f"Return the {kind}s in the order of the {per}s."
+                )
+            if wanted is not None:
+                results.append(result if wanted else None)
+    return results
+
+
+def _described(value: Any) -> str:
+    length = f" of {len(value)}" if isinstance(value, list | tuple) else ""
+    return f"a {type(value).__name__}{length}"
+
+
+def run_formula(
+    layout: ContextLayout, grads: Grads, saved: Sequence[Any], numbers: Sequence[Any]
+) -> list[torch.Tensor | None]:
+    """The formula's results. It gets a copy of each tensor that it is known to write."""
+    grads, saved = _with_copies(layout.written, grads, saved)
+    check = functools.partial(_refuse_lost_writes, layout, saved)
+    return call_formula(layout, layout.context(saved, numbers), grads, check)
+
+
+def call_formula(
+    layout: ContextLayout,
+    context: Context,
+    grads: Grads,
+    check: Callable[[list[torch.Tensor]], None] = lambda returned: None,
+) -> list[torch.Tensor | None]:
+    given, wanted = layout.outputs, layout.inputs
+    if layout.method == "jvp":
+        given, wanted = wanted, given
+    returned = getattr(layout.formula, layout.method)(context, *_spread(given, iter(grads)))
+    check(tensors_in(returned))
+    return _gathered(layout, wanted, returned)
+
+
+def _with_copies(names: Collection[str], grads: Grads, saved: Any) -> tuple[list[Any], list[Any]]:
+    def own(name: str, tensor: Any, copy: Callable[..., Any]) -> Any:
+        return copy(tensor) if tensor is not None and name in names else tensor
+
+    return (
+        [own(f"grads[{i}]", grad, torch.clone) for i, grad in enumerate(grads)],
+        [own(f"saved[{i}]", tensor, copy_with_strides) for i, tensor in enumerate(saved)],
+    )
+
+
+def separated(names: Collection[str], grads: Grads, saved: Any) -> tuple[list[Any], list[Any]]:
+    """The arguments, in which those with these names no longer share their memory.
+
+    A write to shared memory does not show which argument it went through. The next attempt does.
+    """
+    return _with_copies(sorted(names)[1:], grads, saved)
+
+
+def aliases_of(tensors: Grads) -> list[Any]:
+    """Neither a graph nor an op in one may change the shape of its input, as `grad.t_()` does."""
+    return [None if tensor is None else torch.ops.aten.alias(tensor) for tensor in tensors]
+
+
+def _refuse_lost_writes(layout: ContextLayout, saved: list[Any], returned: list[Any]) -> None:
+    """An argument that is written and then left, such as a running maximum, is meant as state."""
+    needs = tensor_flags(layout.inputs)
+    for i, source in enumerate(layout.sources):
+        name = f"saved[{i}]"
+        if source >= len(needs) or needs[source] or name not in layout.written - layout.reused:
+            continue
+        if not any(_compat.shares_memory(saved[i], result) for result in returned):
+            raise RuntimeError(
+                f"{layout.op_name}: expected a {layout.method} that writes no argument of the op, "
+                f"but it writes tensor argument {source}, and that write would be lost. Write to "
+                "a clone of it, or update it in a tensor hook."
+            )
+        layout.reused.add(name)

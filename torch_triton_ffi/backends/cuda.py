@@ -1,0 +1,122 @@
+"""Kernels for CUDA tensors, which Triton itself compiles."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..kernel import frozen
+from ..kernel.intercept import LaunchRequest
+from ..kernel.parameters import Record, descriptors_of, parameter_records
+from ..kernel.scratch import allocator_watch, an_allocator, ask_users_allocator
+from ..kernel.signature import Signature
+from ..kernel.writes import written_in
+from .base import Backend, Portable
+
+
+class CudaBackend(Backend):
+    runs_stages_hook = True
+
+    def __init__(self) -> None:
+        # From Triton 3.8, a collected kernel unloads its module, which a CUDA graph may still use.
+        self._kept_loaded: dict[int, Any] = {}
+        self._written: dict[str, frozenset[int]] = {}
+
+    def compile(self, request: LaunchRequest, on_compile: Callable[[], None]) -> Any:
+        before = _compat.compiled_count(request.kernel)
+        # The hooks belong to the launch, which would run them a second time.
+        kernel = _compat.without_pre_run_hooks(request.kernel)
+        compiled = dataclasses.replace(request, kernel=kernel, grid=None, warmup=True).forward()
+        if hasattr(compiled, "result"):  # under Triton's AsyncCompileMode
+            compiled = compiled.result()
+        if _compat.compiled_count(request.kernel) > before:
+            on_compile()
+        self._kept_loaded[id(compiled)] = compiled
+        return compiled
+
+    def target_of(self, device: torch.device) -> str:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            return f"sm_{_compat.current_architecture()}"
+
+    def build(self, signature: Signature, target: str) -> Any:
+        frozen.check_compile(signature.kernel.__name__, "tff.build_kernel was called")
+        return _compat.compile_for_architecture(
+            signature.kernel,
+            signature.types,
+            signature.constants,
+            signature.aligned,
+            signature.options,
+            int(target.removeprefix("sm_")),
+        )
+
+    def _parameters(self, compiled: Any, request: LaunchRequest | None) -> list[Record]:
+        maps = getattr(compiled.metadata, "tensordesc_meta", None)
+        return parameter_records(compiled.src.signature, descriptors_of(request), maps)
+
+    def written(self, compiled: Any, request: LaunchRequest | None) -> frozenset[int]:
+        if compiled.hash not in self._written:
+            with _compat.parsed_ir(compiled) as module:
+                found = written_in(module, self._parameters(compiled, request))
+            self._written[compiled.hash] = found
+        return self._written[compiled.hash]
+
+    def describe(self, compiled: Any, request: LaunchRequest | None) -> dict[str, Any]:
+        record = self._record(compiled, request)
+        if request is None:  # unlike a launch's, a kernel from `build` serves every device
+            compiled = _compat.unloaded_copy(compiled)
+        self._kept_loaded[id(compiled)] = compiled
+        if record["scratch_bytes"]:
+            allocator_watch.start()
+        allocator = functools.partial(ask_users_allocator, compiled.metadata.global_scratch_align)
+        return record | {
+            "function": _compat.loaded_function(compiled),
+            "function_device": _compat.triton_device_index(),
+            "cubin": compiled.asm["cubin"],
+            "allocator": allocator,
+        }
+
+    def export(self, request: LaunchRequest, target: str) -> Portable:
+        architecture = int(target.removeprefix("sm_"))
+        compiled = _compat.FrontEnd(
+            request.kernel, request.args, request.kwargs, architecture
+        ).compile()
+        return Portable(self._record(compiled, request), compiled.asm["cubin"])
+
+    def _record(self, compiled: Any, request: LaunchRequest | None) -> Record:
+        metadata = compiled.metadata
+        parameters = self._parameters(compiled, request)
+        if any(parameter.get("is_im2col") for parameter in parameters):
+            raise NotImplementedError("plans take no im2col tensor descriptor")
+        if metadata.profile_scratch_size:
+            raise NotImplementedError(
+                f"kernel {metadata.name} is instrumented, and only Triton's launcher can give it "
+                "a profiler's memory. Set instrumentation_mode before the call, not during it."
+            )
+        entry = re.search(r"\.entry\s[^(]*\(([^)]*)\)", compiled.asm.get("ptx", ""))
+        if entry and entry[1].count(".param") != len(parameters) + 2:
+            raise RuntimeError(
+                f"this Triton passes parameters to {metadata.name} in a way that torch_triton_ffi "
+                "does not know. Use the Triton that your torch pins."
+            )
+        return {
+            "name": metadata.name,
+            "num_warps": metadata.num_warps,
+            "num_ctas": metadata.num_ctas,
+            "shared_bytes": metadata.shared,
+            "cooperative": bool(metadata.launch_cooperative_grid),
+            "dependent_launch": bool(metadata.launch_pdl),
+            "scratch_bytes": metadata.global_scratch_size * metadata.num_ctas,
+            "parameters": parameters,
+            "written": sorted(self.written(compiled, request)),
+        }
+
+    def run(self, request: LaunchRequest) -> Any:
+        with an_allocator():
+            return request.forward()
+
+
+BACKEND = CudaBackend()

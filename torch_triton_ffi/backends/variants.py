@@ -1,0 +1,122 @@
+"""Has a back end compile the variants that the runtime asks for."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _compat, _native
+from ..kernel import frozen, hooks
+from ..kernel.arguments import CallForm, constant_number, decode, encode
+from ..kernel.dlpack import to_device
+from ..kernel.intercept import LaunchRequest
+from ..kernel.parameters import rebuild, rule_of, rules_of
+from .base import Backend, Portable, backend_for
+
+# A launch's flat arguments, each as `encode` gives it.
+Arguments = tuple[tuple[int, ...], ...]
+_ANY_DEVICE = torch.device("cpu")
+
+
+class _Failure(threading.local):
+    error: BaseException | None = None
+
+
+_failure = _Failure()
+
+
+def take_compile_error() -> BaseException | None:
+    """The exception that this thread last raised into the runtime, as Triton raised it."""
+    error, _failure.error = _failure.error, None
+    return error
+
+
+def _pipeline_number(backend: Backend) -> Callable[[], int] | None:
+    """What a launch must ask, if Triton has a stages hook: its answer may change at any time."""
+    hook = _compat.stages_hook() if backend.runs_stages_hook else None
+    return None if hook is None else lambda: constant_number(str(hook()[1]))
+
+
+class NativeKernel:
+    """The runtime's variants of one Triton kernel, for launches of one form.
+
+    Its arguments are the kernel's, flattened, followed by the launch options.
+    """
+
+    def __init__(self, kernel: Any, form: CallForm, backend: Backend) -> None:
+        self._kernel = kernel
+        self._backend = backend
+        self._form = form
+        self._options = [name for name in form.keywords if name not in kernel.arg_names]
+        self._structure = form.structure or (None,) * len(kernel.params)
+        pairs = zip(kernel.params, self._structure, strict=True)
+        rules = [rule for pair in pairs for rule in rules_of(*pair)]
+        self.rules = rules + [rule_of(None)] * len(self._options)
+        self.handle = _native.function("kernel.create")(self.rules, _pipeline_number(backend))
+        # The arguments of one launch of each variant so far, by its device or its bundle's target.
+        self.examples: dict[torch.device | str, list[Arguments]] = {}
+        self._exported: dict[tuple[str, tuple[int, ...]], Portable] = {}
+
+    def _request(self, arguments: Sequence[Sequence[int]]) -> LaunchRequest:
+        flat = (decode(*argument) for argument in arguments)
+        values = [*(rebuild(part, flat) for part in self._structure), *flat]
+        by_name = dict(zip((*self._kernel.arg_names, *self._options), values, strict=True))
+        args = tuple(values[: self._form.positional_count])
+        keywords = {name: by_name[name] for name in self._form.keywords}
+        return LaunchRequest(self._kernel, None, True, args, keywords)
+
+    def compiler(self, on_compile: Callable[[], None]) -> Callable[..., Any]:
+        """The function that the runtime calls for a variant that it lacks."""
+
+        def compile_variant(device: Any, arguments: Sequence[Sequence[int]]) -> dict[str, Any]:
+            place = (
+                torch.device("cpu") if device.type == "cpu" else torch.device("cuda", device.index)
+            )
+            try:
+                request = self._request(arguments)
+                # Triton compiles for the current device, and loads the kernel there.
+                with torch.cuda.device(place if place.type == "cuda" else -1):
+                    with frozen.on_behalf_of(getattr(on_compile, "op_name", None)):
+                        compiled = self._backend.compile(request, on_compile)
+                    record = self._backend.describe(compiled, request)
+            except BaseException as error:
+                _failure.error = error
+                raise
+            self.examples.setdefault(place, []).append(tuple(map(tuple, arguments)))
+            return record
+
+        return _compat.without_dynamo(compile_variant)
+
+    def export(self, target: str, arguments: Arguments, on_compile: Callable[[], None]) -> Portable:
+        words = _native.function("kernel.variant_key")(
+            self.handle, to_device(_ANY_DEVICE), arguments
+        )
+        key = target, tuple(words)
+        if key not in self._exported:
+            frozen.check_compile(self._kernel.__name__, f"it has no such variant for {target}")
+            self._exported[key] = self._backend.export(self._request(arguments), target)
+            on_compile()
+        return self._exported[key]
+
+    def load(
+        self, device: torch.device, values: Sequence[Any], on_compile: Callable[[], None]
+    ) -> None:
+        """Loads the variant for `values` now, so that the next call needs no Python."""
+        try:
+            _native.function("kernel.load_variant")(
+                self.handle,
+                to_device(device),
+                [encode(value) for value in values],
+                self.compiler(on_compile),
+            )
+        finally:
+            take_compile_error()
+
+
+def native_kernel(kernel: Any, form: CallForm, device: torch.device) -> NativeKernel:
+    hooks.watch_triton()
+    backend = backend_for(device)
+    key = (id(kernel), kernel.cache_key, form, backend)
+    found: NativeKernel | None = hooks.native_kernels.get(key)
+    return found or hooks.native_kernels.setdefault(key, NativeKernel(kernel, form, backend))

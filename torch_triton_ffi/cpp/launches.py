@@ -1,0 +1,116 @@
+"""Serves the launches of a host function in C++ that csrc/torch/ffi/host_launch.cc hands back."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _compat, _native
+from ..direct.arrays import ReadOnlyView, on_stream
+from ..direct.launch import DirectKernel, GridOfOptions
+from ..kernel import dlpack, hooks
+from ..kernel.arguments import is_number, tensors_in, without_constexpr
+from ..kernel.intercept import intercept
+from ..kernel.parameters import Record
+
+
+def _scalars_of(values: dict[str, Any]) -> dict[str, Any]:
+    """Those that a grid function in C++ can read."""
+    plain = {k: without_constexpr(v) for k, v in values.items()}
+    return {k: v for k, v in plain.items() if is_number(v) or v is None or type(v) is str}
+
+
+class KernelForCpp:
+    """`kernel` is from tff.jit, and `direct` what launches it or the kernel inside it."""
+
+    def __init__(self, kernel: Any, direct: DirectKernel) -> None:
+        self._kernel = kernel
+        self._direct = direct
+        self._kept: list[Any] = []
+        fields = direct.entry_fields()
+        self._name = fields["name"]
+        self._is_native = direct.launches_all_of(kernel)
+        fields |= {"on_miss": self._on_miss, "is_native": self._is_native}
+        self.launch, self._forget = _native.bridge().host_kernel(fields)
+        hooks.watch_triton()
+        hooks.learners.add(self)
+
+    def forget_plans(self) -> None:
+        self._forget()
+        self._kept.clear()
+
+    reset = forget_plans
+
+    @_compat.never_compiled
+    def _on_miss(
+        self,
+        has_key: bool,
+        compute_grid: Callable[[Record], tuple[int, int, int]],
+        arguments: list[tuple[str, Any]],
+        read_only: list[tuple[torch.Tensor, str]],
+        device_id: int | None,
+        stream: int | None,
+    ) -> Record | None:
+        descriptions = {id(tensor): text for tensor, text in read_only}
+
+        def for_triton(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(for_triton, value))
+            if id(value) in descriptions:
+                view = value.as_subclass(ReadOnlyView)
+                view.description = descriptions[id(value)]
+                return view
+            return dlpack.triton_dtype(value) if isinstance(value, torch.dtype) else value
+
+        with intercept(None), _compat.no_torch_function():
+            args, kwargs = self._split([(name, for_triton(value)) for name, value in arguments])
+            grid = GridOfOptions(lambda values: compute_grid(_scalars_of(values)))
+            with self._placed(tensors_in((args, kwargs)), device_id, stream):
+                target = self._launch(has_key, grid, args, kwargs)
+        if target is None:
+            return None
+        given = {*self._kernel.arg_names[: len(args)], *kwargs}
+        others = _scalars_of(target["others"] | grid.options)
+        return {**target, "others": {k: v for k, v in others.items() if k not in given}}
+
+    def _launch(self, has_key: bool, grid: GridOfOptions, args: Any, kwargs: Record) -> Any:
+        try:
+            if self._is_native:
+                return self._direct.launch_in_python(self._kept, has_key, grid, args, kwargs)[1]
+            self._kernel[grid](*args, **kwargs)
+        except (TypeError, KeyError) as error:
+            if self._name in str(error):
+                raise
+            raise type(error)(
+                f"kernel {self._name}: expected a launch that fits {self._kernel.arg_names} and "
+                f"its configs, but Triton says: {error}. Correct the launch in C++."
+            ) from error
+
+    def _split(self, arguments: list[tuple[str, Any]]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args = tuple(value for name, value in arguments if not name)
+        kwargs = {name: value for name, value in arguments if name}
+        if len(args) + len(kwargs) < len(arguments) or any(n for n, _ in arguments[: len(args)]):
+            raise TypeError(
+                f"kernel {self._name}: expected positional arguments and then each name once, but "
+                f"got {[name or '(positional)' for name, _ in arguments]}. Correct the launch."
+            )
+        return args, kwargs
+
+    def _placed(
+        self, tensors: list[torch.Tensor], device_id: int | None, stream: int | None
+    ) -> contextlib.AbstractContextManager[Any]:
+        devices = list(dict.fromkeys(t.device for t in tensors if t.is_cuda))
+        if not devices and (tensors or not torch.cuda.is_available()):
+            return contextlib.nullcontext()
+        if device_id is not None:
+            devices = list(dict.fromkeys([*devices, torch.device("cuda", device_id)]))
+        if len(devices) > 1:
+            raise ValueError(
+                f"kernel {self._name}: expected its tensors and its device_id to agree, but got "
+                f"{devices[0]} and {devices[1]}. Move them to one device."
+            )
+        gpu = devices[0].index if devices else torch.cuda.current_device()
+        return on_stream(
+            gpu, torch.cuda.current_stream(gpu).cuda_stream if stream is None else stream
+        )

@@ -1,0 +1,120 @@
+"""`tff.wrap` and `tff.torch_wrap`."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import IO, Any
+
+from .. import _compat
+from ..direct.function import NativeFunction
+from ..direct.jit import direct_kernel_of, jit
+from .build import load_host
+from .flags import flags_for
+from .launches import KernelForCpp
+from .source import read_source
+
+Code = str | os.PathLike[str] | IO[str]
+Words = Sequence[str | os.PathLike[str]] | None
+Decorator = Callable[[Callable[..., Any] | str], NativeFunction]
+
+
+def wrap(
+    fns: Iterable[Any],
+    code: Code,
+    extra_cflags: Words = None,
+    extra_cuda_cflags: Words = None,
+    extra_ldflags: Words = None,
+    extra_include_paths: Words = None,
+) -> Decorator:
+    """Gives a decorator that makes a stub, or a name, call a host function written in C++.
+
+    The source is compiled on the first call, and kept on disk.
+
+    Args:
+        fns: The Triton kernels that it launches.
+        code: A Path, an open text file or source text.
+        extra_cflags: For the compiler.
+        extra_cuda_cflags: For nvcc, which never runs: the source is plain C++.
+        extra_ldflags: For the linker.
+        extra_include_paths: More folders of headers.
+    """
+    return _decorator("tff.wrap", fns, code, extra_cflags, extra_ldflags, extra_include_paths)
+
+
+def torch_wrap(
+    fns: Iterable[Any],
+    code: Code,
+    extra_cflags: Words = None,
+    extra_cuda_cflags: Words = None,
+    extra_ldflags: Words = None,
+    extra_include_paths: Words = None,
+) -> Decorator:
+    """`wrap`, with torch's and CUDA's headers and libraries."""
+    return _decorator("tff.torch_wrap", fns, code, extra_cflags, extra_ldflags, extra_include_paths)
+
+
+def _decorator(caller: str, fns: Iterable[Any], code: Code, *extras: Words) -> Decorator:
+    kernels = _by_name(caller, fns)
+    source = read_source(caller, code, sys._getframe(2))
+    names = ("extra_cflags", "extra_ldflags", "extra_include_paths")
+    words = [_words(caller, *pair) for pair in zip(names, extras, strict=True)]
+
+    def decorate(stub: Callable[..., Any] | str) -> NativeFunction:
+        name = stub if isinstance(stub, str) else getattr(stub, "__name__", "")
+        _check_identifier(caller, "a stub function or a name", name, stub)
+
+        def load(on_compile: Callable[[], None]) -> Any:
+            launches = {name: _launch_of(name, kernel) for name, kernel in kernels.items()}
+            flags = flags_for(caller == "tff.torch_wrap", *words)
+            return load_host(name, source, launches, flags, on_compile)
+
+        return NativeFunction(name, None if isinstance(stub, str) else stub, load)
+
+    return decorate
+
+
+def _launch_of(name: str, kernel: Any) -> Any:
+    direct = direct_kernel_of(kernel)
+    if direct is None:
+        raise RuntimeError(
+            f"kernel {name}: expected a compiled kernel, for a host function in C++, but "
+            "TRITON_INTERPRET=1 is set. Unset it: kernels run on the CPU without it."
+        )
+    return KernelForCpp(kernel, direct).launch
+
+
+def _check_identifier(caller: str, expected: str, name: str, given: Any) -> None:
+    """It is written into C++."""
+    if not name.isidentifier():
+        raise ValueError(
+            f"{caller}: expected {expected} that can name a macro, but got {given!r}. Use letters, "
+            "digits and underscores."
+        )
+
+
+def _words(caller: str, name: str, words: Words) -> list[str]:
+    if isinstance(words, str | os.PathLike):
+        raise TypeError(f"{caller}: expected a list as '{name}', but got {words!r}. Put it in one.")
+    return [os.fspath(word) for word in words or ()]
+
+
+def _by_name(caller: str, fns: Iterable[Any]) -> dict[str, Any]:
+    from triton.runtime import KernelInterface
+
+    listed = list(fns) if isinstance(fns, Iterable) else None
+    if listed is None or not all(isinstance(kernel, KernelInterface) for kernel in listed):
+        raise TypeError(
+            f"{caller}: expected 'fns' to be a list of Triton kernels, but got {fns!r}. Write "
+            "[my_kernel]."
+        )
+    kernels: dict[str, Any] = {}
+    for kernel in {id(kernel): kernel for kernel in listed}.values():
+        name = _compat.innermost_kernel(kernel).fn.__name__
+        _check_identifier(caller, "a kernel", name, name)
+        if name.upper() in map(str.upper, kernels):
+            raise ValueError(
+                f"{caller}: expected each of 'fns' to have a macro of its own, but two would be "
+                f"{name.upper()}_STUB. Rename one."
+            )
+        kernels[name] = jit(kernel)
+    return kernels

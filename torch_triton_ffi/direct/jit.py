@@ -1,0 +1,135 @@
+"""`tff.jit`."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from .. import _compat
+from ..backends.base import launching_on_cpu
+from ..kernel.arguments import tensors_in
+from ..kernel.interpreted import undoing_writes
+from ..kernel.tuning import is_stock
+from .arrays import ReadOnlyView, check_not_read_only, has_arrays, launch_on_arrays
+from .launch import DirectKernel, GridOfOptions
+
+Kernel = TypeVar("Kernel")
+
+
+def jit(kernel: Kernel) -> Kernel:
+    """Makes `kernel[grid](...)` bind, specialise and launch in C++.
+
+    Args:
+        kernel: A `@triton.jit` or Gluon kernel, with or without `autotune` and `heuristics` on it.
+
+    Returns:
+        A kernel of the same class, for use wherever `kernel` was. `kernel` itself is unchanged.
+    """
+    from triton.runtime import KernelInterface
+
+    if not isinstance(kernel, KernelInterface):
+        raise TypeError(
+            f"tff.jit: expected a Triton kernel, but got {kernel!r}. Put @tff.jit above "
+            "@triton.jit."
+        )
+    return _jit(kernel)  # type: ignore[no-any-return]
+
+
+def direct_kernel_of(kernel: object) -> DirectKernel | None:
+    """What launches `kernel`, if it is from tff.jit."""
+    return getattr(type(kernel), "_tff_direct", None)
+
+
+def _jit(kernel: Any) -> Any:
+    from triton.runtime import Autotuner, JITFunction, KernelInterface
+
+    if direct_kernel_of(kernel):
+        return kernel
+    if _compat.triton_interprets():
+        return _interpreted(kernel)
+    inner = getattr(kernel, "fn", None)
+    is_plain_tuner = (
+        isinstance(kernel, Autotuner)
+        and is_stock(kernel)
+        and isinstance(inner, JITFunction)
+        and not direct_kernel_of(inner)
+        and not any(config.pre_hook for config in kernel.configs)
+    )
+    if is_plain_tuner or isinstance(kernel, JITFunction):
+        return _launched_directly(kernel)
+    return (
+        _over_native_kernel(kernel, _jit(inner)) if isinstance(inner, KernelInterface) else kernel
+    )
+
+
+def _twin_of(kernel: Any, members: dict[str, Any]) -> Any:
+    """Torch and Triton recognise a kernel by its class, so ours is a subclass."""
+    cls = type(kernel)
+    twin: Any = object.__new__(type(cls.__name__, (cls,), {"_tff_direct": None}))
+    twin.__dict__ = members
+    return twin
+
+
+def _launched_directly(kernel: Any) -> Any:
+    twin = _twin_of(kernel, vars(kernel))
+    cls = type(twin)
+
+    def use_entry(entry: Any) -> None:
+        # The grid becomes the entry's first argument, with no Python frame.
+        cls.__getitem__ = staticmethod(functools.partial(types.MethodType, entry))
+
+    def run(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if warmup:
+            return kernel.run(*args, grid=grid, warmup=True, **kwargs)
+        if type(grid) is GridOfOptions:
+            grid.note_options(kernel, kwargs)
+        return direct.entry(grid, *args, **kwargs)
+
+    cls._tff_direct = direct = DirectKernel(kernel, use_entry)
+    cls.run = run
+    return twin
+
+
+def _over_native_kernel(wrapper: Any, inner: Any) -> Any:
+    """Heuristics and a config's pre_hook are Python, so their wrappers run as they are."""
+    twin = _twin_of(wrapper, vars(wrapper) | {"fn": inner})
+    type(twin)._tff_direct = direct_kernel_of(inner)
+    run = launching_on_cpu(lambda self, /, *args, **kwargs: self.run(*args, **kwargs))
+    return _taking_arrays(twin, run)
+
+
+def _interpreted(kernel: Any) -> Any:
+    """Under TRITON_INTERPRET=1 no launch is native, but arrays must still become tensors."""
+
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(self.arg_names, args, strict=False)) | kwargs
+        names = {id(tensor): name for name, value in named.items() for tensor in tensors_in(value)}
+
+        def refuse(view: torch.Tensor) -> None:
+            check_not_read_only(_compat.innermost_kernel(self).__name__, {names[id(view)]: view})
+
+        with undoing_writes((t for t in tensors_in(named) if isinstance(t, ReadOnlyView)), refuse):
+            return self.run(*args, **kwargs)
+
+    return _taking_arrays(_twin_of(kernel, vars(kernel)), run)
+
+
+def _taking_arrays(twin: Any, run: Callable[..., Any]) -> Any:
+    """Has `twin[grid](...)` turn arrays into tensors, and then call `run` as its `run` method."""
+
+    def launch(self: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not has_arrays(args, kwargs):
+            return run(self, *args, grid=grid, warmup=False, **kwargs)
+        name = f"kernel {_compat.innermost_kernel(self).__name__}"
+        again = functools.partial(launch, self)
+        return launch_on_arrays(name, self.arg_names, again, grid, args, kwargs)
+
+    def with_grid(self: Any, grid: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
+        return functools.partial(launch, self, grid)
+
+    type(twin).__getitem__ = with_grid
+    return twin

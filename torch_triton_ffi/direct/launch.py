@@ -1,0 +1,274 @@
+"""Launches a kernel from C++, for host code that runs as Python.
+
+Triton makes the first launch of each kind. csrc/torch/python/kernel_entry.cc makes the rest.
+"""
+
+import collections
+import dataclasses
+import functools
+import struct
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+from .. import _compat, _native
+from .._native.build import BuildError
+from ..backends.base import DirectLaunches, backend_for
+from ..kernel import hooks
+from ..kernel.arguments import BoundLaunch, constant_types, encode, is_number, tensors_in
+from ..kernel.dlpack import to_device
+from ..kernel.intercept import LaunchRequest, current_handler, intercept
+from ..kernel.parameters import Record, flatten, joined, range_of, rule_of
+from ..kernel.tuning import config_of
+from .arrays import ArrayView, ReadOnlyView, check_not_read_only, has_arrays, launch_on_arrays
+
+# An autotuned kernel has one for each tuning key.
+MAX_TARGETS = 4096
+
+
+class GridOfOptions:
+    """A grid function that sees a launch's options beside its arguments."""
+
+    def __init__(self, compute: Callable[[Record], Any]) -> None:
+        self._compute = compute
+        self.options: Record = {}
+
+    def __call__(self, arguments: Record) -> Any:
+        return self._compute(arguments | self.options)
+
+    def note_options(self, kernel: Any, kwargs: Record) -> None:
+        self.options = {k: v for k, v in kwargs.items() if k not in kernel.arg_names}
+
+
+class DirectKernel:
+    """Of a JITFunction, or a stock Autotuner directly over one whose configs have no pre_hook."""
+
+    def __init__(self, kernel: Any, on_new_entry: Callable[[Any], None] = lambda _: None) -> None:
+        self._outer = kernel
+        self._tuner = None if _compat.is_jit_callable(kernel) else kernel
+        self._kernel = kernel.fn if self._tuner else kernel
+        self.name = f"kernel {self._kernel.__name__}"
+        self._on_new_entry = on_new_entry
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._native_calls = bytearray(8)
+        self._has_warned = False
+        self._launches: dict[tuple[int, str], Any] = {}
+        self.forget_plans()
+        hooks.learners.add(self)
+
+    def counts(self) -> collections.Counter[str]:
+        (native_calls,) = struct.unpack("q", self._native_calls)
+        return self._counts + collections.Counter(native_calls=native_calls)
+
+    def reset(self) -> None:
+        self.forget_plans()
+        self._counts.clear()
+        self._native_calls[:] = bytes(8)
+
+    def forget_plans(self) -> None:
+        self._native_entry: Any = None
+        self._use(self._first_launch)
+
+    def _use(self, entry: Callable[..., Any]) -> None:
+        self.entry = entry
+        self._on_new_entry(entry)
+
+    @_compat.never_compiled
+    def _first_launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        entry = self._native_entry  # a caller may have kept `kernel[grid]` from before it was made
+        if entry is None:
+            try:
+                entry = _native.bridge().Entry("kernel", self.entry_fields())
+            except BuildError:
+                return self._on_miss([], False, grid, *args, **kwargs)[0]
+            hooks.watch_triton()
+            self._native_entry = entry
+            self._use(entry)
+        return entry(grid, *args, **kwargs)
+
+    @property
+    def _tuning_keys(self) -> set[str]:
+        return set(self._tuner.keys) if self._tuner else set()
+
+    def launches_all_of(self, kernel: Any) -> bool:
+        return vars(kernel) is vars(self._outer)
+
+    def entry_fields(self) -> Record:
+        import triton.language as tl
+
+        parameters = self._kernel.params
+        names = tuple(parameter.name for parameter in parameters)
+        rules: list[Record] = []
+        for parameter in (*parameters, None):
+            lowest, highest = range_of(parameter.annotation_type if parameter else "")
+            rules.append(rule_of(parameter) | {"lowest": float(lowest), "highest": float(highest)})
+            rules[-1]["is_constexpr"] |= bool(parameter and parameter.name in self._tuning_keys)
+        options = [name for name in _compat.launch_option_names() if name not in names]
+        return {
+            "name": self._kernel.__name__,
+            "on_miss": functools.partial(self._on_miss, []),
+            "members": vars(self._outer),
+            "names": names,
+            "positions": {name: i for i, name in enumerate((*names, *options))},
+            "rules": rules[:-1] + rules[-1:] * len(options),
+            "native_calls": self._native_calls,
+            "constant_types": constant_types(),
+            "constexpr_types": (tl.constexpr,),
+            "descriptor_types": _compat.descriptor_classes(),
+            "numpy_type": numpy.ndarray,
+            "array_type": ArrayView,
+            "read_only_type": ReadOnlyView,
+        }
+
+    @_compat.never_compiled
+    def _on_miss(
+        self, kept: list[Any], has_key: bool, grid: Any, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Any]:
+        is_skipped = current_handler() is not None and _compat.has_dispatch_modes()
+        if has_arrays(args, kwargs) and not is_skipped:
+            names = self._kernel.arg_names
+            return launch_on_arrays(self.name, names, self.entry, grid, args, kwargs), None
+        return self.launch_in_python(kept, has_key, grid, args, kwargs)
+
+    def launch_in_python(
+        self, kept: list[Any], has_key: bool, grid: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, Any]:
+        """What the launch returns, and how to repeat it natively.
+
+        `kept` gains whatever the entry's keys hold by address.
+        """
+        handler = current_handler()
+        self._counts["python_calls"] += 1
+        watch = _Watch(handler.for_misses() if handler else None, self._count_compile)
+        is_watched = has_key or handler is None or _has_read_only(args, kwargs)
+        with intercept(watch if is_watched else watch.inner):
+            compiled = self._outer.run(*args, grid=grid, warmup=False, **kwargs)
+        hooked = _native.is_loaded() and hooks.are_launch_hooks_set()
+        if not has_key or hooked or len(kept) >= MAX_TARGETS or watch.request is None:
+            return compiled, None
+        if why := _compat.why_triton_is_unchecked():
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"{self.name} runs as Python, which is slower: {why}",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+            return compiled, None
+        target = self._target(watch.request, compiled, args, kwargs)
+        if target:
+            kept.append(_without_tensors((args, tuple(kwargs.values()))))
+        return compiled, target
+
+    def _count_compile(self) -> None:
+        self._counts["compiles"] += 1
+
+    def _target(self, made: LaunchRequest, compiled: Any, args: Any, kwargs: Any) -> Record | None:
+        kernel = self._kernel
+        if kernel.pre_run_hooks or _compat.takes_varargs(kernel) or compiled is None:
+            return None
+        bound = BoundLaunch.of(made, kernel)
+        if any(isinstance(bound.parameters.get(name), tuple) for name in self._tuning_keys):
+            return None
+        groups = dict(zip(kernel.arg_names, flatten(kernel, bound)[1], strict=True))
+        # The entry has the arguments that were given, in the order that they were given in.
+        given = [*kernel.arg_names[: len(args)], *kwargs]
+        order = [leaf for name in given for leaf in groups.get(name, [name])]
+        flat = list(joined(groups.values()).items())
+        device = tensors_in([value for _, value in flat])[0].device
+        backend = backend_for(device)
+        if backend.runs_stages_hook and _compat.stages_hook():  # Triton asks it at every launch
+            return None
+        try:
+            record = backend.describe(compiled, made)
+        except NotImplementedError:
+            return None
+        parameters = []
+        for parameter in record["parameters"]:
+            if "argument" in parameter:
+                name, value = flat[parameter["argument"]]
+                is_tensor = name in order and isinstance(value, torch.Tensor)
+                if not (is_tensor or is_number(value) or value is None):
+                    return None
+                source: Record = {"argument": order.index(name)} if name in order else {}
+                parameter = parameter | (
+                    source or {"constant": list(encode(0 if value is None else value))}
+                )
+            parameters.append(parameter)
+        # Tuning keys that have the same config share one launcher.
+        key = (id(compiled), repr((parameters, device)))
+        if key not in self._launches:
+            make = _native.function("kernel.variant_launcher")
+            self._launches[key] = make(record | {"parameters": parameters}, to_device(device))
+        return {
+            "launch": self._launches[key],
+            "others": {k: None if k in given else v for k, v in bound.parameters.items()},
+            "tuner_update": self._tuner and {"best_config": config_of(self._tuner, made.kwargs)},
+            "written": [order.index(flat[i][0]) for i in record["written"]],
+            "blocks_per_program": record.get("num_ctas", 1),
+            "needs_scratch": record["scratch_bytes"] != 0,
+        }
+
+
+def _has_read_only(args: Any, kwargs: Any) -> bool:
+    return any(isinstance(tensor, ReadOnlyView) for tensor in tensors_in((args, kwargs)))
+
+
+def _without_tensors(value: Any) -> Any:
+    if isinstance(value, _compat.descriptor_classes()):
+        return _without_tensors(tuple(vars(value).values()))
+    if isinstance(value, tuple | list):
+        return type(value), [_without_tensors(item) for item in value]
+    return None if isinstance(value, torch.Tensor) else value
+
+
+class _Watch(DirectLaunches):
+    """Notes the last launch, and leaves it to the handler that was in force, if there was one."""
+
+    def __init__(self, inner: Any, on_compile: Callable[[], None]) -> None:
+        super().__init__()
+        self.inner = inner
+        self.request: LaunchRequest | None = None
+        self._on_compile = on_compile
+
+    def launch(self, request: LaunchRequest) -> Any:
+        self.request = dataclasses.replace(request, grid=None)
+        if isinstance(request.grid, GridOfOptions):
+            request.grid.note_options(request.kernel, request.kwargs)
+        if _has_read_only(request.args, request.kwargs):
+            self._check_writes(request)
+        if self.inner:
+            return self.inner.launch(request)
+        device = self.device_of(request.args, request.kwargs)
+        backend_for(device).compile(request, self._on_compile)
+        return super().launch(request)
+
+    def _check_writes(self, request: LaunchRequest) -> None:
+        backend = backend_for(self.device_of(request.args, request.kwargs))
+        written = backend.written(backend.compile(request, self._on_compile), request)
+        groups = flatten(request.kernel, BoundLaunch.of(request, request.kernel))[1]
+        flat = list(joined(groups).items())
+        check_not_read_only(request.kernel.__name__, dict(flat[i] for i in sorted(written)))
+
+    def enters(self, wrapper: Any) -> bool:
+        return self.inner is None or bool(self.inner.enters(wrapper))
+
+    def has_timed(self) -> None:
+        if self.inner:
+            self.inner.has_timed()
+
+    def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        tune = self.inner.tune if self.inner else super().tune
+        return tune(tuner, run, args, kwargs)
+
+
+_direct_kernels: dict[int, DirectKernel] = {}
+
+
+def direct_kernel(kernel: Any) -> DirectKernel:
+    if id(kernel) not in _direct_kernels:
+        _direct_kernels[id(kernel)] = DirectKernel(kernel)
+    return _direct_kernels[id(kernel)]

@@ -1,0 +1,66 @@
+"""The fake implementation that an op gets from its host function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..kernel.arguments import tensors_in
+from ..kernel.foreign import UnknownResult, refuse_unknown
+from ..kernel.intercept import ForeignCall, LaunchHandler, intercept
+from ..runtime.miss_handler import under_default_device
+from ..trace.host_code import plain_isinstance
+
+
+class _Skipping(LaunchHandler):
+    def call_foreign(self, request: ForeignCall) -> Any:
+        def refuse() -> None:
+            raise RuntimeError(
+                "expected an op with a fake implementation, but its results depend on what "
+                f"{request.name} returns, which only a real call can tell. Give the op one with "
+                "register_fake."
+            )
+
+        return UnknownResult(refuse)
+
+
+def call_without_launching(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs `fn` on fake tensors. Every guard that it takes is kept."""
+    with _compat.only_returned_symbols(tensors_in((args, kwargs))) as returned:
+        returned.append(_call_until_hashable(fn, args, kwargs))
+    refuse_unknown(returned)
+    return returned[0]
+
+
+def _call_until_hashable(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A symbolic size cannot be hashed, as in `assert head_dim in {64, 128}`.
+
+    If `fn` tries, it is run again with more sizes fixed, from the last dimension on, as those vary
+    least.
+    """
+    rank = max((tensor.dim() for tensor in tensors_in((args, kwargs))), default=0)
+    with intercept(_Skipping()), plain_isinstance(fn):
+        for fixed_dims in range(1, rank + 2):
+            try:
+                return under_default_device(fn)(*args, **kwargs)
+            except TypeError as error:
+                if "SymInt" not in str(error) or "unhashable" not in str(error):
+                    raise
+            args, kwargs = _fixed((args, kwargs), fixed_dims, {})
+        return under_default_device(fn)(*args, **kwargs)
+
+
+def _fixed(value: Any, dims: int, copies: dict[int, torch.Tensor]) -> Any:
+    """`value` with plain numbers for its scalars, and for the last `dims` of each tensor."""
+    if isinstance(value, tuple | list):
+        return type(value)(_fixed(item, dims, copies) for item in value)
+    if isinstance(value, dict):
+        return {name: _fixed(item, dims, copies) for name, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        sizes, strides = (
+            [*numbers[:-dims], *map(int, numbers[-dims:])]
+            for numbers in (value.shape, value.stride())
+        )
+        return copies.setdefault(id(value), value.new_empty_strided(sizes, strides))
+    return int(value) if isinstance(value, torch.SymInt) else value

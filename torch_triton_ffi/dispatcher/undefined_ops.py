@@ -1,0 +1,26 @@
+"""Forgets the plans that call or inline an op which has left the dispatcher, whoever defined it.
+
+See Note [Undefined ops] in csrc/torch/dispatch/undefined_ops.h.
+"""
+
+from .. import _compat, _native
+from ..runtime.miss_handler import forget_plans_that_use
+
+
+@_compat.never_compiled
+def _forget_plans(qualified_names: list[str]) -> None:
+    # A host function names "ns::op.overload" by its packet, "ns::op", or in full.
+    packets = {name.partition(".")[0] for name in qualified_names}
+    for name in packets.union(qualified_names):
+        forget_plans_that_use(name)
+
+
+def watch_undefined_ops() -> None:
+    """Must be called before the first plan is made. Later calls do nothing."""
+    _native.bridge().watch_undefined_ops(_forget_plans)
+
+
+def forget_plans_after_defining(name: str) -> None:
+    """Does now what the next call would do, so that the plans loaded before that call are kept."""
+    undefined = _native.bridge().take_undefined_ops() if _native.is_loaded() else []
+    _forget_plans([name, *undefined])

@@ -1,0 +1,1 @@
+"""`tff.explain`, `tff.stats` and `tff.reset`."""

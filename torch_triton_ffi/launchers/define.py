@@ -1,0 +1,175 @@
+"""The object that `tff.launcher` returns."""
+
+import copy
+import functools
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, overload
+
+import torch
+
+from .. import _compat, _native
+from .._fork import ForkSafeLock
+from .._native.build import BuildError
+from ..autograd.cpu_nodes import differentiable_on_cpu, on_cpu
+from ..autograd.formula import base_for_subclass, is_function_class, members_of_class
+from ..dispatcher.undefined_ops import watch_undefined_ops
+from ..runtime.loaded_plans import warn_if_defined_late
+from ..runtime.miss_handler import MissHandler
+from . import function
+from .forward import Forward, host_function_of
+from .results import Shapes
+
+_lock = ForkSafeLock()
+launchers: "weakref.WeakSet[Launcher]" = weakref.WeakSet()
+
+
+class Launcher:
+    """A function, or an autograd.Function's `apply`, whose warm calls run in C++."""
+
+    __slots__ = ("__dict__", "__weakref__", "_entry")
+
+    def __init__(self, fn: Any, strict: bool) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._definition = fn
+        self._strict = strict
+        self._binds = isinstance(fn, types.FunctionType)
+        self._name = name = getattr(fn, "__name__", type(fn).__name__)
+        self._is_class = is_function_class(fn)
+        self._backward: function.Backward | None = None
+        self._entry: Callable[..., Any] = self._first_call
+        shapes = Shapes()
+        if self._is_class:
+            self._take_members_of(fn)
+        # A class with an `apply` of its own is no more than a function.
+        if self._is_class and not _compat.has_own_apply(fn):
+            self._backward = function.Backward(name, fn, strict)
+            host_function = function.forward_of(name, fn, self._backward, shapes)
+        else:
+            host_function = host_function_of(fn.apply if self._is_class else fn, shapes)
+        self._forward = forward = Forward(name, host_function, shapes, strict, bool(self._backward))
+        if self._backward:
+            self._backward.has_native_forward = lambda: (
+                forward.has_stock or forward._cache.has_native_plans()
+            )
+        launchers.add(self)
+
+    def _take_members_of(self, cls: type) -> None:
+        """Dynamo looks for an object's methods in its class, so this one gets its own class."""
+        members = members_of_class(cls, self) | {"apply": self}
+        methods = {name: staticmethod(v) for name, v in members.items() if callable(v)}
+        self.__class__ = type("Launcher", (Launcher,), methods)
+        vars(self).update(item for item in members.items() if item[0] not in methods)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Dynamo traces this. Once a launcher has been called, Python's calls skip it.
+        if torch.compiler.is_compiling():
+            return (self._definition.apply if self._is_class else self._definition)(*args, **kwargs)
+        return self._entry(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return types.MethodType(self, instance) if self._binds and instance is not None else self
+
+    def __repr__(self) -> str:
+        return f"<tff.launcher {self._name}>"
+
+    def __reduce__(self) -> Any:
+        """By its own name if it has taken its function's, as a decorator does."""
+        path = getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in path.split("."):
+            found = getattr(found, part, None)
+        return (
+            path
+            if found is self
+            else (functools.partial(launcher, strict=self._strict), (self._definition,))
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A bound method, a partial or a module is copied, so the copy uses the copied state."""
+        definition = copy.deepcopy(self._definition, memo)
+        if definition is self._definition:
+            return self
+        # If the definition's state holds this launcher, copying that state has made the copy.
+        return memo.get(id(self)) or Launcher(definition, self._strict)
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
+        return (base_for_subclass(self, self._definition),)
+
+    @property
+    def _runners(self) -> list[MissHandler]:
+        return [self._forward, *filter(None, [self._backward])]
+
+    def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._go_native()
+        except BuildError as error:
+            self._forward.fall_back(f"the native build failed: {error}")
+            return self._undecorated()["undecorated_on_cpu"](*args, **kwargs)
+        return self._entry(*args, **kwargs)
+
+    def _undecorated(self) -> dict[str, Any]:
+        fn = self._definition
+        if self._is_class:
+            return {"undecorated": fn.apply, "undecorated_on_cpu": on_cpu(fn).apply}
+        return {"undecorated": fn, "undecorated_on_cpu": differentiable_on_cpu(fn)}
+
+    @_compat.never_compiled
+    def _go_native(self) -> None:
+        bridge = _native.bridge()
+        watch_undefined_ops()
+        # Subclassing or inspecting a Function can run the user's code, so no lock is held for it.
+        fields = self._undecorated()
+        if self._backward:
+            fields |= function.binding_fields(self._name, self._definition)
+        with _lock:
+            if isinstance(self._entry, bridge.Entry):
+                return
+            fields |= self._forward.entry_fields()
+            if self._backward:
+                fields["gradient"] = self._backward.gradient_fields(self._name)
+            self._entry = bridge.Entry("launcher", fields)
+            bridge.route_calls_to_entry(type(self))
+
+
+@overload
+def launcher(fn: None = None, /, *, strict: bool = False) -> Callable[[Any], Launcher]: ...
+
+
+@overload
+def launcher(fn: Callable[..., Any], /, *, strict: bool = False) -> Launcher: ...
+
+
+def launcher(
+    fn: Callable[..., Any] | None = None, /, *, strict: bool = False
+) -> Launcher | Callable[[Any], Launcher]:
+    """Runs a Triton host function from C++, with no annotations and no op.
+
+    The function must depend only on its arguments: on a call that no plan serves yet, its body
+    runs once for real and again on fake tensors, and after that not at all.
+
+    Args:
+        fn: The function, or an `autograd.Function` class, whose launcher is called as its `apply`.
+        strict: Raise where a call would otherwise fall back to Python with a warning.
+    """
+    if fn is None:
+        return lambda fn: launcher(fn, strict=strict)
+    if isinstance(fn, Launcher):
+        fn = fn._definition
+    if is_function_class(owner := getattr(fn, "__self__", None)) and fn == owner.apply:  # type: ignore[attr-defined]
+        fn = owner
+    if not callable(fn) or (isinstance(fn, type) and not is_function_class(fn)):
+        raise TypeError(
+            f"tff.launcher: expected a host function, but got {fn!r}. Pass a function or an "
+            "autograd.Function class."
+        )
+    if hasattr(fn, "arg_names") and hasattr(fn, "run"):
+        raise TypeError(
+            f"tff.launcher: expected a host function, but got the kernel {fn!r}. Use tff.jit for "
+            "a kernel."
+        )
+    defined = Launcher(fn, strict)
+    warn_if_defined_late(defined._name)
+    return defined

@@ -1,0 +1,64 @@
+"""Splits what a function returns into a shape, which is constant, and the values of a plan.
+
+csrc/torch/python/launcher_entry.cc reads a shape. It is None for the next value, `(constant,)`, or
+`(constructor, shapes)`, whose constructor takes a tuple of the items.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from .._fork import ForkSafeLock
+from ..kernel.arguments import is_constant, sequence_of
+
+
+class Flat(list[Any]):
+    """The number of a shape, and then its values."""
+
+    original: Any
+
+
+def dict_with(keys: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip(keys, values, strict=True))
+
+
+class Shapes:
+    def __init__(self) -> None:
+        self.by_number: list[Any] = []
+        self._numbers: dict[Any, int] = {}
+        self._lock = ForkSafeLock()
+
+    def flatten(self, result: Any) -> Flat:
+        flat = Flat([0])
+        flat.original = result
+        flat[0] = self.number_of(*_split(result, flat))
+        return flat
+
+    def number_of(self, key: Any, shape: Any) -> int:
+        with self._lock:
+            number = self._numbers.setdefault(key, len(self.by_number))
+            if number == len(self.by_number):
+                self.by_number.append(shape)
+        return number
+
+
+def _split(value: Any, flat: Flat) -> tuple[Any, Any]:
+    """A hashable key, and the shape."""
+    cls = type(value)
+    if cls in (str, torch.device):
+        return (cls, value), (value,)
+    if is_constant(value):
+        return id(value), (value,)
+    if cls is dict and all(type(key) is str for key in value):
+        label: Any = tuple(value)
+        constructor: Any = functools.partial(dict_with, label)
+        value = value.values()
+    elif cls is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
+        label = cls
+        constructor = cls if cls in (tuple, list) else functools.partial(sequence_of, cls)
+    else:
+        flat.append(value)
+        return None, None
+    parts = [_split(item, flat) for item in value]
+    return (label, *(key for key, _ in parts)), (constructor, tuple(shape for _, shape in parts))

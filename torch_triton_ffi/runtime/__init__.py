@@ -1,0 +1,1 @@
+"""What happens when a call has no plan: handling the miss, and caching the new plan."""

@@ -1,0 +1,1 @@
+"""Reads users' Python functions without running them."""
