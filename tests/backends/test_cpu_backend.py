@@ -92,7 +92,7 @@ def test_the_cuda_path_never_imports_it(tmp_path):
         if not HAS_GPU:
             (serving := StandIn({str(tmp_path)!r}).serving()).__enter__()
         warm_call(tff.add, randn(3), randn(3))
-        assert not [name for name in sys.modules if name.startswith("torch_triton_ffi.backends.cpu")]
+        assert not [m for m in sys.modules if m.startswith("torch_triton_ffi.backends.cpu")]
         """,
     )
 

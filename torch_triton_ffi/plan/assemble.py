@@ -181,7 +181,10 @@ class Assembler(abc.ABC):
         return {"step": "call", "operands": operands} | op
 
     def _recipe(self, argument: Any, operands: list[Record]) -> list[Any]:
-        """An ArgumentRecipe of csrc/torch/framework/op_call.cc. Appends the operands that it consumes."""
+        """An ArgumentRecipe of csrc/torch/framework/op_call.cc.
+
+        The operands that the recipe consumes are appended to `operands`.
+        """
         if isinstance(argument, list):
             return ["list", *(self._recipe(item, operands) for item in argument)]
         if isinstance(argument, Constant):

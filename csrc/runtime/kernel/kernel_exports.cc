@@ -1,0 +1,63 @@
+// The functions on kernels in TVM-FFI's global registry.
+#include <tvm/ffi/reflection/registry.h>
+
+#include "kernel/kernel.h"
+
+namespace tff {
+namespace {
+
+using Words = ffi::Array<int64_t>;
+
+std::vector<KernelArgument> ReadKernelArguments(const ffi::Array<Words>& triples) {
+  std::vector<KernelArgument> arguments;
+  for (const Words& triple : triples) {
+    arguments.push_back(
+        {static_cast<KernelArgument::Kind>(triple[0]), static_cast<int32_t>(triple[1]), triple[2]});
+  }
+  return arguments;
+}
+
+Words KeyOfVariant(KernelRef kernel, DLDevice device, ffi::Array<Words> arguments) {
+  VariantKey key;
+  kernel->MakeKey(device, ReadKernelArguments(arguments), key);
+  return Words(key.span().begin(), key.span().end());
+}
+
+void LoadVariant(KernelRef kernel, DLDevice device, ffi::Array<Words> arguments,
+                 ffi::Function compile) {
+  kernel->Resolve(device, ReadKernelArguments(arguments), compile);
+}
+
+// For launches that no plan makes: gives a function of a ParallelFor, a grid and the cells.
+ffi::Function CpuLauncher(Record variant) {
+  return ffi::Function::FromTyped(
+      [function = CpuFunction(variant)](void* pool, Words grid, Words cells) {
+        function.Launch({grid[0], grid[1], grid[2]}, reinterpret_cast<ParallelFor>(pool),
+                        std::vector<int64_t>(cells.begin(), cells.end()).data());
+      });
+}
+
+// Gives a function of a KernelCall's address.
+ffi::Function VariantLauncher(Record variant, DLDevice device) {
+  return ffi::Function::FromTyped([loaded = Variant(variant, device)](void* call) {
+    loaded.Launch(*static_cast<const KernelCall*>(call));
+  });
+}
+
+}  // namespace
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  ffi::reflection::ObjectDef<Kernel>();
+  ffi::reflection::GlobalDef()
+      .def("tff.kernel.create",
+           [](ffi::Array<Record> rules, ffi::Optional<ffi::Function> pipeline) {
+             return KernelRef(ffi::make_object<Kernel>(rules, pipeline));
+           })
+      .def("tff.kernel.variant_key", KeyOfVariant)
+      .def("tff.kernel.load_variant", LoadVariant)
+      .def("tff.kernel.cpu_launcher", CpuLauncher)
+      .def("tff.kernel.variant_launcher", VariantLauncher)
+      .def("tff.kernel.ask_allocators", Variant::AskAllocators);
+}
+
+}  // namespace tff
