@@ -1,3 +1,5 @@
+"""`tff.add` and `tff.softmax`: layouts, dtypes, gradients and bad input."""
+
 import random
 
 import pytest

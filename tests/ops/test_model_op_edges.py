@@ -265,7 +265,7 @@ def test_linear_cross_entropy_holds_a_fraction_of_the_logits():
 
 @pytest.mark.gpu
 def test_more_than_2_to_the_31_elements():
-    """In one test, so that only one process needs the memory."""
+    """All ops are in one test, so that only one test process needs this much memory."""
     rows = 2**23 + 16
     x, other = (torch.randn(rows, 256, dtype=bf16, device="cuda") for _ in range(2))
     weight, target = randn(256, dtype=bf16), torch.randint(256, (rows,), device="cuda")

@@ -1,4 +1,4 @@
-"""The built-in ops' gradients where torch's depend on how it computes them, and their FLOPs."""
+"""The built-in ops' FLOP counts, and their gradients in edge cases, which must match torch's."""
 
 import pytest
 import torch
@@ -52,7 +52,7 @@ def test_a_loss_with_no_label_has_gradients_of_zero(case, reduction, dtype, smoo
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 @pytest.mark.parametrize("case", LOSSES, ids=str)
 def test_an_infinite_gradient_reaches_every_counted_row_and_no_other(case, reduction):
-    """Even a row whose label is certain, and whose gradient would otherwise be exactly zero."""
+    """That includes a row whose label has probability 1, and whose gradient is otherwise zero."""
     *floats, target = case.make(f32)
     with torch.no_grad():
         floats[0][0, 0] *= 1e4

@@ -15,7 +15,7 @@ from op_cases import CASES, TYPICAL, bf16, f16, f32, f64, is_float, leaves_of, r
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 DTYPES = (f32, bf16, f16)
-# Each variant costs the CPU a C++ compile, so there a case gets one dtype unless it is typical.
+# On the CPU each variant costs a C++ compile, so only the typical cases run in every dtype.
 EVERY_DTYPE = HAS_GPU or "TFF_TEST_EVERY_DTYPE" in os.environ
 CALLS = [
     (case, dtype)
@@ -37,7 +37,7 @@ def assert_as_exact_as_torch(ours, theirs, exact):
         assert (mine.shape, mine.dtype) == (peer.shape, peer.dtype)
         assert_identical(mine.isnan(), truth.isnan())
         my_error, peer_error = ((t.double() - truth).nan_to_num().norm() for t in (mine, peer))
-        # Among a few numbers, torch's can be exact by luck.
+        # With only a few elements, torch's result can be exact by luck.
         luck = torch.finfo(mine.dtype).eps * truth.nan_to_num().norm() * (truth.numel() < 100)
         assert my_error <= 2 * max(peer_error, luck), f"result {position}"
 

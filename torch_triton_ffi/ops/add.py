@@ -8,13 +8,14 @@ from torch import Tensor
 
 from ..library.define import op
 from .rows import cdiv
-from .rules import Choices
+from .rules import InDims, ShardingStrategies, VmapInfo
 
 _DTYPES = (
     *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 )
 _BLOCK = 1024
+# The most dimensions that `add_strided` can index. Operands that need more are copied first.
 _KERNEL_RANK = 4
 
 
@@ -28,15 +29,18 @@ def _is_cpu_scalar(tensor: Tensor) -> bool:
 
 
 def _broadcast_shape(x: Tensor, y: Tensor) -> list[int]:
-    """A size that depends on data is taken not to be 1, as torch's own ops take it."""
+    """The shape that `x` and `y` broadcast to.
+
+    As in torch's own ops, a data-dependent size is assumed not to be 1.
+    """
     from torch.fx.experimental.symbolic_shapes import expect_true, guard_or_false
 
     shape = []
-    for ours, theirs in itertools.zip_longest(x.shape[::-1], y.shape[::-1], fillvalue=1):
-        if guard_or_false(ours == 1):
-            shape.append(theirs)
-        elif guard_or_false(theirs == 1) or expect_true(ours == theirs):
-            shape.append(ours)
+    for x_size, y_size in itertools.zip_longest(x.shape[::-1], y.shape[::-1], fillvalue=1):
+        if guard_or_false(x_size == 1):
+            shape.append(y_size)
+        elif guard_or_false(y_size == 1) or expect_true(x_size == y_size):
+            shape.append(x_size)
         else:
             raise RuntimeError(
                 f"tff::add: expected shapes that broadcast, but 'x' has shape {list(x.shape)} and "
@@ -54,6 +58,7 @@ def _has_shape(tensor: Tensor, shape: list[int]) -> bool:
 
 
 def _empty_result(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    """Checks the arguments and allocates the sum, laid out like an operand of the same shape."""
     for name, tensor in (("x", x), ("y", y)):
         if tensor.dtype not in _DTYPES or tensor.layout != torch.strided:
             raise NotImplementedError(
@@ -81,7 +86,11 @@ def _empty_result(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) ->
 
 
 def _merged_dims(out: Tensor, x: Tensor, y: Tensor) -> list[tuple[int, int, int]]:
-    """(size, x stride, y stride), innermost in `out` first, with adjoining dimensions merged."""
+    """The dimensions to loop over, as (size, x stride, y stride), with `out`'s innermost first.
+
+    Neighbouring dimensions are merged where both operands allow it, so that contiguous operands of
+    any rank give a single dimension.
+    """
     dims = [dim for dim in range(out.dim()) if out.shape[dim] != 1]
     merged: list[tuple[int, int, int]] = []
     for dim in sorted(dims[::-1], key=out.stride):
@@ -114,7 +123,7 @@ def add(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
     if not dims or (len(dims) == 1 and dims[0][1:] == (1, 1)):
         kernels.add_flat[grid](x, y, out, count, **options)
         return out
-    reach = sum((size - 1) * (x_stride + y_stride) for size, x_stride, y_stride in dims)
+    largest_offset = sum((size - 1) * (x_stride + y_stride) for size, x_stride, y_stride in dims)
     padded = dims + [(1, 0, 0)] * (_KERNEL_RANK - len(dims))
     kernels.add_strided[grid](
         x,
@@ -123,7 +132,7 @@ def add(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         count,
         *itertools.chain(*padded),
         RANK=len(dims),
-        WIDE=count + reach + _BLOCK >= 2**31,
+        WIDE=count + largest_offset + _BLOCK >= 2**31,
         **options,
     )
     return out
@@ -137,15 +146,16 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    # Autograd itself sums each gradient to its operand's shape, dtype and device.
+    # Autograd sums each gradient to its operand's shape, and converts its dtype and device.
     grad = grad.to(ctx.sum_dtype)
     return grad, grad, None
 
 
-def _vmap(info: Any, in_dims: Any, x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, int]:
+def _vmap(info: VmapInfo, in_dims: InDims, x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, int]:
     operands = list(zip((x, y), in_dims, strict=False))
     ranks = [operand.dim() - (dim is not None) for operand, dim in operands]
-    # With its batch, a tensor of no dimensions would count for more in type promotion.
+    # Promote the dtypes of single samples. A 0-D tensor has a lower priority in type promotion,
+    # but is no longer 0-D once it has a batch dimension.
     dtype = torch.result_type(
         *(
             operand.new_empty((0,) * rank)
@@ -161,7 +171,7 @@ def _vmap(info: Any, in_dims: Any, x: Tensor, y: Tensor, *rest: Any) -> tuple[Te
     return add(*(operand.to(dtype) for operand in aligned), *rest), 0
 
 
-def _sharding(x: Any, y: Any, *rest: Any) -> Choices:
+def _sharding(x: Any, y: Any, *rest: Any) -> ShardingStrategies:
     from torch.distributed.tensor import Replicate, Shard
 
     def placement(operand: Any, dim: int) -> Any:

@@ -35,13 +35,13 @@ def _empty_results(
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
-    """The RMS norm of `x + residual` over the last dimension, and that sum."""
+    """Returns the RMS norm of `x + residual` over the last dimension, and the sum itself."""
     out, total = _empty_results(x, residual, weight)
     return norms.normalise(x, out, eps, weight, residual=residual, total=total), total
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    norms.keep(ctx, output[1], inputs[2], None, inputs[3])
+    norms.save_context(ctx, output[1], inputs[2], None, inputs[3])
     ctx.set_materialize_grads(False)
 
 

@@ -1,4 +1,7 @@
-"""Checks of arguments. They add no guard under dynamic shapes, so that fakes can share them."""
+"""Argument checks that the built-in ops share.
+
+They add no guards under dynamic shapes, so the ops' fake implementations can call them too.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +12,7 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def check_floats(op_name: str, **tensors: Tensor | None) -> None:
-    """Those that are given must be ordinary floating-point tensors on one device."""
+    """Requires strided floating-point tensors on one device. None is skipped."""
     for name, tensor in tensors.items():
         if tensor is None or (tensor.dtype in FLOAT_DTYPES and tensor.layout == torch.strided):
             continue
@@ -31,7 +34,7 @@ def check_one_device(op_name: str, **tensors: Tensor | None) -> None:
 
 
 def check_rank(op_name: str, name: str, tensor: Tensor, *dims: str) -> None:
-    """`dims` names the last dimensions, which must be there."""
+    """Requires at least one dimension for each name in `dims`, which name the last dimensions."""
     if tensor.dim() < len(dims):
         raise RuntimeError(
             f"{op_name}: expected '{name}' to have shape [..., {', '.join(dims)}], but got "
@@ -47,6 +50,10 @@ def check_shape(
     meaning: str,
     remedy: str = "Reshape or expand it.",
 ) -> None:
+    """Requires `tensor` to have `shape`, unless it is None.
+
+    `meaning` tells the user where that shape comes from, for example "that of 'x'".
+    """
     from torch.fx.experimental.symbolic_shapes import expect_true
 
     if tensor is None:

@@ -1,4 +1,8 @@
-"""`tff.cross_entropy`."""
+"""`tff.cross_entropy`, an autograd Function over a private forward op and a private backward op.
+
+The forward saves two numbers for each row, and the backward recomputes the probabilities from them
+and the logits.
+"""
 
 import functools
 from typing import Any
@@ -10,9 +14,17 @@ from torch import Tensor
 from ..library.define import op
 from . import losses
 from .checks import check_floats, check_rank, check_shape
-from .losses import Loss
+from .losses import LossOptions
 from .rows import accumulator_dtype, as_rows, tile_count, tiling
-from .rules import Choices, batch_first, differentiable_gradients, vmap_by_loop, widened
+from .rules import (
+    InDims,
+    ShardingStrategies,
+    VmapInfo,
+    batch_first,
+    differentiable_gradients,
+    vmap_by_loop,
+    widened,
+)
 
 _NAME = "tff::cross_entropy"
 
@@ -43,7 +55,7 @@ def _empty_results(
     dtype: torch.dtype,
     for_backward: bool,
 ) -> list[Tensor]:
-    options = Loss(_NAME, ignore_index, reduction, smoothing)
+    options = LossOptions(_NAME, ignore_index, reduction, smoothing)
     check_floats(_NAME, logits=logits)
     check_rank(_NAME, "logits", logits, "classes")
     options.check("logits", logits, target)
@@ -65,14 +77,20 @@ def _forward(
     dtype: torch.dtype,
     for_backward: bool,
 ) -> list[Tensor]:
-    """The loss and, `for_backward`, the rows' normalisers and a mean's divisor."""
+    """Returns the loss, followed by what the backward needs if `for_backward` is set.
+
+    The backward needs the rows' normalisers (see kernels/cross_entropy.py) and, for a mean, the
+    number of labels that the sum was divided by.
+    """
     results = _empty_results(
         logits, target, ignore_index, reduction, smoothing, dtype, for_backward
     )
     loss, (normalisers, divisor) = results[0], (*results, None, None)[1:3]
-    options = Loss(_NAME, ignore_index, reduction, smoothing)
-    each = loss if reduction == "none" else None
-    parts = options.score(as_rows(logits), target.contiguous(), each, normalisers=normalisers)
+    options = LossOptions(_NAME, ignore_index, reduction, smoothing)
+    row_losses = loss if reduction == "none" else None
+    parts = options.launch_rows(
+        as_rows(logits), target.contiguous(), row_losses, normalisers=normalisers
+    )
     if parts is not None:
         options.reduce(parts, loss, divisor)
     return results
@@ -133,14 +151,14 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         ctx.options = (ignore_index, reduction, label_smoothing)
         dtype = losses.loss_dtype(_NAME, logits.dtype, logits.device, out_dtype)
-        loss, *kept = _forward(logits, target, *ctx.options, dtype, ctx.needs_input_grad[0])
-        ctx.save_for_backward(logits, target, *kept)
+        loss, *saved = _forward(logits, target, *ctx.options, dtype, ctx.needs_input_grad[0])
+        ctx.save_for_backward(logits, target, *saved)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
-        logits, target, normalisers, *kept = ctx.saved_tensors
-        divisor = kept[0] if kept else None
+        logits, target, normalisers, *saved = ctx.saved_tensors
+        divisor = saved[0] if saved else None
         ignore_index, _, smoothing = ctx.options
         if torch.is_grad_enabled():
             [by_logits] = differentiable_gradients(
@@ -154,8 +172,8 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def _vmap(
-    info: Any,
-    in_dims: Any,
+    info: VmapInfo,
+    in_dims: InDims,
     logits: Tensor,
     target: Tensor,
     ignore_index: int = -100,
@@ -164,15 +182,15 @@ def _vmap(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, int]:
     logits, target = batch_first(info, in_dims, logits, target)
-    options = Loss(_NAME, ignore_index, reduction, label_smoothing)
+    options = LossOptions(_NAME, ignore_index, reduction, label_smoothing)
     options.check("logits", logits, target)
     loss = functools.partial(cross_entropy, logits)
-    return options.of_each_sample(loss, target, logits.dtype, out_dtype), 0
+    return options.per_sample(loss, target, logits.dtype, out_dtype), 0
 
 
 def _sharding(
     logits: Any, target: Any, _: int = -100, reduction: str = "mean", *rest: Any
-) -> Choices:
+) -> ShardingStrategies:
     return losses.sharding(logits, reduction, between=0)
 
 

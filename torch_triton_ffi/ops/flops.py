@@ -1,7 +1,8 @@
 """What `FlopCounterMode` counts for the built-in ops that multiply matrices.
 
-Each op counts the matmuls of its PyTorch reference, in the pass in which that would run them. So a
-model has the same count with and without our ops.
+Each op reports the matmuls of its PyTorch reference, in the pass (forward or backward) in which the
+reference would run them. A model therefore has the same count with and without our ops. Each
+formula receives the op's arguments, with tensors replaced by their shapes.
 """
 
 import math
@@ -16,13 +17,18 @@ def linear(x: Shape, weight: Shape, *rest: Any, **named: Any) -> int:
 
 
 def unreduced_gradients(hidden: Shape, weight: Shape, *rest: Any, **named: Any) -> int:
-    """A mode sees the chunks only in a backward. Their last argument says what is needed."""
+    """The backward of `linear_cross_entropy` with no reduction: one matmul for each gradient.
+
+    The mode sees the chunked op only in a backward. That op's last argument, `needs`, has a flag
+    for each gradient.
+    """
     return linear(hidden, weight) * int(sum(rest[-1]))
 
 
 def reduced_gradients(
     grad: Shape, hidden: Shape, weight: Shape, *rest: Any, out_shape: list[Shape]
 ) -> int:
+    """The backward of `linear_cross_entropy` with a reduction: one matmul for each gradient."""
     return linear(hidden, weight) * len(out_shape)
 
 

@@ -1,7 +1,8 @@
-"""A gated activation and the linear layer after it, for training.
+"""A gated activation fused with the linear layer that follows it, for training.
 
-Apart, the layer would keep the activation for its weight's gradient. Here the backward computes it
-again, in the pass that it makes anyway, which saves a third of an MLP's activation memory.
+As a separate op, the linear layer would save the activation to compute its weight's gradient. Here
+the activation's backward kernel recomputes it from the inputs that it reads anyway, which saves a
+third of an MLP's activation memory.
 """
 
 import functools
@@ -23,7 +24,7 @@ def reference(gate: Tensor, up: Tensor, weight: Tensor, gelu: bool) -> Tensor:
 
 @op("tff::_gated_linear", mutates_args=())
 def gated_linear(gate: Tensor, up: Tensor, weight: Tensor, gelu: bool) -> Tensor:
-    """For three tensors of one dtype, outside autocast."""
+    """`linear(activation(gate) * up, weight)`. The caller ensures one dtype, and no autocast."""
     return F.linear((geglu.geglu if gelu else swiglu.swiglu)(gate, up), weight)
 
 

@@ -1,4 +1,4 @@
-"""The launches and the backward that the gated activations share."""
+"""The launches, the backward and the rules that `tff.swiglu` and `tff.geglu` share."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,13 @@ from ..library.define import op
 from ..library.op import Op
 from .checks import check_floats, check_shape
 from .rows import as_rows, row_strides, tile_count, tiling
-from .rules import Choices, batch_first, differentiable_gradients, save_inputs, saved_inputs
+from .rules import (
+    ShardingStrategies,
+    batch_first,
+    differentiable_gradients,
+    save_inputs,
+    saved_inputs,
+)
 
 
 def empty_result(op_name: str, gate: Tensor, up: Tensor) -> Tensor:
@@ -21,9 +27,11 @@ def empty_result(op_name: str, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _launch(kernel: Any, inputs: tuple[Tensor, ...], outputs: tuple[Any, ...], gelu: bool) -> None:
+    """Launches an elementwise kernel, treating contiguous inputs as one long row."""
     if all(tensor.is_contiguous() for tensor in inputs):
         count, width, strides = 1, inputs[0].numel(), (0,) * len(inputs)
-        tiles = tiling(1024, 1024, 1024, 256)  # one variant for every size
+        # A fixed tile lets one kernel variant serve every size.
+        tiles = tiling(1024, 1024, 1024, 256)
     else:
         inputs = tuple(map(as_rows, inputs))
         (count, width), strides = inputs[0].shape, row_strides(*inputs)
@@ -53,7 +61,7 @@ def _empty_gradients(
 def gate_backward(
     grad: Tensor, gate: Tensor, up: Tensor, gelu: bool, recomputes: bool
 ) -> list[Tensor]:
-    """The gradients of `gate` and `up`, and then the forward's result if it `recomputes`."""
+    """Returns the gradients of `gate` and `up`, and the forward's result too if `recomputes`."""
     results = _empty_gradients(grad, gate, up, gelu, recomputes)
     if grad.numel() != 0:
         from .kernels import gate as kernels
@@ -65,13 +73,15 @@ def gate_backward(
 gate_backward.register_fake(_empty_gradients)
 
 
-def _sharding(gate: Any, up: Any) -> Choices:
+def _sharding(gate: Any, up: Any) -> ShardingStrategies:
     from torch.distributed.tensor import Replicate, Shard
 
     return [([p], [p, p]) for p in (Replicate(), *map(Shard, range(gate.ndim)))]
 
 
 def register_rules(gated: Op, name: str, reference: Callable[..., Tensor], gelu: bool) -> None:
+    """Registers the op's fake implementation, and its autograd, vmap and DTensor rules."""
+
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
         save_inputs(ctx, *inputs, may_copy=True)
 

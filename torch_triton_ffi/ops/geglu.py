@@ -1,4 +1,4 @@
-"""`tff.geglu`."""
+"""`tff.geglu`: the GELU-gated activation of an MLP. gates.py has the implementation."""
 
 import torch.nn.functional as F
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""`tff.layer_norm`."""
+"""`tff.layer_norm`. norms.py has the launches and the backward."""
 
 from typing import Any
 
@@ -33,8 +33,8 @@ def layer_norm(
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    # Torch saves `x` itself, unless autocast has converted it.
-    norms.keep(ctx, *inputs, centered=True, may_copy=output.dtype != inputs[0].dtype)
+    # Torch's layer norm saves `x` itself, unless autocast has converted it.
+    norms.save_context(ctx, *inputs, centered=True, may_copy=output.dtype != inputs[0].dtype)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

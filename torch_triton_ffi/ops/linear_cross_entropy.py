@@ -1,8 +1,11 @@
-"""`tff.linear_cross_entropy`: a linear layer and its loss, a chunk of rows at a time.
+"""`tff.linear_cross_entropy`: a linear layer and its loss, computed a chunk of rows at a time.
 
-While a chunk's logits are at hand, the forward also finds their share of the gradients. It keeps
-these unscaled, so the backward only scales them. With no reduction the weight's gradient depends on
-each row's own incoming gradient, so there the backward goes through the chunks again.
+Only one chunk's logits exist at any time, and none are saved. While the forward has them, it also
+computes that chunk's share of the gradients. It saves these gradients unscaled, and the backward
+only has to multiply them by the incoming gradient.
+
+With `reduction="none"` each row has an incoming gradient of its own, which the weight's gradient
+depends on. In that case the backward goes through the chunks a second time.
 """
 
 import functools
@@ -16,14 +19,16 @@ from .. import _compat
 from ..library.define import op
 from . import cross_entropy, flops, losses
 from .checks import check_floats, check_rank, check_shape
-from .losses import Loss
+from .losses import LossOptions
 from .products import multiply_into
 from .rows import accumulator_dtype, as_rows, cdiv, clamp, contiguous
 from .rules import (
-    Choices,
+    InDims,
+    ShardingStrategies,
+    VmapInfo,
     batch_first,
+    call_per_sample,
     differentiable_gradients,
-    each_sample,
     is_autocast_on,
     vmap_by_loop,
     widened,
@@ -32,11 +37,15 @@ from .rules import (
 _NAME = "tff::linear_cross_entropy"
 _CHUNKS = "tff::_linear_cross_entropy_chunks"
 _RESCALE = "tff::_linear_cross_entropy_rescale"
+# The number of logits to aim for in one chunk.
 _CHUNK_LOGITS = 2**25
-_CHUNK_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)  # few, because each needs a plan of its own
-_UNSPLIT_ROWS = 16  # as in decoding, where launches are the whole cost
-# Lifts the logits' unscaled gradient, which is at most 1, clear of float16's underflow.
-_FLOAT16_LIFT = 2.0**14
+# The number of chunks is rounded up to one of these, because each count needs a plan of its own.
+_CHUNK_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+# This many rows or fewer are not split. Such calls come from decoding, where launches dominate.
+_UNSPLIT_ROWS = 16
+# The unscaled gradient of the logits is at most 1 in size. In float16 it is multiplied by this
+# factor so that small values do not underflow, and the backward divides the factor out again.
+_FLOAT16_GRADIENT_SCALE = 2.0**14
 
 
 def reference(
@@ -52,6 +61,7 @@ def reference(
 
 
 def logits_dtype_of(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    """The dtype that `F.linear(hidden, weight)` would return, taking autocast into account."""
     check_floats(_NAME, hidden=hidden, weight=weight)
     if is_autocast_on(hidden.device) and torch.float64 not in (hidden.dtype, weight.dtype):
         return torch.get_autocast_dtype(hidden.device.type)
@@ -63,12 +73,16 @@ def logits_dtype_of(hidden: Tensor, weight: Tensor) -> torch.dtype:
     return hidden.dtype
 
 
-def _lift(dtype: torch.dtype) -> float:
-    return _FLOAT16_LIFT if dtype == torch.float16 else 1.0
+def _gradient_scale(dtype: torch.dtype) -> float:
+    return _FLOAT16_GRADIENT_SCALE if dtype == torch.float16 else 1.0
 
 
 def _chunk_count(count: int, depth: int, classes: int) -> int:
-    """Each chunk reads and writes all of the weight's gradient, so it needs many rows to pay."""
+    """How many chunks to split `count` rows into. `depth` is the width of `hidden`.
+
+    Each chunk reads and writes the weight's whole gradient, so a chunk needs many rows to be worth
+    that traffic.
+    """
     rows = torch.sym_max(clamp(2 * depth, 1024, 2048), _CHUNK_LOGITS // torch.sym_max(classes, 1))
     if count <= _UNSPLIT_ROWS:
         return 1
@@ -87,14 +101,15 @@ def _empty_results(
     loss_dtype: torch.dtype,
     needs: list[bool],
 ) -> list[Tensor]:
-    options = Loss(_NAME, ignore_index, reduction, smoothing)
+    options = LossOptions(_NAME, ignore_index, reduction, smoothing)
     check_rank(_NAME, "hidden", hidden, "width")
     shape = (weight.shape[0] if weight.dim() else 1, hidden.shape[-1])
     check_shape(_NAME, "weight", weight, shape, "a row as wide as 'hidden' for each class")
     options.check("hidden", hidden, target)
     check_shape(_NAME, "row_grads", row_grads, target.shape, "that of 'target'")
     wide = accumulator_dtype(logits_dtype)
-    # That of `hidden` is no sum over chunks, and only float16 lacks the range to hold it unscaled.
+    # The weight's gradient is summed over the chunks, so it needs the accumulator's dtype. The
+    # gradient of `hidden` is not, and needs that dtype only in float16, whose range is too small.
     dtypes = (wide if logits_dtype == torch.float16 else logits_dtype, wide)
     gradients = zip((hidden, weight), dtypes, needs, strict=True)
     return [
@@ -117,11 +132,15 @@ def _through_chunks(
     loss_dtype: torch.dtype,
     needs: list[bool],
 ) -> list[Tensor]:
-    """The loss, a reduced loss's divisor, and the gradients of `hidden` and `weight` as needed.
+    """Computes the loss and its gradients, chunk by chunk.
 
-    Those are of the sum of the rows' losses, each times its `row_grads`, or else times the lift.
+    Returns the loss, then its divisor unless `reduction` is "none", and then the gradients of
+    `hidden` and `weight` for which `needs` is true.
+
+    The gradients are those of a weighted sum of the rows' losses. The weights are `row_grads`, or
+    `_gradient_scale` for every row if `row_grads` is None.
     """
-    options = Loss(_NAME, ignore_index, reduction, smoothing)
+    options = LossOptions(_NAME, ignore_index, reduction, smoothing)
     results = _empty_results(
         hidden, weight, target, row_grads, ignore_index, reduction, smoothing,
         logits_dtype, loss_dtype, needs,
@@ -130,14 +149,14 @@ def _through_chunks(
     by_hidden = as_rows(results[-1 - needs[1]]) if needs[0] else None
     hidden, weight = as_rows(hidden.to(logits_dtype)), weight.to(logits_dtype)
     target = target.contiguous().view(-1)
-    each = loss.view(-1) if reduction == "none" else None
+    all_losses = loss.view(-1) if reduction == "none" else None
     row_grads = None if row_grads is None else row_grads.contiguous().view(-1)
     (count, depth), classes = hidden.shape, weight.shape[0]
     chunks = _chunk_count(count, depth, classes)
     step = cdiv(count, chunks)
-    # cuBLAS's fastest kernels need aligned rows.
+    # Pad the rows of the logits, because cuBLAS's fastest kernels need them aligned.
     scratch = hidden.new_empty((step, cdiv(classes, 16) * 16)).narrow(1, 0, classes)
-    factor = (_lift(logits_dtype) if row_grads is None else 1.0) if any(needs) else None
+    factor = (_gradient_scale(logits_dtype) if row_grads is None else 1.0) if any(needs) else None
     parts: list[Any] = []
     for chunk in range(chunks):
         start = chunk * step
@@ -145,15 +164,16 @@ def _through_chunks(
         rows, labels = hidden.narrow(0, start, size), target.narrow(0, start, size)
         row_losses, grad, by_rows = (
             None if tensor is None else tensor.narrow(0, start, size)
-            for tensor in (each, row_grads, by_hidden)
+            for tensor in (all_losses, row_grads, by_hidden)
         )
         logits = torch.mm(rows, weight.t(), out=scratch.narrow(0, 0, size))
-        parts.append(options.score(logits, labels, row_losses, factor=factor, row_grads=grad))
+        # Given a `factor`, this launch overwrites the logits with their gradient.
+        parts.append(options.launch_rows(logits, labels, row_losses, factor=factor, row_grads=grad))
         if by_rows is not None:
             multiply_into(by_rows, logits, weight, adds=False)
         if by_weight is not None:
             multiply_into(by_weight, logits.t(), rows, adds=chunk > 0)
-    if each is None:
+    if all_losses is None:
         options.reduce(torch.cat(parts) if chunks > 1 else parts[0], loss, results[1])
     return results
 
@@ -189,16 +209,16 @@ def _rescaled(
     ignore_index: int,
     logits_dtype: torch.dtype,
 ) -> list[Tensor]:
-    """The gradients of a reduced loss, from the unscaled ones that its forward kept."""
+    """The gradients of a reduced loss, from the unscaled gradients that the forward saved."""
     from .kernels import cross_entropy as kernels
 
     results = _empty_gradients(grad, hidden, weight, target, divisor, by_hidden, by_weight)
-    outs = iter(results)
+    outs, factor = iter(results), 1 / _gradient_scale(logits_dtype)
     for unscaled, labels in ((by_hidden, target), (by_weight, None)):
         if unscaled is not None:
             kernels.loss_rescale[(cdiv(unscaled.numel(), 2048),)](
                 unscaled.contiguous(), grad, divisor, contiguous(labels), next(outs),
-                unscaled.numel(), hidden.shape[-1], ignore_index, 1 / _lift(logits_dtype), 2048,
+                unscaled.numel(), hidden.shape[-1], ignore_index, factor, 2048,
             )  # fmt: skip
     return results
 
@@ -223,21 +243,22 @@ class _LinearCrossEntropy(torch.autograd.Function):
             logits_dtype,
             losses.loss_dtype(_NAME, logits_dtype, hidden.device, out_dtype),
         )
-        # Under autocast torch saves converted copies, so it accepts an inference tensor here.
+        # Under autocast, torch saves converted copies and therefore accepts inference tensors,
+        # which autograd refuses to save. Converting the inputs that need no gradient does the same.
         hidden, weight = (
             tensor if need else tensor.to(logits_dtype)
             for tensor, need in zip((hidden, weight), ctx.needs_input_grad, strict=False)
         )
         needs = [need and reduction != "none" for need in ctx.needs_input_grad[:2]]
-        loss, *kept = _through_chunks(
+        loss, *saved = _through_chunks(
             hidden, weight, target, None, *ctx.options, *ctx.dtypes, needs
         )
-        ctx.save_for_backward(hidden, weight, target, *kept)
+        ctx.save_for_backward(hidden, weight, target, *saved)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-        hidden, weight, target, *kept = ctx.saved_tensors
+        hidden, weight, target, *saved = ctx.saved_tensors
         inputs, needs, logits_dtype = (hidden, weight), ctx.needs_input_grad[:2], ctx.dtypes[0]
         if torch.is_grad_enabled():
 
@@ -245,22 +266,22 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 logits = F.linear(hidden.to(logits_dtype), weight.to(logits_dtype))
                 return cross_entropy.reference(widened(logits), target, *ctx.options)
 
-            # A converted copy is a constant to a second derivative.
+            # A second derivative must treat the forward's converted copies as constants.
             operands = [t if need else t.detach() for t, need in zip(inputs, needs, strict=True)]
             return [*differentiable_gradients(formula, operands, needs, grad), None]
-        if kept:
-            divisor, *found = kept
-            unscaled = [found.pop(0) if need else None for need in needs]
+        if saved:
+            divisor, *gradients = saved
+            unscaled = [gradients.pop(0) if need else None for need in needs]
             options = (ctx.options[0], logits_dtype)
-            found = list(_rescaled(grad, *inputs, target, divisor, *unscaled, *options))
+            gradients = list(_rescaled(grad, *inputs, target, divisor, *unscaled, *options))
         else:
-            _, *found = _through_chunks(*inputs, target, grad, *ctx.options, *ctx.dtypes, needs)
-        return [found.pop(0) if need else None for need in (*needs, False)]
+            _, *gradients = _through_chunks(*inputs, target, grad, *ctx.options, *ctx.dtypes, needs)
+        return [gradients.pop(0) if need else None for need in (*needs, False)]
 
 
 def _vmap(
-    info: Any,
-    in_dims: Any,
+    info: VmapInfo,
+    in_dims: InDims,
     hidden: Tensor,
     weight: Tensor,
     target: Tensor,
@@ -276,17 +297,17 @@ def _vmap(
                 *tensors, ignore_index, reduction, label_smoothing, out_dtype
             )
 
-        return each_sample(of_sample, info, in_dims[:3], (hidden, weight, target))
+        return call_per_sample(of_sample, info, in_dims[:3], (hidden, weight, target))
     hidden, target = batch_first(info, (in_dims[0], in_dims[2]), hidden, target)
-    options = Loss(_NAME, ignore_index, reduction, label_smoothing)
+    options = LossOptions(_NAME, ignore_index, reduction, label_smoothing)
     options.check("hidden", hidden, target)
     loss = functools.partial(linear_cross_entropy, hidden, weight)
-    return options.of_each_sample(loss, target, logits_dtype_of(hidden, weight), out_dtype), 0
+    return options.per_sample(loss, target, logits_dtype_of(hidden, weight), out_dtype), 0
 
 
 def _sharding(
     hidden: Any, weight: Any, target: Any, _: int = -100, reduction: str = "mean", *rest: Any
-) -> Choices:
+) -> ShardingStrategies:
     return losses.sharding(hidden, reduction, between=1)
 
 

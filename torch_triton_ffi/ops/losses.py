@@ -1,4 +1,4 @@
-"""The checks, launches and rules that the cross-entropy losses share."""
+"""The checks, launches and rules that the two cross-entropy losses share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from .checks import FLOAT_DTYPES, check_one_device, check_shape
 from .rows import accumulator_dtype, block_for, cdiv, clamp, tiling
-from .rules import Choices, is_autocast_on
+from .rules import ShardingStrategies, is_autocast_on
 
 
 @dataclass(frozen=True)
-class Loss:
-    """A loss's options, and the launches that depend on them. Logits here are matrices."""
+class LossOptions:
+    """The options of one call of a loss, with the checks and launches that depend on them."""
 
     op_name: str
     ignore_index: int
@@ -22,6 +22,7 @@ class Loss:
     smoothing: float
 
     def check(self, name: str, rows: Tensor, target: Tensor) -> None:
+        """Checks the options and `target`. `rows` is the argument `name`, with a row per label."""
         if target.dtype not in (torch.int64, torch.int32, torch.uint8):
             raise NotImplementedError(
                 f"{self.op_name}: expected 'target' to hold class indices as int64, int32 or "
@@ -48,25 +49,28 @@ class Loss:
     def empty_loss(self, target: Tensor, dtype: torch.dtype) -> Tensor:
         return target.new_empty(target.shape if self.reduction == "none" else (), dtype=dtype)
 
-    def of_each_sample(
+    def per_sample(
         self,
         loss: Callable[..., Tensor],
         target: Tensor,
         logits_dtype: torch.dtype,
         out_dtype: torch.dtype | None,
     ) -> Tensor:
-        """Reduces all dimensions but the first. `loss` takes the op's arguments from `target`."""
-        each = loss(
+        """The loss under vmap: reduces over every dimension but the first, which is the batch.
+
+        `loss` is the op with the arguments that precede `target` already bound.
+        """
+        row_losses = loss(
             target, self.ignore_index, "none", self.smoothing, accumulator_dtype(logits_dtype)
         )
         dtype = loss_dtype(self.op_name, logits_dtype, target.device, out_dtype)
         if self.reduction == "none":
-            return each.to(dtype)
-        total = each[..., None].flatten(1).sum(1)
+            return row_losses.to(dtype)
+        total = row_losses[..., None].flatten(1).sum(1)
         counted = (target.long() != self.ignore_index)[..., None].flatten(1).sum(1)
         return (total / counted if self.reduction == "mean" else total).to(dtype)
 
-    def score(
+    def launch_rows(
         self,
         logits: Tensor,
         target: Tensor,
@@ -76,13 +80,18 @@ class Loss:
         factor: float | None = None,
         row_grads: Tensor | None = None,
     ) -> Tensor | None:
-        """Fills `losses`, or else returns the parts for `reduce`. The kernel explains the rest."""
+        """Computes the loss of each row of the matrix `logits`.
+
+        Writes the rows' losses to `losses` if that is given, and otherwise returns partial sums for
+        `reduce`. `loss_forward` in kernels/cross_entropy.py explains the keyword arguments.
+        """
         from .kernels import cross_entropy as kernels
 
         count, width = logits.shape
         if factor is None:
             tiles = tiling(width, clamp(block_for(width, 2**15) // 4, 512, 8192), 1024, 1024)
-        else:  # few rows at a time, so that they are still in the cache for their second pass
+        else:
+            # The gradient takes a second pass. With few rows at a time, they are still cached.
             size = logits.element_size()
             widest = clamp(block_for(width, 2**15) // 2, 512, 2**15 // size)
             tiles = tiling(width, widest, 1024, 4096 // size)
@@ -101,6 +110,7 @@ class Loss:
         return parts
 
     def reduce(self, parts: Tensor, loss: Tensor, divisor: Tensor | None) -> None:
+        """Adds up the partial sums from `launch_rows` into the scalar `loss`."""
         from .kernels import cross_entropy as kernels
 
         mean = self.reduction == "mean"
@@ -112,6 +122,7 @@ class Loss:
 def loss_dtype(
     op_name: str, logits: torch.dtype, device: torch.device, given: torch.dtype | None
 ) -> torch.dtype:
+    """The dtype of the loss, given the dtype of the logits and the user's `out_dtype`."""
     if given is None:
         return accumulator_dtype(logits) if is_autocast_on(device) else logits
     if given not in FLOAT_DTYPES:
@@ -122,10 +133,11 @@ def loss_dtype(
     return given
 
 
-def sharding(rows: Any, reduction: str, between: int) -> Choices:
-    """For arguments that are the rows, `between` replicated tensors, and the target.
+def sharding(rows: Any, reduction: str, between: int) -> ShardingStrategies:
+    """The DTensor rule of a loss whose arguments are `rows`, `between` weights, and the target.
 
-    A mean is never split, because the ranks may count different numbers of labels.
+    The weights are replicated. A mean is never sharded, because the ranks may count different
+    numbers of labels.
     """
     from torch.distributed.tensor import Partial, Replicate, Shard
 

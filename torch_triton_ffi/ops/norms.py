@@ -1,4 +1,4 @@
-"""The launches and the backward that the norms share."""
+"""The launches and the backward that `rms_norm`, `add_rms_norm` and `layer_norm` share."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ from .rows import (
 )
 from .rules import differentiable_gradients, save_inputs, saved_inputs, widened
 
-# The widest rows that the backward holds, and can load ahead as well.
+# The widest row, in bytes, that the backward can hold in registers while it prefetches more rows.
 _PIPELINED_BYTES = 16 * 1024
 
 
@@ -47,7 +47,7 @@ def normalise(
     centered: bool = False,
     adds_one: bool = False,
 ) -> Tensor:
-    """Fills and returns `out`. kernels/norm.py explains the options."""
+    """Writes the norm of `x` to `out`, and returns `out`. kernels/norm.py explains the options."""
     if out.numel() == 0:
         return out
     from .kernels import norm as kernels
@@ -85,10 +85,11 @@ def _empty_gradients(
     return [by_x, *(x.new_empty(x.shape[-1], dtype=dtype) for dtype in dtypes)]
 
 
-def _processors(device: torch.device) -> tuple[int, int]:
-    """Their number, and the shared memory of each.
+def _multiprocessors(device: torch.device) -> tuple[int, int]:
+    """The number of multiprocessors on `device`, and the bytes of shared memory that each has.
 
-    The number sets the order of the sums, so on the CPU it does not follow that of the threads.
+    The number decides the order in which gradients are summed. It is fixed on the CPU, so that
+    results do not depend on the number of threads.
     """
     if device.type != "cuda":
         return 8, 0
@@ -108,7 +109,10 @@ def _norm_backward(
     weight_dtype: torch.dtype | None,
     bias_dtype: torch.dtype | None,
 ) -> list[Tensor]:
-    """The gradient of `x` plus `extra`, then that of each parameter whose dtype is given."""
+    """Returns the gradient of `x`, and then that of each parameter whose dtype is given.
+
+    `extra` is added to the gradient of `x`. `add_rms_norm` passes the gradient of its sum there.
+    """
     options = (eps, centered, adds_one)
     by_x, *by_parameters = _empty_gradients(
         grad, x, extra, weight, *options, weight_dtype, bias_dtype
@@ -121,9 +125,11 @@ def _norm_backward(
     weight, strides = contiguous(weight), row_strides(grad, x, extra)
     count, width = x.shape
     wide = accumulator_dtype(grad.dtype)
-    processors, shared_bytes = _processors(x.device)
+    processors, shared_bytes = _multiprocessors(x.device)
     stages = 3 if shared_bytes > 10 * _PIPELINED_BYTES else 1
     row_bytes = width * grad.element_size()
+    # An RMS norm handles rows of up to twice _PIPELINED_BYTES in one kernel, by loading them twice.
+    # Any other row over the limit needs a first kernel to compute its statistics.
     reloads = not centered and bool(_PIPELINED_BYTES < row_bytes <= 2 * _PIPELINED_BYTES)
     if reloads or row_bytes <= _PIPELINED_BYTES:
         statistics, blocks, tiles = None, 1, tiling(width, 2 * _PIPELINED_BYTES, 2048, 512)
@@ -147,7 +153,9 @@ def _norm_backward(
         STAGES=stages, RELOADS=reloads, **tiles,
     )  # fmt: skip
     if by_parameters:
-        rows = block_for(programs // blocks, 128)  # not by `groups`: one variant serves any count
+        # The tile does not depend on `groups`, so that one kernel variant serves any number of
+        # rows.
+        rows = block_for(programs // blocks, 128)
         block = 2048 // rows
         kernels.norm_sum_parts[(cdiv(width, block), len(by_parameters))](
             *parts, *results, groups, width, rows, block
@@ -158,7 +166,7 @@ def _norm_backward(
 _norm_backward.register_fake(_empty_gradients)
 
 
-def keep(
+def save_context(
     ctx: Any,
     x: Tensor,
     weight: Tensor | None,
@@ -169,7 +177,7 @@ def keep(
     adds_one: bool = False,
     may_copy: bool = False,
 ) -> None:
-    """Saves what `gradients` needs. `save_inputs` explains `may_copy`."""
+    """Saves what `gradients` needs. `rules.save_inputs` explains `may_copy`."""
     save_inputs(ctx, x, weight, bias, may_copy=may_copy)
     ctx.options = (eps, centered, adds_one)
 
@@ -177,7 +185,7 @@ def keep(
 def gradients(
     ctx: Any, needs: tuple[bool, bool], grad: Tensor, extra: Tensor | None = None
 ) -> list[Tensor | None]:
-    """Of `x`, the weight and the bias. `needs` says whether the last two are wanted."""
+    """The gradients of `x`, the weight and the bias. `needs` has a flag for the last two."""
     x, weight, bias = saved_inputs(ctx)
     eps, centered, adds_one = ctx.options
     if torch.is_grad_enabled():
@@ -193,5 +201,5 @@ def gradients(
         by_x, *rest = differentiable_gradients(formula, (x, weight, bias), (True, *needs), grad)
         return [by_x if extra is None else extra + by_x, *rest]
     dtypes = [p.dtype if need else None for p, need in zip((weight, bias), needs, strict=True)]
-    found = iter(_norm_backward(grad, x, extra, weight, eps, centered, adds_one, *dtypes))
-    return [next(found) if need else None for need in (True, *needs)]
+    computed = iter(_norm_backward(grad, x, extra, weight, eps, centered, adds_one, *dtypes))
+    return [next(computed) if need else None for need in (True, *needs)]

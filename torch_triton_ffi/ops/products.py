@@ -1,11 +1,14 @@
-"""Matmuls whose result is float32 although their factors have 16 bits."""
+"""Matrix products of float16 or bfloat16 operands with a float32 result."""
 
 import torch
 from torch import Tensor
 
 
 def has_wide_matmul(factors: torch.dtype, device: torch.device) -> bool:
-    """Whether torch now has such a matmul. Without it, the factors must be converted first."""
+    """Whether torch, under its current settings, can multiply this 16-bit dtype into float32.
+
+    If it cannot, the operands must be converted to float32 first.
+    """
     if device.type != "cuda":
         return False
     if factors == torch.float16:
@@ -14,7 +17,7 @@ def has_wide_matmul(factors: torch.dtype, device: torch.device) -> bool:
 
 
 def multiply_into(out: Tensor, first: Tensor, second: Tensor, adds: bool) -> None:
-    """Writes or adds `first @ second` to `out`, which may be float32 for 16-bit factors."""
+    """Writes `first @ second` to `out`, or adds it if `adds`. `out` may have a wider dtype."""
     if first.dtype != out.dtype and has_wide_matmul(first.dtype, out.device):
         torch.addmm(out, first, second, out.dtype, beta=int(adds), out=out)
     else:

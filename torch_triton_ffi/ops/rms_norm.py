@@ -1,4 +1,4 @@
-"""`tff.rms_norm`, and the variant of it that transformers' models need."""
+"""`tff.rms_norm`, and a private form of it that matches the models of transformers."""
 
 from typing import Any
 
@@ -33,9 +33,10 @@ def _empty_model_result(x: Tensor, weight: Tensor, eps: float, gemma: bool) -> T
 
 @op("tff::_model_rms_norm", mutates_args=())
 def model_rms_norm(x: Tensor, weight: Tensor, eps: float, gemma: bool) -> Tensor:
-    """Llama's gives the wider of the two dtypes, and Gemma's applies `1 + weight`.
+    """The RMS norm of Llama, or of Gemma if `gemma` is set. Autocast affects neither.
 
-    Autocast changes neither.
+    Llama's result has the promoted dtype of `x` and `weight`. Gemma's has the dtype of `x`, and is
+    scaled by `1 + weight`.
     """
     out = _empty_model_result(x, weight, eps, gemma)
     return norms.normalise(x, out, eps, weight, adds_one=gemma)
@@ -44,7 +45,7 @@ def model_rms_norm(x: Tensor, weight: Tensor, eps: float, gemma: bool) -> Tensor
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, eps, *gemma = inputs
     # Only patched modules call `model_rms_norm`, and they never pass it an inference tensor.
-    norms.keep(ctx, x, weight, None, eps, adds_one=any(gemma), may_copy=not gemma)
+    norms.save_context(ctx, x, weight, None, eps, adds_one=any(gemma), may_copy=not gemma)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,4 +1,8 @@
-"""`tff.rope`: rotary position embedding, and its transpose, which is its backward."""
+"""`tff.rope`: rotary position embedding.
+
+The rotation is linear in `q` and `k`, so its backward is the transposed rotation. That is a private
+op, whose own backward is `tff.rope` again.
+"""
 
 import functools
 import math
@@ -11,13 +15,14 @@ from ..library.define import op
 from ..library.op import Op
 from .checks import check_floats, check_rank, check_shape
 from .rows import block_for, cdiv
-from .rules import Choices, batch_first, widened
+from .rules import InDims, ShardingStrategies, VmapInfo, batch_first, widened
 
 _NAME = "tff::rope"
-_TILE = 1024  # pairs of numbers
+# The number of pairs of elements that one program rotates at a time.
+_TILE = 1024
 
 
-def _quarter_turn(x: Tensor) -> Tensor:
+def _rotate_half(x: Tensor) -> Tensor:
     half = x.shape[-1] // 2
     return torch.cat((-x[..., half:], x[..., :half]), -1)
 
@@ -25,7 +30,7 @@ def _quarter_turn(x: Tensor) -> Tensor:
 def reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     def rotated(x: Tensor) -> Tensor:
         part, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
-        part = part * cos.unsqueeze(-3) + _quarter_turn(part) * sin.unsqueeze(-3)
+        part = part * cos.unsqueeze(-3) + _rotate_half(part) * sin.unsqueeze(-3)
         return torch.cat((part, rest), -1) if rest.shape[-1] else part
 
     return rotated(q), rotated(k)
@@ -40,7 +45,7 @@ def _check_angles(q: Tensor, cos: Tensor, sin: Tensor) -> None:
     sizes = zip(cos.shape[-2::-1], positions[::-1], strict=False)
     if not (
         cos.dim() < q.dim()
-        and all(guard_or_false(ours == 1) or expect_true(ours == theirs) for ours, theirs in sizes)
+        and all(guard_or_false(size == 1) or expect_true(size == wanted) for size, wanted in sizes)
         and expect_true(cos.shape[-1] % 2 == 0)
         and expect_true(cos.shape[-1] <= q.shape[-1])
     ):
@@ -60,7 +65,7 @@ def _empty_results(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tens
     check_shape(_NAME, "k", k, like_q, "that of 'q' but for its heads")
     _check_angles(q, cos, sin)
     angles = torch.promote_types(cos.dtype, sin.dtype)
-    # Attention layers pass a transposed view, and want the same back.
+    # Attention layers pass transposed views, and expect results with the same strides.
     order = torch.preserve_format if q.dim() <= 4 else torch.contiguous_format
     q_out, k_out = (
         torch.empty_like(x, dtype=torch.promote_types(x.dtype, angles), memory_format=order)
@@ -72,6 +77,7 @@ def _empty_results(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tens
 def _rotate(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bool
 ) -> tuple[Tensor, Tensor]:
+    """Rotates `q` and `k` in one launch. `rope_rotate` explains how the work is divided."""
     results = _empty_results(q, k, cos, sin)
     if q.numel() + k.numel() == 0:
         return results
@@ -98,7 +104,8 @@ def _rotate(
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Rotates `q` and `k`, of shape [batch, heads, tokens, width], as transformers does.
 
-    `cos` and `sin` are [batch or 1, tokens, rotated width]. Columns past that width are kept.
+    `cos` and `sin` have shape [batch or 1, tokens, rotated width]. Columns past the rotated width
+    are copied unchanged.
     """
     return _rotate(q, k, cos, sin, transposed=False)
 
@@ -117,14 +124,14 @@ def _backward(ctx: Any, *grads: Tensor, transposed: bool) -> tuple[Tensor | None
     cos, sin, *inputs = ctx.saved_tensors
     by_cos = by_sin = None
     if inputs:
-        # Autograd itself sums over the dimensions that were broadcast.
+        # Autograd sums these gradients over the dimensions that were broadcast.
         x, grad = (widened(torch.cat(pair, -3)[..., : cos.shape[-1]]) for pair in (inputs, grads))
         by_cos = (grad * x).sum(-3)
-        by_sin = (x * _quarter_turn(grad) if transposed else grad * _quarter_turn(x)).sum(-3)
+        by_sin = (x * _rotate_half(grad) if transposed else grad * _rotate_half(x)).sum(-3)
     return *(rope if transposed else _rope_transposed)(*grads, cos, sin), by_cos, by_sin
 
 
-def _vmap(rotation: Op, info: Any, in_dims: Any, *args: Tensor) -> Any:
+def _vmap(rotation: Op, info: VmapInfo, in_dims: InDims, *args: Tensor) -> Any:
     for name, tensor, dim in zip(("q", "k"), args, in_dims, strict=False):
         sample = tensor.new_empty((0,) * (tensor.dim() - (dim is not None)))
         check_rank(_NAME, name, sample, "heads", "tokens", "width")
@@ -133,16 +140,16 @@ def _vmap(rotation: Op, info: Any, in_dims: Any, *args: Tensor) -> Any:
     return rotation(q, k, *aligned), 0
 
 
-def _sharding(q: Any, k: Any, cos: Any, sin: Any) -> Choices:
+def _sharding(q: Any, k: Any, cos: Any, sin: Any) -> ShardingStrategies:
     from torch.distributed.tensor import Replicate, Shard
 
-    def of_angles(dim: int) -> Any:
-        """`dim` is one of q's, from its end. The angles have no heads."""
+    def angle_placement(dim: int) -> Any:
+        """The placement of `cos` and `sin`, which have no heads, if `q` is sharded on `dim` < 0."""
         own = dim if dim == -2 else dim + 1
         is_broadcast = dim == -3 or -own > cos.ndim or cos.shape[own] == 1
         return Replicate() if is_broadcast else Shard(cos.ndim + own)
 
-    pairs = [(Shard(q.ndim + dim), of_angles(dim)) for dim in range(-q.ndim, -1)]
+    pairs = [(Shard(q.ndim + dim), angle_placement(dim)) for dim in range(-q.ndim, -1)]
     return [([p, p], [p, p, a, a]) for p, a in ((Replicate(), Replicate()), *pairs)]
 
 

@@ -1,20 +1,29 @@
-"""Tensors as matrices, and the launch shapes that cover them.
+"""Views tensors as matrices, and chooses the tiles that a launch covers them with.
 
-sym_min and sym_max add no guard, so one plan serves every size. The numbers that the ops pass here
-were the fastest in a sweep on an H100, in bfloat16.
+The arithmetic uses `torch.sym_min` and `torch.sym_max`. Unlike `min` and `max` they add no guard to
+a trace, so one plan serves every size. The tile sizes that the ops ask for were the fastest in a
+sweep on an H100, in bfloat16.
 """
 
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
-# The widest rows that stay in registers, in bytes as they are accumulated.
+# The widest row that a kernel can keep in registers, in bytes of the accumulator's dtype.
 RESIDENT_BYTES = 128 * 1024
 
 
+class Tiling(TypedDict):
+    """Launch arguments that give each program a tile of ROWS rows and BLOCK columns."""
+
+    ROWS: int
+    BLOCK: int
+    num_warps: int
+
+
 def as_rows(tensor: Tensor) -> Tensor:
-    """A matrix with adjacent elements in each row. It is a view where one is possible."""
+    """`tensor` as a matrix whose last stride is 1. It is a view if possible, or else a copy."""
     if tensor.stride(-1) != 1:
         tensor = tensor.contiguous()
     return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
@@ -41,25 +50,31 @@ def clamp(value: int, lowest: int, highest: int) -> int:
 
 
 def block_for(width: int, widest: int) -> int:
+    """The power of 2 that covers `width`, but at most `widest`."""
     from triton import next_power_of_2
 
     return clamp(next_power_of_2(width), 1, widest)
 
 
-def tiling(width: int, widest: int, smallest_tile: int, per_warp: int) -> dict[str, Any]:
-    """ROWS, BLOCK and num_warps for tiles of at least so many elements, and so many per warp."""
+def tiling(width: int, widest: int, smallest_tile: int, per_warp: int) -> Tiling:
+    """Chooses a tile for rows of `width` elements.
+
+    The tile has at most `widest` columns, and enough rows to hold at least `smallest_tile`
+    elements. There is one warp for every `per_warp` elements.
+    """
     block = block_for(width, widest)
     rows = torch.sym_max(smallest_tile // block, 1)
     warps = clamp(torch.sym_max(block, smallest_tile) // per_warp, 1, 32)
     return {"ROWS": rows, "BLOCK": block, "num_warps": warps}
 
 
-def whole_rows(width: int) -> dict[str, Any]:
-    """The tiling of a kernel that holds its rows, and reduces over them."""
+def whole_rows(width: int) -> Tiling:
+    """The tiling for a kernel that holds whole rows in registers, and reduces over each row."""
     tiles = tiling(width, RESIDENT_BYTES, 2048, 512)
     warps = tiles["num_warps"]
     return tiles | {"num_warps": clamp(tiles["BLOCK"] // 1024, torch.sym_min(warps, 8), 32)}
 
 
-def tile_count(count: int, width: int, tiles: dict[str, Any]) -> int:
+def tile_count(count: int, width: int, tiles: Tiling) -> int:
+    """The number of tiles that cover a matrix of `count` rows and `width` columns."""
     return cdiv(count, tiles["ROWS"]) * cdiv(width, tiles["BLOCK"])

@@ -1,7 +1,7 @@
-"""What the built-in ops' rules for autograd, vmap, DTensor and autocast have in common."""
+"""Building blocks for the built-in ops' autograd, vmap, DTensor and autocast rules."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,7 +9,17 @@ from torch import Tensor
 from .. import _compat
 from .rows import accumulator_dtype
 
-Choices = list[tuple[list[Any], list[Any]]]
+# What a DTensor rule returns: each way to run the op, as (output placements, input placements).
+ShardingStrategies = list[tuple[list[Any], list[Any]]]
+# The batch dimension of each argument under vmap, or None for an argument that is not batched.
+InDims = Sequence[int | None]
+
+
+class VmapInfo(Protocol):
+    """The first argument that torch passes to a vmap rule."""
+
+    @property
+    def batch_size(self) -> int: ...
 
 
 def differentiable_gradients(
@@ -18,9 +28,10 @@ def differentiable_gradients(
     needs: Sequence[bool],
     grad: Tensor,
 ) -> list[Any]:
-    """The gradient of each tensor that needs one, by way of torch's own ops.
+    """Differentiates the PyTorch function `reference`, for each tensor whose `needs` flag is set.
 
-    For a backward that runs with grad mode on, whose results may be differentiated again.
+    A backward uses this instead of its kernels when grad mode is on (`create_graph=True`), because
+    its results may then be differentiated again.
     """
     needed = [i for i in range(len(tensors)) if needs[i]]
 
@@ -33,18 +44,21 @@ def differentiable_gradients(
         _compat.is_plain(t) and t.requires_grad for t in inputs
     ):
         gradients = torch.func.vjp(of_needed, *inputs)[1](grad)
-    else:  # torch.func refuses saved-tensor hooks
-        inputs = [tensor.view_as(tensor) for tensor in inputs]  # one may depend on another
+    else:
+        # Plain autograd is preferred, because torch.func refuses saved-tensor hooks. The views
+        # keep the gradients separate when one input was computed from another.
+        inputs = [tensor.view_as(tensor) for tensor in inputs]
         gradients = torch.autograd.grad(of_needed(*inputs), inputs, grad, create_graph=True)
     found = dict(zip(needed, gradients, strict=True))
     return [found.get(i) for i in range(len(tensors))]
 
 
 def save_inputs(ctx: Any, first: Tensor, *others: Tensor | None, may_copy: bool) -> None:
-    """`may_copy` says that torch's own formula saves only what it has computed from `first`.
+    """Saves a forward's inputs, accepting an inference tensor wherever torch would.
 
-    Torch then accepts an inference tensor there, which autograd refuses to save. A plan cannot ask
-    whether a tensor is one, so `first` is copied whenever it needs no gradient.
+    Set `may_copy` if torch's own formula saves only tensors computed from `first`. Torch then
+    accepts an inference tensor as `first`, although autograd refuses to save such a tensor. A plan
+    cannot test for an inference tensor, so `first` is copied whenever it needs no gradient.
     """
     # Under torch.func, an outer transform may need a gradient that this one does not.
     ctx.saved_a_copy = may_copy and not ctx.needs_input_grad[0] and not _compat.is_transforming()
@@ -52,7 +66,7 @@ def save_inputs(ctx: Any, first: Tensor, *others: Tensor | None, may_copy: bool)
 
 
 def saved_inputs(ctx: Any) -> tuple[Any, ...]:
-    """What `save_inputs` saved. A copy is a constant to a second derivative."""
+    """The tensors from `save_inputs`. A copy is detached, as a constant for second derivatives."""
     first, *others = ctx.saved_tensors
     return first.detach() if ctx.saved_a_copy else first, *others
 
@@ -65,22 +79,27 @@ def is_autocast_on(device: torch.device) -> bool:
     return device.type in ("cuda", "cpu") and torch.is_autocast_enabled(device.type)
 
 
-def autocast_dtype(like: torch.dtype, device: torch.device, aten_op: Any) -> torch.dtype:
-    """float32 if autocast would run that op of torch's in it."""
+def autocast_dtype(
+    like: torch.dtype, device: torch.device, aten_op: _compat.OpOverload
+) -> torch.dtype:
+    """The dtype `like`, raised to at least float32 if autocast now runs `aten_op` in float32."""
     if is_autocast_on(device) and _compat.has_autocast_rule(aten_op, device.type):
         return accumulator_dtype(like)
     return like
 
 
-def batch_first(info: Any, in_dims: Any, *tensors: Tensor) -> list[Tensor]:
+def batch_first(info: VmapInfo, in_dims: InDims, *tensors: Tensor) -> list[Tensor]:
+    """Moves each tensor's batch dimension to the front. Unbatched tensors are expanded."""
     return [
         tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
         for tensor, dim in zip(tensors, in_dims, strict=False)
     ]
 
 
-def each_sample(op: Callable[..., Any], info: Any, in_dims: Any, args: Sequence[Any]) -> Any:
-    """Calls `op` in a loop, as when each sample has weights of its own."""
+def call_per_sample(
+    op: Callable[..., Any], info: VmapInfo, in_dims: InDims, args: Sequence[Any]
+) -> Any:
+    """Does vmap by calling `op` in a loop, for example when each sample has its own weights."""
 
     def sample(arg: Any, dim: int | None, index: int) -> Any:
         if dim is None:
@@ -98,31 +117,38 @@ def each_sample(op: Callable[..., Any], info: Any, in_dims: Any, args: Sequence[
 
 
 def vmap_by_loop(op: Callable[..., Any]) -> Callable[..., Any]:
-    """What torch would do without a rule, less its warning."""
-    return lambda info, in_dims, *args: each_sample(op, info, in_dims, args)
+    """A vmap rule that loops over the batch, as torch's fallback does, but with no warning."""
+    return lambda info, in_dims, *args: call_per_sample(op, info, in_dims, args)
 
 
-def vmap_as_more_rows(op: Callable[..., Any], row_count: int) -> Callable[..., Any]:
-    """The rule of an op that treats alike each row of its first `row_count` arguments."""
+def vmap_as_more_rows(op: Callable[..., Any], row_args: int) -> Callable[..., Any]:
+    """The vmap rule for an op that works row by row on its first `row_args` arguments.
 
-    def rule(info: Any, in_dims: Any, *args: Any) -> Any:
-        rows = batch_first(info, in_dims, *args[:row_count])
-        if any(dim is not None for dim in in_dims[row_count:]) or rows[0].dim() == 1:
-            return each_sample(op, info, in_dims, args)
-        return op(*rows, *args[row_count:]), 0
+    The batch simply becomes more rows. The rule loops over the samples instead if another argument
+    is batched, or if a sample has no dimensions.
+    """
+
+    def rule(info: VmapInfo, in_dims: InDims, *args: Any) -> Any:
+        rows = batch_first(info, in_dims, *args[:row_args])
+        if any(dim is not None for dim in in_dims[row_args:]) or rows[0].dim() == 1:
+            return call_per_sample(op, info, in_dims, args)
+        return op(*rows, *args[row_args:]), 0
 
     return rule
 
 
-def sharding_by_rows(row_count: int, result_count: int = 1) -> Callable[..., Choices]:
-    """The same for DTensor. Other tensors are replicated."""
+def sharding_by_rows(row_args: int, result_count: int = 1) -> Callable[..., ShardingStrategies]:
+    """The DTensor rule for an op that works row by row on its first `row_args` arguments.
 
-    def rule(*args: Any) -> Choices:
+    These arguments may be sharded on any dimension but the last. Other tensors are replicated.
+    """
+
+    def rule(*args: Any) -> ShardingStrategies:
         from torch.distributed.tensor import Replicate, Shard
 
-        others = [Replicate() if hasattr(arg, "placements") else None for arg in args[row_count:]]
+        others = [Replicate() if hasattr(arg, "placements") else None for arg in args[row_args:]]
         return [
-            ([placement] * result_count, [placement] * row_count + others)
+            ([placement] * result_count, [placement] * row_args + others)
             for placement in (Replicate(), *map(Shard, range(args[0].ndim - 1)))
         ]
 

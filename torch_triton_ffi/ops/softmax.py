@@ -9,7 +9,7 @@ from torch import Tensor
 from ..library.define import op
 from .checks import check_floats
 from .rows import RESIDENT_BYTES, accumulator_dtype, block_for, cdiv, whole_rows
-from .rules import Choices, autocast_dtype, batch_first
+from .rules import InDims, ShardingStrategies, VmapInfo, autocast_dtype, batch_first
 
 _LOOPED_TILE = 4096
 _WIDEST_INNER_BLOCK = 64
@@ -33,7 +33,11 @@ def _empty_result(
 
 
 def _launch(resident: Any, looped: Any, dim: int, *tensors: Tensor) -> None:
-    """Launches one of two kernels on contiguous tensors, seen as [outer, width, inner]."""
+    """Launches the `resident` kernel if a whole row fits in registers, or else the `looped` one.
+
+    The tensors are contiguous, and are seen as [outer, width, inner], where `width` is the size of
+    `dim`. The last tensor is the output.
+    """
     out = tensors[-1]
     shape = list(out.shape) or [1]
     dim = int(dim) % len(shape)
@@ -110,22 +114,24 @@ def _double_backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
 
 
 def _over_batch(call: Any, tensors: list[Tensor], dim: int) -> tuple[Tensor, int]:
+    """Calls an op on tensors whose batch is first. `dim` is a dimension of one sample."""
     shape = tensors[0].shape
+    # This call only checks `dim` against the rank of one sample.
     _empty_result("tff::softmax", "x", tensors[0].new_empty((0,) * (len(shape) - 1)), dim)
     if len(shape) == 1:
         return call(*(tensor[:, None] for tensor in tensors), 1)[:, 0], 0
     return call(*tensors, dim % (len(shape) - 1) + 1), 0
 
 
-def _vmap(info: Any, in_dims: Any, x: Tensor, dim: int = -1) -> tuple[Tensor, int]:
+def _vmap(info: VmapInfo, in_dims: InDims, x: Tensor, dim: int = -1) -> tuple[Tensor, int]:
     return _over_batch(softmax, batch_first(info, in_dims, x), dim)
 
 
-def _vmap_backward(info: Any, in_dims: Any, *args: Any) -> tuple[Tensor, int]:
+def _vmap_backward(info: VmapInfo, in_dims: InDims, *args: Any) -> tuple[Tensor, int]:
     return _over_batch(_softmax_backward, batch_first(info, in_dims, *args[:2]), args[2])
 
 
-def _sharding(x: Any, dim: int = -1) -> Choices:
+def _sharding(x: Any, dim: int = -1) -> ShardingStrategies:
     from torch.distributed.tensor import Replicate, Shard
 
     others = [Shard(other) for other in range(x.ndim) if other != dim % x.ndim]

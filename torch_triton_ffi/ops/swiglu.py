@@ -1,4 +1,4 @@
-"""`tff.swiglu`."""
+"""`tff.swiglu`: the SiLU-gated activation of an MLP. gates.py has the implementation."""
 
 import torch.nn.functional as F
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Kernels of `tff.add`. Both write `out` densely, in its own memory order."""
+"""Kernels of `tff.add`. Both treat `out` as a flat array, and write it in memory order."""
 
 import torch
 import triton
@@ -11,7 +11,7 @@ def triton_dtype(dtype: torch.dtype) -> tl.dtype:
 
 @triton.jit
 def _cast(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    # Torch reaches and leaves the 16-bit floats by way of float32.
+    # Convert to a 16-bit float by way of float32, as torch does, so that the rounding is the same.
     if value.dtype != DTYPE and (DTYPE.primitive_bitwidth == 16 and DTYPE.is_floating()):
         value = value.to(tl.float32)
     return value.to(DTYPE)
@@ -38,9 +38,10 @@ def add_flat(
     SUM_DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Adds operands that are dense, and have the same memory order as `out`."""
     start = tl.program_id(0).to(tl.int64) * BLOCK
     index = start + tl.arange(0, BLOCK)
-    # A mask would stop the loads from being vectorised whenever `count` is odd.
+    # Full blocks use no mask, because a mask prevents vectorised loads whenever `count` is odd.
     if start + BLOCK <= count:
         total = _sum(tl.load(x + index), tl.load(y + index), SUM_DTYPE, out.dtype.element_ty)
         tl.store(out + index, total)
@@ -73,7 +74,10 @@ def add_strided(
     SUM_DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Dimension 0 is the innermost. WIDE asks for 64-bit indices, whose division is slower."""
+    """Adds strided or broadcast operands of RANK dimensions, of which 0 is the innermost.
+
+    WIDE selects 64-bit indices. They are used only when needed, because dividing them is slower.
+    """
     program = tl.program_id(0)
     if WIDE:
         program = program.to(tl.int64)

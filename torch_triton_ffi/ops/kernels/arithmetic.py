@@ -1,7 +1,7 @@
-"""Arithmetic that the kernels share.
+"""Arithmetic and indexing that the kernels share.
 
-A result of 16 bits hides the error of the GPU's fast `exp` and division. A wider one does not, so
-the functions that take its type, RESULT, use the exact ones for it.
+The GPU's fast `exp` and division are accurate enough for a 16-bit result, but not for a wider one.
+The functions here take the result's dtype as RESULT, and use the accurate forms when it is wider.
 """
 
 import triton
@@ -10,7 +10,7 @@ from triton.language.extra import libdevice
 
 from .interpreter import INTERPRETED
 
-# What the cache should do with what is loaded or stored.
+# Eviction policies for loads and stores: KEEP data that will be read again, and DROP the rest.
 DEFAULT = tl.constexpr("")
 KEEP = tl.constexpr("evict_last")
 DROP = tl.constexpr("evict_first")
@@ -18,13 +18,13 @@ DROP = tl.constexpr("evict_first")
 
 @triton.jit
 def widen(value: tl.tensor, RESULT: tl.constexpr) -> tl.tensor:
-    """In the precision that such a result is computed in."""
+    """Converts `value` to the dtype to compute in: float64 for a float64 result, else float32."""
     return value.to(tl.float64 if tl.float64 == RESULT else tl.float32)
 
 
 @triton.jit
 def widen_float(value: tl.float64, RESULT: tl.constexpr) -> tl.tensor:
-    """`widen` for a kernel's float argument, which the interpreter does not make a tensor."""
+    """`widen` for a kernel's float argument, which stays a Python float in the interpreter."""
     return widen(tl.full((), value, tl.float64), RESULT)
 
 
@@ -32,7 +32,7 @@ def widen_float(value: tl.float64, RESULT: tl.constexpr) -> tl.tensor:
 def load(
     pointer: tl.tensor, inside: tl.tensor, RESULT: tl.constexpr, CACHE: tl.constexpr = DEFAULT
 ) -> tl.tensor:
-    """Widened, and zero outside."""
+    """Loads and widens a block. Masked-off elements are 0."""
     return widen(tl.load(pointer, mask=inside, other=0.0, eviction_policy=CACHE), RESULT)
 
 
@@ -40,7 +40,7 @@ def load(
 def load_logits(
     pointer: tl.tensor, inside: tl.tensor, RESULT: tl.constexpr, CACHE: tl.constexpr = DEFAULT
 ) -> tl.tensor:
-    """Widened, and -inf outside."""
+    """Loads and widens a block. Masked-off elements are -inf, which a softmax ignores."""
     return widen(tl.load(pointer, mask=inside, other=-float("inf"), eviction_policy=CACHE), RESULT)
 
 
@@ -83,8 +83,8 @@ def _add_pairs(
 
 @triton.jit
 def two_row_sums(first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """For the price of one exchange between warps."""
-    if INTERPRETED:  # it would call `_add_pairs` once for each element
+    """Sums the rows of two blocks in one reduction, so that the warps exchange data only once."""
+    if INTERPRETED:  # the interpreter's `tl.reduce` would call `_add_pairs` for each element
         sums = tl.sum(first, 1, keep_dims=True), tl.sum(second, 1, keep_dims=True)
     else:
         sums = tl.reduce((first, second), 1, _add_pairs, keep_dims=True)
@@ -93,7 +93,7 @@ def two_row_sums(first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, tl.ten
 
 @triton.jit
 def tile_rows(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """A column of row numbers, in 64 bits so that their offsets cannot overflow."""
+    """The row numbers of a tile, as a column. They are int64, so that offsets cannot overflow."""
     return tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
 
 
@@ -101,7 +101,7 @@ def tile_rows(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 def tile_of_program(
     width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The rows and first column of this program's tile, where one grid axis covers a matrix."""
+    """The rows and the first column of this program's tile, when a 1-D grid covers a matrix."""
     blocks = tl.cast((width - 1) // BLOCK + 1, tl.int32)
     start = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK
     return tile_rows(tl.program_id(0) // blocks, ROWS), start

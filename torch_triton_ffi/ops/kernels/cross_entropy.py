@@ -1,7 +1,8 @@
-"""Kernels of the cross-entropy losses, over rows of logits whose elements are adjacent.
+"""Kernels of the cross-entropy losses. The logits are a matrix whose last stride is 1.
 
-A row's `normalisers` are its largest logit and the log of its sum of exp(logit - largest). Added
-up, they would lose the second's last digits whenever the logits are large.
+A row has two `normalisers`: its largest logit (`peak`), and log(sum(exp(logit - peak))). Their sum
+is the row's logsumexp. They are stored separately, because adding them would lose the low digits of
+the second whenever the logits are large.
 """
 
 import triton
@@ -34,9 +35,9 @@ def _gradient(
     width: tl.tensor,
     RESULT: tl.constexpr,
 ) -> tl.tensor:
-    """Of a tile of logits. `label` counts from the tile's first column."""
+    """The gradient for a tile of logits. `label` is relative to the tile's first column."""
     BLOCK: tl.constexpr = log_probability.shape[1]
-    # In 32 bits, which the comparison of every element needs to be cheap.
+    # Every element is compared with the label, which is cheaper in 32 bits.
     lane = tl.where((label >= 0) & (label < BLOCK), label, -1).to(tl.int32)
     share = divide(widen_float(smoothing, RESULT), tl.maximum(width, 1), RESULT)
     is_label = tl.arange(0, BLOCK)[None, :] == lane
@@ -66,9 +67,14 @@ def loss_forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Writes each row's loss to `losses`, or each program's sum and number of them to `parts`.
+    """Computes the loss of each row, with an online softmax.
 
-    With a FACTOR it overwrites the logits with their gradient, times that and any `row_grads`.
+    The rows' losses go to `losses`. If that is None, each program writes the sum of its losses and
+    the number of labels that it counted to `parts`. `normalisers`, unless None, receives what
+    `loss_backward` needs. MESSAGE is the error for a label that is out of range.
+
+    If FACTOR is not None, a second pass overwrites the logits with their gradient, multiplied by
+    FACTOR and by `row_grads` if that is given.
     """
     RESULT: tl.constexpr = logits.dtype.element_ty
     row, lane = tile_rows(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
@@ -87,7 +93,7 @@ def loss_forward(
         new_peak = tl.maximum(peak, tl.max(value, 1, keep_dims=True))
         # While every logit so far is -inf, shifting by the peak would give NaN.
         new_shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-        if SMOOTHS:  # the sum of the logits less the shift
+        if SMOOTHS:  # `spread` is the sum of (logit - shift) so far
             spread += tl.sum(tl.where(inside, value - new_shift, 0.0), 1, keep_dims=True)
             spread -= (new_shift - shift) * (block * BLOCK)
         shift = new_shift
@@ -114,7 +120,8 @@ def loss_forward(
         scale = FACTOR if row_grads is None else load(row_grads + row, row < count, RESULT) * FACTOR
         tl.debug_barrier()  # another thread may not have loaded its chosen logit yet
         for block in loop(0, blocks):
-            start = (blocks - 1 - block) * BLOCK  # the last are the likeliest to be in the cache
+            # Go backward, because the blocks that were read last are the likeliest to be cached.
+            start = (blocks - 1 - block) * BLOCK
             inside = (row < count) & (start + lane < width)
             value = load(logits + start + lane, inside, RESULT, DROP) - peak - log_total
             value = _gradient(value, label - start, counted, scale, smoothing, width, RESULT)
@@ -130,9 +137,10 @@ def loss_reduce(
     MEAN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program. `divisor`, unless None, gets what the sum was divided by.
+    """Adds up `parts` into the scalar `loss`. It is launched as a single program.
 
-    It gets zero if every label is ignored, whatever the reduction.
+    `divisor`, unless None, receives the number that the sum was divided by. If every label is
+    ignored it receives 0, whatever the reduction.
     """
     sums = tl.zeros((BLOCK, 2), tl.float64)
     for start in loop(0, count, BLOCK):
@@ -164,7 +172,10 @@ def loss_backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`strides` are the row strides of `logits` and `grad`. `divisor` may be None."""
+    """Writes the gradient of the logits to `out`.
+
+    `strides` holds the row strides of `logits` and `grad`. `divisor` may be None.
+    """
     RESULT: tl.constexpr = out.dtype.element_ty
     row, start = tile_of_program(width, ROWS, BLOCK)
     column = start + tl.arange(0, BLOCK)[None, :]
@@ -196,9 +207,10 @@ def loss_rescale(
     FACTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`unscaled * FACTOR * grad / divisor`, where `grad` and `divisor` are scalar tensors.
+    """Computes `unscaled * FACTOR * grad / divisor`, where `grad` and `divisor` are scalars.
 
-    `target` has a label for each row of `unscaled`. It is None if each row sums over all labels.
+    `target` matters only when the scale is not finite. For the gradient of the hidden states, it
+    has the label of each row. For the weight's gradient, which sums over all labels, it is None.
     """
     RESULT: tl.constexpr = out.dtype.element_ty
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -208,8 +220,9 @@ def loss_rescale(
     if tl.abs(scale) < float("inf"):
         value *= scale
     elif target is None:
-        # Torch never multiplies an ignored label's zeros by the scale, which would make them NaN.
-        # What a counted label adds to is NaN in torch too, as the difference of two infinities.
+        # The scale is infinite or NaN. Torch never multiplies the zeros of an ignored label by the
+        # scale, so they stay zero. Whatever a counted label contributes to is NaN in torch, as the
+        # difference of two infinities.
         value *= tl.where(labels == 0, 0.0, float("nan"))
     else:
         label = tl.load(target + index // width, mask=index < count, other=0).to(tl.int64)

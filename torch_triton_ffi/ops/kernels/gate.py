@@ -1,7 +1,7 @@
-"""Kernels of `tff.swiglu` and `tff.geglu`, over rows whose elements are adjacent.
+"""Kernels of `tff.swiglu` and `tff.geglu`. The inputs are matrices whose last stride is 1.
 
-Both activations are `x * sigmoid(inner(x))`: the tanh form of GELU is that too, and is more exact
-so for negative x.
+Both activations have the form `x * sigmoid(inner(x))`. For SiLU, `inner` is the identity. For the
+tanh form of GELU it is a cubic, and this form is more accurate than `tanh` for negative x.
 """
 
 import triton
@@ -15,7 +15,7 @@ _GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 
 @triton.jit
 def _odds_against(x: tl.tensor, GELU: tl.constexpr, RESULT: tl.constexpr) -> tl.tensor:
-    """`exp(-inner(x))`."""
+    """Returns `exp(-inner(x))`, so that the sigmoid is `1 / (1 + odds)`."""
     if GELU:
         x *= _GELU_LINEAR + _GELU_CUBIC * (x * x)
     return exp(-x, RESULT)
@@ -58,7 +58,7 @@ def gate_backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Writes the forward's result again to `out`, unless that is None."""
+    """Writes the gradients of `gate` and `up`, and the forward's result to `out` unless None."""
     RESULT: tl.constexpr = grad.dtype.element_ty
     row, start = tile_of_program(width, ROWS, BLOCK)
     column = start + tl.arange(0, BLOCK)[None, :]
@@ -68,7 +68,8 @@ def gate_backward(
     factor = load(up + row * strides[2] + column, inside, RESULT)
     odds = _odds_against(x, GELU, RESULT)
     sigmoid, activated = divide(1.0, 1 + odds, RESULT), divide(x, 1 + odds, RESULT)
-    # Both are 1 - sigmoid. The first cancels for large x, and the second overflows for small.
+    # Both branches equal 1 - sigmoid. The first loses precision for large x, and the second
+    # overflows for very negative x.
     slope = activated * tl.where(x < 0, 1 - sigmoid, odds * sigmoid)
     if GELU:
         slope *= _GELU_LINEAR + 3 * _GELU_CUBIC * (x * x)

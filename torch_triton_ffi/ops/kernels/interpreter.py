@@ -14,9 +14,10 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def _interpreted_loop(first: Any, end: Any, step: Any = 1, **hints: Any) -> Iterator[tl.tensor]:
-    """Counts in tensors, as a compiled loop does. The interpreter's `range` counts in ints.
+    """A loop whose counter is a tensor, as it is in a compiled kernel.
 
-    With NumPy 2.4 or later, that of Triton 3.6 also refuses a bound that is a tensor.
+    The interpreter's own `range` yields Python ints. In Triton 3.6 with NumPy 2.4 or later, it also
+    refuses a bound that is a tensor.
     """
     index = tl.zeros_like(end) + first
     while index < end:
@@ -29,6 +30,6 @@ def _interpreted_assert(condition: tl.tensor, message: str) -> None:
         raise RuntimeError(message)
 
 
-# For a loop whose bounds are known only at run time.
+# Kernels use `loop` instead of `range` when the bounds are known only at run time.
 loop: Any = _interpreted_loop if INTERPRETED else tl.range
 device_assert: Any = _interpreted_assert if INTERPRETED else tl.device_assert

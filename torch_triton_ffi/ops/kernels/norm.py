@@ -1,7 +1,8 @@
-"""Forward kernels of the norms, over rows whose elements are adjacent.
+"""Forward kernels of the norms. The inputs are matrices whose last stride is 1.
 
-CENTERED makes an RMS norm a layer norm. With a `residual`, the row is its sum with `x`, which goes
-to `total`. The weight applied is `weight + OFFSET`. Absent tensors are None.
+The kernels compute an RMS norm, or a layer norm if CENTERED is set. Given a `residual`, they
+normalise `x + residual`, and write that sum to `total`. The result is scaled by `weight + OFFSET`.
+Optional tensors are passed as None when absent.
 """
 
 import triton
@@ -39,7 +40,7 @@ def _load_row(
     else:
         value = load(x + row * strides[0] + column, inside, RESULT)
         value += load(residual + row * strides[1] + column, inside, RESULT)
-        # The norm is that of the sum as stored, which is all that the backward will have.
+        # Normalise the sum as rounded for storage, because the backward will see only that.
         value = value.to(total.dtype.element_ty)
         tl.store(total + row * width + column, value, mask=inside, eviction_policy=CACHE)
         value = widen(value, RESULT)
@@ -84,7 +85,11 @@ def _scale_and_shift(
 def centre(
     value: tl.tensor, total: tl.tensor, inside: tl.tensor, width: tl.tensor, RESULT: tl.constexpr
 ) -> tl.tensor:
-    """Rows less their means, given their sums. A constant row must become exactly zero."""
+    """Subtracts each row's mean, given the row's sum in `total`.
+
+    A constant row must become exactly zero. For results wider than 16 bits, a second subtraction
+    removes the rounding error of the first.
+    """
     value = tl.where(inside, value - divide(total, width, total.dtype), 0.0)
     if RESULT.primitive_bitwidth > 16:
         value -= tl.where(inside, divide(tl.sum(value, 1, keep_dims=True), width, RESULT), 0.0)
@@ -95,7 +100,7 @@ def centre(
 def merge_lanes(
     means: tl.tensor, squares: tl.tensor, width: tl.tensor, RESULT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A row's mean and variance, from Welford's sums in each lane."""
+    """A row's mean and variance, from the running sums of Welford's algorithm in each lane."""
     BLOCK: tl.constexpr = means.shape[1]
     counts = (width // BLOCK + (tl.arange(0, BLOCK)[None, :] < width % BLOCK)).to(means.dtype)
     mean = divide(tl.sum(counts * means, 1, keep_dims=True), width, RESULT)
@@ -121,7 +126,7 @@ def norm_resident(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Holds whole rows, and reads them once."""
+    """Normalises rows that fit in registers, reading each row once."""
     RESULT: tl.constexpr = out.dtype.element_ty
     row, column = tile_rows(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
     inside = (row < count) & (column < width)
@@ -149,7 +154,10 @@ def norm_looped(
     OFFSET: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Reads one row twice, the second time backward, so that much of it is still in the cache."""
+    """Normalises one row that is too wide for registers, reading it twice.
+
+    The second pass runs backward, so that much of the row is still in the cache.
+    """
     RESULT: tl.constexpr = out.dtype.element_ty
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     blocks = (width - 1) // BLOCK + 1
@@ -174,7 +182,7 @@ def norm_looped(
         source = x + row * strides[0]
     else:
         source = total + row * width
-        tl.debug_barrier()  # another thread may have stored what this one loads
+        tl.debug_barrier()  # this thread may load values that another thread stored
     for block in loop(0, blocks):
         column = (blocks - 1 - block) * BLOCK + lane
         value = load(source + column, column < width, RESULT, DROP)

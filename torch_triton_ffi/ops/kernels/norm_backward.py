@@ -1,8 +1,8 @@
-"""Backward kernels of the norms, with the conventions of the forward ones.
+"""Backward kernels of the norms. norm.py explains CENTERED and OFFSET.
 
-A row's statistics are computed again, which costs no memory traffic: the backward must sum over
-the row anyway. The parameters' gradients are summed in a fixed order, first within each program
-and then over the programs.
+Each row's statistics are recomputed instead of saved. That costs no extra memory traffic, because
+the backward must sum over the row anyway. The parameters' gradients are deterministic: they are
+summed in a fixed order, first within each program and then over the programs.
 """
 
 import triton
@@ -36,7 +36,11 @@ def norm_statistics(
     OFFSET: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """For a row too wide to hold: the four numbers that `norm_gradients` would find for itself."""
+    """Writes four statistics of a row that is too wide for `norm_gradients` to hold.
+
+    They are the factor that normalises the row (`scale`), the mean of `grad * weight` times the
+    normalised row (`slope`), and, if CENTERED, the means of `x` and of `grad * weight`.
+    """
     RESULT: tl.constexpr = grad.dtype.element_ty
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     grad += row * strides[0]
@@ -48,7 +52,7 @@ def norm_statistics(
         value = load(x + column, column < width, RESULT)
         weighted = load(grad + column, column < width, RESULT)
         weighted *= load_weight(weight, column, width, OFFSET, RESULT)
-        if CENTERED:  # the squares and products are about each lane's running mean
+        if CENTERED:  # squares and products are taken relative to each lane's running mean
             step = tl.where(column < width, value - means, 0.0)
             move = step * (1 / widen(block + 1, RESULT))
             means += move
@@ -95,11 +99,15 @@ def norm_gradients(
     STAGES: tl.constexpr,
     RELOADS: tl.constexpr,
 ) -> None:
-    """A program takes one block of columns, in every so many tiles of rows.
+    """Writes the gradient of `x`, plus `extra`, and partial sums of the parameters' gradients.
 
-    It writes one row of `by_weight` and `by_bias`. `extra` is added to the gradient of `x`. With no
-    `statistics`, a block must hold the whole row. An RMS norm that RELOADS it from the cache after
-    its sums needs fewer registers. The loads differ in their policy, or Triton would merge them.
+    The programs form groups that take turns at the tiles of rows. Each program handles one block of
+    columns, and each group writes one row of `by_weight` and `by_bias`. If `statistics` is None,
+    one block must hold the whole row.
+
+    With RELOADS, an RMS norm loads the row again from the cache after computing its sums, and so
+    needs fewer registers. The second loads have a different eviction policy, because Triton would
+    otherwise merge them with the first.
     """
     RESULT: tl.constexpr = grad.dtype.element_ty
     if statistics is None:
@@ -116,7 +124,7 @@ def norm_gradients(
     weight_sums, bias_sums = tl.zeros((ROWS, BLOCK), SUM), tl.zeros((ROWS, BLOCK), SUM)
     tiles = (count - 1) // ROWS + 1
     for tile in loop(group, tiles, groups, num_stages=STAGES):
-        # The last rows are the likeliest to be in the cache.
+        # Start at the last rows, which are the likeliest to be in the cache.
         row = tile_rows(tiles - 1 - tile, ROWS)
         inside = (row < count) & (column < width)
         value = load(x + row * strides[1] + column, inside, RESULT)
@@ -131,7 +139,8 @@ def norm_gradients(
                 value = centre(value, total, column < width, width, RESULT)
             variance, slope = two_row_sums(value * value, weighted * value)
             scale = inverse_root(divide(variance, width, RESULT) + widen_float(eps, RESULT), RESULT)
-            scale = tl.where(row < count, scale, 0.0)  # with no eps, an absent row's is infinite
+            # If eps is 0, a masked-off row has an infinite scale, which would put NaN in the sums.
+            scale = tl.where(row < count, scale, 0.0)
             slope = divide(slope, width, RESULT) * scale
         else:
             scale = load(statistics + row * 4, row < count, RESULT)
@@ -190,8 +199,8 @@ def norm_sum_parts(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid axis 1 chooses between the two, if there are two."""
-    if by_weight is not None:  # noqa: SIM102 (the first test is Triton's, the second the GPU's)
+    """Adds up the partial sums from `norm_gradients`. Grid axis 1 selects the weight or bias."""
+    if by_weight is not None:  # noqa: SIM102 (only this outer test is made at compile time)
         if tl.program_id(1) == 0:
             _sum_columns(weight_parts, by_weight, count, width, ROWS, BLOCK)
     if by_bias is not None:  # noqa: SIM102

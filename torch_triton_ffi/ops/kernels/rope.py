@@ -22,11 +22,11 @@ def _rotate_heads(
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each row of its tile is one head of one token."""
+    """Rotates this program's tile of `x`. Each row of the tile is one head of one token."""
     RESULT: tl.constexpr = out.dtype.element_ty
     positions, tokens, groups, half = sizes
     row = tl.arange(0, TOKENS * HEADS)[:, None]
-    # In 64 bits only if `positions` is, because they make the division slow.
+    # `0 * positions` makes this 64-bit only if `positions` is, because 64-bit division is slow.
     position = (tl.program_id(0) // groups + 0 * positions) * TOKENS
     if TOKENS > 1:
         position += row // HEADS
@@ -77,10 +77,12 @@ def rope_rotate(
     K_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes some tokens, and one group of their heads in both `q` and `k`.
+    """Rotates `q` and `k`. A program takes TOKENS tokens, and one group of heads in both tensors.
 
-    `strides` is in the order of the tensors. `sizes` holds the tokens in all and in one sequence,
-    the groups, and how far apart columns pair up. The `rest` of them, unless None, are copied.
+    `strides` has the strides of the six tensors, in order. `sizes` holds the total number of
+    tokens, the tokens in one sequence, the number of groups of heads, and the distance between two
+    columns that rotate together. `rest`, unless None, is the number of last columns to copy
+    unchanged.
     """
     of_q = (strides[0], strides[2], strides[4], strides[5])
     of_k = (strides[1], strides[3], strides[4], strides[5])

@@ -1,6 +1,7 @@
 """Kernels of `tff.softmax`, over contiguous tensors seen as [outer, width, inner].
 
-The resident kernels hold whole rows and need inner == 1. The looped ones read their input twice.
+The resident kernels hold whole rows in registers, and need `inner == 1`. The looped kernels take
+any shape, and read their input twice.
 """
 
 import triton
@@ -13,7 +14,7 @@ from .arithmetic import DROP, KEEP, load, load_logits, tile_rows
 def _rows(
     count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets of this program's rows, and which of them exist."""
+    """The offsets of this program's rows, and the mask of those that lie within the tensor."""
     row = tile_rows(tl.program_id(0), ROWS)
     column = tl.arange(0, BLOCK)[None, :]
     return row * width + column, (row < count) & (column < width)
@@ -23,7 +24,7 @@ def _rows(
 def _tile(
     start: tl.tensor, width: tl.tensor, inner: tl.tensor, BLOCK: tl.constexpr, INNER: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The same for a [BLOCK, INNER] tile that begins at `start` along the softmax dimension."""
+    """The offsets and mask of a [BLOCK, INNER] tile, from `start` along the softmax dimension."""
     program = tl.program_id(0).to(tl.int64)
     lane_blocks = (inner - 1) // INNER + 1
     position = start + tl.arange(0, BLOCK)[:, None]
