@@ -128,7 +128,7 @@ def test_what_it_lacks_is_refused_with_its_name_and_line(what, name, source, war
     def op(x: Tensor) -> None:
         lacking[(1,)](x, x.numel() - 4)
 
-    if warm:  # then the runtime asks for the variant
+    if warm:  # after a first call, the C++ runtime is what asks for the variant
         op(torch.zeros(4))
     x = torch.zeros(4 + what)
     message = (
@@ -298,7 +298,7 @@ def test_the_first_thread_to_trace_may_exit(tmp_path):
         thread = threading.Thread(target=tff.add, args=[torch.ones(2)] * 2)
         thread.start()
         thread.join()
-        time.sleep(0.2)  # its thread-local storage outlives the join
+        time.sleep(0.2)  # the thread's local storage is destroyed only after join() returns
         assert tff.add(torch.ones(2, 2), torch.ones(2, 2)).sum() == 8
         assert tff.stats(tff.add).traces == 2
         """,

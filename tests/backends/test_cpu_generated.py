@@ -1,6 +1,7 @@
-"""Seeded random kernels, held against the same program in NumPy.
+"""Seeded random kernels, compared with the same program in NumPy.
 
-Each loads tiles through random layouts and masks, mixes them, and stores through another.
+Each kernel loads tiles through random layouts and masks, combines them, and stores the result
+through another random layout.
 """
 
 import importlib.util
@@ -106,7 +107,7 @@ class Program:
             self._assign(*self._expression(), name, "    ")
 
     def _store(self):
-        """Each store has a region of its own, and reaches no place twice."""
+        """Each store writes a region of its own, and writes no address twice."""
         region = f"{len(self.triton)} * {MEMORY} + "
         offsets = region + self._offsets(
             lambda choices: (

@@ -103,7 +103,7 @@ def test_cross_entropy_matches_pytorch(smoothing, dtype):
     leaf = logits.double().requires_grad_()
     loss = F.cross_entropy(leaf, target, label_smoothing=smoothing)
     expected = [t.detach().to(dtype) for t in (loss, *torch.autograd.grad(loss, leaf))]
-    # Its host function runs as Python, and its kernel on the back end.
+    # This host function falls back to Python, but its kernel still runs on the CPU back end.
     with falls_back(op, "requires_grad_"):
         actual = op(logits, target)
     torch.testing.assert_close(list(actual), expected)

@@ -53,7 +53,7 @@ def test_a_block_is_loaded_before_any_of_it_is_stored(source, target, step, rows
     x = torch.arange(200)
     expected = x.clone()
     expected[target : target + 64] = x[source + torch.arange(64) * step] + 1000
-    # On a GPU, threads race unless a barrier parts the load from the store.
+    # On a GPU, threads race unless a barrier separates the load from the store.
     assert_identical(run(move, x, source, target, step, rows, compare_with_gpu=False), [expected])
 
 

@@ -1,4 +1,7 @@
-"""Atomic operations. All are sequentially consistent, which serves every `sem` and `scope`."""
+"""Translates atomic operations.
+
+All of them are sequentially consistent, which is strong enough for every `sem` and `scope`.
+"""
 
 from .code import Code, Tensor
 from .ir import Operation, Type
@@ -6,7 +9,7 @@ from .loops import each_element
 from .scalars import as_element, as_number, pointee, unsigned_type
 
 NAMES = frozenset({"tt.atomic_rmw", "tt.atomic_cas", "tt.atomic_load", "tt.atomic_store"})
-# By the number of Triton's RMWOp.
+# The new value in memory, keyed by the number of Triton's RMWOp.
 _UPDATES = {
     1: "{old} & {new}",
     2: "{old} | {new}",
@@ -31,7 +34,7 @@ def _updated(kind: int, element: str, new: str) -> str:
 
 
 def _access(operation: Operation, element: str, address: str, rest: list[str]) -> str:
-    """An expression for what was in memory before."""
+    """A C++ expression that performs the operation, and gives the value that was in memory."""
     if operation.name == "tt.atomic_cas":
         return f"compare_and_swap<{element}>({address}, {rest[0]}, {rest[1]})"
     if operation.name == "tt.atomic_load":
@@ -45,6 +48,7 @@ def _access(operation: Operation, element: str, address: str, rest: list[str]) -
 
 
 def atomic(code: Code, operation: Operation, *operands: Tensor) -> list[Tensor]:
+    """Emits an atomic operation on each element in turn. Its result is the old values."""
     addresses = operands[0].type
     element, cursor = pointee(addresses.element), code.fresh("cursor")
     old = code.variable(

@@ -32,35 +32,39 @@ _FLOAT_FORMATS = {"fp16": "e", "bf16": "f", "fp32": "f", "fp64": "d"}
 
 @dataclasses.dataclass(frozen=True)
 class CpuKernel:
-    """One variant. A launch on the CPU returns it, where Triton's returns a CompiledKernel."""
+    """One compiled variant of a kernel: the CPU's counterpart of Triton's CompiledKernel."""
 
-    kernel: Any  # kept alive, because variants are found by its id
+    kernel: Any  # kept alive, because the variant cache is keyed by the kernel's id()
     name: str
     signature: dict[str, Any]
     written: frozenset[int]
-    record: dict[str, Any]
-    launcher: Callable[..., None]
+    record: Record
+    launch: Callable[..., None]
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"a kernel that was compiled for the CPU has no '{name}'. Read that only for CUDA "
-            "tensors."
+            f"a kernel that was compiled for the CPU has no '{name}'. Read that attribute only "
+            "after a launch on CUDA tensors."
         )
 
 
-def _refusal(kernel: Any, what: str) -> KernelError:
+def _unsupported(kernel: Any, what: str) -> KernelError:
     return KernelError.lacking(kernel.__name__, what, Reason.of_function("", kernel.fn))
 
 
 def _translated(
     kernel: Any, lower: Callable[[], Any], request: LaunchRequest | None
 ) -> tuple[str, dict[str, Any], Record]:
-    """Its C++, its signature and its record, less its code and its parameters."""
+    """Returns a kernel's C++ source, its signature, and the record that describes it to C++.
+
+    `lower` runs Triton's front end. The caller adds the compiled code and the parameters to the
+    record.
+    """
     if kernel.is_gluon():
-        raise _refusal(kernel, "Gluon")
+        raise _unsupported(kernel, "Gluon")
     triton_module, signature, options = lower()
-    if options.launch_cooperative_grid:  # its programs wait for one another
-        raise _refusal(kernel, "launch_cooperative_grid")
+    if options.launch_cooperative_grid:  # such programs wait for one another, and could deadlock
+        raise _unsupported(kernel, "launch_cooperative_grid")
     written = written_in(triton_module, _parameters(signature, request))
     entry = triton_module.get_entry_func_name()
     module = Module(_compat.print_generically(triton_module))
@@ -79,7 +83,7 @@ def _translated(
 
 
 @contextlib.contextmanager
-def _building(kernel: Any) -> Iterator[None]:
+def _reporting_build_errors(kernel: Any) -> Iterator[None]:
     try:
         yield
     except (BuildError, OSError) as error:
@@ -89,24 +93,24 @@ def _building(kernel: Any) -> Iterator[None]:
 
 def _build(kernel: Any, lower: Callable[[], Any], request: LaunchRequest | None) -> CpuKernel:
     source, signature, record = _translated(kernel, lower, request)
-    with _building(kernel):
+    with _reporting_build_errors(kernel):
         _native.bridge()
         function = toolchain.load(source)[ENTRY]
     record["cpu_entry"] = ctypes.cast(function, ctypes.c_void_p).value
-    launcher = _native.function("kernel.cpu_launcher")(record)
+    launch = _native.function("kernel.cpu_launcher")(record)
     written = frozenset(record["written"])
-    return CpuKernel(kernel, kernel.__name__, signature, written, record, launcher)
+    return CpuKernel(kernel, kernel.__name__, signature, written, record, launch)
 
 
-def _cell(parameter: Record, values: list[Any]) -> int:
-    """A signed 64-bit word, whose first bytes are the parameter."""
+def _argument_word(parameter: Record, values: list[Any]) -> int:
+    """Packs one argument into the first bytes of a signed 64-bit word, as the kernel reads it."""
     if "constant" in parameter:
         return int(parameter["constant"][-1])
     type_name, value = parameter["type"], values[parameter["argument"]]
     if type_name in _FLOAT_FORMATS:
         format_ = _FLOAT_FORMATS[type_name]
         packed = struct.pack(format_, ctypes.c_float(value).value if format_ == "f" else value)
-        # Triton truncates to bfloat16.
+        # Triton's own launch truncates a float to bfloat16, and does not round it.
         return int.from_bytes(packed[2:] if type_name == "bf16" else packed, "little", signed=True)
     if isinstance(value, _compat.FakeTensor):
         raise KernelError(RuntimeError, "a kernel cannot run on a fake tensor. Use tff.op.")
@@ -119,8 +123,12 @@ def _parameters(signature: dict[str, Any], request: LaunchRequest | None) -> lis
 
 
 class CpuBackend(Backend):
+    """The `Backend` for CPU tensors. It keeps every variant that it has compiled."""
+
     def __init__(self) -> None:
         self._variants: dict[tuple[int, str], CpuKernel] = {}
+        # For each kernel, what its variants were specialised on. `tff.frozen` uses this to say why
+        # a call needs a new variant.
         self._choices: dict[int, list[dict[str, str]]] = {}
 
     def compile(self, request: LaunchRequest, on_compile: Callable[[], None]) -> CpuKernel:
@@ -145,13 +153,13 @@ class CpuBackend(Backend):
     def written(self, compiled: CpuKernel, request: LaunchRequest | None) -> frozenset[int]:
         return compiled.written
 
-    def describe(self, compiled: CpuKernel, request: LaunchRequest | None) -> dict[str, Any]:
+    def describe(self, compiled: CpuKernel, request: LaunchRequest | None) -> Record:
         return compiled.record | {"parameters": _parameters(compiled.signature, request)}
 
     def export(self, request: LaunchRequest, target: str) -> Portable:
         front_end = _compat.FrontEnd(request.kernel, request.args, request.kwargs)
         source, signature, record = _translated(request.kernel, front_end.module, request)
-        with _building(request.kernel):
+        with _reporting_build_errors(request.kernel):
             code = toolchain.portable_library(source, target)
         return Portable(record | {"parameters": _parameters(signature, request)}, code)
 
@@ -164,12 +172,15 @@ class CpuBackend(Backend):
                 return compiled
             bound = BoundLaunch.of(request, request.kernel)
             values = flat_values(request.kernel, bound)
-            cells = [_cell(record, values) for record in _parameters(compiled.signature, request)]
+            words = [
+                _argument_word(record, values)
+                for record in _parameters(compiled.signature, request)
+            ]
             grid = list(map(operator.index, bound.grid(request.grid)))
         if min(grid) > 0:
-            launch, pool = compiled.launcher, _native.function("torch.thread_pool")()
+            pool = _native.function("torch.thread_pool")()
             try:
-                launch(pool, grid, cells)
+                compiled.launch(pool, grid, words)
             except RuntimeError as error:
                 raise KernelError(RuntimeError, str(error)) from None
         return compiled

@@ -1,4 +1,4 @@
-"""The C++ being written, and Triton's tensors as it sees them."""
+"""The C++ function being written (`Code`), and Triton's values within it (`Tensor` and `Node`)."""
 
 import contextlib
 import functools
@@ -15,14 +15,17 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One element of a tensor, as a C++ expression of other nodes."""
+    """One element of a tensor, as a C++ expression over other nodes.
+
+    `element` is its C++ type. `template` is its text, with `{0}`, `{1}`... for the operands.
+    """
 
     element: str
     template: str
     operands: tuple["Node", ...] = ()
-    # The name of the operation that it comes from, or a comparison's relation and signedness.
+    # The name of the IR operation. An integer comparison has (relation, is_signed) instead.
     kind: str | tuple[str, bool] = ""
-    # An integer's value, or the size of what a pointer's offset counts.
+    # The value of an integer constant, or the pointee's size in bytes for `tt.addptr`.
     number: int | None = None
 
 
@@ -30,8 +33,8 @@ Index = tuple[Node, ...]
 ZERO = Node("i64", "0", kind="arith.constant", number=0)
 
 
-def parts_of(nodes: Iterable[Node], within: str | None = None) -> list[Node]:
-    """`nodes`, and all that they are made of, looking into every kind of node or into one."""
+def subexpressions(nodes: Iterable[Node], within: str | None = None) -> list[Node]:
+    """`nodes` and their operands, recursively. With `within`, only that kind of node is entered."""
     found: dict[Node, None] = {}
     pending = list(nodes)
     while pending:
@@ -42,7 +45,11 @@ def parts_of(nodes: Iterable[Node], within: str | None = None) -> list[Node]:
 
 
 class Tensor:
-    """A Triton value. One with a `name` is a C++ variable or array; any other is only a formula."""
+    """A Triton value, as a function `at` from an index to the `Node` of that element.
+
+    A tensor with a `name` is materialized in a C++ variable or array. Any other tensor is a
+    formula, and is computed wherever its elements are used.
+    """
 
     def __init__(self, type_: Type, at: Callable[[Index], Node], name: str | None = None) -> None:
         self.type = type_
@@ -52,6 +59,7 @@ class Tensor:
 
     @classmethod
     def named(cls, type_: Type, name: str) -> "Tensor":
+        """The tensor that is held in the C++ variable or row-major array `name`."""
         shape = type_.shape
         terms = [f"{{{dim}}} * {math.prod(shape[dim + 1 :])}" for dim in range(len(shape))]
         template = f"{name}[{' + '.join(terms)}]" if shape else name
@@ -59,17 +67,23 @@ class Tensor:
 
     @property
     def scalar(self) -> str:
-        """The text of a value that has no shape."""
+        """The C++ text of a value that has no dimensions."""
         return self.at(()).template
 
 
 class Code:
+    """The declarations and statements of the C++ function being written.
+
+    Arrays are carved from the arena, a buffer that the runtime passes to the function, because
+    large blocks would overflow a thread's stack.
+    """
+
     def __init__(self) -> None:
-        # Every variable is declared ahead of the body, whose gotos must skip no initialisation.
+        # Variables are declared ahead of the body, because a `goto` may not skip an initialisation.
         self.declarations: list[str] = []
         self.body: list[str] = []
         self.arena_bytes = 0
-        # Roughly how many elements one program computes.
+        # Roughly how many elements one program computes. It decides how many threads a launch uses.
         self.work = 1
         self._numbers = itertools.count()
 
@@ -80,7 +94,7 @@ class Code:
         self.body.append(text)
 
     def define(self, element: str, text: str) -> str:
-        """A constant that lasts until the enclosing brace closes."""
+        """Emits a constant, which is in scope until the enclosing brace, and returns its name."""
         name = self.fresh("t")
         self.line(f"const {element} {name} = {text};")
         return name
@@ -93,7 +107,10 @@ class Code:
 
     @contextlib.contextmanager
     def loop(self, end: int | str, start: str = "0", *, independent: bool = False) -> Iterator[str]:
-        """`independent` promises that no iteration reads or writes what another writes."""
+        """Emits a `for` loop, and yields the name of its counter.
+
+        `independent` promises the compiler that no iteration reads or writes what another writes.
+        """
         name = self.fresh("n")
         if independent:
             self.line("#pragma GCC ivdep")
@@ -101,7 +118,7 @@ class Code:
             yield name
 
     def variable(self, type_: Type) -> Tensor:
-        """Arrays live in the arena, never on the stack."""
+        """Declares an uninitialised scalar variable, or an array in the arena."""
         element, name = c_type(type_.element), self.fresh("v")
         if type_.shape:
             self.declarations.append(
@@ -114,7 +131,10 @@ class Code:
 
 
 class Scope:
-    """The nodes that have been computed within one pair of braces."""
+    """Emits nodes within one pair of braces, each at most once.
+
+    Calling a scope with a node returns the node's C++ text. `known` holds the texts so far.
+    """
 
     def __init__(self, code: Code, known: dict[Node, str]) -> None:
         self._code = code

@@ -1,21 +1,26 @@
-"""Operations in which an element of the result depends on other places of the operands."""
+"""Translates operations that are not elementwise: rearrangements, `dot`, reductions and scans.
+
+An element of their result depends on other positions of the operands, so they emit their own loops.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 
 from .code import ZERO, Code, Index, Node, Tensor
 from .ir import Operation, Type
-from .loops import computed, copy, each_element
+from .loops import copy, each_element, materialize
 from .scalars import FLOATS, HALVES, Unsupported, as_element, as_number, unsigned_type
 
-# Writes the code of a combine function, given the texts of its arguments. Gives its results'.
+# Emits the combine function of a reduction or scan. It takes the C++ texts of the arguments, and
+# returns those of the results.
 Combine = Callable[[Sequence[str]], list[str]]
 
 
 def _rearranged(
     code: Code, source: Tensor, type_: Type, place: Callable[[Index], Sequence[Node]]
 ) -> Tensor:
-    array = computed(code, source)
+    """A new array whose element at `index` is the element of `source` at `place(index)`."""
+    array = materialize(code, source)
     return copy(code, Tensor(type_, lambda index: array.at(tuple(place(index)))))
 
 
@@ -24,7 +29,7 @@ def _flat(tensor: Tensor, position: str) -> str:
 
 
 def reshape(code: Code, operation: Operation, source: Tensor) -> list[Tensor]:
-    return [Tensor.named(operation.results[0].type, str(computed(code, source).name))]
+    return [Tensor.named(operation.results[0].type, str(materialize(code, source).name))]
 
 
 def unsplat(code: Code, operation: Operation, source: Tensor) -> list[Tensor]:
@@ -44,7 +49,7 @@ def transpose(code: Code, operation: Operation, source: Tensor) -> list[Tensor]:
 
 
 def split(code: Code, operation: Operation, source: Tensor) -> list[Tensor]:
-    array, type_ = computed(code, source), operation.results[0].type
+    array, type_ = materialize(code, source), operation.results[0].type
     halves = [code.variable(type_) for _ in range(2)]
     with code.loop(type_.size, independent=True) as i:
         for side, half in enumerate(halves):
@@ -53,8 +58,8 @@ def split(code: Code, operation: Operation, source: Tensor) -> list[Tensor]:
 
 
 def join(code: Code, operation: Operation, *sides: Tensor) -> list[Tensor]:
-    """Also `tt.cat`, whose order is left open."""
-    arrays = [computed(code, side) for side in sides]
+    """Translates `tt.join`, and also `tt.cat`, which may order its elements in any way."""
+    arrays = [materialize(code, side) for side in sides]
     result, size = code.variable(operation.results[0].type), sides[0].type.size
     with code.loop(size, independent=True) as i:
         for side, array in enumerate(arrays):
@@ -65,7 +70,7 @@ def join(code: Code, operation: Operation, *sides: Tensor) -> list[Tensor]:
 
 def gather(code: Code, operation: Operation, source: Tensor, indices: Tensor) -> list[Tensor]:
     axis = operation.integer("axis")
-    # An index that is out of range gives some element, and never leaves the array.
+    # The modulo makes an out-of-range index read some element, and never memory outside the array.
     template = f"({unsigned_type(indices.element)}){{0}} % {source.type.shape[axis]}"
 
     def place(index: Index) -> list[Node]:
@@ -85,7 +90,7 @@ def histogram(code: Code, operation: Operation, *values_and_mask: Tensor) -> lis
 
 
 def dot(code: Code, operation: Operation, *operands: Tensor) -> list[Tensor]:
-    """Like any device without Tensor Cores, this ignores `input_precision`."""
+    """Translates `tt.dot`. Like a GPU without Tensor Cores, it ignores `input_precision`."""
     type_ = operation.results[0].type
     wide = "f32" if type_.element in HALVES else type_.element
 
@@ -120,7 +125,7 @@ def dot(code: Code, operation: Operation, *operands: Tensor) -> list[Tensor]:
 
 
 def _axis(operation: Operation) -> tuple[int, int]:
-    """The length of the axis to combine along, and the number of elements inside it."""
+    """The length of the axis to combine along, and its stride in elements."""
     shape, axis = operation.operands[0].type.shape, operation.integer("axis")
     if shape[axis] & (shape[axis] - 1):
         raise Unsupported(f"over {shape[axis]} elements, which is no power of 2")
@@ -128,9 +133,13 @@ def _axis(operation: Operation) -> tuple[int, int]:
 
 
 def reduce(code: Code, operation: Operation, combine: Combine, *sources: Tensor) -> list[Tensor]:
-    """Combines neighbours, level by level: as accurate as a GPU's tree, and in order."""
+    """Reduces as a binary tree, combining neighbours level by level.
+
+    That is as accurate as a GPU's reduction, and keeps the operands in order, so the combine
+    function need not be commutative.
+    """
     (length, inner), size = _axis(operation), sources[0].type.size
-    arrays = [computed(code, source) for source in sources]
+    arrays = [materialize(code, source) for source in sources]
     levels = [code.variable(source.type) for source in sources]
     with code.braces():
         below = [code.fresh("below") for _ in sources]
@@ -139,7 +148,7 @@ def reduce(code: Code, operation: Operation, combine: Combine, *sources: Tensor)
         count = code.fresh("count")
         halving = f"i64 {count} = {size // 2}; {count} >= {size // length}; {count} /= 2"
         with code.braces(f"for ({halving})"):
-            # Each level lies after the one before.
+            # All levels of the tree share one array, each level after the one before.
             start = code.define("i64", f"{size} - 2 * {count}")
             with (
                 code.loop(f"{count} / {inner}", independent=True) as pair,
@@ -160,7 +169,10 @@ def reduce(code: Code, operation: Operation, combine: Combine, *sources: Tensor)
 
 
 def scan(code: Code, operation: Operation, combine: Combine, *sources: Tensor) -> list[Tensor]:
-    """Joins scanned runs in pairs. A running total would stall in the 16-bit floats."""
+    """Scans by merging runs that are already scanned in pairs, doubling their length each round.
+
+    A simple running total would stop growing in a 16-bit float, once it dwarfs each new element.
+    """
     (length, inner), size = _axis(operation), sources[0].type.size
     arrays = [copy(code, source) for source in sources]
     run = code.fresh("run")

@@ -1,6 +1,7 @@
-"""Rounds `a * b + c` once, as a GPU does.
+"""Fuses `a * b + c` into one `fma`, so that the result is rounded once, as on a GPU.
 
-Left to the C++ compiler, the choice would differ between machines, and between lanes of one block.
+If the C++ compiler chose what to fuse, results would differ between machines, and even between the
+elements of one block.
 """
 
 import collections
@@ -9,7 +10,7 @@ from .ir import Operation, Value
 
 
 def contract(root: Operation) -> None:
-    """Turns each product whose only use is an addition in its own block into an `fma`."""
+    """Rewrites each product whose only use is an addition or subtraction in the same IR block."""
     operations = list(root.walk())
     uses = collections.Counter(value for operation in operations for value in operation.operands)
     for block in (block for operation in operations for block in operation.blocks()):

@@ -1,4 +1,4 @@
-"""Each elementwise operation as a C++ expression, with `{0}`, `{1}`... for its operands."""
+"""The C++ expression of each elementwise operation, with `{0}`, `{1}`... for its operands."""
 
 from . import libdevice
 from .ir import Operation
@@ -13,7 +13,8 @@ from .scalars import (
     unsigned_type,
 )
 
-# In these tables `$` stands for the suffix of libm's float functions.
+# The three tables differ in how operands are read: as signed integers, unsigned ones, or floats.
+# `$` stands for the suffix of a libm function, which is "f" for float and empty for double.
 _SIGNED = {
     "arith.addi": "{0} + {1}",
     "arith.subi": "{0} - {1}",
@@ -64,7 +65,7 @@ _FLOAT = {
         for name in ("ceil", "cos", "erf", "exp", "exp2", "floor", "log", "log2", "sin", "sqrt")
     },
 }
-# In the order of MLIR's predicates. An integer comparison's flag says whether it is signed.
+# (relation, is_signed), in the order in which MLIR numbers its integer predicates.
 INTEGER_PREDICATES = (
     *((relation, True) for relation in ("==", "!=", "<", "<=", ">", ">=")),
     *((relation, False) for relation in ("<", "<=", ">", ">=")),
@@ -73,7 +74,9 @@ _ORDERED = (
     *("0", "{0} == {1}", "{0} > {1}", "{0} >= {1}", "{0} < {1}", "{0} <= {1}"),
     *("({0} < {1}) | ({0} > {1})", "({0} == {0}) & ({1} == {1})"),
 )
+# MLIR's unordered predicates follow the ordered ones, and each is the negation of one of those.
 _FLOAT_PREDICATES = (*_ORDERED, *(f"!({_ORDERED[i]})" for i in (6, 5, 4, 3, 2, 1, 7, 0)))
+# Operations that `expression` handles one by one, and not through a table.
 _SPECIAL = {
     *("arith.cmpi", "arith.cmpf", "arith.shrsi", "arith.fptosi", "arith.fptoui", "arith.select"),
     *("arith.bitcast", "tt.bitcast", "tt.int_to_ptr", "tt.ptr_to_int", "tt.addptr", "tt.load"),
@@ -100,6 +103,7 @@ def _load(operation: Operation, element: str) -> str:
 
 
 def expression(operation: Operation) -> str:
+    """The template for one element of `operation`'s result."""
     name, result = operation.name, c_type(operation.results[0].type.element)
     types = [c_type(operand.type.element) for operand in operation.operands]
     signed, unsigned, numbers = (
@@ -107,16 +111,16 @@ def expression(operation: Operation) -> str:
         for read in (_signed, _unsigned, as_number)
     )
 
-    def computed(template: str, operands: list[str]) -> str:
+    def formatted(template: str, operands: list[str]) -> str:
         text = template.format(*(f"({operand})" for operand in operands))
         text = text.replace("$", "" if "f64" in types else "f")
         if result in FLOATS and BYTES[result] == 2 and types[0] not in FLOATS:
-            text = f"(f64){text}"  # through f32, a large integer would be rounded twice
+            text = f"(f64){text}"  # by way of f32, a large integer would be rounded twice
         return as_element(result, text)
 
     for table, operands in ((_SIGNED, signed), (_UNSIGNED, unsigned), (_FLOAT, numbers)):
         if name in table:
-            return computed(table[name], operands)
+            return formatted(table[name], operands)
     match name:
         case "arith.cmpi":
             relation, is_signed = INTEGER_PREDICATES[operation.integer("predicate")]
@@ -124,11 +128,11 @@ def expression(operation: Operation) -> str:
         case "arith.cmpf":
             return _FLOAT_PREDICATES[operation.integer("predicate")].format(*numbers)
         case "arith.shrsi":
-            return computed("shift_right({0}, {1})", [signed[0], unsigned[1]])
+            return formatted("shift_right({0}, {1})", [signed[0], unsigned[1]])
         case "arith.fptosi" | "arith.fptoui":
-            # A GPU has no conversion to 8 bits: it saturates at 16, and then wraps.
+            # A GPU has no conversion to 8 bits. It saturates at 16 bits, and then wraps.
             sign = "i" if name == "arith.fptosi" else "u"
-            return computed(f"to_integer<{sign}{max(8 * BYTES[result], 16)}>({{0}})", numbers)
+            return formatted(f"to_integer<{sign}{max(8 * BYTES[result], 16)}>({{0}})", numbers)
         case "arith.select":
             return "{0} ? {1} : {2}"
         case "tt.addptr":
@@ -137,14 +141,14 @@ def expression(operation: Operation) -> str:
             return _load(operation, result)
         case "tt.clampf":
             kind = "or_nan" if operation.integer("propagateNan") else "number"
-            return computed(f"min_{kind}(max_{kind}({{0}}, {{1}}), {{2}})", numbers)
+            return formatted(f"min_{kind}(max_{kind}({{0}}, {{1}}), {{2}})", numbers)
         case "tt.fp_to_fp":
             if "rounding" in operation.attributes and operation.integer("rounding") == _TOWARD_ZERO:
                 return f"{result}_toward_zero({numbers[0]})"
-            return computed("{0}", numbers)
+            return formatted("{0}", numbers)
         case "tt.extern_elementwise":
             symbol = operation.attributes["symbol"]
             if template := libdevice.expression(symbol):
-                return computed(template, numbers)
+                return formatted(template, numbers)
             raise Unsupported(f"of {symbol}")
     return f"bits<{result}>({{0}})"

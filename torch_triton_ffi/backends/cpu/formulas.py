@@ -1,4 +1,7 @@
-"""Operations whose results are formulas: they write no loop of their own."""
+"""Translates operations whose results are formulas: constants, ranges, views, elementwise maths.
+
+A formula emits no loop of its own. Its elements are computed in the loop that uses them.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +12,7 @@ from .scalars import BYTES, FLOATS, c_type, constant_bits, literal, pointee, uns
 
 
 def constant(code: Code, operation: Operation) -> Tensor:
-    """Also `ub.poison`, which may be anything."""
+    """Translates `arith.constant`, and also `ub.poison`, for which any value will do."""
     type_ = operation.results[0].type
     element = c_type(type_.element)
     is_poison = operation.name == "ub.poison"
@@ -35,7 +38,7 @@ def arange(operation: Operation) -> Tensor:
 
 
 def view(type_: Type, source: Tensor, *, broadcasts: bool) -> Tensor:
-    """`source` with dimensions of size 1 repeated, or else added and dropped."""
+    """`source` with its dimensions of size 1 repeated if `broadcasts`, or else added or dropped."""
 
     def at(index: Index) -> Node:
         if broadcasts:
@@ -47,7 +50,7 @@ def view(type_: Type, source: Tensor, *, broadcasts: bool) -> Tensor:
     return Tensor(type_, at)
 
 
-def mapped(operation: Operation, operands: Sequence[Tensor]) -> Tensor:
+def elementwise_result(operation: Operation, operands: Sequence[Tensor]) -> Tensor:
     type_ = operation.results[0].type
     element, template = c_type(type_.element), elementwise.expression(operation)
     kind: str | tuple[str, bool] = operation.name

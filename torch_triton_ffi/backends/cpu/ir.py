@@ -1,4 +1,8 @@
-"""Reads Triton's IR from MLIR's generic printed form, in which all operations look alike."""
+"""Parses Triton's IR from MLIR's generic printed form, in which all operations have one syntax.
+
+The classes mirror MLIR's: an operation has regions, a region has blocks, and a block has
+operations.
+"""
 
 import math
 import re
@@ -17,7 +21,7 @@ _OPERATION = re.compile(
 
 @dataclass(frozen=True)
 class Type:
-    # As MLIR spells it, such as "i32" or "!tt.ptr<f16>". Integers have no sign.
+    # The element type as MLIR spells it, such as "i32" or "!tt.ptr<f16>". Integers are signless.
     element: str
     shape: tuple[int, ...] = ()
 
@@ -72,7 +76,7 @@ class Operation:
 
 
 def _split(text: str) -> list[str]:
-    """Splits at the commas that are in no bracket."""
+    """Splits `text` at the commas that are outside all brackets."""
     items, depth, start = [], 0, 0
     for mark in re.finditer(r"->|[][<>(){},]", text):
         depth += (mark[0] in "[<({") - (mark[0] in "]>)}")
@@ -96,8 +100,11 @@ def _unescape(text: str) -> str:
 
 
 class Module:
+    """A parsed module. `root` is its top operation, and `functions` has its functions by name."""
+
     def __init__(self, text: str) -> None:
-        # Strings are users' text, so they are set aside before anything else is matched.
+        # A string literal may contain anything, so each is replaced by its index in this list
+        # before the rest is parsed.
         self._strings: list[str] = []
         lines = [line.strip() for line in _STRING.sub(self._set_aside, text).splitlines()]
         self._locations = dict(line.split(" = ", 1) for line in lines if line.startswith("#loc"))
@@ -122,6 +129,7 @@ class Module:
         return f'"{len(self._strings) - 1}"'
 
     def _text(self, text: str) -> str:
+        """Puts back the string literals that `_set_aside` took out of `text`."""
         return _STRING.sub(lambda number: self._strings[int(number[0][1:-1])], text)
 
     def _operation(self, line: str) -> Operation:
@@ -147,7 +155,7 @@ class Module:
         return operation
 
     def _region(self) -> tuple[Region, str]:
-        """A region, and the line that closes it."""
+        """Parses a region, and returns it with the line that closes it."""
         region: Region = []
         while not (line := next(self._lines)).startswith("}"):
             if label := re.match(r"\^\w+", line):

@@ -1,5 +1,6 @@
-"""CUDA's libdevice functions as C++ expressions. `$` is the suffix of libm's float functions."""
+"""C++ expressions for CUDA's libdevice functions, in the notation of elementwise.py."""
 
+# Functions that libm has under the same name, grouped by their operands.
 _IN_LIBM = {
     "{0}": "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp10 exp2 expm1 fabs "
     "floor ilogb j0 j1 lgamma log log10 log1p log2 logb nearbyint rint round sin "
@@ -7,7 +8,7 @@ _IN_LIBM = {
     "{0}, {1}": "atan2 copysign fdim fmod hypot jn ldexp nextafter pow remainder scalbn yn",
     "{0}, {1}, {2}": "fma",
 }
-# Each is there for double under this name, and for float with an "f" after it.
+# Libdevice has each of these for double under this name, and for float with an "f" appended.
 _REAL = {
     name: f"__builtin_{name}$({operands})"
     for operands, names in _IN_LIBM.items()
@@ -83,4 +84,5 @@ _BY_SYMBOL = {f"__nv_{name}": text for name, text in _table().items()}
 
 
 def expression(symbol: str) -> str | None:
+    """The template for a symbol such as "__nv_expf", or None if the function is not supported."""
     return _BY_SYMBOL.get(symbol)

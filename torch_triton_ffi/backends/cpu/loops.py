@@ -1,14 +1,18 @@
-"""The loops that compute tensors into arrays, and store them to memory."""
+"""Emits the loops that compute tensors into arrays, and that store tensors to memory.
+
+Each row gets up to two loops: a fast one for the first lanes, whose loads and stores need neither
+masks nor gathers (see rows.py), and a general one for the remaining lanes.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from .code import Code, Node, Tensor, parts_of
+from .code import Code, Node, Tensor, subexpressions
 from .ir import Type
 from .rows import Row, conjuncts
 from .scalars import BYTES
 
-# A load's or a store's address, and its mask if it has one.
+# The address of a load or store, followed by its mask if it has one.
 Access = Sequence[Node]
 
 
@@ -26,7 +30,11 @@ def _least(code: Code, counts: Sequence[str]) -> str:
 def _fast_lanes(
     code: Code, row: Row, accesses: Sequence[Access], end: str, conditions: Sequence[str] = ()
 ) -> tuple[str, dict[Node, str]]:
-    """How many lanes come first in which `accesses` are plain, and what is known in them."""
+    """Emits the number of lanes in the fast loop, and returns it with what is known in that loop.
+
+    In those lanes an address becomes `first + step * lane`, and a mask becomes true, wherever
+    rows.py can show that. The number is at most `end`, and is 0 if a run-time condition fails.
+    """
     known: dict[Node, str] = {}
     counts, required = [end], list(conditions)
     for address, *masks in accesses:
@@ -45,7 +53,7 @@ def _fast_lanes(
 
 
 def fill(code: Code, target: Tensor, source: Tensor) -> None:
-    """Computes `source`, which must not read `target`, into it."""
+    """Emits code that computes `source` into `target`. `source` must not read `target`."""
     if not target.type.shape:
         node = source.at(())
         formula = node.template.format(*(operand.template for operand in node.operands))
@@ -63,18 +71,19 @@ def fill(code: Code, target: Tensor, source: Tensor) -> None:
 
 
 def copy(code: Code, source: Tensor) -> Tensor:
+    """Computes `source` into a new variable or array."""
     fill(code, target := code.variable(source.type), source)
     return target
 
 
-def computed(code: Code, source: Tensor) -> Tensor:
-    """`source` as a variable or an array."""
+def materialize(code: Code, source: Tensor) -> Tensor:
+    """`source` itself if it is already in a variable or array, or else a copy in a new one."""
     return source if source.name else copy(code, source)
 
 
 @contextlib.contextmanager
 def each_element(code: Code, *tensors: Tensor) -> Iterator[list[str]]:
-    """Gives the tensors' elements, one place at a time and in order."""
+    """Emits a loop over the elements in row-major order, and yields each tensor's C++ text."""
     row = Row(code, tensors[0].type.shape)
     nodes = [tensor.at(row.index) for tensor in tensors]
     with row.each(nodes), row.over_lanes() as (text, _):
@@ -86,8 +95,8 @@ def _is_contiguous(row: Row, address: Node, element: str) -> bool:
     return progression is not None and progression.step == BYTES[element]
 
 
-def _end_of(code: Code, row: Row, masks: Sequence[Node]) -> str:
-    """The lane from which on a mask is known to be false."""
+def _end_of_mask(code: Code, row: Row, masks: Sequence[Node]) -> str:
+    """The first lane from which the mask is known to be false for the rest of the row."""
     counts = [str(row.lanes)]
     for part in (part for mask in masks for part in conjuncts(mask)):
         if (prefix := row.prefix(part)) and prefix.false_after:
@@ -97,26 +106,26 @@ def _end_of(code: Code, row: Row, masks: Sequence[Node]) -> str:
 
 
 def store(code: Code, addresses: Tensor, values: Tensor, *masks: Tensor) -> None:
-    """Triton loads a whole block before it stores any of it.
+    """Translates `tt.store`, keeping the rule that Triton loads a whole block before storing it.
 
-    So loads share the store's loop only in lanes where it is proved that they read nothing that
-    an earlier lane writes. The other lanes' values are all computed first.
+    Loads are fused into the store's loop only for lanes that provably read nothing that an earlier
+    lane writes. The values of the other lanes are all computed before any of them is stored.
     """
     row, element = Row(code, values.type.shape), values.element
     access = [tensor.at(row.index) for tensor in (addresses, *masks)]
-    loads = _loads(row, values.at(row.index))
+    value = values.at(row.index)
+    loads = _loads(row, value)
     runs = [(access[0], element), *((load.operands[0], load.element) for load in loads)]
     may_fuse = row.is_only_row and all(_is_contiguous(row, *run) for run in runs)
-    if not may_fuse and any(node.kind == "tt.load" for node in parts_of([values.at(row.index)])):
-        values, loads = copy(code, values), []
-    value = values.at(row.index)
+    if not may_fuse and any(node.kind == "tt.load" for node in subexpressions([value])):
+        value, loads = copy(code, values).at(row.index), []
 
     def write(texts: list[str], stored: str) -> None:
         guard = f"if ({texts[1]}) " if masks else ""
         code.line(f"{guard}*({element}*){texts[0]} = {stored};")
 
     with row.each([value, *access]):
-        end = _end_of(code, row, access[1:])
+        end = _end_of_mask(code, row, access[1:])
         spans = [f"{row.first(address)}, {BYTES[type_]}" for address, type_ in runs if loads]
         apart = [f"may_interleave({spans[0]}, {span}, {end})" for span in spans[1:]]
         accesses = [access, *(load.operands[:2] for load in loads)]

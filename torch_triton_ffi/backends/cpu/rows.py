@@ -1,8 +1,11 @@
-"""A tensor's innermost dimension, and the lanes of it that need neither masks nor gathers.
+"""Finds the elements of a row that need neither masks nor gathers, so that they vectorise.
 
-Addresses and masks usually go up by a constant from lane to lane. Then a row begins with a run of
-lanes whose masks are all true and whose addresses are `first + step * lane`, which the compiler
-vectorises. Whatever that rests on, such as an offset not wrapping, is checked at run time.
+A row is a tensor's innermost dimension of size over 1, and a lane is one position in the row.
+
+Addresses, and the offsets that masks compare, usually grow by a constant from lane to lane, as in
+`tl.load(x + offsets, mask=offsets < n)`. A row then begins with a run of lanes whose masks are all
+true, and whose addresses are `first + step * lane`. The generated code checks every assumption
+behind this at run time, for example that an offset does not wrap around.
 """
 
 import contextlib
@@ -11,7 +14,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from .code import ZERO, Code, Node, Scope, parts_of
+from .code import ZERO, Code, Node, Scope, subexpressions
 from .scalars import unsigned_type
 
 _LARGEST_STEP = 2**31
@@ -20,7 +23,10 @@ _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 @dataclass(frozen=True)
 class Progression:
-    """A node is `first + step * lane`, if none of these wraps when read as the given type."""
+    """Says that a node equals `first + step * lane`.
+
+    That holds only if no node in `unwrapped` overflows the C++ type that it is paired with.
+    """
 
     step: int
     unwrapped: tuple[tuple[Node, str], ...] = ()
@@ -28,7 +34,10 @@ class Progression:
 
 @dataclass(frozen=True)
 class Prefix:
-    """A mask is true in its first `lanes` lanes, if `conditions` hold."""
+    """Says that a mask is true in its first `lanes` lanes, provided that `conditions` hold.
+
+    Both are C++ expressions. `false_after` says that the mask is false in all later lanes.
+    """
 
     lanes: str
     conditions: tuple[str, ...]
@@ -36,11 +45,19 @@ class Prefix:
 
 
 def conjuncts(mask: Node) -> list[Node]:
-    parts = parts_of([mask], within="arith.andi")
+    """Splits a mask of the form `a & b & c` into `a`, `b` and `c`."""
+    parts = subexpressions([mask], within="arith.andi")
     return [part for part in parts if part.kind != "arith.andi"]
 
 
 class Row:
+    """The loops over a tensor of one shape, and the analysis of nodes along its rows.
+
+    `index` is the symbolic index to pass to `Tensor.at`. Enter `each` to loop over the rows, and
+    then `over_lanes` to loop within a row. Inside `each`, `first(node)` gives a node's C++ text at
+    lane 0.
+    """
+
     def __init__(self, code: Code, shape: Sequence[int]) -> None:
         self._code = code
         self._shape = shape
@@ -60,7 +77,7 @@ class Row:
 
     @contextlib.contextmanager
     def each(self, nodes: Sequence[Node]) -> Iterator[None]:
-        """Loops over the rows, and computes once for each what `nodes` share between lanes."""
+        """Emits the loop over the rows, and hoists the parts of `nodes` that all lanes share."""
         # One loop for all outer dimensions. The compiler takes minutes to unroll a nest of small
         # ones, such as tl.sort has.
         rows = math.prod(self._shape) // self.lanes
@@ -89,14 +106,17 @@ class Row:
         *,
         independent: bool = False,
     ) -> Iterator[tuple[Scope, str]]:
-        """In the texts of `known`, `{}` stands for the lane."""
+        """Emits a loop over lanes `start` to `end`, and yields its scope and its counter.
+
+        `known` gives simpler texts for some nodes, in which `{}` stands for the lane.
+        """
         with self._code.loop(end or self.lanes, start, independent=independent) as lane:
             texts = {node: text.format(lane) for node, text in (known or {}).items()}
             yield Scope(self._code, self._shared.known | texts | {self._lane: lane}), lane
 
     def varying(self, nodes: Sequence[Node]) -> list[Node]:
-        """Whatever `nodes` are made of that differs between lanes."""
-        return list(filter(self._varies, parts_of(nodes)))
+        """The subexpressions of `nodes` whose values differ between lanes."""
+        return list(filter(self._varies, subexpressions(nodes)))
 
     def _find_varies(self, node: Node) -> bool:
         return node is self._lane or any(map(self._varies, node.operands))
@@ -139,6 +159,7 @@ class Row:
         return node.element if is_signed else unsigned_type(node.element)
 
     def conditions(self, unwrapped: Sequence[tuple[Node, str]]) -> tuple[str, ...]:
+        """C++ conditions that are true if the nodes in `unwrapped` do not overflow in this row."""
         return tuple(
             f"never_wraps<{type_}>({self.first(node)}, {progression.step}, {self.lanes})"
             for node, type_ in unwrapped
@@ -146,6 +167,7 @@ class Row:
         )
 
     def prefix(self, mask: Node) -> Prefix | None:
+        """The first lanes in which `mask` is true, or None if its form is not recognised."""
         if not self._varies(mask):
             return Prefix(f"({self.first(mask)} ? {self.lanes} : 0)", (), True)
         if not isinstance(mask.kind, tuple) or mask.kind[0] not in _MIRRORED:

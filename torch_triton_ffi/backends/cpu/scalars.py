@@ -1,4 +1,4 @@
-"""Element types and constants, as prelude.h has them."""
+"""Element types and constants, spelled as prelude.h defines them."""
 
 import re
 import struct
@@ -14,10 +14,14 @@ _POINTER = re.compile(r"!tt\.ptr<(.*?)(, .*)?>")
 
 
 class Unsupported(Exception):
-    """Names what the operation being translated has that this back end lacks."""
+    """The operation being translated is not supported.
+
+    The message, if any, follows the operation's name in the user's error, as in "on f8E5M2".
+    """
 
 
 def c_type(element: str) -> str:
+    """The C++ type for an element type of the IR."""
     if _POINTER.fullmatch(element):
         return "ptr"
     if element not in BYTES:
@@ -36,19 +40,19 @@ def unsigned_type(element: str) -> str:
 
 
 def as_number(element: str, text: str) -> str:
-    """`text` in a type that C++ can compute with."""
+    """Converts `text` to a type that C++ can compute with. The 16-bit floats are held as bits."""
     return f"from_{element}({text})" if element in HALVES else text
 
 
 def as_element(element: str, text: str) -> str:
-    """A number, rounded or cut to `element`."""
+    """Converts the number `text` to the type `element`, by rounding or truncating it."""
     if element in HALVES:
         return f"to_{element}({text})"
     return f"(({text}) & 1)" if element == "i1" else f"({element})({text})"
 
 
 def float_bits(element: str, value: float) -> int:
-    """The bits of a value that `element` holds exactly, but for decimal rounding."""
+    """The bit pattern of a value of type `element` that was parsed from its decimal form."""
     if element == "bf16":
         word = float_bits("f32", value)
         return (word + 0x7FFF + (word >> 16 & 1)) >> 16
@@ -65,11 +69,11 @@ def _bits(element: str, text: str) -> int:
 
 
 def constant_bits(type_: Type, attribute: str) -> list[int]:
-    """The elements of an `arith.constant`, or just one if they are all equal."""
+    """The bit patterns of an `arith.constant`'s elements, or just one if they are all equal."""
     element = c_type(type_.element)
     text = attribute.partition(" : ")[0].removeprefix("dense<").removesuffix(">")
     width = BYTES[element]
-    # Long lists are printed as their memory, in which bools may be packed.
+    # MLIR prints a long list as a hex dump of its memory, in which bools may be packed as bits.
     if text.startswith("0x") and len(text) > 2 + 2 * width:
         data = bytes.fromhex(text[2:])
         if len(data) < type_.size:

@@ -13,7 +13,7 @@ _FLAGS = (
     *("-std=c++17", "-O3", "-fPIC", "-w", "-fno-exceptions"),
     # Integers and addresses wrap, and a pointer may be cast to any type.
     *("-fno-strict-overflow", "-fno-strict-aliasing", "-fno-delete-null-pointer-checks"),
-    # Floats round as written, and nobody reads their flags.
+    # Floats round as written, and no kernel reads errno or the floating-point flags.
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 )
 
@@ -33,14 +33,14 @@ def _compiled(command: tuple[str, ...], source: str, name: str) -> Iterator[Path
 
 
 def load(source: str) -> ctypes.CDLL:
-    """The library that `source` compiles to. It is never unloaded."""
+    """Compiles `source` for this machine's CPU, and loads it. The library is never unloaded."""
     command = (*build.compiler(), *_FLAGS, "-march=native")
     path = _cache_path(command, source)
     if code_cache.read(path):
         with contextlib.suppress(OSError):
             return ctypes.CDLL(str(path))
     with _compiled(command, source, path.name) as built:
-        # A cache that is read-only or full only costs the next process a compile.
+        # A read-only or full cache is no error. The next process just compiles again.
         with contextlib.suppress(OSError):
             code_cache.write(path, built.read_bytes())
             return ctypes.CDLL(str(path))
@@ -48,7 +48,10 @@ def load(source: str) -> ctypes.CDLL:
 
 
 def portable_library(source: str, target: str) -> bytes:
-    """For every CPU of a target of csrc/runtime/bundle/targets.cc."""
+    """Compiles `source` for a bundle, and returns the library's bytes.
+
+    `target` is one of the CPU targets in csrc/runtime/bundle/targets.cc, such as "x86-64-v3".
+    """
     command = (*build.compiler(), *_FLAGS, f"-march={target}", "-s", "-Wl,-z,noseparate-code")
     path = _cache_path(command, source)
     if library := code_cache.read(path):

@@ -9,40 +9,50 @@ from dataclasses import dataclass
 from ..._errors import KernelError, Reason
 from . import atomics, collectives, elementwise, formulas, loops
 from .code import Code, Tensor
-from .fusion import is_view, stored_values
+from .fusion import is_view, materialized_values
 from .ir import Module, Operation, Region, Value
 from .scalars import FLOATS, Unsupported, as_element, unsigned_type
 
 ENTRY = "run_program"
-# One thread runs a whole program, and hints mean nothing here.
+# One thread runs a whole program, so barriers are needless. Compiler hints are ignored.
 _NO_EFFECT = {"gpu.barrier", "ttg.barrier", "ttg.local_barrier", "llvm.intr.assume"}
 _EXITS = {"scf.yield", "scf.condition", "tt.return", "tt.reduce.return", "tt.scan.return"}
-# A guess, which only decides how many programs are worth a thread.
+# A guess at how often a loop runs. It only affects how many threads a launch uses.
 _LOOP_TRIPS = 16
 
+# Emits the code that leaves a region, given the values that the region yields.
 Exit = Callable[[list[Tensor]], None]
 
 
 @dataclass(frozen=True)
 class Translation:
+    """A kernel's C++ source, and what the runtime needs to run it. `Code` explains the numbers."""
+
     source: str
     arena_bytes: int
     work: int
-    # What to report when the function returns 1, 2 and so on. None of it is in the source.
+    # The messages of the device assertions. The function returns n if the nth of them fails, and 0
+    # on success. The messages are not part of the source.
     assertions: list[str]
 
 
 class _Translator:
+    """Walks a kernel's IR in order, and emits C++ for each operation.
+
+    Control flow and calls are translated here. Other operations go to the module for their kind.
+    """
+
     def __init__(self, module: Module, kernel_name: str) -> None:
         self._module = module
         self._kernel_name = kernel_name
-        self._stored = stored_values(module.root)
+        self._materialized = materialized_values(module.root)
         self._tensors: dict[Value, Tensor] = {}
         self.code = Code()
         self.assertions: list[str] = []
 
     def kernel(self, function: Operation) -> None:
-        with self._refusing(function):
+        """Emits the whole kernel. Each argument arrives as one 64-bit word of `cells`."""
+        with self._reporting_unsupported(function):
             parameters = self._variables(function.blocks()[0].arguments)
         for position, parameter in enumerate(parameters):
             element, cell = parameter.element, f"cells[{position}]"
@@ -57,7 +67,7 @@ class _Translator:
         return [self.code.variable(value.type) for value in values]
 
     def _assign(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        """All at once: a source may read any target."""
+        """Emits a parallel assignment, like `a, b = b, a`: a source may read any target."""
         names = {None, *(target.name for target in targets)}
         pairs = [
             (target, loops.copy(self.code, source) if source.name in names else source)
@@ -68,6 +78,7 @@ class _Translator:
             loops.fill(self.code, target, source)
 
     def _region(self, region: Region, arguments: Sequence[Tensor], on_exit: Exit) -> None:
+        """Emits the blocks of a region. Branches between them become `goto`s."""
         labels = {block.label: self.code.fresh("block") for block in region[1:]}
         inputs = {block.label: self._variables(block.arguments) for block in region[1:]}
 
@@ -98,26 +109,27 @@ class _Translator:
                     )
 
     @contextlib.contextmanager
-    def _refusing(self, operation: Operation) -> Iterator[None]:
+    def _reporting_unsupported(self, operation: Operation) -> Iterator[None]:
+        """Turns `Unsupported` into an error that names the operation and the user's line."""
         try:
             yield
-        except Unsupported as lack:
-            what = f"{operation.name} {lack}".strip()
+        except Unsupported as detail:
+            what = f"{operation.name} {detail}".strip()
             place = Reason.at("", self._module.frames(operation))
             raise KernelError.lacking(self._kernel_name, what, place) from None
 
     def _results(self, operation: Operation, operands: list[Tensor]) -> list[Tensor]:
-        with self._refusing(operation):
+        with self._reporting_unsupported(operation):
             results = self._operation(operation, operands)
         return [
-            loops.computed(self.code, tensor) if value in self._stored else tensor
+            loops.materialize(self.code, tensor) if value in self._materialized else tensor
             for value, tensor in zip(operation.results, results, strict=True)
         ]
 
     def _operation(self, operation: Operation, operands: list[Tensor]) -> list[Tensor]:
         code, name = self.code, operation.name
         if name in elementwise.NAMES:
-            return [formulas.mapped(operation, operands)]
+            return [formulas.elementwise_result(operation, operands)]
         if is_view(operation):
             broadcasts = name in ("tt.splat", "tt.broadcast")
             return [formulas.view(operation.results[0].type, operands[0], broadcasts=broadcasts)]
@@ -141,7 +153,7 @@ class _Translator:
                 return write(code, operation, combine, *operands)
             case "tt.call":
                 callee = self._module.functions[operation.attributes["callee"].removeprefix("@")]
-                arguments = [loops.computed(code, operand) for operand in operands]
+                arguments = [loops.materialize(code, operand) for operand in operands]
                 return self._inline(callee.regions[0], arguments, operation.results)
             case "scf.if":
                 return self._if(operation, operands[0])
@@ -164,6 +176,7 @@ class _Translator:
     def _inline(
         self, region: Region, arguments: Sequence[Tensor], returns: Sequence[Value]
     ) -> list[Tensor]:
+        """Emits a function's body in place, and returns variables with the types of `returns`."""
         results, end = self._variables(returns), self.code.fresh("end")
 
         def leave(values: list[Tensor]) -> None:
@@ -216,6 +229,7 @@ class _Translator:
 
 
 def translate(module: Module, entry: str, kernel_name: str) -> Translation:
+    """Translates the function `entry` of `module`. `kernel_name` is for error messages."""
     translator = _Translator(module, kernel_name)
     translator.kernel(module.functions[entry])
     code = translator.code

@@ -1,4 +1,7 @@
-"""Has `@triton.autotune` time its configs on the CPU, and keep those results apart."""
+"""Makes `@triton.autotune` time its configs on the CPU.
+
+The results are cached separately from the autotuner's own, which are for the GPU.
+"""
 
 import time
 import weakref
@@ -13,7 +16,7 @@ _results: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictio
 
 
 def _best_milliseconds(launch: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
-    launch()  # compiles
+    launch()  # the first launch compiles, so it is not timed
     times: list[float] = []
     while sum(times) < _SECONDS_PER_CONFIG:
         start = time.perf_counter()
@@ -23,4 +26,5 @@ def _best_milliseconds(launch: Callable[[], None], quantiles: Sequence[float]) -
 
 
 def cpu_autotuner(autotuner: Any) -> Any:
+    """A copy of `autotuner` that uses the CPU's timer and the CPU's results."""
     return _compat.copy_autotuner(autotuner, _results.setdefault(autotuner, {}), _best_milliseconds)
