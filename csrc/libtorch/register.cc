@@ -1,4 +1,5 @@
-// A bundle's ops in torch's dispatcher, for a process with no Python.
+// tff::LoadIntoTorch: registers a bundle's ops with torch's dispatcher, in a process with no
+// Python.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <tff/bundle.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
@@ -12,14 +13,18 @@
 namespace tff {
 namespace {
 
+// One record of the bundle's manifest: a function, a plan or a step.
 using Entry = ffi::Map<ffi::String, ffi::Any>;
 using Entries = ffi::Array<Entry>;
 
+// Calls a function that the runtime library has registered with TVM-FFI.
 template <typename... Args>
-ffi::Any Runtime(const std::string& name, Args&&... args) {
+ffi::Any CallRuntime(const std::string& name, Args&&... args) {
   return ffi::Function::GetGlobalRequired("tff." + name)(std::forward<Args>(args)...);
 }
 
+// The dispatcher kernel of one op. It passes each call to the op's plan runner. There is no Python
+// to trace a new plan, so a miss is an error.
 class BundledOp final : public c10::OperatorKernel {
  public:
   BundledOp(const c10::FunctionSchema& schema, ffi::Function runner)
@@ -54,6 +59,7 @@ struct Definition {
   ffi::Function runner;
 };
 
+// Throws if a plan of `function` calls an op that is neither in the dispatcher nor in the bundle.
 void CheckCallsExist(const Entry& function, const std::vector<Definition>& bundled,
                      const std::string& path) {
   for (const Entry& plan : function.at("plans").cast<Entries>()) {
@@ -61,13 +67,13 @@ void CheckCallsExist(const Entry& function, const std::vector<Definition>& bundl
       if (step.at("step").cast<std::string>() != "call") continue;
       const c10::OperatorName called(step.at("op").cast<std::string>(),
                                      step.at("overload").cast<std::string>());
-      const auto is_it = [&](const Definition& one) {
+      const auto is_called = [&](const Definition& one) {
         return one.schema.operator_name() == called;
       };
-      TORCH_CHECK(
-          c10::Dispatcher::singleton().findSchema(called) || std::ranges::any_of(bundled, is_it),
-          "cannot load the bundle ", path, ": ", function.at("name").cast<std::string>(), " calls ",
-          called, ", which is not defined. Load its library first.");
+      TORCH_CHECK(c10::Dispatcher::singleton().findSchema(called) ||
+                      std::ranges::any_of(bundled, is_called),
+                  "cannot load the bundle ", path, ": ", function.at("name").cast<std::string>(),
+                  " calls ", called, ", which is not defined. Load its library first.");
     }
   }
 }
@@ -82,8 +88,9 @@ void Define(const Definition& op, std::vector<c10::RegistrationHandleRAII>& hand
           c10::BoxedKernel::makeFromFunctor(std::make_unique<BundledOp>(op.schema, op.runner))),
       std::nullopt, nullptr, origin));
   if (!op.schema.is_mutable()) return;
-  // Torch's fallback for these views assumes that an op returns what it writes, and corrupts memory
-  // otherwise. BundledOp refuses them with an error.
+  // Torch's fallback for conjugate and negative views assumes that a mutating op returns the
+  // tensors that it writes, and corrupts memory otherwise. Skip it, so that BundledOp refuses such
+  // views.
   for (c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
     handles.push_back(dispatcher.registerImpl(op.schema.operator_name(), key,
                                               c10::KernelFunction::makeFallthrough(), std::nullopt,
@@ -100,9 +107,10 @@ std::vector<std::string> LoadIntoTorch(const std::string& path) {
   static auto& libraries = *new std::vector<torch::Library>;
   const std::lock_guard lock(mutex);
 
-  const ffi::Any bundle = Runtime("bundle.open", ffi::Bytes(path));
-  Runtime("bundle.check_targets", bundle);
-  const auto functions = Runtime("bundle.functions", bundle).cast<Entries>();
+  // Check every op before registering any, so that a failure leaves the dispatcher unchanged.
+  const ffi::Any bundle = CallRuntime("bundle.open", ffi::Bytes(path));
+  CallRuntime("bundle.check_targets", bundle);
+  const auto functions = CallRuntime("bundle.functions", bundle).cast<Entries>();
   std::vector<Definition> ops;
   std::vector<std::string> names;
   for (int64_t i = 0; i < std::ssize(functions); ++i) {
@@ -114,11 +122,11 @@ std::vector<std::string> LoadIntoTorch(const std::string& path) {
                 "cannot load the bundle ", path, ": ", name,
                 " is defined already. Load each op once.");
     schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
-    const ffi::Any runner = Runtime("plan_runner.create");
-    Runtime("plan_runner.set_precompiled", runner,
-            Runtime("bundle.plans", bundle, i, "plans", Entry(), 0));
+    const ffi::Any runner = CallRuntime("plan_runner.create");
+    CallRuntime("plan_runner.set_precompiled", runner,
+                CallRuntime("bundle.plans", bundle, i, "plans", Entry(), 0));
     ops.push_back(
-        {std::move(schema), Runtime("plan_runner.as_function", runner).cast<ffi::Function>()});
+        {std::move(schema), CallRuntime("plan_runner.as_function", runner).cast<ffi::Function>()});
     names.push_back(name);
   }
   for (const Entry& function : functions) {
@@ -126,7 +134,7 @@ std::vector<std::string> LoadIntoTorch(const std::string& path) {
   }
   for (const Definition& op : ops) {
     Define(op, handles);
-    // A backward through it raises, where torch's default would give no gradient and only warn.
+    // Make a backward through the op raise. Torch's default would only warn, and give no gradient.
     libraries.emplace_back(torch::Library::IMPL, std::string(*op.schema.getNamespace()),
                            c10::DispatchKey::Autograd, __FILE__, __LINE__);
     libraries.back().impl(op.schema.name().c_str(),

@@ -1,3 +1,5 @@
+// Reads the fields of records, the maps in which plans and kernel variants reach the runtime. The
+// readers throw if a field is missing or has the wrong type.
 #ifndef TFF_RUNTIME_RECORD_H_
 #define TFF_RUNTIME_RECORD_H_
 
@@ -16,7 +18,7 @@ namespace tff {
 
 namespace ffi = tvm::ffi;
 
-// Plans and kernel variants arrive as maps from field names to values.
+// A map from field names to values, built in Python or parsed from a bundle's manifest.
 using Record = ffi::Map<ffi::String, ffi::Any>;
 
 template <typename T>
@@ -26,6 +28,7 @@ T Field(const Record& record, const char* name) {
   return (*found).second.cast<T>();
 }
 
+// Returns `index` if it is in [0, count), and throws otherwise.
 inline int64_t CheckIndex(const char* name, int64_t index, uint64_t count) {
   if (static_cast<uint64_t>(index) >= count) {
     TVM_FFI_THROW(ValueError) << "'" << name << "' is " << index << ", and must be 0 or more and "
@@ -43,6 +46,7 @@ std::vector<T> ListField(const Record& record, const char* name) {
   return items;
 }
 
+// Reads a text field, and returns the value that `choices` pairs with that text.
 template <typename Enum>
 Enum EnumField(const Record& record, const char* name,
                std::initializer_list<std::pair<std::string_view, Enum>> choices) {
@@ -56,7 +60,8 @@ Enum EnumField(const Record& record, const char* name,
 
 inline Record CopyOf(const Record& record) { return Record(record.begin(), record.end()); }
 
-// A stored step names only a kind of device.
+// A step in a bundle names only a type of device, "cuda" or "cpu". Replaces that name with a real
+// device, which is `gpu` for "cuda".
 inline void LinkDevice(Record& step, DLDevice gpu) {
   step.Set("device", Field<std::string>(step, "device") == "cuda" ? gpu : DLDevice{kDLCPU, 0});
 }

@@ -1,4 +1,5 @@
-// Loads what tff.save wrote, with no Python. See docs/guide/deployment.md. It is C++17.
+// The C++ API for loading a bundle, the file that tff.save writes, in a program with no Python. See
+// docs/guide/deployment.md. This header needs only C++17.
 #ifndef TFF_BUNDLE_H_
 #define TFF_BUNDLE_H_
 
@@ -10,16 +11,21 @@
 
 namespace tff {
 
-// A module with a function for each op, or for each that `only` names. It needs no libtorch.
+// Returns a module with one function for each op in the bundle, or for each op named in `only`.
+// This does not need libtorch.
 //
-// A function takes the op's arguments, and gives its results. If a tensor for each tensor result
-// follows the last argument, it writes those and gives none. It runs on the stream that
-// TVMFFIEnvSetStream has set, and may be called from any thread. Failures throw tvm::ffi::Error.
+// A function takes the op's arguments and returns the op's results. To supply the outputs yourself,
+// pass one tensor for each tensor result after the last argument. The function then writes to those
+// tensors instead of returning new ones.
+//
+// A function runs on the stream set with TVMFFIEnvSetStream, and may be called from any thread.
+// Failures throw tvm::ffi::Error.
 [[gnu::visibility("default")]] tvm::ffi::Module LoadBundle(
     const std::string& path, const std::vector<std::string>& only = {});
 
-// Registers the ops with torch's dispatcher for the rest of the process, and gives their names.
-// They have no gradients. If it throws, it has registered nothing. Link with -ltff_torch.
+// Registers the bundle's ops with torch's dispatcher for the rest of the process, and returns their
+// names. The ops have no gradients. If this throws, no op has been registered. Link with
+// -ltff_torch.
 [[gnu::visibility("default")]] std::vector<std::string> LoadIntoTorch(const std::string& path);
 
 }  // namespace tff

@@ -1,3 +1,4 @@
+// Opens a bundle, and links its stored plans to this process's devices, kernels and torch ops.
 #include "bundle/bundle.h"
 
 #include "bundle/bundle_check.h"
@@ -11,6 +12,7 @@ bool RunsOn(const std::string& target, DLDevice device) {
          std::ranges::count(TargetsOf(device), target) != 0;
 }
 
+// Replaces the names and indices in a stored step with the device, kernel or op that they mean.
 Record LinkStep(const Record& stored, DLDevice device,
                 const ffi::Array<BundledKernelRef>& kernels) {
   Record step = CopyOf(stored);
@@ -24,7 +26,7 @@ Record LinkStep(const Record& stored, DLDevice device,
   return step;
 }
 
-// From the plan as it is stored to the record that Plan reads.
+// Converts a plan from its stored form to the record that Plan's constructor reads.
 Record LinkPlan(const Record& stored, DLDevice device, const ffi::Array<BundledKernelRef>& kernels,
                 const Record& bindings, int64_t id) {
   ffi::Array<Record> steps;
@@ -46,6 +48,7 @@ Record LinkPlan(const Record& stored, DLDevice device, const ffi::Array<BundledK
           {"tuning_key", ffi::Array<int64_t>()}};
 }
 
+// Copies a stored plan, and replaces each @ name among its arguments with this process's spellings.
 Record WithBoundSpellings(const Record& stored, const Record& bindings) {
   ffi::Array<Record> arguments;
   for (const Record& argument : ListField<Record>(stored, "arguments")) {
@@ -94,10 +97,10 @@ void Bundle::Refuse(const std::string& why) const {
 void Bundle::CheckTargets() const {
   const auto targets = ListField<std::string>(manifest_, "targets");
   if (std::ranges::any_of(targets, CanRun)) return;
-  std::string its, ours;
-  for (const std::string& target : targets) its += (its.empty() ? "" : " and ") + target;
-  for (int architecture : GpuArchitectures()) ours += "sm_" + std::to_string(architecture) + ", ";
-  Refuse("it is for " + its + ", and this machine has " + (ours.empty() ? "no GPU, " : ours) +
+  std::string wanted, gpus;
+  for (const std::string& target : targets) wanted += (wanted.empty() ? "" : " and ") + target;
+  for (int architecture : GpuArchitectures()) gpus += "sm_" + std::to_string(architecture) + ", ";
+  Refuse("it is for " + wanted + ", and this machine has " + (gpus.empty() ? "no GPU, " : gpus) +
          "and an " + CpuTargets().front() +
          " CPU. Precompile for one of those, and save it again.");
 }

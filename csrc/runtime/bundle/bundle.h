@@ -1,3 +1,4 @@
+// An opened bundle, which is the source of precompiled plans and their kernels.
 #ifndef TFF_RUNTIME_BUNDLE_H_
 #define TFF_RUNTIME_BUNDLE_H_
 
@@ -6,7 +7,7 @@
 
 namespace tff {
 
-// A file that tff.save wrote. Opening it checks all of it, and runs none of its code.
+// A file that tff.save wrote. The constructor validates the whole file, and runs none of its code.
 class Bundle : public ffi::Object {
  public:
   explicit Bundle(const std::string& path);
@@ -14,14 +15,19 @@ class Bundle : public ffi::Object {
   std::string_view manifest_text() const { return file_->manifest_text(); }
   ffi::Array<Record> functions() const { return Field<ffi::Array<Record>>(manifest_, "functions"); }
 
-  // Throws unless this machine can run one of its targets.
+  // Throws unless this machine can run at least one of the bundle's targets.
   void CheckTargets() const;
 
-  // `role` is one of kRoles. `bindings` has this process's numbers and spellings for the names that
-  // begin with @, and the plans get the ids from `first_id` on.
+  // The plans of the function at index `function`, for `role`, which is one of kRoles. They get
+  // consecutive IDs from `first_id` on.
+  //
+  // Some values in a plan are known only to the process that loads it, such as the number of an
+  // autograd context. The bundle has names that begin with @ in their place, and `bindings` maps
+  // each name to its number or its spellings in this process.
   ffi::Array<PrecompiledPlanRef> Plans(int64_t function, const char* role, const Record& bindings,
                                        int64_t first_id) const;
 
+  // Throws a ValueError that names the file, and says why it cannot be loaded.
   [[noreturn]] void Refuse(const std::string& why) const;
 
   static constexpr bool _type_mutable = true;
@@ -40,7 +46,7 @@ class BundleRef : public ffi::ObjectRef {
   TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(BundleRef, ffi::ObjectRef, Bundle);
 };
 
-// Whether this machine has a device of that target.
+// Whether this machine has a device that runs code for `target`, such as "sm_90".
 bool CanRun(const std::string& target);
 
 }  // namespace tff

@@ -1,3 +1,5 @@
+// The range of every field in a bundle's manifest. docs/reference/bundle-format.md says what the
+// fields mean.
 #include "bundle/bundle_check.h"
 
 #include <tff/detail/kernel_call.h>
@@ -24,6 +26,7 @@ int64_t IndexField(const Record& record, const char* name, uint64_t count) {
   return CheckIndex(name, Field<int64_t>(record, name), count);
 }
 
+// Checks that every item of the list `name` is in [0, count), and returns the list's length.
 size_t CheckIndices(const Record& record, const char* name, uint64_t count) {
   const auto indices = ListField<int64_t>(record, name);
   for (int64_t index : indices) CheckIndex(name, index, count);
@@ -56,7 +59,7 @@ void CheckKernel(const Record& kernel, const BundleFile& file) {
   const size_t argument_count = ListField<std::string>(kernel, "arguments").size();
   const bool is_for_gpu = IsGpuTarget(Field<std::string>(kernel, "target"));
   for (const Record& variant : ListField<Record>(kernel, "variants")) {
-    // These would be taken for an address and a function.
+    // The runtime would use these fields as an address and a function, which no file may supply.
     Require(variant.count("cpu_entry") + variant.count("allocator") == 0,
             "a variant has an address");
     file.Code(variant);
@@ -74,7 +77,8 @@ void CheckKernel(const Record& kernel, const BundleFile& file) {
   }
 }
 
-// Follows a plan's steps, knowing which slots hold a tensor.
+// Checks one plan, in its constructor. It follows the steps in order, and tracks which slots hold a
+// tensor, so that no step reads an empty slot or overwrites a full one.
 class PlanChecker {
  public:
   PlanChecker(const Record& plan, const std::vector<Record>& kernels)
@@ -97,7 +101,9 @@ class PlanChecker {
   }
 
  private:
-  // A call that fits the pattern must fill exactly the first registers and slots.
+  // Checks that the arguments of a matching call fill exactly the plan's input registers, and marks
+  // the slots that they fill. A tensor has a register for each size and stride, and one for its
+  // offset.
   void CheckInputs(const Record& plan) {
     int64_t inputs = 0;
     for (const Record& argument : ListField<Record>(plan, "arguments")) {
@@ -160,7 +166,7 @@ class PlanChecker {
     Require(CheckIndices(step, "strides", register_count_) == rank, "a layout lacks strides");
   }
 
-  // Whether it is a tensor.
+  // Returns whether the operand is a tensor.
   bool CheckOperand(const Record& operand) const {
     const auto type = Field<std::string>(operand, "type");
     if (type == "tensor") return FilledSlot(operand, "index"), true;
@@ -169,6 +175,8 @@ class PlanChecker {
     return false;
   }
 
+  // A recipe says how to build one argument of a torch op. Removes the operands that it uses from
+  // `operands`.
   void CheckRecipe(const Items& recipe, std::span<const Record>& operands) const {
     const auto kind = recipe[0].cast<std::string>();
     if (kind == "list") {
@@ -189,6 +197,7 @@ class PlanChecker {
     const auto all = ListField<Record>(step, "operands");
     std::span<const Record> operands = all;
     for (const Items& recipe : ListField<Items>(step, "recipes")) CheckRecipe(recipe, operands);
+    // The operands that remain are the call's results.
     for (const Record& result : operands) {
       if (EnumField<bool>(result, "type", {{"none", false}, {"tensor", true}})) {
         is_filled_[EmptySlot(result, "index")] = true;
@@ -251,6 +260,7 @@ class PlanChecker {
   std::vector<bool> is_filled_;
   int64_t argument_slots_ = 0;
   size_t register_count_ = 0;
+  // The number of results returned since the last "group" step.
   size_t ungrouped_ = 0;
 };
 

@@ -1,3 +1,4 @@
+// Validates a bundle's manifest before any of it is used.
 #ifndef TFF_RUNTIME_BUNDLE_CHECK_H_
 #define TFF_RUNTIME_BUNDLE_CHECK_H_
 
@@ -5,11 +6,12 @@
 
 namespace tff {
 
-// Throws unless every index and length in the manifest is within what it refers to. The rest of the
-// runtime relies on that. What a kernel does with its arguments cannot be checked.
+// Throws unless every index and length in the manifest is in range. The rest of the runtime relies
+// on this check, and does not repeat it. What a kernel does with its arguments cannot be checked.
 void CheckManifest(const Record& manifest, const BundleFile& file);
 
-// The plans of a function's hidden ops come after its own.
+// The fields in which a function lists its plans: for calls that need no gradient, for the forward
+// of calls that do, and for their backward.
 inline constexpr const char* kRoles[] = {"plans", "forward_plans", "backward_plans"};
 
 }  // namespace tff

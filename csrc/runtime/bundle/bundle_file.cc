@@ -1,3 +1,5 @@
+// Checks a bundle's header, checksum and ELF images. Bundle puts "cannot load the bundle <path>: "
+// before each error message, so "it" in a message is the bundle.
 #include "bundle/bundle_file.h"
 
 #include <elf.h>
@@ -13,7 +15,7 @@
 namespace tff {
 namespace {
 
-// Mirrored by torch_triton_ffi/bundle/file.py.
+// These constants and FileHeader must agree with torch_triton_ffi/bundle/file.py.
 constexpr std::string_view kMagic = "\x89TFF\r\n\x1a\n";
 constexpr uint32_t kNewestFormat = 1;
 constexpr uint64_t kLargestManifest = uint64_t{64} << 20, kLargestFile = uint64_t{1} << 30;
@@ -27,7 +29,7 @@ struct FileHeader {
   uint64_t code_bytes;
 };
 
-// zlib's, eight bytes at a time.
+// The same CRC-32 as zlib's, computed eight bytes at a time.
 uint32_t Crc32(std::string_view bytes) {
   static constexpr auto kTables = [] {
     std::array<std::array<uint32_t, 256>, 8> tables{};
@@ -54,7 +56,7 @@ uint32_t Crc32(std::string_view bytes) {
 
 class OpenFile {
  public:
-  // Opening a pipe must not wait for a writer.
+  // O_NONBLOCK keeps this from waiting for a writer if the path names a pipe.
   explicit OpenFile(const std::string& path)
       : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
     if (descriptor_ < 0) Fail();
@@ -111,7 +113,9 @@ void CheckHeader(const FileHeader& header, uint64_t size) {
   }
 }
 
-// The parser recurses. It also reads ahead, so the text is held to what json.dumps writes.
+// Protects the JSON parser. The parser is recursive, so the depth is limited. It also reads ahead,
+// so the text must be what json.dumps writes: printable ASCII, with all strings and brackets
+// closed.
 void CheckNesting(std::string_view text) {
   int depth = 0;
   bool in_string = false;
@@ -144,7 +148,8 @@ T ReadAt(uint64_t offset, std::string_view image) {
   return value;
 }
 
-// The driver takes an image with no length, and the dynamic linker maps what the headers name.
+// Checks that the ELF tables point only inside the image. The CUDA driver is given no length to
+// check them against, and the dynamic linker maps whatever they name.
 void CheckElf(std::string_view image) {
   if (!image.starts_with(ELFMAG "\2")) TVM_FFI_THROW(ValueError) << "a kernel's code is not ELF";
   const auto elf = ReadAt<Elf64_Ehdr>(0, image);
@@ -156,7 +161,7 @@ void CheckElf(std::string_view image) {
   }
   for (uint64_t i = 0; i < elf.e_shnum; ++i) {
     const auto section = ReadAt<Elf64_Shdr>(elf.e_shoff + i * elf.e_shentsize, image);
-    // NVIDIA's own types include some that take no room in the file.
+    // Some of NVIDIA's own section types take no room in the file.
     const bool is_in_file = section.sh_type != SHT_NOBITS && section.sh_type < SHT_LOPROC;
     if (is_in_file) CheckRange(section.sh_offset, section.sh_size, image);
   }

@@ -1,3 +1,4 @@
+// Reads a bundle's file. docs/reference/bundle-format.md describes the layout.
 #ifndef TFF_RUNTIME_BUNDLE_FILE_H_
 #define TFF_RUNTIME_BUNDLE_FILE_H_
 
@@ -8,15 +9,14 @@
 
 namespace tff {
 
-// A bundle's bytes, with their lengths and checksum checked. docs/reference/bundle-format.md has
-// the layout.
+// The bytes of a bundle. The constructor reads the file, and checks its lengths and its checksum.
 class BundleFile {
  public:
   explicit BundleFile(const std::string& path);
 
   std::string_view manifest_text() const { return manifest_; }
   Record ParseManifest() const;
-  // The ELF image that a variant's "code" names.
+  // The ELF image that the variant's "code" field points to. Throws if the image is malformed.
   std::string_view Code(const Record& variant) const;
 
  private:

@@ -1,4 +1,4 @@
-// A bundle as a TVM-FFI module, whose functions are its ops.
+// tff::LoadBundle: presents a bundle as a TVM-FFI module, with one function for each op.
 #include <tff/bundle.h>
 #include <tvm/ffi/reflection/registry.h>
 
@@ -11,18 +11,23 @@
 namespace tff {
 namespace {
 
-class PlainOp {
+// One op of a bundle, which runs without torch. A call picks a precompiled plan, and runs it on a
+// StandaloneFramework.
+//
+// If the caller supplies the outputs and the plan only launches kernels, the launches are cached as
+// a Replay. A later call that differs only in its addresses then skips the plan.
+class StandaloneOp {
  public:
-  PlainOp(const Record& function, const ffi::Array<PrecompiledPlanRef>& plans)
+  StandaloneOp(const Record& function, const ffi::Array<PrecompiledPlanRef>& plans)
       : name_(Field<std::string>(function, "name")), precompiled_(plans) {
     for (const Record& parameter : ListField<Record>(function, "parameters")) {
-      std::optional<ffi::Any> fallback;
-      if (parameter.count("default") != 0) fallback = parameter.at("default");
+      std::optional<ffi::Any> default_value;
+      if (parameter.count("default") != 0) default_value = parameter.at("default");
       if (parameter.count("default_dtype") != 0) {
-        fallback = std::bit_cast<DLDataType>(Field<int32_t>(parameter, "default_dtype"));
+        default_value = std::bit_cast<DLDataType>(Field<int32_t>(parameter, "default_dtype"));
       }
-      parameters_.push_back(
-          {Field<std::string>(parameter, "name"), Field<bool>(parameter, "is_float"), fallback});
+      parameters_.push_back({Field<std::string>(parameter, "name"),
+                             Field<bool>(parameter, "is_float"), default_value});
     }
   }
 
@@ -33,9 +38,9 @@ class PlainOp {
     const int output_count = values.size() - static_cast<int>(parameters_.size());
     if (output_count <= 0 || !Replay::Read(values, key, addresses))
       return RunPlan(framework, values, {}, {});
-    const Repeat* known = repeats_.Find(key.span());
+    const CachedReplay* known = replays_.Find(key.span());
     if (known == nullptr) return RunPlan(framework, values, key.span(), addresses.span());
-    CheckApart(addresses.span(), known->spans, output_count);
+    CheckNoOverlap(addresses.span(), known->spans, output_count);
     known->replay.Run(framework, addresses.span());
     return {};
   } catch (const ffi::Error& error) {
@@ -46,24 +51,25 @@ class PlainOp {
   struct Parameter {
     std::string name;
     bool is_float;
-    std::optional<ffi::Any> fallback;
+    std::optional<ffi::Any> default_value;
   };
-  struct Repeat {
+  struct CachedReplay {
     Replay replay;
     std::vector<int64_t> spans;
   };
-  static constexpr int kMostRepeats = 256;
+  static constexpr int kMostReplays = 256;
 
-  // The last two are empty for a call that cannot be replayed.
+  // Runs the call's plan, and caches a replay if possible. `replay_key` and `addresses` are empty
+  // for a call that cannot be replayed.
   [[gnu::noinline]] ffi::Any RunPlan(StandaloneFramework& framework, ffi::PackedArgs values,
-                                     std::span<const int64_t> repeat_key,
+                                     std::span<const int64_t> replay_key,
                                      std::span<const uint64_t> addresses) {
     const int count = std::min<int>(values.size(), parameters_.size());
     for (int i = 0; i < count; ++i) framework.Add(values.data()[i], parameters_[i].is_float);
     for (const Parameter& omitted : std::span(parameters_).subspan(count)) {
-      if (!omitted.fallback)
+      if (!omitted.default_value)
         TVM_FFI_THROW(TypeError) << "expected the argument '" << omitted.name << "'.";
-      framework.Add(*omitted.fallback, omitted.is_float);
+      framework.Add(*omitted.default_value, omitted.is_float);
     }
     CallKey key;
     Registers registers;
@@ -76,14 +82,14 @@ class PlainOp {
                                   << ". Precompile such a call, and save the bundle again.";
     }
     Spans spans;
-    framework.Expect(OutputsOf(*match, framework.Device()), values.Slice(count), registers.data(),
-                     spans);
+    framework.SetOutputs(OutputsOf(*match, framework.Device()), values.Slice(count),
+                         registers.data(), spans);
     match->plan->Run(framework, registers.data());
-    if (!repeat_key.empty() && framework.has_only_launched() && repeat_count_ < kMostRepeats) {
-      ++repeat_count_;
+    if (!replay_key.empty() && framework.has_only_launched() && replay_count_ < kMostReplays) {
+      ++replay_count_;
       Replay replay(addresses, framework.roots());
       match->plan->AddLaunchesTo(replay, framework, registers.data());
-      repeats_.Insert(repeat_key, {std::move(replay), {spans.span().begin(), spans.span().end()}});
+      replays_.Insert(replay_key, {std::move(replay), {spans.span().begin(), spans.span().end()}});
     }
     return framework.TakeResults();
   }
@@ -98,8 +104,8 @@ class PlainOp {
   std::vector<Parameter> parameters_;
   PrecompiledPlans precompiled_;
   Table<std::vector<Output>, 16> outputs_;
-  Table<Repeat, kMostRepeats> repeats_;
-  std::atomic<int> repeat_count_ = 0;
+  Table<CachedReplay, kMostReplays> replays_;
+  std::atomic<int> replay_count_ = 0;
 };
 
 class BundleModule final : public ffi::ModuleObj {
@@ -115,7 +121,8 @@ class BundleModule final : public ffi::ModuleObj {
                                           : std::ranges::count(only, name) != 0;
       if (!is_wanted || function.count("schema") == 0) continue;
       RefuseTorchSteps(*bundle.get(), function);
-      const auto op = std::make_shared<PlainOp>(function, bundle->Plans(position, "plans", {}, 0));
+      const auto op =
+          std::make_shared<StandaloneOp>(function, bundle->Plans(position, "plans", {}, 0));
       ops_[name] = ffi::Function::FromPacked(
           [op](ffi::PackedArgs arguments, ffi::Any* result) { *result = op->Call(arguments); });
     }
@@ -128,7 +135,7 @@ class BundleModule final : public ffi::ModuleObj {
   const char* kind() const override { return "tff"; }
   int GetPropertyMask() const override { return ffi::Module::kRunnable; }
 
-  // By its whole name, or by what follows the :: if only one op has that.
+  // Finds an op by its full name, or by the part after "::" if only one op has that name.
   ffi::Optional<ffi::Function> GetFunction(const ffi::String& wanted) override {
     if (const auto found = ops_.find(wanted); found != ops_.end()) return found->second;
     std::vector<ffi::Function> found;
@@ -140,6 +147,7 @@ class BundleModule final : public ffi::ModuleObj {
   }
 
  private:
+  // Throws if a plan that this machine could run calls a torch op, because there is no torch here.
   static void RefuseTorchSteps(const Bundle& bundle, const Record& function) {
     for (const Record& plan : ListField<Record>(function, "plans")) {
       for (const Record& step : ListField<Record>(plan, "steps")) {

@@ -13,7 +13,8 @@
 namespace tff {
 namespace {
 
-// The dynamic linker knows a library by its path, so each load spells the descriptor's anew.
+// A path to `descriptor` that no earlier load has used. The dynamic linker identifies libraries by
+// path, and descriptor numbers are reused, so a counter is encoded in redundant "./" and "/" parts.
 std::string FreshPathOf(int descriptor) {
   static std::atomic<uint64_t> loads = 0;
   std::string path = "/proc/self/fd/";
@@ -21,7 +22,7 @@ std::string FreshPathOf(int descriptor) {
   return path + std::to_string(descriptor);
 }
 
-// It touches no disk, and is never unloaded.
+// Loads a CPU kernel's library from memory, and returns its entry point. It is never unloaded.
 void* LoadCpuEntry(std::string_view image, const std::string& kernel) {
   const int descriptor = memfd_create("tff-kernel", MFD_CLOEXEC);
   ssize_t written = descriptor < 0 ? -1 : 0;
@@ -35,8 +36,8 @@ void* LoadCpuEntry(std::string_view image, const std::string& kernel) {
     if (library != nullptr) entry = dlsym(library, "run_program");
     if (const char* error = entry == nullptr ? dlerror() : nullptr) cause = error;
   }
-  // The descriptor stays open: a backtrace reads each library by its path, and would crash on
-  // whatever file had taken the number.
+  // On success the descriptor stays open. A backtrace reads each library by its path, and would
+  // crash on any other file that had taken the descriptor's number.
   if (entry != nullptr) return entry;
   if (library != nullptr) dlclose(library);
   if (descriptor >= 0) close(descriptor);
@@ -68,7 +69,7 @@ BundledKernel::BundledKernel(const Record& kernel, std::shared_ptr<const BundleF
       const int64_t value = test <= Assumption::kEqualsFloat ? Field<int64_t>(assumed, "value") : 0;
       entry.assumptions.push_back({test, static_cast<int>(index), value});
     }
-    // A constexpr tells most variants apart.
+    // Test the constexprs first, because they tell most variants apart.
     std::ranges::stable_sort(entry.assumptions, {}, &Assumption::test);
   }
 }
@@ -82,7 +83,8 @@ const Variant& BundledKernel::Resolve(DLDevice device, std::span<const KernelArg
   Record record = CopyOf(entry->record);
   const std::string_view image = file_->Code(record);
   if (is_for_gpu_) {
-    record.erase("function");  // It would be taken for an address, which no file may supply.
+    // Variant would use this field as an address, which no file may supply.
+    record.erase("function");
     record.Set("cubin", ffi::Bytes(image.data(), image.size()));
   } else {
     record.Set("cpu_entry", reinterpret_cast<int64_t>(LoadCpuEntry(image, name_)));

@@ -1,3 +1,4 @@
+// A Triton kernel whose compiled variants come from a bundle.
 #ifndef TFF_RUNTIME_BUNDLED_KERNEL_H_
 #define TFF_RUNTIME_BUNDLED_KERNEL_H_
 
@@ -12,14 +13,16 @@
 
 namespace tff {
 
-// The variants that a bundle has of one kernel. Each says what it assumes of the arguments, and
-// the first whose assumptions hold is launched.
+// The variants of one kernel in a bundle. Each variant lists its assumptions about the arguments,
+// such as a constexpr's value or a pointer's alignment. The first whose assumptions hold is
+// launched.
 class BundledKernel : public ffi::Object {
  public:
   BundledKernel(const Record& kernel, std::shared_ptr<const BundleFile> file);
   BundledKernel(const BundledKernel&) = delete;
 
-  // `bits_of(index)` gives an argument. If there is no variant, `lack` gets the reason.
+  // Whether a variant fits the arguments. `bits_of(index)` returns the 64 bits of one argument. If
+  // no variant fits, `miss_reason` receives the reason, unless it is null.
   template <typename BitsOf>
   bool Has(BitsOf&& bits_of, std::string* miss_reason) const {
     if (Find(bits_of) != nullptr) return true;
@@ -27,7 +30,7 @@ class BundledKernel : public ffi::Object {
     return false;
   }
 
-  // Loads the variant's code on first use.
+  // The variant for these arguments. Its code is loaded on first use. Throws if no variant fits.
   const Variant& Resolve(DLDevice device, std::span<const KernelArgument> arguments);
 
   static constexpr bool _type_mutable = true;
@@ -48,6 +51,7 @@ class BundledKernel : public ffi::Object {
     int argument;
     int64_t value;
   };
+  // One variant as the bundle describes it, and its loaded code for each device.
   struct Entry {
     std::vector<Assumption> assumptions;
     Record record;
@@ -63,6 +67,7 @@ class BundledKernel : public ffi::Object {
     return nullptr;
   }
 
+  // Names the arguments that break the assumptions of the variant that comes closest to fitting.
   std::string MissReason(const std::function<int64_t(int)>& bits_of) const;
 
   std::shared_ptr<const BundleFile> file_;

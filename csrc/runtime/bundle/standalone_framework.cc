@@ -27,7 +27,7 @@ Layout LayoutOf(const DLTensor& tensor) {
           {tensor.strides, tensor.strides ? rank : 0}};
 }
 
-// From its first byte to its last.
+// The number of bytes from a tensor's first element to the end of its last.
 int64_t SpanOf(const Layout& layout) {
   if (std::ranges::count(layout.sizes, 0) != 0) return 0;
   int64_t elements = 1, step = 0;
@@ -45,7 +45,8 @@ int64_t SpanOf(const Layout& layout) {
   return elements;
 }
 
-// A tensor with no strides is contiguous. The stride of a dimension of size 1 addresses nothing.
+// Whether `tensor` has `layout`. A DLTensor with no strides is contiguous. Strides that address
+// nothing are ignored: those of a dimension of size 1, and all those of an empty tensor.
 bool HasLayout(const DLTensor& tensor, const Layout& layout) {
   if (std::bit_cast<int32_t>(tensor.dtype) != std::bit_cast<int32_t>(layout.dtype) ||
       std::bit_cast<int64_t>(tensor.device) != std::bit_cast<int64_t>(layout.device) ||
@@ -68,7 +69,7 @@ std::string LayoutText(const Layout& layout) {
               : " on GPU " + std::to_string(layout.device.device_id));
 }
 
-// It keeps `owner` alive.
+// A tensor that views the memory of `owner`, and keeps `owner` alive.
 struct OwnedView final : ffi::TensorObj {
   OwnedView(const Layout& layout, void* first, ffi::Any memory)
       : sizes(layout.sizes.begin(), layout.sizes.end()),
@@ -87,6 +88,7 @@ struct OwnedView final : ffi::TensorObj {
   ffi::Any owner;
 };
 
+// Hands memory that NewBytes allocated to a TVM-FFI tensor, and frees it with the tensor.
 struct SystemMemory {
   void AllocData(DLTensor* tensor) const { tensor->data = data; }
   void FreeData(DLTensor* tensor) const {
@@ -138,8 +140,8 @@ std::vector<Output> Output::ListOf(const Record& plan, DLDevice device) {
   return outputs;
 }
 
-void CheckApart(std::span<const uint64_t> addresses, std::span<const int64_t> spans,
-                size_t output_count) {
+void CheckNoOverlap(std::span<const uint64_t> addresses, std::span<const int64_t> spans,
+                    size_t output_count) {
   const size_t first_output = addresses.size() - output_count;
   for (size_t output = first_output; output < addresses.size(); ++output) {
     const uint64_t start = addresses[output], end = start + spans[output];
@@ -194,8 +196,8 @@ Modes StandaloneFramework::NamedModes() {
   return {{"CUDA autocast", "off"}, {"CPU autocast", "off"}, {"the default dtype", "float32"}};
 }
 
-void StandaloneFramework::Measure(const std::vector<Output>& outputs, ffi::PackedArgs given,
-                                  Spans& spans) const {
+void StandaloneFramework::CheckOutputs(const std::vector<Output>& outputs, ffi::PackedArgs given,
+                                       Spans& spans) const {
   if (static_cast<size_t>(given.size()) != outputs.size()) {
     TVM_FFI_THROW(TypeError) << "expected " << outputs.size() << " outputs after the arguments, or "
                              << "none, but got " << given.size() << ".";
@@ -224,12 +226,12 @@ void StandaloneFramework::Measure(const std::vector<Output>& outputs, ffi::Packe
   }
 }
 
-void StandaloneFramework::Expect(const std::vector<Output>& outputs, ffi::PackedArgs given,
-                                 const int64_t* registers, Spans& spans) {
+void StandaloneFramework::SetOutputs(const std::vector<Output>& outputs, ffi::PackedArgs given,
+                                     const int64_t* registers, Spans& spans) {
   outputs_ = &outputs;
   registers_ = registers;
   if (given.size() == 0) return;
-  Measure(outputs, given, spans);
+  CheckOutputs(outputs, given, spans);
   SmallVector<uint64_t, 16> addresses;
   for (char* data : data_.span()) addresses.push_back(reinterpret_cast<uint64_t>(data));
   for (int i = 0; i < given.size(); ++i) {
@@ -237,7 +239,7 @@ void StandaloneFramework::Expect(const std::vector<Output>& outputs, ffi::Packed
     given_.push_back({outputs[i].root_slot, Advance(tensor.data, tensor.byte_offset)});
     addresses.push_back(reinterpret_cast<uint64_t>(given_.back().data));
   }
-  CheckApart(addresses.span(), spans.span(), given_.size());
+  CheckNoOverlap(addresses.span(), spans.span(), given_.size());
 }
 
 void* StandaloneFramework::Stream(DLDevice device) {

@@ -1,3 +1,4 @@
+// The framework that runs a bundle's plans without torch, on DLPack tensors.
 #ifndef TFF_RUNTIME_STANDALONE_FRAMEWORK_H_
 #define TFF_RUNTIME_STANDALONE_FRAMEWORK_H_
 
@@ -12,40 +13,44 @@ namespace tff {
 
 // A tensor that a plan returns.
 struct Output {
-  // Of the plan's steps.
+  // The tensors that `plan` returns, in order, found from its steps.
   static std::vector<Output> ListOf(const Record& plan, DLDevice device);
 
   LayoutTemplate layout;
-  // The allocation that it is, or is a view of.
-  int root_slot;  // or negative, if it is a view of a view
+  // The slot and layout of the allocation that the output is, or is a view of. The slot is negative
+  // if the output is a view of another view.
+  int root_slot;
   LayoutTemplate root_layout;
-  int byte_offset;  // a register, or negative for none
+  // The register that holds a view's offset. It is negative if the output is not a view.
+  int byte_offset;
 };
 
-// The bytes that each tensor argument spans, and then each output that is passed in.
+// The extent in bytes of each tensor argument, and then of each output that the caller supplies.
 using Spans = SmallVector<int64_t, 16>;
 
-// Throws unless each output has memory of its own: the kernels were written for a new one.
-void CheckApart(std::span<const uint64_t> addresses, std::span<const int64_t> spans,
-                size_t output_count);
+// Throws if an output overlaps an argument or another output, because the kernels were written for
+// newly allocated outputs. The outputs are the last `output_count` items of both lists.
+void CheckNoOverlap(std::span<const uint64_t> addresses, std::span<const int64_t> spans,
+                    size_t output_count);
 
-// Serves one call with no framework: on TVM-FFI's current stream, and with its current allocator or
-// else the system's.
+// Serves one call. It launches on TVM-FFI's current stream, and allocates with TVM-FFI's current
+// allocator, or with the system's if none is set.
 class StandaloneFramework final : public Framework {
  public:
-  // Adds the next argument, which must outlive the host.
+  // Adds the next argument, which must outlive this object. `wants_float` converts an int to a
+  // float.
   void Add(const ffi::AnyView& argument, bool wants_float);
   ffi::PackedArgs Arguments();
 
-  // Has the plan write its tensors into `given`, which must have the outputs' very layouts. Or, if
-  // there are none, has it return new ones.
-  void Expect(const std::vector<Output>& outputs, ffi::PackedArgs given, const int64_t* registers,
-              Spans& spans);
-  // Whether the plan has needed no memory and given no result.
+  // Says what the plan returns. If `given` has tensors, the plan writes its outputs into them, and
+  // they must have exactly the outputs' layouts. If it is empty, the plan allocates its outputs.
+  void SetOutputs(const std::vector<Output>& outputs, ffi::PackedArgs given,
+                  const int64_t* registers, Spans& spans);
+  // Whether the plan has allocated nothing and returned nothing, so that it can be replayed.
   bool has_only_launched() const { return !has_allocated_ && results_.empty(); }
-  // For each slot, the argument or passed output that it is a view of, if it is one.
+  // For each slot that is a view of an argument or of a supplied output, the index of that tensor.
   std::span<const int> roots() const { return roots_.span(); }
-  // Nothing, the one result, or an array of them.
+  // Returns None if there is no result, the result itself if there is one, and otherwise an array.
   ffi::Any TakeResults();
 
   std::span<const int64_t> Context() override { return {}; }
@@ -70,13 +75,15 @@ class StandaloneFramework final : public Framework {
   void GroupReturned(int count) override;
 
  private:
+  // An output that the caller supplied, and the slot whose allocation it replaces.
   struct Given {
     int slot;
     char* data;
   };
 
   void AddTensor(const DLTensor& tensor);
-  void Measure(const std::vector<Output>& outputs, ffi::PackedArgs given, Spans& spans) const;
+  // Throws unless the tensors in `given` can serve as `outputs`. Fills `spans`.
+  void CheckOutputs(const std::vector<Output>& outputs, ffi::PackedArgs given, Spans& spans) const;
 
   DLDevice device_{kDLCPU, 0};
   SmallVector<ffi::AnyView, 32> arguments_;
@@ -88,10 +95,11 @@ class StandaloneFramework final : public Framework {
   const int64_t* registers_ = nullptr;
   size_t returned_ = 0;
   bool has_allocated_ = false;
-  // None of these touches the heap in a plain call that is given its outputs.
+  // These stay empty, and so use no heap, in an ordinary call that is given its outputs. They hold
+  // strided views of arguments that came without strides, each slot's memory, and the results.
   std::vector<ffi::Any> kept_, owners_, results_;
 };
 
 }  // namespace tff
 
-#endif  // TFF_RUNTIME_PLAIN_HOST_H_
+#endif  // TFF_RUNTIME_STANDALONE_FRAMEWORK_H_

@@ -4,7 +4,7 @@
 
 namespace tff {
 
-// Each is a value of the compiler's -march.
+// Each name is a value for the compiler's -march flag.
 std::vector<std::string> CpuTargets() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&

@@ -1,3 +1,4 @@
+// The targets that a bundle's code is compiled for, such as "sm_90" or "x86-64-v3".
 #ifndef TFF_RUNTIME_TARGETS_H_
 #define TFF_RUNTIME_TARGETS_H_
 
@@ -8,7 +9,7 @@
 
 namespace tff {
 
-// Each gives the targets whose code runs there, the best first. There is always one.
+// The targets whose code runs on this CPU, or on `device`, the best first. The list is never empty.
 std::vector<std::string> CpuTargets();
 std::vector<std::string> TargetsOf(DLDevice device);
 
