@@ -1,4 +1,4 @@
-"""The commands of `python -m torch_triton_ffi`."""
+"""The command line, `python -m torch_triton_ffi`: build, info, inspect and sdk."""
 
 import argparse
 import importlib.metadata

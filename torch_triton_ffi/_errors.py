@@ -1,4 +1,7 @@
-"""Reasons to refuse a call or keep it in Python, each with the user's line behind it."""
+"""The package's internal errors, and the `Reason` that points a user to a line of their code.
+
+Finding that line means telling the user's files from those of torch, Triton and this package.
+"""
 
 import dataclasses
 import functools
@@ -13,14 +16,17 @@ import torch
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _SITE = os.path.dirname(os.path.dirname(torch.__file__)) + os.sep
-# Sympy computes with mpmath.
+# Libraries that run during a trace. mpmath is here because sympy computes with it.
 _LIBRARIES = ("triton", "sympy", "mpmath")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
 @functools.lru_cache(maxsize=4096)
 def is_user_file(path: str) -> bool:
-    """Whether `path` can hold host functions, as opposed to the machinery that runs them."""
+    """Whether `path` may contain host functions, as opposed to the libraries that run them.
+
+    The built-in ops count as user code, because they are traced like any other host function.
+    """
     if path.startswith(_PACKAGE):
         return path.startswith(_PACKAGE + "ops" + os.sep)
     if path.endswith(f"{os.sep}typing_extensions.py"):
@@ -37,7 +43,11 @@ def _is_standard_library(path: str) -> bool:
 
 
 def is_user_frame(frame: FrameType) -> bool:
-    """A generated method, such as a dataclass's `__eq__`, belongs to the module of its class."""
+    """Whether `frame` runs the user's code.
+
+    A generated method, such as a dataclass's `__eq__`, has no file. It counts as part of the module
+    that defines its class.
+    """
     path = frame.f_code.co_filename
     return is_user_file(frame.f_globals.get("__file__") or path if path == "<string>" else path)
 
@@ -51,6 +61,8 @@ def is_called_by_user(frame: FrameType | None) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Reason:
+    """Why a call was refused or runs as Python, with the user's source line if that is known."""
+
     text: str
     file: str | None = None
     line: int | None = None
@@ -58,7 +70,7 @@ class Reason:
 
     @classmethod
     def at(cls, text: str, frames: Iterable[traceback.FrameSummary]) -> "Reason":
-        """A reason located at the innermost of `frames` that is the user's."""
+        """A reason located at the innermost of `frames` that is in the user's code."""
         for frame in reversed(list(frames)):
             if is_user_file(frame.filename):
                 return cls(text, frame.filename, frame.lineno, frame.line)
@@ -66,6 +78,7 @@ class Reason:
 
     @classmethod
     def of_error(cls, text: str, error: BaseException) -> "Reason":
+        """A reason located at the innermost line of user code in `error`'s traceback."""
         return cls.at(text, traceback.extract_tb(error.__traceback__))
 
     @classmethod
@@ -83,7 +96,11 @@ class Reason:
 
 
 class KernelError(RuntimeError):
-    """From a back end, which does not know the op. Whoever does raises `for_op` instead."""
+    """A kernel could not be compiled or launched.
+
+    The code that raises this does not know which op is running. A caller that does know catches the
+    error and raises `for_op(name)`, which is an exception of the class `kind`.
+    """
 
     def __init__(self, kind: type[Exception], text: str) -> None:
         super().__init__(text)
@@ -91,6 +108,7 @@ class KernelError(RuntimeError):
 
     @classmethod
     def lacking(cls, kernel_name: str, what: str, place: Reason) -> "KernelError":
+        """The error for a kernel that uses `what`, which the CPU back end does not support."""
         reason = dataclasses.replace(
             place, text=f"kernel {kernel_name} uses {what}, which the CPU back end lacks."
         )
@@ -102,7 +120,10 @@ class KernelError(RuntimeError):
 
 
 class TraceError(Exception):
-    """The call cannot be planned at the tier being tried."""
+    """This attempt to trace a call gave no plan.
+
+    The planner may try again at a less general tier, with more of the arguments held constant.
+    """
 
     def __init__(self, why: str | Reason) -> None:
         self.reason = Reason.at(why, traceback.extract_stack()) if isinstance(why, str) else why
@@ -110,12 +131,15 @@ class TraceError(Exception):
 
 
 class Untraceable(TraceError):
-    """No tier can plan the call."""
+    """No tier can give a plan for the call, so there is no point in trying again."""
 
 
 class Mismatch(TraceError):
-    """The trace and the real call differ, perhaps only because that call filled a cache."""
+    """The trace did not do what the real call did.
+
+    That may be temporary, for example when the real call filled a cache that the trace then found.
+    """
 
 
 class OutOfRange(TraceError):
-    """A plan's own guards reject the very call that it was traced for."""
+    """The plan's guards reject the call that it was traced from, as when a grid is too large."""

@@ -1,14 +1,18 @@
-"""Whether the process may trace, compile and tune. kernel/frozen.py has `tff.frozen`."""
+"""The state behind `tff.frozen()`, which forbids tracing, compiling and tuning after warm-up.
+
+It is in the lowest layer so that every layer can check it. kernel/frozen.py has `tff.frozen`
+itself.
+"""
 
 import logging
 
 _log = logging.getLogger("torch_triton_ffi")
-# One for each open block, on any thread: whether it only warns.
+# One entry for each `tff.frozen()` block that is open on any thread: its `warn` argument.
 open_blocks: list[bool] = []
 
 
 class FrozenError(RuntimeError):
-    """Work that belongs in the warm-up was needed after it."""
+    """A call inside `tff.frozen()` needed to trace, compile or tune."""
 
 
 def is_on() -> bool:
@@ -16,7 +20,10 @@ def is_on() -> bool:
 
 
 def check(name: str, work: str, why: str) -> None:
-    """Call it before the work starts."""
+    """Raises FrozenError inside `tff.frozen()`, or logs a warning if every open block only warns.
+
+    Call this before the work starts. The message reads "`name` would have to `work` ...: `why`".
+    """
     if not (warns := list(open_blocks)):
         return
     text = f"{name} would have to {work} inside tff.frozen(): {why}."

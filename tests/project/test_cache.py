@@ -16,7 +16,7 @@ from torch_triton_ffi.cpp.flags import flags_for
 
 ANSWER = 'extern "C" [[gnu::visibility("default")]] int answer() { return 42; }'
 
-# As setup.py does, it loads the recipe alone, and so starts at once.
+# Like setup.py, this script loads build.py without the package, and so starts quickly.
 _BUILDER = """
 import ctypes, pathlib, runpy, signal, sys
 
@@ -30,7 +30,7 @@ print(ctypes.CDLL(str(path)).answer())
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    """An empty one, for a library of one function."""
+    """An empty cache folder, with the sources of a one-function library beside it."""
     monkeypatch.setenv("TFF_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(build, "_SOURCES", tmp_path)
     (tmp_path / "tiny").mkdir()
@@ -49,7 +49,7 @@ def start_builder(cache, **environment):
 
 
 def start_stuck_builder(cache):
-    """It and its compiler's process id, once that compiler is running."""
+    """Starts a build whose compiler hangs, and returns the builder and the compiler's pid."""
     compiler, started = cache.parent / "stuck-c++", cache.parent / "started"
     compiler.write_text(
         '#!/bin/sh\necho $$ > "$STARTED.new"; mv "$STARTED.new" "$STARTED"\nexec sleep 100\n'
@@ -106,7 +106,7 @@ def test_eight_processes_share_an_empty_cache_and_one_is_killed_in_mid_build(cac
     try:
         outputs = [other.communicate(timeout=90) for other in others]
     finally:
-        os.kill(compiler, signal.SIGKILL)  # it outlives the victim, and must not keep the lock
+        os.kill(compiler, signal.SIGKILL)  # it outlives its builder, and must not hold the lock
     assert [answer for answer, _ in outputs] == ["42\n"] * 7
     assert sum("building native code" in notice for _, notice in outputs) == 1
     assert names_in(cache) == ["build.lock", "tff_tiny"]
@@ -114,7 +114,7 @@ def test_eight_processes_share_an_empty_cache_and_one_is_killed_in_mid_build(cac
 
 def test_ctrl_c_stops_the_compiler_and_leaves_nothing(cache):
     builder, compiler = start_stuck_builder(cache)
-    time.sleep(1)  # until the builder knows of it too
+    time.sleep(1)  # until the builder has recorded the compiler's process
     builder.send_signal(signal.SIGINT)
     assert builder.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")
     with pytest.raises(ProcessLookupError):
@@ -136,14 +136,14 @@ def test_damaged_code_is_built_again(cache, damage):
     library, (kernel,) = build_tiny(), (cache / "cpu").iterdir()
     for path in (library, kernel):
         data = path.read_bytes()
-        path.unlink()  # the kernel is mapped
+        path.unlink()  # the loaded kernel maps this file, so do not overwrite it
         path.write_bytes(damage(data))
     assert ctypes.CDLL(str(build_tiny())).answer() == toolchain.load(ANSWER).answer() == 42
     assert build.read_sealed(library) and build.read_sealed(kernel)
 
 
 def test_a_cache_that_cannot_be_written(cache):
-    """Folders stand where its files should, because root may write whatever the permissions."""
+    """Folders take the place of files and vice versa, because permissions do not stop root."""
     library = build_tiny()
     (cache / "build.lock").unlink()
     (cache / "build.lock").mkdir()

@@ -1,8 +1,12 @@
-"""Finds or builds the native libraries.
+"""Finds the native libraries, or builds them from csrc into the user's cache.
 
-Neither libtorch nor TVM-FFI has a stable C++ ABI, so a library's file name carries a key made
-from its sources and from the versions that it was built against. `setup.py` loads this file on
-its own: it must import nothing from the package, nor torch.
+There are three. "runtime" runs plans and needs only TVM-FFI. "torch", the bridge, is the Python
+extension that connects the runtime to torch. "libtorch" serves C++ programs that have no Python.
+
+Neither torch nor TVM-FFI has a stable C++ ABI, so a library's file name includes a hash of its
+sources and of the versions that it was built against.
+
+`setup.py` loads this file on its own, so it must import neither torch nor the rest of the package.
 """
 
 import contextlib
@@ -38,18 +42,18 @@ _FLAGS = (
     "-Wall",
     "-Wextra",
 )
-# An environment such as conda's sets CXXFLAGS for every build on the machine. These flags would
-# break ours: a standard before C++20, a language feature switched off, or floats that round
-# otherwise than written, which would change the results of plans and CPU kernels.
+# An environment such as conda's sets CXXFLAGS for every build on the machine. We drop the flags
+# that would break our build: a standard before C++20, a disabled language feature, and relaxed
+# floating-point rounding, which would change the results of plans and CPU kernels.
 _IGNORED_FLAGS = re.compile(
     r"--?std=(c|gnu)\+\+(98|03|0x|1.)|-ansi|-fno-(exceptions|rtti|pic|PIC)|-f(pie|PIE)"
     r"|-f(fast|finite|associative|reciprocal)-math(-only)?|-funsafe-math-optimizations"
     r"|-fno-signed-zeros|-ffp-(contract|model)=.*|-fsingle-precision-constant"
 )
-# It takes as long as the rest of its library.
-_COMPILED_APART = ("autograd.cc",)
-# What the library for C++ programs takes from the bridge.
-_FREE_OF_PYTHON = (
+# This file takes as long to compile as the rest of its library, so the two compile in parallel.
+_COMPILED_SEPARATELY = ("autograd.cc",)
+# The sources in csrc/torch that use no Python, and are compiled into the libtorch library too.
+_SHARED_WITH_LIBTORCH = (
     "framework/op_call.cc",
     *(
         f"{name}.{kind}"
@@ -58,7 +62,7 @@ _FREE_OF_PYTHON = (
     ),
 )
 _DIGEST_BYTES = hashlib.sha256().digest_size
-# Each version of ours, of torch and of TVM-FFI has libraries of its own.
+# How many libraries the cache keeps. Each version of this package, torch or TVM-FFI needs its own.
 MAX_LIBRARIES = 64
 
 
@@ -68,7 +72,11 @@ class BuildError(RuntimeError):
 
 @dataclass(frozen=True)
 class Library:
-    """One native library, built from `csrc/<name>`."""
+    """One native library, built from `csrc/<name>`.
+
+    `built_against` lists the versions that go into its file name. `borrowed` lists the sources that
+    it takes from csrc/torch.
+    """
 
     name: str
     built_against: tuple[str, ...]
@@ -82,13 +90,14 @@ class Library:
 
     @property
     def own_include_flags(self) -> list[str]:
-        """Sources include the public headers as <tff/...>, and others from their library's root."""
+        """Public headers are included as <tff/...>, and others relative to the library's folder."""
         roots = [self.name, *(["torch"] if self.borrowed else [])]
         return [f"-I{INCLUDE_DIR}", *(f"-iquote{_SOURCES / root}" for root in roots)]
 
     @property
     def file_name(self) -> str:
-        # Before Python 3.12, functools.cached_property holds a lock that fork() would copy.
+        # Cached by hand: before Python 3.12, functools.cached_property holds a lock, which a child
+        # process could inherit locked after fork().
         if "name_on_disk" not in vars(self):
             vars(self)["name_on_disk"] = self._keyed_name()
         return str(vars(self)["name_on_disk"])
@@ -102,23 +111,31 @@ class Library:
 
     @property
     def units(self) -> list[list[Path]]:
-        """The sources that are compiled together. Most of a compile's time goes to headers."""
+        """The groups of sources that are each compiled as one translation unit.
+
+        Most of a compile's time goes to headers, so combining sources is much faster.
+        """
         sources = [source for source in self.sources if source.suffix == ".cc"]
-        apart = [[source] for source in sources if source.name in _COMPILED_APART]
-        return [*apart, [source for source in sources if source.name not in _COMPILED_APART]]
+        apart = [[source] for source in sources if source.name in _COMPILED_SEPARATELY]
+        return [*apart, [source for source in sources if source.name not in _COMPILED_SEPARATELY]]
 
     def find(self) -> Path | None:
+        """The path of the built library, in the package or else in the cache, or None."""
         installed, cached = _PACKAGE / "lib" / self.file_name, cache_dir() / self.file_name
-        # A packager may strip an installed library, digest and all.
+        # An installed library's digest is not checked, because a packager's `strip` removes it.
         return installed if os.path.isfile(installed) else cached if read_sealed(cached) else None
 
 
 def sealed(data: bytes) -> bytes:
-    """A file in the cache ends with the digest of the rest, because damaged code could crash."""
+    """`data` followed by its SHA-256 digest.
+
+    Files in the cache are stored like this, because loading damaged code could crash the process.
+    """
     return data + hashlib.sha256(data).digest()
 
 
 def read_sealed(path: Path) -> bytes | None:
+    """The data of a file in the form of `sealed`, or None if it is missing or damaged."""
     try:
         whole = path.read_bytes()
     except OSError:
@@ -127,7 +144,7 @@ def read_sealed(path: Path) -> bytes | None:
 
 
 def newest_first(paths: Iterable[Path]) -> list[tuple[Path, int]]:
-    """Those that still exist, each with its size."""
+    """The paths that still exist, each with its size, the most recently modified first."""
     found = []
     for path in paths:
         with contextlib.suppress(OSError):
@@ -181,19 +198,20 @@ def torch_library() -> Library:
 
 
 def libtorch_library() -> Library:
-    """For C++ programs that use torch. It is built only when asked for."""
+    """The library for C++ programs that use torch without Python. It is built only on request."""
     bridge = torch_library()
     return Library(
         "libtorch",
         bridge.built_against,
+        # These leave out Python's headers and libtorch_python.
         bridge.include_dirs[:-1],
         bridge.link_with[:-1],
-        tuple(_SOURCES / "torch" / name for name in _FREE_OF_PYTHON),
+        tuple(_SOURCES / "torch" / name for name in _SHARED_WITH_LIBTORCH),
     )
 
 
 def _words_of(variable: str) -> list[str]:
-    """The words of CXX or CXXFLAGS, less the flags that our code cannot be compiled with."""
+    """Splits the variable CXX or CXXFLAGS into words, and drops the flags that break our build."""
     text = os.environ.get(variable, "")
     try:
         words = shlex.split(text)
@@ -223,7 +241,7 @@ def try_to_run(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
 
 
 def run(command: Sequence[str]) -> str:
-    """The output of a compiler's command."""
+    """Runs a compiler command and returns its output. Raises BuildError if it fails."""
     done = try_to_run(command)
     if done.returncode != 0:
         raise _failure(command, done.stderr)
@@ -237,8 +255,8 @@ def _failure(command: Sequence[str], output: str) -> BuildError:
     )
 
 
-def _run_side_by_side(commands: Sequence[list[str]], scratch: str) -> None:
-    """An error or Ctrl-C stops them all."""
+def _run_in_parallel(commands: Sequence[list[str]], scratch: str) -> None:
+    """Runs the commands, one for each core at a time. A failure or Ctrl-C stops them all."""
     waiting, cores = list(enumerate(commands)), len(os.sched_getaffinity(0))
     running: dict[int, subprocess.Popen[bytes]] = {}
     try:
@@ -259,9 +277,9 @@ def _run_side_by_side(commands: Sequence[list[str]], scratch: str) -> None:
 
 
 def compile_into(folder: Path, libraries: Sequence[Library]) -> None:
-    """Builds `libraries`. Each appears in `folder` whole or not at all."""
+    """Builds `libraries` into `folder`. Each file appears there atomically."""
     command = compiler()
-    flags = [*_FLAGS, *user_flags()]  # the last -O counts
+    flags = [*_FLAGS, *user_flags()]  # the user's come last, so that their -O wins
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(
         dir=folder, prefix="building-", ignore_cleanup_errors=True
@@ -276,20 +294,23 @@ def compile_into(folder: Path, libraries: Sequence[Library]) -> None:
                 objects.append(f"{scratch}/{library.name}-{source.stem}.o")
                 sources = [*(f"-include{other}" for other in others), str(source)]
                 compiles.append([*flags, *includes, "-c", *sources, "-o", objects[-1]])
-            # No run path: torch and tvm_ffi have loaded these by the time ours is opened.
+            # No rpath is set, because torch and tvm_ffi load these libraries before ours is opened.
             needed = [str(path) for path in library.link_with]
             output = f"{scratch}/{library.file_name}"
             links.append(["-shared", *objects, *needed, "-ldl", "-o", output])
         for stage in (compiles, links):
-            _run_side_by_side([command + arguments for arguments in stage], scratch)
+            _run_in_parallel([command + arguments for arguments in stage], scratch)
         for library in libraries:
             built = Path(scratch, library.file_name)
             built.write_bytes(sealed(built.read_bytes()))
             built.replace(folder / library.file_name)
 
 
-def _tidy(folder: Path, needed: Sequence[Library]) -> None:
-    """For the holder of the lock, so that any scratch folder is a killed build's."""
+def _remove_stale_files(folder: Path, needed: Sequence[Library]) -> None:
+    """Deletes leftover scratch folders, and the oldest libraries beyond MAX_LIBRARIES.
+
+    The caller must hold the build lock, so that any scratch folder belongs to a killed build.
+    """
     for scratch in folder.glob("building-*"):
         shutil.rmtree(scratch, ignore_errors=True)
     others = set(folder.glob("tff_*.so")) - {folder / library.file_name for library in needed}
@@ -299,7 +320,7 @@ def _tidy(folder: Path, needed: Sequence[Library]) -> None:
 
 @contextlib.contextmanager
 def file_lock(path: Path) -> Iterator[None]:
-    """Excludes other threads and processes. The kernel releases it if its holder is killed."""
+    """Excludes other threads and processes. The OS releases the lock if its holder is killed."""
     with open(path, "w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:
@@ -310,7 +331,7 @@ def file_lock(path: Path) -> Iterator[None]:
 
 
 def ensure_built(libraries: Sequence[Library]) -> list[Path]:
-    """The path of each library. Those that are missing are built into the user's cache."""
+    """Returns the path of each library, first building the missing ones into the user's cache."""
     folder = cache_dir()
     found = [path for library in libraries if (path := library.find())]
     if len(found) == len(libraries):
@@ -324,7 +345,7 @@ def ensure_built(libraries: Sequence[Library]) -> list[Path]:
                     file=sys.stderr,
                 )
                 compile_into(folder, missing)
-                _tidy(folder, libraries)
+                _remove_stale_files(folder, libraries)
     except OSError as error:
         raise BuildError(
             f"cannot build into {folder}: {error}. Set TFF_CACHE_DIR to a writable folder."

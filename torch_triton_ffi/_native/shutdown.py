@@ -1,7 +1,7 @@
-"""Ends the calls of daemon threads before the interpreter ends.
+"""Stops daemon threads from being inside our C++ when the interpreter shuts down.
 
-After that, torch frees every op, and Python ends a thread that asks for the GIL by unwinding its
-stack, which aborts the process if C++ is on it.
+At shutdown torch frees every op. Python also kills any thread that asks for the GIL by unwinding
+its stack, which aborts the process if that stack has C++ frames.
 """
 
 import threading
@@ -12,6 +12,7 @@ _LONGEST_WAIT_SECONDS = 5
 
 
 def end_other_threads_calls(bridge: ModuleType) -> None:
+    """Makes other threads exit at their next native call, and waits for the calls in progress."""
     if threading.active_count() == 1:
         return
     exiting, ended = threading.current_thread(), set()
@@ -19,12 +20,13 @@ def end_other_threads_calls(bridge: ModuleType) -> None:
     def end_thread() -> None:
         if (thread := threading.current_thread()) is not exiting:
             ended.add(thread)
-            raise SystemExit  # which a thread ends on without a word
+            raise SystemExit  # this ends a thread without printing a traceback
 
     bridge.before_each_call(end_thread)
-    deadline, quiet_turns = time.monotonic() + _LONGEST_WAIT_SECONDS, 0
-    # A thread that has just left a call needs a turn, in which to make its next.
-    while quiet_turns < 2 and time.monotonic() < deadline:
+    deadline, idle_polls = time.monotonic() + _LONGEST_WAIT_SECONDS, 0
+    # Wait for two idle polls in a row. A thread that has just left one call needs time to reach its
+    # next, where it exits.
+    while idle_polls < 2 and time.monotonic() < deadline:
         time.sleep(0.01)
         is_busy = bridge.calls_in_flight() > 0 or not ended.isdisjoint(threading.enumerate())
-        quiet_turns = 0 if is_busy else quiet_turns + 1
+        idle_polls = 0 if is_busy else idle_polls + 1
