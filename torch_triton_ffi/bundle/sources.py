@@ -1,8 +1,10 @@
-"""Digests of the source behind a function, to tell whether a bundle was made from it.
+"""Digests of the source behind a function, to tell whether a bundle was made from that source.
 
-Each has a label: the names that lead to it from the function. Two sets disagree only where they
-share a label, so a later release that looks further refuses nothing. Bundles store them, so neither
-a label nor a digest may change with Python's version or ours.
+Every function, constant and container that the host function reaches gets a digest of its own,
+under a label made of the names that lead to it, such as "host function > CONFIG.block". Two sets of
+digests disagree only where they share a label, so a later release that searches further still
+accepts older bundles. Bundles store the labels and the digests, so neither may change with Python's
+version or with this package's.
 """
 
 import collections
@@ -21,12 +23,13 @@ import numpy
 import torch
 
 from .. import _compat
-from .._errors import is_user_file
 from ..launchers.define import Launcher
 from ..library.op import Op
-from ..user_code.fingerprint import imported_sources
-from ..user_code.reach import is_machinery, is_users, nested_code
-from .state import State, source_text
+from ..user_code import bytecode
+from ..user_code.bytecode import is_user_function
+from ..user_code.reach import is_library_object, is_user_class, parts_of_callable
+from ..user_code.walk import Walk
+from .state import MutableState, source_text
 
 BUILT_IN = "the built-in ops"
 _PACKAGE = Path(__file__).parent.parent
@@ -35,10 +38,27 @@ _LITERALS = (
     *(torch.dtype, torch.layout, torch.memory_format),
 )
 _SEQUENCES = (list, tuple, collections.deque)
-# Of kernels, their wrappers and configs, constexprs and decorated functions.
-_WRAPPED = ("fn", "value", "values", "configs", "keys", "kwargs", "num_warps", "__wrapped__")
-# Methods that run without being named.
-_IMPLICIT = ("__call__", "__init__", "__post_init__", "__getitem__", "__getattr__", "forward")
+# The members that define a kernel, an autotuner, a config, a constexpr or a decorated function.
+_WRAPPED = (
+    "fn",
+    "value",
+    "values",
+    "configs",
+    "keys",
+    "kwargs",
+    "num_warps",
+    "__wrapped__",
+)
+# Methods that run although no code mentions their names.
+_IMPLICIT = (
+    "__call__",
+    "__init__",
+    "__post_init__",
+    "__getitem__",
+    "__getattr__",
+    "forward",
+)
+# A longer container gets one digest as a whole, and its items get no labels.
 _LONGEST_CONTAINER = 1000
 
 
@@ -56,28 +76,25 @@ def _is_built_in(op: Op) -> bool:
     return op._defined_in.startswith(f"{_PACKAGE.name}.ops.")
 
 
-def _is_users_function(item: Any) -> bool:
-    return isinstance(item, types.FunctionType) and is_user_file(item.__code__.co_filename)
-
-
 def _text_of(function: types.FunctionType) -> str:
+    """The source of `function`, or its bytecode if it has none, as when typed at a prompt."""
     return source_text(function) or repr(
-        [  # it was typed in
+        [
             (c.co_code, c.co_names, [k for k in c.co_consts if isinstance(k, _LITERALS)])
-            for c in nested_code(function.__code__)
+            for c in bytecode.nested_code(function.__code__)
         ]
     )
 
 
 def _plain_text(item: Any) -> str:
-    """Of a key, or of an item that gets no label."""
+    """The text for a dict's key, or for an item that gets no label of its own."""
     if type(item) is tuple:
         return f"({', '.join(map(_plain_text, item))})"
     return repr(item) if isinstance(item, _LITERALS) else _name_of(item)
 
 
 def _name_of(item: Any) -> str:
-    """Of what is known by name, such as a library's function or a dtype of Triton's."""
+    """The text for an object that is known by its name, such as `torch.relu` or `tl.float16`."""
     language = sys.modules.get("triton.language")
     if (language and isinstance(item, language.dtype)) or isinstance(item, numpy.dtype):
         return str(item)
@@ -87,19 +104,19 @@ def _name_of(item: Any) -> str:
         return type(item).__name__
     if isinstance(item, Op):
         return item._runner.name
-    if isinstance(item, types.ModuleType) and not is_machinery(item):
-        return "a module"  # it may be __main__ in one process
-    name = getattr(item, "__name__", None) if callable(item) or is_machinery(item) else None
+    if isinstance(item, types.ModuleType) and not is_library_object(item):
+        return "a module"  # Its name may be __main__ in only one of the processes.
+    name = getattr(item, "__name__", None) if callable(item) or is_library_object(item) else None
     return name if isinstance(name, str) else "an object"
 
 
 def _own_text(item: Any) -> str | bytes:
-    """What there is to `item` besides its parts."""
+    """The text that is digested for `item`, without the parts that have labels of their own."""
     if isinstance(item, numpy.generic | numpy.ndarray):
         return repr(item.tolist()) if item.size <= _LONGEST_CONTAINER else item.tobytes()
     if isinstance(item, _LITERALS):
         return item if isinstance(item, bytes) else repr(item)
-    if _is_users_function(item):
+    if is_user_function(item):
         return _text_of(item)
     if isinstance(item, Set):
         return f"a set of {sorted(map(_plain_text, item))}"
@@ -112,36 +129,25 @@ def _own_text(item: Any) -> str | bytes:
     return _name_of(item)
 
 
-def _names_in(function: types.FunctionType) -> list[str]:
-    """With strings, which may be for getattr."""
-    words = (
-        w for code in nested_code(function.__code__) for w in (*code.co_names, *code.co_consts)
-    )
-    return sorted({word for word in words if isinstance(word, str) and word.isidentifier()})
+def _identifiers_in(function: types.FunctionType) -> list[str]:
+    return sorted(filter(str.isidentifier, bytecode.names_and_strings_of(function)))
 
 
-def _named_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    codes, names, scope = (
-        list(nested_code(function.__code__)),
-        _names_in(function),
-        function.__globals__,
-    )
-    loaded = {name for code in codes for name in code.co_names}
-    named = [(name, scope[name]) for name in names if name in loaded and name in scope]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        named += [(name, cell.cell_contents)] if cell != types.CellType() else []
+def _named_by(function: types.FunctionType) -> list[tuple[str, Any]]:
+    """The variables and defaults of `function`, the module members it names, and its imports."""
+    names, named = _identifiers_in(function), bytecode.variables_of(function)
     named += [("defaults", function.__defaults__), ("keyword defaults", function.__kwdefaults__)]
     seen = set()
-    for label, holder in named:  # it grows
-        if isinstance(holder, types.ModuleType) and not is_machinery(holder) and holder not in seen:
+    for label, holder in named:  # The list grows as the loop runs.
+        is_user_module = isinstance(holder, types.ModuleType) and not is_library_object(holder)
+        if is_user_module and holder not in seen:
             seen.add(holder)
             named += [(f"{label}.{n}", vars(holder)[n]) for n in names if n in vars(holder)]
-    yield from named
-    for code in codes:
-        yield from imported_sources(code, scope.get("__package__"))
+    return [*named, *bytecode.imported_sources(function)]
 
 
 def _parts(item: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the objects that are always followed from `item`, each with its part of a label."""
     match item:
         case Op() if not _is_built_in(item):
             formula = item._gradient.formula if item._gradient else None
@@ -152,7 +158,7 @@ def _parts(item: Any) -> Iterator[tuple[str, Any]]:
             pass
         case Launcher():
             yield "host function", item._definition
-        case types.FunctionType() if _is_users_function(item):
+        case types.FunctionType() if is_user_function(item):
             yield from _named_by(item)
             yield "wrapped", getattr(item, "__wrapped__", None)
         case Mapping() if len(item) <= _LONGEST_CONTAINER:
@@ -165,14 +171,8 @@ def _parts(item: Any) -> Iterator[tuple[str, Any]]:
             yield from item.named_children()
             options = getattr(item, "__constants__", ())
             yield from ((name, vars(item)[name]) for name in options if name in vars(item))
-        case functools.partial():
-            yield from {"function": item.func, "args": item.args, "keywords": item.keywords}.items()
-        case types.MethodType():
-            yield from {"function": item.__func__, "self": item.__self__}.items()
-        case staticmethod() | classmethod():
-            yield "function", item.__func__
-        case property():
-            yield "function", item.fget
+        case _ if parts := parts_of_callable(item):
+            yield from parts.items()
         case functools.cached_property():
             yield "function", item.func
         case _:
@@ -181,54 +181,58 @@ def _parts(item: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _members(item: Any) -> Iterator[tuple[str, Any]]:
-    """Of a namespace, or of one of the user's classes or objects. It runs none of their code."""
+    """Yields the attributes of a namespace, or of one of the user's classes or objects.
+
+    It runs none of the user's code. An attribute is followed only if some function names it.
+    """
     cls = item if isinstance(item, type) else type(item)
     if isinstance(item, Op | Launcher | types.ModuleType | types.FunctionType | enum.Enum):
         return
-    if not is_users(cls) and (is_machinery(item) or callable(item)):
+    if not is_user_class(cls) and (is_library_object(item) or callable(item)):
         return
     own: dict[str, Any] = {} if item is cls else dict(getattr(item, "__dict__", {}))
-    for depth, base in enumerate(filter(is_users, cls.__mro__)):
+    for depth, base in enumerate(filter(is_user_class, cls.__mro__)):
         for name, member in vars(base).items():
             if isinstance(member, functools.cached_property):
-                own[name] = member  # whether or not it has run
+                own[name] = member  # Use the property, even if it has stored its value.
             elif inspect.ismemberdescriptor(member) and item is not cls:
                 own[name] = getattr(item, name, None)
-            elif name in own and depth and _is_users_function(member):
-                yield f"{base.__name__}.{name}", member  # for super()
+            elif name in own and depth and is_user_function(member):
+                yield f"{base.__name__}.{name}", member  # `super()` can reach it.
             own.setdefault(name, member)
     yield from own.items()
 
 
 def sources_of(function: Op | Launcher, inlined: Iterable[str] = ()) -> dict[str, str]:
-    """`inlined` names the ops in its plans, which it may reach through torch.ops."""
+    """Maps a label to a digest for everything that `function` reaches.
+
+    `inlined` names the ops that are inlined in its plans. The function may call those through
+    `torch.ops`, which the walk does not follow.
+    """
     if isinstance(function, Op) and _is_built_in(function):
         return {BUILT_IN: _built_in_digest()}
-    reached, seen, state = dict[str, Any](), dict[int, Any](), State()
-    # A member counts once any function names it, because objects are passed around.
-    names, unnamed = set(_IMPLICIT), list[tuple[str, Any]]()
-    pending = collections.deque(_parts(function))
+    reached, state = dict[str, object](), MutableState()
+    # The order of the walk decides which label an object's parts get, so it must not change.
+    walk = Walk(_parts(function), _IMPLICIT, breadth_first=True)
     for name in inlined:
         inner = _compat.find_custom_op(name)
         if isinstance(inner, Op) and inner._runner.has_source:
-            pending.append((f"callee {name}", inner))
-    while pending:
-        label, item = pending.popleft()
+            walk.add([(f"callee {name}", inner)])
+    for label, item in walk:
         reached.setdefault(label, item)
-        if not isinstance(item, _LITERALS) and id(item) not in seen:
-            seen[id(item)] = item
-            if _is_users_function(item):
-                names.update(_names_in(item))
-                state.note_writes_of(item)
-            pending += ((f"{label} > {name}", part) for name, part in _parts(item))
-            unnamed += ((f"{label}.{name}", member) for name, member in _members(item))
-        if not pending:
-            pending += (pair for pair in unnamed if pair[0].rpartition(".")[2] in names)
-            unnamed = [pair for pair in unnamed if pair[0].rpartition(".")[2] not in names]
+        if isinstance(item, _LITERALS) or not walk.is_first_visit(item):
+            continue
+        if is_user_function(item):
+            walk.names.update(_identifiers_in(item))
+            state.note_writes_of(item)
+        walk.add((f"{label} > {name}", part) for name, part in _parts(item))
+        members = ((f"{label}.{name}", member) for name, member in _members(item))
+        walk.add_when_named((entry[0].rpartition(".")[2], entry) for entry in members)
     return {k: _digest(_own_text(item)) for k, item in reached.items() if not state.includes(k)}
 
 
 def first_change(bundled: dict[str, str], ours: dict[str, str]) -> str | None:
+    """The label of the first digest that differs between a bundle and this process, or None."""
     if not bundled.keys() & ours.keys():
         return "host function"
     return next(

@@ -15,16 +15,11 @@ from types import CodeType, FrameType
 from typing import Any
 
 from .._errors import is_user_file
+from ..user_code.bytecode import instructions_of
 
 _BRANCHES = frozenset((*dis.hasjrel, *dis.hasjabs))
 # In a handler, these show that it may do something other than clean up and raise again.
 _CATCHES = ("POP_EXCEPT", "RAISE_VARARGS", "RETURN_VALUE", "RETURN_CONST")
-
-
-@functools.lru_cache(maxsize=256)
-def instructions_of(code: CodeType) -> dict[int, dis.Instruction]:
-    """By offset, in order."""
-    return {instruction.offset: instruction for instruction in dis.get_instructions(code)}
 
 
 def _handlers_at(code: CodeType, offset: int) -> Iterator[int]:

@@ -5,7 +5,6 @@ import collections
 import contextlib
 import dis
 import functools
-import itertools
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -14,7 +13,8 @@ from typing import Any
 import torch
 
 from .._fork import ForkSafeLock
-from ..user_code.reach import nested_code, user_functions
+from ..user_code.bytecode import last_operands
+from ..user_code.reach import code_reached_by, user_functions
 
 _PLAIN_OF = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _lock = ForkSafeLock()
@@ -83,8 +83,7 @@ def tests_identity_of_bools(code: types.CodeType) -> bool:
     """Whether `code` may have a test such as `even is True`, which no symbolic bool passes."""
     if {"is_", "is_not", "statically_known_true", "statically_known_false"} & set(code.co_names):
         return True
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    return any(test.opname == "IS_OP" and _may_load_bool(operand) for operand, test in pairs)
+    return any(map(_may_load_bool, last_operands(code, "IS_OP")))
 
 
 def _may_load_bool(instruction: dis.Instruction) -> bool:
@@ -99,13 +98,10 @@ def _may_load_bool(instruction: dis.Instruction) -> bool:
 
 def may_test_identity_of_tensors(fn: Callable[..., Any]) -> bool:
     """Whether `fn` reaches `id`, or an `is` between two variables."""
-    for function in user_functions(fn):
-        for code in nested_code(function.__code__):
-            pairs = itertools.pairwise(dis.get_instructions(code))
-            tested = (before for before, after in pairs if after.opname == "IS_OP")
-            if "id" in code.co_names or not all(map(_loads_no_tensor, tested)):
-                return True
-    return False
+    return any(
+        "id" in code.co_names or not all(map(_loads_no_tensor, last_operands(code, "IS_OP")))
+        for code in code_reached_by(fn)
+    )
 
 
 def _loads_no_tensor(instruction: dis.Instruction) -> bool:
@@ -116,20 +112,19 @@ def _loads_no_tensor(instruction: dis.Instruction) -> bool:
 
 def _compares_number_types(fn: Callable[..., Any]) -> bool:
     """Whether `fn` reaches a test such as `type(n) is int`."""
-    return any(operand is int or operand is float for operand in _compared_operands(fn))
+    operands = (operand for code in code_reached_by(fn) for operand in _compared_operands(code))
+    return any(operand is int or operand is float for operand in operands)
 
 
-def _compared_operands(fn: Callable[..., Any]) -> Iterator[Any]:
-    """Each constant or builtin on the right of a comparison."""
-    for function in user_functions(fn):
-        for code in nested_code(function.__code__):
-            operands: list[Any] = []
-            for instruction in dis.get_instructions(code):
-                if instruction.opname == "LOAD_CONST":
-                    operands.append(instruction.argval)
-                elif instruction.opname == "LOAD_GLOBAL":
-                    operands.append(getattr(builtins, instruction.argval, None))
-                elif instruction.opname not in ("BUILD_TUPLE", "BUILD_SET", "EXTENDED_ARG"):
-                    if instruction.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
-                        yield from operands
-                    operands = []
+def _compared_operands(code: types.CodeType) -> Iterator[object]:
+    """Yields each constant or builtin that is on the right of a comparison."""
+    operands: list[object] = []
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_CONST":
+            operands.append(instruction.argval)
+        elif instruction.opname == "LOAD_GLOBAL":
+            operands.append(getattr(builtins, instruction.argval, None))
+        elif instruction.opname not in ("BUILD_TUPLE", "BUILD_SET", "EXTENDED_ARG"):
+            if instruction.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
+                yield from operands
+            operands = []

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from ..user_code.reach import nested_code, user_functions
+from ..user_code.reach import code_reached_by
 from .inputs import by_name
 
 REASON = "it draws random numbers, or uses their generator"
@@ -31,8 +31,8 @@ def generator_states() -> dict[str, Any]:
 
 def is_likely_drawer(fn: Callable[..., Any]) -> bool:
     """Whether it is `fn`, and no other thread, that has moved one of those generators."""
-    codes = (code for each in user_functions(fn) for code in nested_code(each.__code__))
-    return threading.active_count() == 1 or any("random" in code.co_names for code in codes)
+    is_only_thread = threading.active_count() == 1
+    return is_only_thread or any("random" in code.co_names for code in code_reached_by(fn))
 
 
 def draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:

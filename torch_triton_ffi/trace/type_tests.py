@@ -15,8 +15,8 @@ import torch
 
 from .. import _compat, _native
 from .._errors import Untraceable
+from ..user_code.bytecode import instructions_of
 from . import current
-from .handlers import instructions_of
 from .symbols import Traced
 from .tensors import CLASS_QUESTION, TracedTensor
 

@@ -1,6 +1,10 @@
-"""Finds the code that a function can reach, by the names in its bytecode."""
+"""Finds the user's functions that a function may call, by following the names in its bytecode.
 
-import contextlib
+The answer is an estimate. It includes functions that are mentioned but never called, and misses
+those that are looked up by a computed name. The search does not enter the code of torch, Triton or
+the standard library.
+"""
+
 import functools
 import sys
 import types
@@ -8,66 +12,95 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from .._errors import is_user_file
+from .bytecode import (
+    closure_of,
+    is_user_function,
+    names_and_strings_of,
+    names_of,
+    nested_code,
+    variables_of,
+)
+from .walk import Walk
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# A longer container is data, and not worth reading.
+# A longer container is taken to hold data and no code, and is not searched.
 _LONGEST_CONTAINER = 1000
 _CACHED_FUNCTION = type(functools.cache(len))
+# Methods that run although no code mentions their names.
+_IMPLICIT_METHODS = ("__call__", "__init__", "__getitem__", "forward")
 
 
 def standing_for(wrapper: Function, *called: Callable[..., Any] | None) -> Function:
-    """Marks a function of ours as running the user's. Messages point at the first of them."""
+    """Marks `wrapper`, a function of this package, as calling the user's functions `called`.
+
+    `user_functions` then looks through the wrapper. Error messages point at the first of `called`.
+    """
     vars(wrapper).update(__wrapped__=called[0], calls_into=called)
     return wrapper
 
 
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested_code(constant)
-
-
-def closure_of(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
-
-
-def is_users(cls: type) -> bool:
+def is_user_class(cls: type) -> bool:
     path = getattr(sys.modules.get(cls.__module__), "__file__", None)
     return is_user_file(path) if path else cls.__module__ == "__main__"
 
 
-def is_machinery(holder: Any) -> bool:
-    """Torch and the like, which add members as they are used."""
+def is_library_object(holder: Any) -> bool:
+    """Whether `holder` is a library's module, or a class or an object of torch's or Triton's.
+
+    These gain members as they are used, so their members say nothing about the user's code.
+    """
     if isinstance(holder, types.ModuleType):
         path = vars(holder).get("__file__")
         return bool(path) and not is_user_file(str(path))
     cls = holder if isinstance(holder, type) else type(holder)
-    return cls.__module__.partition(".")[0] in ("torch", "triton") and not is_users(cls)
+    return cls.__module__.partition(".")[0] in ("torch", "triton") and not is_user_class(cls)
 
 
 def named_by(function: types.FunctionType) -> list[Any]:
-    """Its globals, closure and defaults, and their attributes that it names, to any depth."""
-    names = sorted({name for code in nested_code(function.__code__) for name in code.co_names})
-    # Pytest rewrites an assert to call into itself, by names that no program can spell.
-    scope = function.__globals__
-    named = [scope[name] for name in names if name in scope and name.isidentifier()]
-    named += [*closure_of(function), *(function.__defaults__ or ())]
+    """The globals, closure variables and defaults of `function`, and the attributes it names.
+
+    Attributes are followed to any depth: `pkg.inner.scale` gives `pkg`, `inner` and `scale`.
+    """
+    names = sorted(names_of(function))
+    named = [value for _, value in variables_of(function)] + list(function.__defaults__ or ())
     named += (function.__kwdefaults__ or {}).values()
     seen: set[int] = set()
-    for holder in named:  # it grows
-        if id(holder) not in seen and not is_machinery(holder):
+    for holder in named:  # The list grows as the loop runs.
+        if id(holder) not in seen and not is_library_object(holder):
             seen.add(id(holder))
             members = getattr(holder, "__dict__", {})
             named += [members[name] for name in names if name in members]
     return named
 
 
+def functions_in_closure(function: types.FunctionType) -> list[types.FunctionType]:
+    """This is where the wrapper that a library's decorator returns keeps the user's function."""
+    return [value for _, value in closure_of(function) if isinstance(value, types.FunctionType)]
+
+
+def parts_of_callable(item: object) -> dict[str, Any]:
+    """What a method, a property or a `functools.partial` is made of. It is empty for anything else.
+
+    Bundles store the keys, as part of the labels in bundle/sources.py, so they must not change.
+    """
+    match item:
+        case types.MethodType():
+            return {"function": item.__func__, "self": item.__self__}
+        case staticmethod() | classmethod():
+            return {"function": item.__func__}
+        case property():
+            return {"function": item.fget}
+        case functools.partial():
+            return {"function": item.func, "args": item.args, "keywords": item.keywords}
+    return {}
+
+
 def contents_of(item: Any) -> Iterable[Any] | None:
-    """What a container or a method holds, or the user's classes that `item` takes members from."""
+    """What a container or a callable holds, or the user's classes that `item` inherits from.
+
+    The result is None for any other kind of object.
+    """
     match item:
         case tuple() | list() | dict() if len(item) > _LONGEST_CONTAINER:
             return ()
@@ -75,24 +108,21 @@ def contents_of(item: Any) -> Iterable[Any] | None:
             return item
         case dict():
             return list(item.items())
-        case types.MethodType():
-            return item.__func__, item.__self__
-        case staticmethod() | classmethod():
-            return (item.__func__,)
-        case property():
-            return (item.fget,)
-        case functools.partial():
-            return item.func, item.args, item.keywords
+        case _ if parts := parts_of_callable(item):
+            return parts.values()
         case _ if type(item) is _CACHED_FUNCTION:
             return (item.__wrapped__,)
-        case type() if is_users(item):
+        case type() if is_user_class(item):
             return item.__bases__
-    return (type(item),) if is_users(type(item)) else None
+    return (type(item),) if is_user_class(type(item)) else None
 
 
 def members_of(item: Any) -> list[tuple[str, Any]]:
-    """Of one of the user's classes or objects. Python's own hold lines and caches, if no code."""
-    if not is_users(item if isinstance(item, type) else type(item)):
+    """The attributes of one of the user's classes or objects, with their names.
+
+    Python's own attributes, such as `__firstlineno__`, are left out unless they are functions.
+    """
+    if not is_user_class(item if isinstance(item, type) else type(item)):
         return []
     return [
         (name, value)
@@ -102,34 +132,27 @@ def members_of(item: Any) -> list[tuple[str, Any]]:
 
 
 def user_functions(fn: Callable[..., Any]) -> list[types.FunctionType]:
-    """`fn`, and the user's functions that it names, directly or not."""
+    """The user's functions that `fn` may call, directly or not. `fn` is first, if it is one."""
     found = []
-    seen: dict[int, Any] = {}
-    pending: list[Any] = [fn]
-    names = {"__call__", "__init__", "__getitem__", "forward"}
-    unnamed: list[tuple[str, Any]] = []
-    while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            pass
-        elif not isinstance(item, types.FunctionType):
-            pending += contents_of(item) or ()
-            unnamed += members_of(item)
-        elif is_user_file(item.__code__.co_filename):
+    walk = Walk[Any]([fn], _IMPLICIT_METHODS)
+    for item in filter(walk.is_first_visit, walk):
+        if is_user_function(item):
             found.append(item)
-            names.update(*(code.co_names for code in nested_code(item.__code__)))
-            pending += named_by(item)
+            walk.names |= names_of(item)
+            walk.add(named_by(item))
+        elif isinstance(item, types.FunctionType):
+            walk.add((*functions_in_closure(item), *getattr(item, "calls_into", ())))
         else:
-            pending += [cell for cell in closure_of(item) if isinstance(cell, types.FunctionType)]
-            pending += getattr(item, "calls_into", ())
-        seen[id(item)] = item
-        if not pending:
-            pending = [member for name, member in unnamed if name in names]
-            unnamed = [pair for pair in unnamed if pair[0] not in names]
+            walk.add(contents_of(item) or ())
+            walk.add_when_named(members_of(item))
     return found
 
 
+def code_reached_by(fn: Callable[..., Any]) -> Iterator[types.CodeType]:
+    """Yields the code objects of `user_functions(fn)`, and those nested in them."""
+    return (code for function in user_functions(fn) for code in nested_code(function.__code__))
+
+
 def names_in(fn: Callable[..., Any]) -> set[str]:
-    """The attributes, globals and strings that `fn` mentions, directly or not."""
-    codes = [code for function in user_functions(fn) for code in nested_code(function.__code__)]
-    return {n for code in codes for n in (*code.co_names, *code.co_consts) if isinstance(n, str)}
+    """The attributes, globals and strings that `fn`, or a user's function it reaches, mentions."""
+    return {name for function in user_functions(fn) for name in names_and_strings_of(function)}

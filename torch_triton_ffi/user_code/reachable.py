@@ -1,17 +1,19 @@
-"""What a host function may do, judged by reading its code instead of running it.
+"""Judges what a host function may do by reading its code instead of running it.
 
-Running a function on fake tensors is not always harmless, because it may keep one in a cache.
+Running a function on fake tensors is not always harmless: it may store a fake tensor in a cache,
+where a later real call would find it.
 """
 
 import dis
 import functools
-import itertools
 import types
 from collections.abc import Callable
 from typing import Any
 
 from .. import _compat
-from .reach import contents_of, named_by, nested_code, user_functions
+from .bytecode import last_operands, names_and_strings_of, nested_code
+from .reach import contents_of, named_by, user_functions
+from .walk import Walk
 
 _FILLS_CONTAINER = {"setdefault", "update", "append", "appendleft", "extend", "insert", "add"}
 _SETS_ATTRIBUTE = {"setattr", "register_buffer", "__dict__", "vars", "globals"}
@@ -20,35 +22,30 @@ _SETS_ATTRIBUTE = {"setattr", "register_buffer", "__dict__", "vars", "globals"}
 class Reachable:
     """The user's functions that `roots` may call, and the objects and names that those mention.
 
-    Unlike `user_functions`, it looks inside cached functions, launchers and custom ops.
+    It searches further than `user_functions` does: it also follows `__wrapped__`, and looks inside
+    cached properties, launchers and custom ops.
     """
 
     def __init__(self, *roots: Callable[..., Any] | None) -> None:
         self.functions: list[types.FunctionType] = []
         self.objects: list[Any] = []
         self.names: set[str] = set()
-        # The code of the functions whose results `functools` remembers.
+        # The code of the functions under `functools.cache`, `lru_cache` or `cached_property`.
         self.cached_code: set[types.CodeType] = set()
-        pending: list[Any] = [root for root in roots if root]
-        seen: dict[int, Any] = {}
-        while pending:
-            item = pending.pop()
-            if id(item) in seen:
-                continue
-            seen[id(item)] = item
+        walk = Walk[Any](root for root in roots if root)
+        for item in filter(walk.is_first_visit, walk):
             self.objects.append(item)
             if (inner := self._wrapped_by(item)) is not None:
-                pending.append(inner)
+                walk.add([inner])
             for function in user_functions(item):
                 if function not in self.functions:
-                    pending += self._add(function)
+                    walk.add(self._add(function))
 
     def _add(self, function: types.FunctionType) -> list[Any]:
-        """Gives the objects that `function` names, and what those of them that are small hold."""
+        """Records `function`. Returns the objects that it names, and their items and members."""
         self.functions.append(function)
-        codes = list(nested_code(function.__code__))
-        names = {name for code in codes for name in (*code.co_names, *code.co_consts)}
-        self.names |= {name for name in names if isinstance(name, str)}
+        names = names_and_strings_of(function)
+        self.names |= names
         named = named_by(function)
         held = [inner for item in named for inner in contents_of(item) or ()]
         members = [
@@ -61,6 +58,7 @@ class Reachable:
         return [*named, *held, *members, *_compat.custom_ops_named_in(names)]
 
     def _wrapped_by(self, item: Any) -> Any:
+        """The function behind a custom op or a decorator, or None. It also fills `cached_code`."""
         if _compat.op_name_of(item):
             return _compat.function_of_custom_op(item)
         if isinstance(item, functools.cached_property):
@@ -87,19 +85,20 @@ def _is_mutable_container(item: Any) -> bool:
 
 def _stores(function: types.FunctionType, has_container: bool) -> bool:
     for code in nested_code(function.__code__):
-        for before, step in itertools.pairwise(dis.get_instructions(code)):
+        if not all(_is_new_object(load, code) for load in last_operands(code, "STORE_ATTR")):
+            return True
+        for step in dis.get_instructions(code):
             if (
                 step.opname == "STORE_GLOBAL"
                 or (step.opname == "STORE_SUBSCR" and has_container)
                 or (step.opname == "STORE_DEREF" and step.argval in function.__code__.co_freevars)
-                or (step.opname == "STORE_ATTR" and not _is_new_object(before, code))
             ):
                 return True
     return False
 
 
 def _is_new_object(load: dis.Instruction, code: types.CodeType) -> bool:
-    """Whether `load` gives an object that belongs to one call: a `ctx`, or one being built."""
+    """Whether `load` loads an object that belongs to one call: a `ctx`, or one in `__init__`."""
     # Python 3.13 loads two locals with one instruction.
     name = load.argval[-1] if isinstance(load.argval, tuple) and load.argval else load.argval
     return bool(name == "ctx" or code.co_name in ("__init__", "__post_init__"))
