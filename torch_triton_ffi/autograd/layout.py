@@ -24,13 +24,9 @@ from ..kernel.arguments import leaves, tensors_in
 from ..trace.current import refuse_tracing
 from ..user_code.reach import names_in
 from .formula import Context, Flags, Formula, flags_of
-from .values import Packer, Recipe, kinds_in, unpack
+from .values import Dropped, Packer, Recipe, kinds_in, unpack
 
 _REFLECTION = {"vars", "dir", "__dict__"}
-
-
-class _Dropped:
-    """Stands for an object that the backward does not name."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,8 +93,8 @@ class ContextLayout:
             )
         context = Context(self.op_name, self.inputs)
         context.saved_tensors = for_jvp if self.method == "jvp" else for_backward
-        vars(context).update(item for item in attributes.items() if item[1] is not _Dropped)
-        context._dropped = [name for name, value in attributes.items() if value is _Dropped]
+        vars(context).update(item for item in attributes.items() if item[1] is not Dropped)
+        context._dropped = [name for name, value in attributes.items() if value is Dropped]
         return context
 
 
@@ -152,7 +148,7 @@ def pack(
     aliased = _aliased_positions(tensors_in(inputs), hidden) if sees_memory else ()
     packer = Packer(known, sees_memory, context, aliased)
     attributes = {
-        name: value if packer.is_describable(value) or _may_read(formula, name) else _Dropped
+        name: value if packer.is_describable(value) or _may_read(formula, name) else Dropped
         for name, value in vars(context).items()
     }
     for_jvp = context._saved_for_forward if has_tangents else ()

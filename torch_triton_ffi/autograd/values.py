@@ -31,6 +31,12 @@ _SCOPES = ("__globals__", "__builtins__")
 # Recipes are never dropped, so a new string on every call's ctx must not make a new one for ever.
 MAX_CONSTANTS = 1024
 _constants_by_op: dict[str, set[int | str]] = collections.defaultdict(set)
+# Bundles store this recipe for `Dropped`, so it must not change, although no such module exists.
+_DROPPED_RECIPE = ["named", "torch_triton_ffi.library.autograd.layout", "_Dropped"]
+
+
+class Dropped:
+    """Stands for an object on `ctx` that the backward does not name."""
 
 
 def _lookup(module: str, path: str) -> Any:
@@ -120,6 +126,8 @@ class Packer:
     def pack(self, value: Any) -> Recipe:
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
+        if value is Dropped:
+            return _DROPPED_RECIPE
         if isinstance(value, torch.SymBool):
             value = bool(value)
         if isinstance(value, torch.SymInt) or (type(value) is int and is_number(value)):
@@ -255,7 +263,7 @@ def unpack(
         case ["device", name]:
             return torch.device(name)
         case ["named", module, path]:
-            return _lookup(module, path)
+            return Dropped if recipe == _DROPPED_RECIPE else _lookup(module, path)
         case ["namedtuple", module, path, items]:
             return _lookup(module, path)._make(part(items))
         case ["dataclass", module, path, fields]:
