@@ -19,6 +19,8 @@ LATE_IMPORTS = {
     ("backends/base.py", "cpu.backend"),
     ("kernel/intercept.py", "kernel.foreign.watch_functions"),
 }
+# This module only keeps a path that pickles name, and nothing in the package imports it.
+PICKLE_PATHS = {("library/introspect.py", "inspection.explain.Stats")}
 # Those of Python and of transformers.
 OTHERS_PRIVATE_NAMES = {"_at_fork_reinit", "_current_frames", "_getframe", "_make", "_norm"}
 FRAMEWORK_HEADER = re.compile(
@@ -144,7 +146,7 @@ def test_the_table_lists_every_folder(sources):
 
 
 def test_imports_point_down(sources):
-    assert upward_imports(sources) - LATE_IMPORTS == set()
+    assert upward_imports(sources) - LATE_IMPORTS - PICKLE_PATHS == set()
 
 
 def test_no_files_import_each_other(sources):
