@@ -147,7 +147,7 @@ def test_each_of_many_plans_with_one_key_serves_its_own_calls():
 
 
 def test_a_kernel_remembers_only_so_many_kinds_of_launch(monkeypatch):
-    monkeypatch.setattr(direct, "MAX_TARGETS", 2)
+    monkeypatch.setattr(direct, "MAX_KNOWN_LAUNCHES", 2)
     kernel, x, out = tff.jit(affine_kernel), randn(40), randn(40)
     for count in (1, 16, 17) * 2:
         kernel[(1,)](x, None, out.zero_(), 2.0, count, BLOCK=1024)

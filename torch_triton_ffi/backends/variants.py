@@ -11,7 +11,7 @@ from ..kernel import frozen, hooks
 from ..kernel.arguments import CallForm, constant_number, decode, encode
 from ..kernel.dlpack import to_device
 from ..kernel.intercept import LaunchRequest
-from ..kernel.parameters import rebuild, rule_of, rules_of
+from ..kernel.parameters import OPTION_RULE, rebuild, rules_of
 from .base import Backend, Portable, backend_for
 
 # A launch's flat arguments, each as `encode` gives it.
@@ -52,7 +52,7 @@ class NativeKernel:
         self._structure = form.structure or (None,) * len(kernel.params)
         pairs = zip(kernel.params, self._structure, strict=True)
         rules = [rule for pair in pairs for rule in rules_of(*pair)]
-        self.rules = rules + [rule_of(None)] * len(self._options)
+        self.rules = rules + [OPTION_RULE] * len(self._options)
         self.handle = _native.function("kernel.create")(self.rules, _pipeline_number(backend))
         # The arguments of one launch of each variant so far, by its device or its bundle's target.
         self.examples: dict[torch.device | str, list[Arguments]] = {}

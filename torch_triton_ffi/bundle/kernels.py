@@ -24,7 +24,7 @@ def _is_wide(number: int) -> bool:
 
 
 def _assumptions(kernel: NativeKernel, arguments: Arguments) -> Assumptions:
-    """As Specialization in csrc/include/tff/detail/kernel_call.h."""
+    """As ParameterRule in csrc/include/tff/detail/variant_cache.h."""
     found = []
     for i, (rule, (kind, _, bits)) in enumerate(zip(kernel.rules, arguments, strict=True)):
         if rule["is_constexpr"] and kind != ArgumentKind.CONSTANT:

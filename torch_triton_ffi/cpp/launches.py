@@ -1,6 +1,7 @@
 """Serves the launches of a host function in C++ that csrc/torch/ffi/host_launch.cc hands back."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from .. import _compat, _native
 from ..direct.arrays import ReadOnlyView, on_stream
-from ..direct.launch import DirectKernel, GridOfOptions
+from ..direct.launch import DirectKernel, GridOfOptions, KnownLaunch
 from ..kernel import dlpack, hooks
 from ..kernel.arguments import is_number, tensors_in, without_constexpr
 from ..kernel.intercept import intercept
@@ -28,11 +29,12 @@ class KernelForCpp:
         self._kernel = kernel
         self._direct = direct
         self._kept: list[Any] = []
-        fields = direct.entry_fields()
+        fields = direct.fields()
         self._name = fields["name"]
-        self._is_native = direct.launches_all_of(kernel)
-        fields |= {"on_miss": self._on_miss, "is_native": self._is_native}
-        self.launch, self._forget = _native.bridge().host_kernel(fields)
+        self._is_cacheable = direct.launches_all_of(kernel)
+        self.launch, self._forget = _native.bridge().host_kernel(
+            {**fields, "on_miss": self._on_miss, "is_cacheable": self._is_cacheable}
+        )
         hooks.watch_triton()
         hooks.learners.add(self)
 
@@ -51,7 +53,7 @@ class KernelForCpp:
         read_only: list[tuple[torch.Tensor, str]],
         device_id: int | None,
         stream: int | None,
-    ) -> Record | None:
+    ) -> KnownLaunch | None:
         descriptions = {id(tensor): text for tensor, text in read_only}
 
         def for_triton(value: Any) -> Any:
@@ -67,18 +69,23 @@ class KernelForCpp:
             args, kwargs = self._split([(name, for_triton(value)) for name, value in arguments])
             grid = GridOfOptions(lambda values: compute_grid(_scalars_of(values)))
             with self._placed(tensors_in((args, kwargs)), device_id, stream):
-                target = self._launch(has_key, grid, args, kwargs)
-        if target is None:
+                known = self._launch(has_key, grid, args, kwargs)
+        if known is None:
             return None
         given = {*self._kernel.arg_names[: len(args)], *kwargs}
-        others = _scalars_of(target["others"] | grid.options)
-        return {**target, "others": {k: v for k, v in others.items() if k not in given}}
+        values = _scalars_of(known.grid_values | grid.options)
+        return dataclasses.replace(
+            known, grid_values={k: v for k, v in values.items() if k not in given}
+        )
 
-    def _launch(self, has_key: bool, grid: GridOfOptions, args: Any, kwargs: Record) -> Any:
+    def _launch(
+        self, has_key: bool, grid: GridOfOptions, args: Any, kwargs: Record
+    ) -> KnownLaunch | None:
         try:
-            if self._is_native:
-                return self._direct.launch_in_python(self._kept, has_key, grid, args, kwargs)[1]
+            if self._is_cacheable:
+                return self._direct.launch_in_python(self._kept, has_key, grid, args, kwargs).known
             self._kernel[grid](*args, **kwargs)
+            return None
         except (TypeError, KeyError) as error:
             if self._name in str(error):
                 raise

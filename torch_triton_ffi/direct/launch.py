@@ -9,7 +9,7 @@ import functools
 import struct
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import numpy
 import torch
@@ -20,13 +20,48 @@ from ..backends.base import DirectLaunches, backend_for
 from ..kernel import hooks
 from ..kernel.arguments import BoundLaunch, constant_types, encode, is_number, tensors_in
 from ..kernel.dlpack import to_device
-from ..kernel.intercept import LaunchRequest, current_handler, intercept
-from ..kernel.parameters import Record, flatten, joined, range_of, rule_of
+from ..kernel.intercept import LaunchHandler, LaunchRequest, current_handler, intercept
+from ..kernel.parameters import OPTION_RULE, ParameterRule, Record, flatten, joined, rule_of
 from ..kernel.tuning import config_of
 from .arrays import ArrayView, ReadOnlyView, check_not_read_only, has_arrays, launch_on_arrays
 
-# An autotuned kernel has one for each tuning key.
-MAX_TARGETS = 4096
+# The most launches that one cache holds. An autotuned kernel needs one for each tuning key.
+MAX_KNOWN_LAUNCHES = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class KnownLaunch:
+    """How C++ repeats a launch that Triton has made. See csrc/torch/python/direct_launch.h."""
+
+    # The TVM-FFI function that launches the variant.
+    variant: Any
+    # The positions of the written pointers, among the flat arguments in the order given.
+    written: list[int]
+    blocks_per_program: int
+    needs_scratch: bool
+    # What a grid function sees. C++ fills in the arguments that the launch gave, which are None.
+    grid_values: dict[str, Any]
+    # The attributes that the launch would set on an autotuner.
+    tuner_update: dict[str, Any] | None
+
+
+class MissOutcome(NamedTuple):
+    """What a launch from Python returned, and how C++ can repeat that launch, if it can."""
+
+    compiled: Any
+    known: KnownLaunch | None = None
+
+
+class KernelFields(TypedDict):
+    """What C++ needs to know of a kernel in order to read and count its launches."""
+
+    name: str
+    # The parameters' names.
+    names: tuple[str, ...]
+    # For each parameter, and then each launch option, its position in `rules`.
+    positions: dict[str, int]
+    rules: list[ParameterRule]
+    native_calls: bytearray
 
 
 class GridOfOptions:
@@ -55,7 +90,7 @@ class DirectKernel:
         self._counts: collections.Counter[str] = collections.Counter()
         self._native_calls = bytearray(8)
         self._has_warned = False
-        self._launches: dict[tuple[int, str], Any] = {}
+        self._variants: dict[tuple[int, str], Any] = {}
         self.forget_plans()
         hooks.learners.add(self)
 
@@ -81,9 +116,9 @@ class DirectKernel:
         entry = self._native_entry  # a caller may have kept `kernel[grid]` from before it was made
         if entry is None:
             try:
-                entry = _native.bridge().Entry("kernel", self.entry_fields())
+                entry = _native.bridge().Entry("kernel", self._entry_fields())
             except BuildError:
-                return self._on_miss([], False, grid, *args, **kwargs)[0]
+                return self._on_miss([], False, grid, *args, **kwargs).compiled
             hooks.watch_triton()
             self._native_entry = entry
             self._use(entry)
@@ -96,25 +131,26 @@ class DirectKernel:
     def launches_all_of(self, kernel: Any) -> bool:
         return vars(kernel) is vars(self._outer)
 
-    def entry_fields(self) -> Record:
+    def fields(self) -> KernelFields:
+        kernel = self._kernel
+        names = tuple(kernel.arg_names)
+        options = [name for name in _compat.launch_option_names() if name not in names]
+        rules = [rule_of(p, p.name in self._tuning_keys) for p in kernel.params]
+        return KernelFields(
+            name=kernel.__name__,
+            names=names,
+            positions={name: i for i, name in enumerate((*names, *options))},
+            rules=rules + [OPTION_RULE] * len(options),
+            native_calls=self._native_calls,
+        )
+
+    def _entry_fields(self) -> Record:
         import triton.language as tl
 
-        parameters = self._kernel.params
-        names = tuple(parameter.name for parameter in parameters)
-        rules: list[Record] = []
-        for parameter in (*parameters, None):
-            lowest, highest = range_of(parameter.annotation_type if parameter else "")
-            rules.append(rule_of(parameter) | {"lowest": float(lowest), "highest": float(highest)})
-            rules[-1]["is_constexpr"] |= bool(parameter and parameter.name in self._tuning_keys)
-        options = [name for name in _compat.launch_option_names() if name not in names]
         return {
-            "name": self._kernel.__name__,
+            **self.fields(),
             "on_miss": functools.partial(self._on_miss, []),
             "members": vars(self._outer),
-            "names": names,
-            "positions": {name: i for i, name in enumerate((*names, *options))},
-            "rules": rules[:-1] + rules[-1:] * len(options),
-            "native_calls": self._native_calls,
             "constant_types": constant_types(),
             "constexpr_types": (tl.constexpr,),
             "descriptor_types": _compat.descriptor_classes(),
@@ -126,16 +162,16 @@ class DirectKernel:
     @_compat.never_compiled
     def _on_miss(
         self, kept: list[Any], has_key: bool, grid: Any, /, *args: Any, **kwargs: Any
-    ) -> tuple[Any, Any]:
+    ) -> MissOutcome:
         is_skipped = current_handler() is not None and _compat.has_dispatch_modes()
         if has_arrays(args, kwargs) and not is_skipped:
             names = self._kernel.arg_names
-            return launch_on_arrays(self.name, names, self.entry, grid, args, kwargs), None
+            return MissOutcome(launch_on_arrays(self.name, names, self.entry, grid, args, kwargs))
         return self.launch_in_python(kept, has_key, grid, args, kwargs)
 
     def launch_in_python(
         self, kept: list[Any], has_key: bool, grid: Any, args: Any, kwargs: Any
-    ) -> tuple[Any, Any]:
+    ) -> MissOutcome:
         """What the launch returns, and how to repeat it natively.
 
         `kept` gains whatever the entry's keys hold by address.
@@ -147,8 +183,8 @@ class DirectKernel:
         with intercept(watch if is_watched else watch.inner):
             compiled = self._outer.run(*args, grid=grid, warmup=False, **kwargs)
         hooked = _native.is_loaded() and hooks.are_launch_hooks_set()
-        if not has_key or hooked or len(kept) >= MAX_TARGETS or watch.request is None:
-            return compiled, None
+        if not has_key or hooked or len(kept) >= MAX_KNOWN_LAUNCHES or watch.request is None:
+            return MissOutcome(compiled)
         if why := _compat.why_triton_is_unchecked():
             if not self._has_warned:
                 self._has_warned = True
@@ -157,16 +193,18 @@ class DirectKernel:
                     RuntimeWarning,
                     stacklevel=3,
                 )
-            return compiled, None
-        target = self._target(watch.request, compiled, args, kwargs)
-        if target:
+            return MissOutcome(compiled)
+        known = self._known_launch(watch.request, compiled, args, kwargs)
+        if known:
             kept.append(_without_tensors((args, tuple(kwargs.values()))))
-        return compiled, target
+        return MissOutcome(compiled, known)
 
     def _count_compile(self) -> None:
         self._counts["compiles"] += 1
 
-    def _target(self, made: LaunchRequest, compiled: Any, args: Any, kwargs: Any) -> Record | None:
+    def _known_launch(
+        self, made: LaunchRequest, compiled: Any, args: Any, kwargs: Any
+    ) -> KnownLaunch | None:
         kernel = self._kernel
         if kernel.pre_run_hooks or _compat.takes_varargs(kernel) or compiled is None:
             return None
@@ -200,17 +238,17 @@ class DirectKernel:
             parameters.append(parameter)
         # Tuning keys that have the same config share one launcher.
         key = (id(compiled), repr((parameters, device)))
-        if key not in self._launches:
+        if key not in self._variants:
             make = _native.function("kernel.variant_launcher")
-            self._launches[key] = make(record | {"parameters": parameters}, to_device(device))
-        return {
-            "launch": self._launches[key],
-            "others": {k: None if k in given else v for k, v in bound.parameters.items()},
-            "tuner_update": self._tuner and {"best_config": config_of(self._tuner, made.kwargs)},
-            "written": [order.index(flat[i][0]) for i in record["written"]],
-            "blocks_per_program": record.get("num_ctas", 1),
-            "needs_scratch": record["scratch_bytes"] != 0,
-        }
+            self._variants[key] = make(record | {"parameters": parameters}, to_device(device))
+        return KnownLaunch(
+            variant=self._variants[key],
+            written=[order.index(flat[i][0]) for i in record["written"]],
+            blocks_per_program=record.get("num_ctas", 1),
+            needs_scratch=record["scratch_bytes"] != 0,
+            grid_values={k: None if k in given else v for k, v in bound.parameters.items()},
+            tuner_update=self._tuner and {"best_config": config_of(self._tuner, made.kwargs)},
+        )
 
 
 def _has_read_only(args: Any, kwargs: Any) -> bool:
@@ -228,7 +266,7 @@ def _without_tensors(value: Any) -> Any:
 class _Watch(DirectLaunches):
     """Notes the last launch, and leaves it to the handler that was in force, if there was one."""
 
-    def __init__(self, inner: Any, on_compile: Callable[[], None]) -> None:
+    def __init__(self, inner: LaunchHandler | None, on_compile: Callable[[], None]) -> None:
         super().__init__()
         self.inner = inner
         self.request: LaunchRequest | None = None
@@ -254,7 +292,7 @@ class _Watch(DirectLaunches):
         check_not_read_only(request.kernel.__name__, dict(flat[i] for i in sorted(written)))
 
     def enters(self, wrapper: Any) -> bool:
-        return self.inner is None or bool(self.inner.enters(wrapper))
+        return self.inner is None or self.inner.enters(wrapper)
 
     def has_timed(self) -> None:
         if self.inner:

@@ -9,7 +9,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from .. import _compat
 from .arguments import BoundLaunch, CallForm, constant_number, constant_of, sequence_of
@@ -29,17 +29,21 @@ _TF32 = 11
 @dataclasses.dataclass(frozen=True)
 class _Tuple:
     cls: type
-    items: tuple[Any, ...]
+    items: "tuple[Structure, ...]"
 
 
 @dataclasses.dataclass(frozen=True)
 class _Descriptor:
     cls: type
     rank: int
-    fields: int  # the constant_number of those that do not vary
+    fields: int  # the `constant_number` of a dict of the fields that are compiled in
 
 
-def _flatten(name: str, value: Any, flat: dict[str, Any], fix: Callable[[Any], Any]) -> Any:
+# How one argument was flattened. None stands for an argument that is already flat.
+Structure = _Tuple | _Descriptor | None
+
+
+def _flatten(name: str, value: Any, flat: dict[str, Any], fix: Callable[[Any], Any]) -> Structure:
     if isinstance(value, tuple):
         items = (_flatten(f"{name}[{i}]", item, flat, fix) for i, item in enumerate(value))
         return _Tuple(type(value), tuple(items))
@@ -83,7 +87,7 @@ def flat_values(kernel: Any, bound: BoundLaunch) -> list[Any]:
     return list(joined(flatten(kernel, bound)[1]).values())
 
 
-def rebuild(structure: Any, values: Iterator[Any]) -> Any:
+def rebuild(structure: Structure, values: Iterator[Any]) -> Any:
     """The argument that a part of a form's structure was flattened from."""
     if isinstance(structure, _Tuple):
         items = [rebuild(item, values) for item in structure.items]
@@ -97,23 +101,51 @@ def rebuild(structure: Any, values: Iterator[Any]) -> Any:
     return descriptor
 
 
-def rule_of(parameter: Any) -> Record:
-    """Of a parameter or, given None, a launch option. See Specialization in kernel_call.h."""
-    return {
-        "is_constexpr": parameter is None or parameter.is_constexpr,
-        "on_value": not (parameter is None or parameter.do_not_specialize),
-        "on_alignment": not (parameter is None or parameter.do_not_specialize_on_alignment),
-    }
+class ParameterRule(TypedDict):
+    """How Triton specialises on one argument. See csrc/include/tff/detail/variant_cache.h."""
+
+    is_constexpr: bool
+    on_value: bool
+    on_alignment: bool
+    lowest: float
+    highest: float
 
 
-def rules_of(parameter: Any, structure: Any) -> list[Record]:
-    """One for each flat argument. Triton ignores `do_not_specialize` for a tuple's items."""
+def _rule(*, is_constexpr: bool, is_specialized: bool) -> ParameterRule:
+    return ParameterRule(
+        is_constexpr=is_constexpr,
+        on_value=is_specialized,
+        on_alignment=is_specialized,
+        lowest=-math.inf,
+        highest=math.inf,
+    )
+
+
+OPTION_RULE = _rule(is_constexpr=True, is_specialized=False)
+_DESCRIPTOR_RULE = _rule(is_constexpr=False, is_specialized=False)
+# Triton ignores `do_not_specialize` for a tuple's items.
+_TUPLE_ITEM_RULE = _rule(is_constexpr=False, is_specialized=True)
+
+
+def rule_of(parameter: Any, is_tuning_key: bool = False) -> ParameterRule:
+    """The rule for a parameter. A tuning key's whole value matters, as a constexpr's does."""
+    lowest, highest = range_of(parameter.annotation_type)
+    return ParameterRule(
+        is_constexpr=parameter.is_constexpr or is_tuning_key,
+        on_value=not parameter.do_not_specialize,
+        on_alignment=not parameter.do_not_specialize_on_alignment,
+        lowest=float(lowest),
+        highest=float(highest),
+    )
+
+
+def rules_of(parameter: Any, structure: Structure) -> list[ParameterRule]:
+    """One rule for each of the flat arguments that `parameter` was given."""
     if structure is None:
         return [rule_of(parameter)]
     if isinstance(structure, _Descriptor):
-        return [rule_of(None) | {"is_constexpr": False}] * (1 + 2 * structure.rank)
-    item_rule = {"is_constexpr": False, "on_value": True, "on_alignment": True}
-    nested = (rules_of(parameter, item) if item else [item_rule] for item in structure.items)
+        return [_DESCRIPTOR_RULE] * (1 + 2 * structure.rank)
+    nested = (rules_of(parameter, item) if item else [_TUPLE_ITEM_RULE] for item in structure.items)
     return [rule for rules in nested for rule in rules]
 
 

@@ -1,4 +1,6 @@
-// The typed API for host functions that tff.wrap compiles. A launch builds no container.
+// The typed API for host functions that tff.wrap compiles. A launch puts its arguments on the
+// stack. Any thread may launch, without the GIL. Failures are C++ exceptions: let them propagate,
+// and they reach the Python caller.
 //
 //   tff::Tensor Scale(tff::TensorView x, double factor) {
 //     tff::Tensor out = tff::EmptyLike(x);
@@ -22,7 +24,7 @@
 // One of the kernels that tff.wrap was given, by its name in Python.
 #define TFF_KERNEL(name) tff_kernel_##name
 
-// Makes `function` what the Python stub calls.
+// Registers `function` as the host function, which the Python stub then calls.
 #define TFF_HOST(function)                                                              \
   TVM_FFI_STATIC_INIT_BLOCK() { ::tff::detail::RegisterHost(TFF_HOST_NAME, function); } \
   static_assert(true)
@@ -43,8 +45,9 @@ struct Bindings {
 
 inline const Bindings& Bound() {
   if (bindings == nullptr) {
-    TVM_FFI_THROW(RuntimeError) << "kernels and tensors are there only for code that tff.wrap has "
-                                << "loaded, and not yet for its static constructors.";
+    TVM_FFI_THROW(RuntimeError)
+        << "cannot launch a kernel or allocate a tensor before tff.wrap has "
+        << "loaded this library. Move the call out of its static constructor.";
   }
   return *bindings;
 }
@@ -56,7 +59,8 @@ constexpr bool kCannotOwn = std::is_arithmetic_v<T> || std::is_same_v<T, TensorV
 template <typename T>
 constexpr bool kCannotOwn<tvm::ffi::Optional<T>> = kCannotOwn<T>;
 
-// Whether a function can keep none of its tensors, which then need no owner.
+// Whether a function's parameter types cannot keep a tensor after the call. Such a function is
+// passed borrowed DLTensors, which saves an allocation for each.
 template <typename Function>
 constexpr bool kOnlyBorrows = false;
 template <typename Result, typename... Args>
@@ -79,7 +83,7 @@ constexpr int64_t NextPowerOf2(int64_t count) {
   return count <= 1 ? count : int64_t{2} << (63 - __builtin_clzll(count - 1));
 }
 
-// A contiguous tensor from torch's allocator.
+// Allocates an uninitialised contiguous tensor with torch's allocator.
 inline Tensor Empty(tvm::ffi::ShapeView shape, DLDataType dtype, DLDevice device) {
   DLTensor prototype{nullptr,
                      device,
@@ -95,7 +99,7 @@ inline Tensor Empty(std::initializer_list<int64_t> shape, DLDataType dtype, DLDe
   return Empty(tvm::ffi::ShapeView(shape.begin(), shape.size()), dtype, device);
 }
 
-// Contiguous, whatever the strides of `like`.
+// The result is contiguous, whatever the strides of `like`.
 inline Tensor EmptyLike(TensorView like) {
   return Empty(like.shape(), like.dtype(), like.device());
 }
@@ -106,11 +110,12 @@ Meta::Item Named(std::string_view name, const T& value) {
   return {name, tvm::ffi::AnyView(value)};
 }
 
+// A cheap handle to a Triton kernel. Get one from TFF_KERNEL.
 class TritonKernel {
  public:
   explicit constexpr TritonKernel(int index) : index_(index) {}
 
-  // The same kernel, launched on `stream` in place of the current one.
+  // Returns a handle that launches on `stream` instead of the current stream.
   TritonKernel On(void* stream) const {
     TritonKernel moved = *this;
     moved.stream_ = stream;
@@ -125,7 +130,7 @@ class TritonKernel {
     Send(request, arguments...);
   }
 
-  // `grid` gives a GridSize for a Meta.
+  // The same with a grid function: `grid(meta)` takes a Meta and returns a GridSize.
   template <typename Grid, typename... Args,
             typename = std::enable_if_t<std::is_invocable_r_v<GridSize, Grid, const Meta&>>>
   void Launch(const Grid& grid, const Args&... arguments) const {

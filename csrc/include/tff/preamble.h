@@ -1,5 +1,5 @@
-// What tff.wrap puts before a source: the function behind the `<KERNEL>_STUB` macros, and the
-// entry through which the library is set up.
+// The header that tff.wrap includes before a user's source. It holds the function behind the
+// `<KERNEL>_STUB` macros, and `tff_initialize`, which Python calls once after loading the library.
 #ifndef TFF_PREAMBLE_H_
 #define TFF_PREAMBLE_H_
 
@@ -75,7 +75,8 @@ static void Initialize(tvm::ffi::Function allocate, tvm::ffi::Array<tvm::ffi::Fu
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(tff_initialize, tff::detail::Initialize)
 
-// An exception in a static constructor ends the process, so these blocks wait for Initialize.
+// An exception in a static constructor would end the process. So the user's init blocks are only
+// listed at load time, and Initialize runs them, where an exception can reach Python.
 #undef TVM_FFI_STATIC_INIT_BLOCK
 #define TVM_FFI_STATIC_INIT_BLOCK() TFF_INIT_BLOCK(TVM_FFI_STR_CONCAT(tff_init_, __COUNTER__))
 #define TFF_INIT_BLOCK(name)                                             \

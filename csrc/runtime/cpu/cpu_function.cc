@@ -8,7 +8,7 @@
 namespace tff {
 namespace {
 
-// The elements that a thread must have to work on before waking it pays.
+// Waking another thread pays only if it gets at least this many elements to work on.
 constexpr int64_t kWorkPerThread = 32768;
 constexpr size_t kKeptArenaBytes = 4 << 20;
 constexpr size_t kArenaAlignment = 64;
@@ -16,7 +16,8 @@ constexpr int kOutOfMemory = -1;
 
 using Memory = std::unique_ptr<char, decltype([](char* memory) { std::free(memory); })>;
 
-// Blocks can be far larger than a stack. Each thread keeps one arena, unless it is a large one.
+// Returns memory for a program's blocks, which can be far larger than a stack, or null. Each thread
+// keeps its arena for the next launch, unless the arena is large: then `large` owns it.
 char* Arena(size_t bytes, Memory& large) {
   thread_local Memory kept;
   thread_local size_t kept_bytes = 0;

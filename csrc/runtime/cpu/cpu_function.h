@@ -1,3 +1,4 @@
+// Runs the programs of a kernel that was compiled for the CPU.
 #ifndef TFF_RUNTIME_CPU_FUNCTION_H_
 #define TFF_RUNTIME_CPU_FUNCTION_H_
 
@@ -10,16 +11,18 @@
 
 namespace tff {
 
-// A kernel that torch_triton_ffi/cpu has compiled, and keeps loaded.
+// The entry point of a compiled kernel. Whoever loaded its library must keep that loaded. It is
+// immutable, so any thread may launch it.
 class CpuFunction {
  public:
   explicit CpuFunction(const Record& variant);
 
-  // Returns when every program has run. `cells` holds one parameter in each 64 bits.
+  // Returns when every program has run. Each of `cells` holds one parameter. Throws a RuntimeError
+  // if an assertion in the kernel fails, or if there is no memory for its blocks.
   void Launch(const Grid& grid, ParallelFor parallel_for, const int64_t* cells) const;
 
  private:
-  // Runs one program, whose blocks live in `arena`. Gives 0, or the number of a failed assertion.
+  // Runs one program, with its blocks in `arena`. Returns 0, or a failed assertion's number from 1.
   using Entry = int (*)(const int64_t* cells, const int64_t* program, const int64_t* grid,
                         char* arena);
   struct Job;

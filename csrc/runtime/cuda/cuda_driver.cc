@@ -56,6 +56,7 @@ void* Symbol(const char* name) {
   __builtin_unreachable();
 }
 
+// One function of the driver. A call throws on failure, and names `kernel` in the message.
 template <typename... Args>
 class Entry {
  public:
@@ -203,7 +204,7 @@ void TensorMapFormat::Encode(std::span<const int64_t> cells, TensorMap& map,
   byte_strides[rank] = sizes[rank - 1] * byte_strides[rank - 1];
   encode(kernel, &map, element_type_, rank, cells[0], sizes, byte_strides + 1, box_.data(),
          kEveryElement, /*interleave=*/0, swizzle_, kPromoteBy128Bytes, fills_with_nan_);
-  // Triton's workaround for a fault of these drivers.
+  // Triton clears this bit too, to work around a bug in drivers up to kLastDriverToPatchFor.
   if (patches_small_maps_ && span < 128 * 1024) map.words[1] &= ~(uint64_t{1} << 21);
 }
 

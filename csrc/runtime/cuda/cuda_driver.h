@@ -1,3 +1,5 @@
+// All our calls of the CUDA driver, which is loaded on first use, so that building needs no CUDA.
+// Any thread may call these functions. Unless one says otherwise, a driver error throws ffi::Error.
 #ifndef TFF_RUNTIME_CUDA_DRIVER_H_
 #define TFF_RUNTIME_CUDA_DRIVER_H_
 
@@ -14,11 +16,12 @@
 
 namespace tff {
 
+// A CUtensorMap: the descriptor of a tensor for TMA copies.
 struct alignas(128) TensorMap {
   uint64_t words[16];
 };
 
-// What a compiled kernel assumes of a tensor descriptor that is made on the host.
+// The part of a tensor descriptor that is fixed when the kernel is compiled.
 class TensorMapFormat {
  public:
   explicit TensorMapFormat(const Record& record);
@@ -49,7 +52,7 @@ class CudaFunction {
   CudaFunction(const Record& variant, int device);
 
   const std::string& name() const { return name_; }
-  // Calls `prepare` first, with the context of the launch current.
+  // Queues the kernel on `stream`. `prepare`, if set, is called first, once the context is current.
   void Launch(const Grid& grid, void* stream, void** parameters,
               const std::function<void()>& prepare) const;
 
@@ -61,7 +64,7 @@ class CudaFunction {
     Table<void*, 2> by_context;
   };
 
-  // Loads the cubin in the current context, and gives its CUfunction.
+  // Loads the cubin in the current context, and returns its CUfunction.
   void* Load() const;
   void* InCurrentContext() const;
   void AllowLargeClusters(void* function) const;
@@ -73,15 +76,16 @@ class CudaFunction {
   bool cooperative_;
   bool dependent_launch_;
   Gpu gpu_;
-  // Triton's function, or ours in the primary context if that was current when this was made.
+  // Triton's function, or ours in the primary context. It is null if another context was current at
+  // construction.
   void* function_ = nullptr;
   std::shared_ptr<OwnModule> own_module_;
 };
 
-// Such as 90, for each GPU. There are none without a driver.
+// Returns each GPU's compute capability, such as 90. Without a working driver, the list is empty.
 std::vector<int> GpuArchitectures();
 
-// From the driver's pool, in the order of `stream`.
+// Stream-ordered allocation from the driver's pool. FreeOnGpu ignores errors.
 void* AllocateOnGpu(size_t bytes, int device, void* stream);
 void FreeOnGpu(void* memory, int device, void* stream) noexcept;
 

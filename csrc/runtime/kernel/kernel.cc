@@ -4,18 +4,11 @@
 
 namespace tff {
 
-Kernel::Kernel(const ffi::Array<Record>& rules, ffi::Optional<ffi::Function> pipeline)
-    : pipeline_(std::move(pipeline)) {
-  for (const Record& rule : rules) {
-    rules_.push_back({Field<bool>(rule, "is_constexpr"), Field<bool>(rule, "on_value"),
-                      Field<bool>(rule, "on_alignment")});
-  }
-}
-
 void Kernel::MakeKey(DLDevice device, std::span<const KernelArgument> arguments,
                      VariantKey& key) const {
   key.push_back(std::bit_cast<int64_t>(device));
-  for (size_t i = 0; i < rules_.size(); ++i) rules_[i].Append(arguments[i], key);
+  const auto rules = variants_.rules();
+  for (size_t i = 0; i < rules.size(); ++i) rules[i].Append(arguments[i], key);
   if (pipeline_.has_value()) key.push_back(pipeline_.value()().cast<int64_t>());
 }
 

@@ -1,30 +1,32 @@
+// Chooses the variant for each launch that a plan makes.
 #ifndef TFF_RUNTIME_KERNEL_H_
 #define TFF_RUNTIME_KERNEL_H_
 
-#include <tff/detail/kernel_call.h>
-#include <tff/detail/table.h>
+#include <tff/detail/variant_cache.h>
 #include <tvm/ffi/function.h>
 #include <tvm/ffi/object.h>
 
 #include <span>
-#include <vector>
 
 #include "kernel/variant.h"
 #include "record.h"
 
 namespace tff {
 
-// The variants of one Triton kernel, told apart by Triton's specialisation rules.
+// The variants of one Triton kernel. Plans share it by reference count, and any thread may use it.
+// Its Python half is NativeKernel in torch_triton_ffi/backends/variants.py.
 class Kernel : public ffi::Object {
  public:
-  // There is one rule for each argument. `pipeline`, if given, is asked at each launch for a number
-  // that also tells variants apart: Triton asks its stages hook in the same way.
-  Kernel(const ffi::Array<Record>& rules, ffi::Optional<ffi::Function> pipeline);
+  // There is one rule for each argument. `pipeline`, if given, is called at each launch, and the
+  // number that it returns is part of the key. Triton calls its stages hook in the same way.
+  Kernel(const RuleRecords& rules, ffi::Optional<ffi::Function> pipeline)
+      : variants_(rules), pipeline_(std::move(pipeline)) {}
 
   void MakeKey(DLDevice device, std::span<const KernelArgument> arguments, VariantKey& key) const;
 
-  // `compile(device, arguments)` gives the record of a variant that is missing. No lock is held
-  // while it runs, so threads that miss together each call it, and the first result is kept in use.
+  // Returns the variant for `arguments`, which lives as long as this kernel. If there is none,
+  // `compile(device, arguments)` must return its record, or throw. No lock is held meanwhile, so
+  // threads that miss together each compile, and later launches use the first result.
   const Variant& Resolve(DLDevice device, std::span<const KernelArgument> arguments,
                          const ffi::Function& compile);
 
@@ -32,9 +34,8 @@ class Kernel : public ffi::Object {
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("tff.Kernel", Kernel, ffi::Object);
 
  private:
-  std::vector<Specialization> rules_;
+  VariantCache<Variant> variants_;
   ffi::Optional<ffi::Function> pipeline_;
-  Table<Variant> variants_;
 };
 
 class KernelRef : public ffi::ObjectRef {

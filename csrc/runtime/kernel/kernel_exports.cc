@@ -1,4 +1,4 @@
-// The functions on kernels in TVM-FFI's global registry.
+// Exports kernels and variants to Python, through TVM-FFI's global registry.
 #include <tvm/ffi/reflection/registry.h>
 
 #include "kernel/kernel.h"
@@ -28,7 +28,7 @@ void LoadVariant(KernelRef kernel, DLDevice device, ffi::Array<Words> arguments,
   kernel->Resolve(device, ReadKernelArguments(arguments), compile);
 }
 
-// For launches that no plan makes: gives a function of a ParallelFor, a grid and the cells.
+// Returns `launch(parallel_for, grid, cells)`, with which the CPU back end launches from Python.
 ffi::Function CpuLauncher(Record variant) {
   return ffi::Function::FromTyped(
       [function = CpuFunction(variant)](void* pool, Words grid, Words cells) {
@@ -37,7 +37,7 @@ ffi::Function CpuLauncher(Record variant) {
       });
 }
 
-// Gives a function of a KernelCall's address.
+// Loads a variant for direct launches, and returns a function that takes a KernelCall's address.
 ffi::Function VariantLauncher(Record variant, DLDevice device) {
   return ffi::Function::FromTyped([loaded = Variant(variant, device)](void* call) {
     loaded.Launch(*static_cast<const KernelCall*>(call));
@@ -50,7 +50,7 @@ TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::ObjectDef<Kernel>();
   ffi::reflection::GlobalDef()
       .def("tff.kernel.create",
-           [](ffi::Array<Record> rules, ffi::Optional<ffi::Function> pipeline) {
+           [](RuleRecords rules, ffi::Optional<ffi::Function> pipeline) {
              return KernelRef(ffi::make_object<Kernel>(rules, pipeline));
            })
       .def("tff.kernel.variant_key", KeyOfVariant)

@@ -9,7 +9,8 @@ namespace {
 static_assert(std::endian::native == std::endian::little,
               "a narrow parameter is read from the first bytes of its 64-bit cell");
 
-// Rounds once, to the nearest even. A finite value is within a half's range.
+// Converts to float16, rounding once, to the nearest even. A finite `value` must be within its
+// range.
 int64_t HalfBits(double value) {
   const int64_t sign = std::signbit(value) ? 0x8000 : 0;
   if (!std::isfinite(value)) return sign | (std::isnan(value) ? 0x7e00 : 0x7c00);

@@ -1,3 +1,4 @@
+// Converts a launch's flat arguments into the parameters that a compiled kernel takes.
 #ifndef TFF_RUNTIME_PARAMETERS_H_
 #define TFF_RUNTIME_PARAMETERS_H_
 
@@ -11,11 +12,11 @@
 
 namespace tff {
 
-// Turns a launch's arguments into what a compiled kernel takes. The records' format is set by
-// torch_triton_ffi/kernel/parameters.py.
+// The parameter list of one variant, built from `parameter_records` in kernel/parameters.py. It is
+// immutable, so threads may share it. The constructor throws for a malformed record.
 class Parameters {
  public:
-  // One parameter in the first bytes of each.
+  // Each 64-bit cell holds one parameter, in its first bytes.
   using Cells = SmallVector<int64_t, 64>;
 
   explicit Parameters(const std::vector<Record>& records);
@@ -23,7 +24,7 @@ class Parameters {
   void Fill(std::span<const KernelArgument> arguments, Cells& cells) const;
 
   size_t tensor_map_count() const { return tensor_maps_.size(); }
-  // Encodes each into `maps`, and makes its entry in `addresses` point there.
+  // Encodes each TMA descriptor into `maps`, and points its entry in `addresses` at the result.
   void FillTensorMaps(const Cells& cells, TensorMap* maps, void** addresses,
                       const std::string& kernel) const;
 
@@ -31,11 +32,11 @@ class Parameters {
   enum class Conversion { kNone, kTwice, kFloat16, kBFloat16, kFloat32, kFloat64 };
 
   struct Parameter {
-    int argument;  // or negative, for `constant`
+    int argument;  // a position among the arguments, or negative to pass `constant`
     KernelArgument constant;
     Conversion conversion;
   };
-  // Its cell holds the tensor's address, and those after it the sizes and the strides.
+  // `cell` holds the tensor's address. The cells after it hold the sizes and then the strides.
   struct TensorMapParameter {
     size_t cell;
     TensorMapFormat format;

@@ -1,3 +1,4 @@
+// Launches one compilation of a kernel, on a GPU or on the CPU.
 #ifndef TFF_RUNTIME_VARIANT_H_
 #define TFF_RUNTIME_VARIANT_H_
 
@@ -14,17 +15,19 @@
 
 namespace tff {
 
-// One compilation of a kernel.
+// A loaded variant, built from the record that a back end's `describe` returns. Any thread may
+// launch it. A failure to load or to launch throws ffi::Error.
 class Variant {
  public:
   Variant(const Record& record, DLDevice device);
 
-  // The arguments that the kernel may store through.
+  // The positions of the arguments that the kernel may write through.
   const std::vector<int>& written() const { return written_; }
   void Launch(const KernelCall& call) const;
 
-  // Whether to ask a variant's `allocator(bytes, stream)` for scratch memory before the host. It
-  // gives an address, or zero.
+  // Sets, for the whole process, whether a launch first asks its record's `allocator(bytes,
+  // stream)` for scratch memory. If that returns zero instead of an address, the framework
+  // allocates.
   static void AskAllocators(bool ask);
 
  private:

@@ -1,4 +1,4 @@
-// Torch tensors over the memory of other libraries' arrays, for torch_triton_ffi/direct/arrays.py.
+// Makes torch tensors over the memory of other libraries' arrays, for direct/arrays.py.
 #include "ffi/ffi_values.h"
 
 #include <torch/csrc/Device.h>
@@ -6,6 +6,7 @@
 
 namespace tff {
 
+// Returns a tensor at `address` that keeps `owner` alive. `gpu` is negative for the CPU.
 py::object TensorAt(py::handle owner, uintptr_t address, py::handle dtype, int gpu, py::tuple sizes,
                     py::tuple strides) {
   TORCH_CHECK_TYPE(THPDtype_Check(dtype.ptr()) && sizes.size() == strides.size(),
@@ -28,7 +29,8 @@ py::object TensorAt(py::handle owner, uintptr_t address, py::handle dtype, int g
   }));
 }
 
-// It leaves the capsule unused, so that frees the array.
+// Returns (address, dtype bits, sizes, strides, is read-only). The capsule is not marked as used,
+// so it still owns the array, and the caller must keep it alive.
 py::object ReadDlPack(py::capsule capsule) {
   const auto* versioned = PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")
                               ? capsule.get_pointer<DLManagedTensorVersioned>()

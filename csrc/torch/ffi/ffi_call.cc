@@ -57,7 +57,8 @@ bool IsCudaInitialized() {
   throw py::error_already_set();
 }
 
-// The functions that can keep none of their tensors. Like their libraries, they are never freed.
+// The "borrowers": functions whose parameter types cannot keep a tensor after the call (see
+// kOnlyBorrows in launch.h). Like their libraries, they are never freed.
 Table<ffi::Function>& Borrowers() {
   static auto& borrowers = *new Table<ffi::Function>;
   return borrowers;
@@ -68,8 +69,9 @@ void NoteBorrower(ffi::Function function) {
   Borrowers().Insert(key, function);
 }
 
-// Gives a function that calls what `load` gives on first use, one that counts those calls, and one
-// that tells whether it is known to be a borrower.
+// Returns three functions. The first calls the function that `load()` returns, which it loads on
+// first use. The second counts those calls. The third says whether the function is known to be a
+// borrower.
 ffi::Array<ffi::Function> LoadOnFirstUse(ffi::Function load) {
   struct State {
     std::atomic<bool> is_loaded = false, borrows = false;
@@ -103,12 +105,12 @@ ffi::Any FfiCall::Share(const at::Tensor& tensor) {
   return ToFfi(tensor);
 }
 
-void FfiCall::Lend(const at::Tensor& tensor) {
-  if (!tensor.defined() || lent_count_ == std::size(lent_)) return Add(Share(tensor));
-  DLTensor& lent = lent_[lent_count_++] = Describe(tensor);
+void FfiCall::AddBorrowed(const at::Tensor& tensor) {
+  if (!tensor.defined() || borrowed_count_ == std::size(borrowed_)) return Add(Share(tensor));
+  DLTensor& borrowed = borrowed_[borrowed_count_++] = Describe(tensor);
   names_device_ = true;
-  if (lent.device.device_type == kDLCUDA && !device_) device_ = tensor.device();
-  arguments_.push_back(&lent);
+  if (borrowed.device.device_type == kDLCUDA && !device_) device_ = tensor.device();
+  arguments_.push_back(&borrowed);
 }
 
 ffi::Any FfiCall::Share(c10::Device device) {

@@ -1,3 +1,4 @@
+// Calls a user's TVM-FFI function, such as a host function in C++, from torch.
 #ifndef TFF_TORCH_FFI_CALL_H_
 #define TFF_TORCH_FFI_CALL_H_
 
@@ -5,16 +6,19 @@
 
 namespace tff {
 
-// One call of a TVM-FFI function that others wrote, on torch's device, stream and allocator.
+// Collects the arguments of one call, and runs it with torch's device, stream and allocator set in
+// TVM-FFI's environment. The device is that of the first CUDA argument. It is used by one thread,
+// for one call.
 class FfiCall {
  public:
-  // Each gives an argument, and notes its device.
+  // Each converts a value for Add, and notes its device. The function may keep a shared tensor.
   ffi::Any Share(const at::Tensor& tensor);
   ffi::Any Share(c10::Device device);
 
   void Add(ffi::Any argument) { arguments_.push_back(owned_.emplace_back(std::move(argument))); }
-  // Adds a view, for a function that cannot keep it. `tensor` must outlive the call.
-  void Lend(const at::Tensor& tensor);
+  // Adds a tensor with no allocation, for a function that cannot keep it. `tensor` must outlive the
+  // call.
+  void AddBorrowed(const at::Tensor& tensor);
 
   // Needs no GIL. Whatever the function throws becomes a Python exception that begins with `name`.
   ffi::Any Run(const ffi::Function& function, std::string_view name);
@@ -22,16 +26,17 @@ class FfiCall {
  private:
   SmallVector<ffi::AnyView, 16> arguments_;
   c10::SmallVector<ffi::Any, 16> owned_;
-  DLTensor lent_[16];
-  size_t lent_count_ = 0;
+  DLTensor borrowed_[16];
+  size_t borrowed_count_ = 0;
   std::optional<c10::Device> device_;
   bool names_device_ = false;
 };
 
-// The stream that work on `device` belongs on, inside an FfiCall or not.
+// The stream on which to launch work for `device`, whether or not an FfiCall is running.
 void* CurrentStream(DLDevice device);
 
-// Call it while handling an exception.
+// Rethrows the current exception as the matching Python one, with `name` before its message.
+// Torch's and Python's own exceptions pass unchanged. Call it only from a catch block.
 [[noreturn]] void RethrowForPython(std::string_view name);
 
 }  // namespace tff

@@ -24,7 +24,7 @@ struct SharedTensor final : ffi::TensorObj {
   SmallVector<int64_t, 10> numbers;
 };
 
-// All tensors have one type index, but each class has its own deleter.
+// Identifies a SharedTensor: all tensors have one type index, but each class has its own deleter.
 std::atomic<decltype(TVMFFIObject::deleter)> shared_tensor_deleter = nullptr;
 
 TVMFFIObject* HeaderOf(ffi::AnyView object) { return object.CopyToTVMFFIAny().v_obj; }

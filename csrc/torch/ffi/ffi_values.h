@@ -1,4 +1,5 @@
-// Torch's values as TVM-FFI's, and back, for functions that others wrote.
+// Converts between torch's values and TVM-FFI's, for calls of users' TVM-FFI functions. No tensor's
+// data is copied. Only ToPython needs the GIL.
 #ifndef TFF_TORCH_FFI_VALUES_H_
 #define TFF_TORCH_FFI_VALUES_H_
 
@@ -10,25 +11,28 @@
 
 namespace tff {
 
-// It points at the tensor's own sizes and strides. Throws for one that is not plain.
+// Returns a DLTensor that borrows the tensor's data, sizes and strides. Throws a TypeError for a
+// tensor that is not plain, or whose dtype DLPack lacks.
 DLTensor Describe(const at::Tensor& tensor);
 
-// It shares the tensor's memory and keeps it alive.
+// Returns a TVM-FFI tensor that shares the tensor's memory and keeps it alive. Throws like
+// Describe.
 ffi::Tensor ToFfi(at::Tensor tensor);
 
 inline void* FirstElement(const DLTensor& tensor) {
   return tensor.data == nullptr ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset;
 }
 
-// A new tensor over the same memory, whose storage ends by calling `release(owner)`.
+// Returns a new tensor over the same memory. `release(owner)` is called when its storage is freed,
+// or if this throws, as it does for negative strides.
 at::Tensor ViewOf(const DLTensor& tensor, void* owner, c10::DeleterFnPtr release);
-// Of a Tensor, which it keeps alive, or of a DLTensor*, which it cannot.
+// The same for an ffi::Tensor, which the view keeps alive, or a DLTensor*, which must outlive it.
 at::Tensor ViewOf(ffi::AnyView tensor);
 
-// Of a Tensor. What ToFfi made gives its own tensor back.
+// Returns the original tensor if ToFfi made this ffi::Tensor, and otherwise a view.
 at::Tensor FromFfi(ffi::AnyView tensor);
 
-// An array becomes a tuple.
+// Converts tensors and dtypes to torch's, and an array to a tuple.
 py::object ToPython(const ffi::AnyView& value);
 
 }  // namespace tff

@@ -24,7 +24,7 @@ class FunctionKernel final : public c10::OperatorKernel {
       try {
         const c10::IValue& value = (*stack)[first + i];
         if (value.isTensor() && borrows_.load(std::memory_order_relaxed)) {
-          call.Lend(value.toTensor());
+          call.AddBorrowed(value.toTensor());
         } else {
           call.Add(Argument(call, value, meanings_[i] == IntMeaning::kDtype));
         }
@@ -108,7 +108,8 @@ class FunctionKernel final : public c10::OperatorKernel {
     }
   }
 
-  // By address, because DLPack hides from torch that two tensors share a storage.
+  // Throws if a result aliases an argument or another result, unless the schema says that it may.
+  // This compares addresses, because DLPack hides from torch that two tensors share a storage.
   void CheckResultsAreNew(const c10::FunctionSchema& schema,
                           c10::ArrayRef<c10::IValue> arguments_then_results) const {
     c10::SmallVector<const c10::StorageImpl*, 8> seen;
@@ -134,7 +135,7 @@ class FunctionKernel final : public c10::OperatorKernel {
   std::vector<IntMeaning> meanings_;
 };
 
-// `lazy` is what LoadOnFirstUse gives.
+// Registers the kernel of op `name` for a dispatch key. `lazy` is what LoadOnFirstUse returns.
 ffi::Function AttachFunction(std::string name, std::string key, ffi::Array<ffi::Function> lazy) {
   const auto op = FindOp(name);
   return Attach<FunctionKernel>(op, c10::parseDispatchKey(key), op, lazy);

@@ -40,7 +40,8 @@ class FfiRecipe {
   std::vector<FfiRecipe> items_;
 };
 
-// The operands are the host, the leaves of the arguments, and the result's slot or None.
+// Returns the step's function. Its operands are the framework, the tensors' slots and the scalars
+// in the order of `specs`, and last the result's slot, or None if the plan does not use the result.
 ffi::Function BindFunction(ffi::Function function, std::string name, bool gives_none,
                            ffi::Array<ffi::Array<ffi::Any>> specs) {
   std::vector<FfiRecipe> recipes;
@@ -53,13 +54,14 @@ ffi::Function BindFunction(ffi::Function function, std::string name, bool gives_
     FfiCall call;
     for (const FfiRecipe& recipe : recipes) call.Add(recipe.Build(framework, call, operand));
     const ffi::Any result = call.Run(function, name);
-    // The trace has followed the function's `is None` and `isinstance`.
+    // The host function may have tested the result with `is None` or `isinstance`, and the plan
+    // holds only the branch that was traced.
     TORCH_CHECK_TYPE(
         (result == nullptr) == gives_none &&
             (*operand == nullptr || result.type_index() == kTVMFFITensor),
         name, ": expected the kind of result that it gave when the op was traced, but got ",
         result.GetTypeKey(), ". Have it always return one kind, and throw to report a failure.");
-    // A new tensor even for an argument, as from Python.
+    // The result is a new tensor even if the function returned an argument, as it is from Python.
     if (*operand != nullptr) framework.Escape(operand->cast<int>()) = ViewOf(result);
   });
 }

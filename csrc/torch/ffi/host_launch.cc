@@ -1,86 +1,66 @@
-// Launches whose arguments are TVM-FFI's values: those of host functions in C++, whose other half
-// is torch_triton_ffi/cpp/launches.py, and those of tff.launch_kernel.
+// Direct launches whose arguments are TVM-FFI values: those of host functions in C++, and those of
+// tff.launch_kernel. See python/direct_launch.h for how a launch is served.
 #include "ffi/ffi_call.h"
 
-#include <tff/detail/kernel_call.h>
 #include <tff/detail/launch_request.h>
-#include <tff/detail/table.h>
-#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/reflection/registry.h>
 
-#include <bit>
-
 #include "dispatch/dispatch.h"
-#include "python/launch_rules.h"
+#include "python/direct_launch.h"
 
 namespace tff {
 namespace {
 
-// As LaunchReader in kernel_entry.cc.
-class ValueReader {
+// Reads arguments that are TVM-FFI values. Needs no GIL.
+class ValueReader : public LaunchReader {
  public:
   bool Read(const ffi::AnyView& value, const ParameterRule& rule) {
-    const auto add = [&](KernelArgument::Kind kind, int64_t bits, int32_t element_type = 0) {
-      const KernelArgument argument{kind, element_type, bits};
-      arguments.push_back(argument);
-      rule.specialization.Append(argument, key);
-      return true;
-    };
     if (const DLTensor* tensor = DlTensorOf(value)) {
-      if (!device) device = tensor->device;
-      return !rule.specialization.is_constexpr &&
-             std::bit_cast<int64_t>(*device) == std::bit_cast<int64_t>(tensor->device) &&
-             add(KernelArgument::kPointer, AddressOf(FirstElement(*tensor)),
-                 std::bit_cast<int32_t>(tensor->dtype));
+      return AddPointer(FirstElement(*tensor), std::bit_cast<int32_t>(tensor->dtype),
+                        tensor->device, rule);
     }
+    // A constant's element type tells None, dtypes and strings apart in the key.
     const TVMFFIAny raw = value.CopyToTVMFFIAny();
     switch (raw.type_index) {
       case kTVMFFIInt:
-        return rule.Holds(static_cast<double>(raw.v_int64)) &&
-               add(KernelArgument::kInt, raw.v_int64);
+        return AddInt(raw.v_int64, rule);
       case kTVMFFIFloat:
-        return rule.Holds(raw.v_float64) && add(KernelArgument::kFloat, raw.v_int64);
+        return AddFloat(raw.v_float64, rule);
       case kTVMFFIBool:
-        return add(KernelArgument::kBool, raw.v_int64);
+        return Add({KernelArgument::kBool, 0, raw.v_int64}, rule);
       case kTVMFFINone:
-        return add(KernelArgument::kConstant, 0, 1);
+        return Add({KernelArgument::kConstant, 1, 0}, rule);
       case kTVMFFIDataType:
-        return add(KernelArgument::kConstant, std::bit_cast<int32_t>(raw.v_dtype), 2);
+        return Add({KernelArgument::kConstant, 2, std::bit_cast<int32_t>(raw.v_dtype)}, rule);
       case kTVMFFIArray: {
-        if (rule.specialization.is_constexpr) return false;
+        if (rule.is_constexpr) return false;
         const auto items = value.cast<ffi::Array<ffi::Any>>();
         key.push_back(~static_cast<int64_t>(items.size()));
         for (const ffi::Any& item : items) {
-          if (!Read(item, {{false, true, true}})) return false;
+          if (!Read(item, kTupleItemRule)) return false;
         }
         return true;
       }
       default: {
         const auto text = TextOf(value);
-        if (!text) return false;
-        add(KernelArgument::kConstant, 0);
-        AppendText(*text, key);
-        return true;
+        return text && Add({KernelArgument::kConstant, 0, 0}, rule) && AddToKey(*text);
       }
     }
   }
 
-  // The first of these addresses that an op has promised not to write, or null.
-  const void* FindUndeclaredWrite(const std::vector<int>& written) {
-    for (int index : written) {
+  // Returns the first address that the kernel writes but the running op has declared read-only, or
+  // null if there is none.
+  const void* FindUndeclaredWrite(const KnownLaunch& known) {
+    for (int index : known.written) {
       const auto* address = reinterpret_cast<const void*>(arguments[index].bits);
       if (IsReadOnly(address)) return address;
     }
     return nullptr;
   }
-
-  VariantKey key;
-  SmallVector<KernelArgument, 64> arguments;
-  std::optional<DLDevice> device;
 };
 
-Grid CheckedGrid(GridSize size, int64_t blocks_per_program, const std::string& kernel) {
-  const Grid grid{size.x, size.y, size.z}, limits = GridLimits(blocks_per_program);
+Grid CheckedGrid(GridSize size, const Grid& limits, const std::string& kernel) {
+  const Grid grid{size.x, size.y, size.z};
   for (int axis = 0; axis < 3; ++axis) {
     if (grid[axis] >= 0 && grid[axis] <= limits[axis]) continue;
     TVM_FFI_THROW(ValueError) << "expected 0 to " << limits[axis] << " programs on grid axis "
@@ -91,90 +71,81 @@ Grid CheckedGrid(GridSize size, int64_t blocks_per_program, const std::string& k
   return grid;
 }
 
-using Settings = std::vector<std::pair<std::string, ffi::Any>>;
+// What a grid function sees besides the arguments: defaults, options and an autotuner's choice.
+using GridValues = std::vector<std::pair<std::string, ffi::Any>>;
 
-Settings ReadSettings(py::handle by_name) {
-  Settings settings;
+GridValues ReadGridValues(py::handle by_name) {
+  GridValues values;
   for (const auto& [name, value] : by_name.cast<py::dict>()) {
-    settings.emplace_back(name.cast<std::string>(), FromPython(value));
+    values.emplace_back(name.cast<std::string>(), FromPython(value));
   }
-  return settings;
+  return values;
 }
 
-// One Triton kernel, as a host function in C++ sees it. Triton makes the first launch of each kind.
-// It is never freed, like the library that calls it.
+// One Triton kernel that a host function in C++ launches, from any thread and without the GIL. Its
+// Python half is KernelForCpp in cpp/launches.py. Like the host function's library, it is never
+// freed.
 class HostKernel {
  public:
   explicit HostKernel(py::dict fields)
       : name_(fields["name"].cast<std::string>()),
-        rules_(ReadRules(fields["rules"])),
-        is_native_(fields["is_native"].cast<bool>()),
+        rules_(FromPython(fields["rules"]).cast<RuleRecords>()),
         on_miss_(fields["on_miss"]),
-        counter_(fields["native_calls"]) {
+        counter_(fields["native_calls"]),
+        is_cacheable_(fields["is_cacheable"].cast<bool>()) {
     for (py::handle name : fields["positions"]) names_.push_back(name.cast<std::string>());
     parameter_count_ = py::len(fields["names"]);
   }
 
   void Launch(const LaunchRequest& request) {
     ValueReader reader;
-    const bool has_key = is_native_ && !HasLaunchHooks() && Read(request, reader);
-    Table<Target>& targets = *targets_.load();
-    const Target* target = has_key ? targets.Find(reader.key.span()) : nullptr;
-    if (target == nullptr) return InPython(request, has_key ? &reader.key : nullptr, targets);
+    Cache& cache = *cache_.load();
+    const bool has_key = is_cacheable_ && !HasLaunchHooks() && Read(request, cache, reader);
+    const Cached* known = has_key ? cache.Find(reader.key.span()) : nullptr;
+    if (known == nullptr) return InPython(request, has_key ? &reader.key : nullptr, cache);
 
     const DLDevice device = *reader.device;
     void* const stream = request.stream ? *request.stream : CurrentStream(device);
-    // Torch's allocator orders its memory only on torch's stream.
-    const bool lacks_scratch = target->needs_scratch && stream != TorchStream(device);
-    if (lacks_scratch || reader.FindUndeclaredWrite(target->written) != nullptr) {
-      return InPython(request, nullptr, targets);
+    // Scratch memory from torch's allocator is safe to use only on torch's current stream.
+    const bool lacks_scratch = known->needs_scratch && stream != TorchStream(device);
+    if (lacks_scratch || reader.FindUndeclaredWrite(*known) != nullptr) {
+      return InPython(request, nullptr, cache);
     }
-    const Grid grid = GridOf(request, target->others, target->blocks_per_program);
+    const Grid grid = GridOf(request, known->grid_values, known->grid_limits);
     CountIn(counter_);
-    LaunchVariant(target->launch, grid, reader.arguments.span(), stream);
+    known->Run(grid, reader, stream);
   }
 
-  // A launch on another thread may still be reading the old table, so that stays.
+  // Needs the GIL. The old cache is leaked, because another thread's launch may still be using it.
   void Forget() {
-    if (std::exchange(has_targets_, false)) targets_ = new Table<Target>;
+    if (std::exchange(has_cached_, false)) cache_ = new Cache(rules_);
   }
 
  private:
-  struct Target {
-    ffi::Function launch;
-    // What a grid function sees besides the arguments.
-    Settings others;
-    std::vector<int> written;
-    int64_t blocks_per_program;
-    bool needs_scratch;
+  struct Cached : KnownLaunch {
+    GridValues grid_values;
   };
+  using Cache = VariantCache<Cached>;
 
-  bool Read(const LaunchRequest& request, ValueReader& reader) const {
-    bool has_keywords = false;
-    for (size_t i = 0; i < request.count; ++i) {
-      const auto& [name, value] = request.arguments[i];
-      size_t position = i;
-      if (!name.empty()) {
-        has_keywords = true;
-        // Most keywords stand where their parameter does.
-        if (i >= names_.size() || names_[i] != name) {
-          position = std::ranges::find(names_, name) - names_.begin();
-        }
-      } else if (has_keywords || i >= parameter_count_) {
-        return false;
-      }
-      reader.key.push_back(static_cast<int64_t>(position * 2 + has_keywords));
-      if (position >= names_.size() || !reader.Read(value, rules_[position])) return false;
+  bool Read(const LaunchRequest& request, const Cache& cache, ValueReader& reader) const {
+    const Meta::Item* items = request.arguments;
+    size_t positional_count = 0;
+    while (positional_count < request.count && items[positional_count].name.empty()) {
+      ++positional_count;
     }
-    if (!reader.device) return false;
-    const DLDevice device = *reader.device;
-    reader.key.push_back(std::bit_cast<int64_t>(device));
-    return device.device_type == kDLCPU ||
-           request.device_id.value_or(device.device_id) == device.device_id;
+    const auto position_of = [&](size_t i) -> size_t {
+      // Most keywords are given in the order of the parameters.
+      if (i < names_.size() && names_[i] == items[i].name) return i;
+      return std::ranges::find(names_, items[i].name) - names_.begin();
+    };
+    const auto read = [&](size_t i, const auto& rule) { return reader.Read(items[i].value, rule); };
+    return positional_count <= parameter_count_ &&
+           reader.ReadAll(cache.rules(), positional_count, request.count, position_of, read) &&
+           (reader.device->device_type == kDLCPU || !request.device_id ||
+            *request.device_id == reader.device->device_id);
   }
 
-  Grid GridOf(const LaunchRequest& request, const Settings& others,
-              int64_t blocks_per_program) const {
+  Grid GridOf(const LaunchRequest& request, const GridValues& others, const Grid& limits) const {
     GridSize size = request.grid;
     if (request.compute_grid != nullptr) {
       SmallVector<Meta::Item, 64> items;
@@ -187,28 +158,29 @@ class HostKernel {
       for (const auto& [name, value] : others) items.push_back({name, value});
       size = request.compute_grid(request.grid_context, Meta(items.data(), items.size()));
     }
-    return CheckedGrid(size, blocks_per_program, name_);
+    return CheckedGrid(size, limits, name_);
   }
 
-  // Python gets tensors of its own, which it marks if they must not be written.
-  static py::object Lend(const ffi::AnyView& value, py::list read_only,
-                         std::vector<at::Tensor>& unowned) {
+  // Converts an argument for the miss handler. A tensor becomes a new view, which is also added to
+  // `read_only` if it must not be written, and to `unowned` if it cannot keep its memory alive.
+  static py::object ForPython(const ffi::AnyView& value, py::list read_only,
+                              std::vector<at::Tensor>& unowned) {
     if (const auto items = value.as<ffi::Array<ffi::Any>>()) {
-      py::list lent;
-      for (const ffi::Any& item : *items) lent.append(Lend(item, read_only, unowned));
-      return py::tuple(lent);
+      py::list converted;
+      for (const ffi::Any& item : *items) converted.append(ForPython(item, read_only, unowned));
+      return py::tuple(converted);
     }
     const DLTensor* tensor = DlTensorOf(value);
     if (tensor == nullptr) return ToPython(value);
-    const at::Tensor lent = ViewOf(value);
-    if (value.type_index() != kTVMFFITensor) unowned.push_back(lent);
-    py::object view = Unbox(lent);
+    const at::Tensor view = ViewOf(value);
+    if (value.type_index() != kTVMFFITensor) unowned.push_back(view);
+    py::object object = Unbox(view);
     const std::string what = DescribeReadOnly(FirstElement(*tensor));
-    if (!what.empty()) read_only.append(py::make_tuple(view, what));
-    return view;
+    if (!what.empty()) read_only.append(py::make_tuple(object, what));
+    return object;
   }
 
-  // A traceback holds Python's tensors, and outlives the memory that they were lent.
+  // A traceback holds the views that Python was given, and may outlive the memory that they borrow.
   static void MoveToOwnMemory(const at::Tensor& tensor) try {
     const c10::Storage& storage = tensor.storage();
     const auto count = static_cast<int64_t>(storage.nbytes() / tensor.itemsize());
@@ -218,25 +190,26 @@ class HostKernel {
     tensor.unsafeGetTensorImpl()->set_sizes_contiguous({0});
   }
 
-  void InPython(const LaunchRequest& request, const VariantKey* key, Table<Target>& targets) {
+  // Has Triton make the launch. If there is a key, caches how to repeat the launch under it.
+  void InPython(const LaunchRequest& request, const VariantKey* key, Cache& cache) {
     py::gil_scoped_acquire gil;
     py::list arguments, read_only;
     std::vector<at::Tensor> unowned;
     for (const auto& [name, value] : std::span(request.arguments, request.count)) {
       arguments.append(
-          py::make_tuple(py::str(name.data(), name.size()), Lend(value, read_only, unowned)));
+          py::make_tuple(py::str(name.data(), name.size()), ForPython(value, read_only, unowned)));
     }
     const py::cpp_function grid([&](py::dict others) {
       try {
-        const auto [x, y, z] = GridOf(request, ReadSettings(others), 1);
+        const auto [x, y, z] = GridOf(request, ReadGridValues(others), kGridLimits);
         return py::make_tuple(x, y, z);
       } catch (...) {
         RethrowForPython("kernel " + name_);
       }
     });
-    py::object fields;
+    py::object known;
     try {
-      fields =
+      known =
           on_miss_(key != nullptr, grid, arguments, read_only,
                    request.device_id ? py::object(py::int_(*request.device_id)) : py::none(),
                    request.stream ? py::object(py::int_(AddressOf(*request.stream))) : py::none());
@@ -244,52 +217,52 @@ class HostKernel {
       std::ranges::for_each(unowned, MoveToOwnMemory);
       throw;
     }
-    if (fields.is_none()) return;
-    has_targets_ = true;
-    targets.Insert(key->span(), {FromPython(fields["launch"]).cast<ffi::Function>(),
-                                 ReadSettings(fields["others"]), ReadWritten(fields),
-                                 fields["blocks_per_program"].cast<int64_t>(),
-                                 fields["needs_scratch"].cast<bool>()});
+    if (known.is_none()) return;
+    has_cached_ = true;
+    cache.Insert(key->span(),
+                 {KnownLaunch::From(known), ReadGridValues(known.attr("grid_values"))});
   }
 
   std::string name_;
-  // The parameters, and then the launch options.
+  // The names of the parameters, and then those of the launch options.
   std::vector<std::string> names_;
   size_t parameter_count_;
-  std::vector<ParameterRule> rules_;
-  bool is_native_;
+  RuleRecords rules_;
   py::object on_miss_, counter_;
-  std::atomic<Table<Target>*> targets_ = new Table<Target>;
-  bool has_targets_ = false;  // guarded by the GIL
+  // False if Python must run at every launch, as it must for `triton.heuristics`.
+  bool is_cacheable_;
+  std::atomic<Cache*> cache_ = new Cache(rules_);
+  bool has_cached_ = false;  // guarded by the GIL
 };
 
-// Gives a function of a grid's three extents and the arguments, whose types Python has checked.
+// Returns `launch(x, y, z, *arguments)` for tff.launch_kernel, which has checked the types.
+// `must_be_aligned` has the name of each argument that must be a multiple of 16, and "" for others.
 ffi::Function BinaryLauncher(ffi::Function variant, std::string kernel, DLDevice device,
                              ffi::Array<int> written, ffi::Array<ffi::String> must_be_aligned) {
-  return ffi::Function::FromPacked([=, written = std::vector<int>(written.begin(), written.end())](
-                                       ffi::PackedArgs values, ffi::Any*) {
+  const KnownLaunch known{variant, {written.begin(), written.end()}};
+  return ffi::Function::FromPacked([=](ffi::PackedArgs values, ffi::Any*) {
     ValueReader reader;
     for (int i = 3; i < values.size(); ++i) {
-      TVM_FFI_ICHECK(reader.Read(values[i], {{false, false, false}}));
+      TVM_FFI_ICHECK(reader.Read(values[i], {}));
       if (reader.arguments.back().bits % 16 == 0 || must_be_aligned[i - 3].empty()) continue;
       TVM_FFI_THROW(ValueError) << "expected '" << must_be_aligned[i - 3] << "' of kernel "
                                 << kernel
                                 << " to be a multiple of 16, as its signature says, but it is not. "
                                 << "Build the kernel without that ':16'.";
     }
-    if (const void* address = reader.FindUndeclaredWrite(written)) {
+    if (const void* address = reader.FindUndeclaredWrite(known)) {
       TVM_FFI_THROW(RuntimeError) << "kernel " << kernel << " writes to "
                                   << DescribeReadOnly(address);
     }
     const GridSize size{values[0].cast<int64_t>(), values[1].cast<int64_t>(),
                         values[2].cast<int64_t>()};
-    LaunchVariant(variant, CheckedGrid(size, 1, kernel), reader.arguments.span(),
-                  CurrentStream(device));
+    known.Run(CheckedGrid(size, known.grid_limits, kernel), reader, CurrentStream(device));
   });
 }
 
 }  // namespace
 
+// Returns `launch`, a TVM-FFI function that takes a LaunchRequest's address, and `forget`.
 py::object MakeHostKernel(py::dict fields) {
   auto* kernel = new HostKernel(fields);
   const auto launch = [=](void* request) { kernel->Launch(*static_cast<LaunchRequest*>(request)); };

@@ -1,4 +1,5 @@
-// The entries from Python to TVM-FFI functions: ours, and a watch on TVM-FFI's own.
+// The entries from Python to TVM-FFI functions: the entry of a NativeFunction, and a hook on calls
+// of any tvm_ffi.Function, so that a trace sees them.
 #include "ffi/ffi_call.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
@@ -9,7 +10,7 @@
 namespace tff {
 namespace {
 
-// Whether a host function may be being recorded, traced or run on fake tensors.
+// Whether the caller may be a host function that is being recorded, traced or run on fake tensors.
 bool MayBeTraced(std::span<PyObject* const> arguments) {
   return at::impl::torch_function_mode_enabled() || HasDispatchModes() ||
          std::ranges::any_of(arguments, [](PyObject* object) {
@@ -18,7 +19,9 @@ bool MayBeTraced(std::span<PyObject* const> arguments) {
          });
 }
 
-// Its other half is torch_triton_ffi/direct/function.py.
+// Calls a NativeFunction of direct/function.py. A call that needs Python, such as one with
+// keywords, goes to `in_python`. If that is None, Python has already seen the call, and it always
+// runs here.
 class FunctionEntry final : public Callable {
  public:
   explicit FunctionEntry(py::dict fields)
@@ -53,7 +56,7 @@ class FunctionEntry final : public Callable {
   }
 
  private:
-  // Nothing if Python must see it first.
+  // Converts one argument. Returns nothing if the call must go to `in_python`.
   std::optional<ffi::Any> Read(FfiCall& call, PyObject* object, int depth) const {
     const bool may_decline = !in_python_.is_none();
     if (THPVariable_Check(object)) {
@@ -112,7 +115,9 @@ std::unique_ptr<Callable> MakeFunctionEntry(py::dict fields) {
   return std::make_unique<FunctionEntry>(fields);
 }
 
-// Python cannot set `__call__` on an extension type. That attribute still gives the plain call.
+// Sends calls that may be traced to `watcher(function, args)`. Python cannot set `__call__` on an
+// extension type, so this sets the type's slot. The `__call__` attribute still makes the plain
+// call.
 void WatchCallsOf(py::handle type, py::handle watcher) {
   if (call_watcher != nullptr) return;
   call_watcher = watcher.inc_ref().ptr();

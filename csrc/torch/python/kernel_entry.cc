@@ -1,20 +1,16 @@
-// The entry from Python to a kernel of tff.jit, called as `entry(grid, *args, **kwargs)`. Its other
-// half is torch_triton_ffi/direct/launch.py.
-#include "python/python_call.h"
+// The entry from Python to a tff.jit kernel, called as `entry(grid, *args, **kwargs)`. See
+// direct_launch.h for how a launch is served.
+#include "python/direct_launch.h"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/ScopeExit.h>
-#include <tff/detail/kernel_call.h>
-#include <tff/detail/table.h>
-
-#include <bit>
 
 #include "dispatch/dispatch.h"
-#include "python/launch_rules.h"
 
 namespace tff {
 namespace {
 
+// The Python classes by which arguments are recognised. The first three are tuples of classes.
 struct ArgumentTypes {
   py::object constants, constexpr_wrapper, descriptors;
   // The classes of the tensors that stand for other libraries' arrays.
@@ -22,7 +18,8 @@ struct ArgumentTypes {
   py::object numpy_array;
 };
 
-// By its format in Python's buffer protocol. Any other, such as an unaligned one, has a prefix.
+// Reads a format of Python's buffer protocol. A format with a prefix, such as that of an unaligned
+// array, is left to Python.
 std::optional<at::ScalarType> ElementTypeOf(const Py_buffer& buffer) {
   constexpr std::pair<std::string_view, at::ScalarType> kFormats[] = {
       {"f", at::kFloat}, {"d", at::kDouble}, {"e", at::kHalf},   {"l", at::kLong},
@@ -34,23 +31,16 @@ std::optional<at::ScalarType> ElementTypeOf(const Py_buffer& buffer) {
   return std::nullopt;
 }
 
-// Flattens arguments as torch_triton_ffi/kernel/parameters.py does, and makes their key.
-class LaunchReader {
+// Reads arguments that are Python objects. Needs the GIL.
+class PythonReader : public LaunchReader {
  public:
-  explicit LaunchReader(const ArgumentTypes& types) : types_(types) {}
+  explicit PythonReader(const ArgumentTypes& types) : types_(types) {}
 
   bool Read(PyObject* object, const ParameterRule& rule) {
-    const auto add = [&](KernelArgument::Kind kind, int64_t bits, int32_t element_type = 0) {
-      arguments.push_back({kind, element_type, bits});
-      rule.specialization.Append(arguments.back(), key);
-      return true;
-    };
     const auto add_pointer = [&](void* address, at::ScalarType element, c10::Device where,
                                  bool is_read_only) {
-      if (!device) device = where;
       if (is_read_only) read_only.push_back(static_cast<int>(arguments.size()));
-      return !rule.specialization.is_constexpr && *device == where &&
-             add(KernelArgument::kPointer, AddressOf(address), static_cast<int32_t>(element));
+      return AddPointer(address, static_cast<int32_t>(element), ToDlDevice(where), rule);
     };
     const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
     if (THPVariable_CheckExact(object) || type == types_.array.ptr() ||
@@ -60,14 +50,9 @@ class LaunchReader {
              add_pointer(tensor.mutable_data(), tensor.dtype().toScalarType(), tensor.device(),
                          type == types_.read_only.ptr() || IsReadOnly(tensor));
     }
-    if (const std::optional<int64_t> number = ReadInt(object)) {
-      return rule.Holds(static_cast<double>(*number)) && add(KernelArgument::kInt, *number);
-    }
-    if (PyFloat_CheckExact(object)) {
-      const double number = PyFloat_AS_DOUBLE(object);
-      return rule.Holds(number) && add(KernelArgument::kFloat, std::bit_cast<int64_t>(number));
-    }
-    if (PyBool_Check(object)) return add(KernelArgument::kBool, object == Py_True);
+    if (const std::optional<int64_t> number = ReadInt(object)) return AddInt(*number, rule);
+    if (PyFloat_CheckExact(object)) return AddFloat(PyFloat_AS_DOUBLE(object), rule);
+    if (PyBool_Check(object)) return Add({KernelArgument::kBool, 0, object == Py_True}, rule);
     if (type == types_.numpy_array.ptr()) {
       Py_buffer buffer;
       if (PyObject_GetBuffer(object, &buffer, PyBUF_RECORDS_RO) != 0) return PyErr_Clear(), false;
@@ -75,18 +60,16 @@ class LaunchReader {
       const std::optional<at::ScalarType> element = ElementTypeOf(buffer);
       return element && add_pointer(buffer.buf, *element, c10::kCPU, buffer.readonly);
     }
-    if (PyTuple_Check(object) && !rule.specialization.is_constexpr) {
+    if (PyTuple_Check(object) && !rule.is_constexpr) {
       key.push_back(AddressOf(Py_TYPE(object)));
-      return ReadItems(object, {{false, true, true}});
+      return ReadItems(object, kTupleItemRule);
     }
     if (IsOneOf(object, types_.descriptors)) return ReadDescriptor(object);
-    return add(KernelArgument::kConstant, 0) && ReadConstant(object);
+    return Add({KernelArgument::kConstant, 0, 0}, rule) && ReadConstant(object);
   }
 
-  VariantKey key;
-  SmallVector<KernelArgument, 64> arguments;
+  // The positions, among `arguments`, of the pointers that must not be written through.
   SmallVector<int, 16> read_only;
-  std::optional<c10::Device> device;
 
  private:
   bool ReadItems(PyObject* items, const ParameterRule& rule) {
@@ -98,7 +81,7 @@ class LaunchReader {
   bool ReadDescriptor(PyObject* descriptor) {
     key.push_back(AddressOf(Py_TYPE(descriptor)));
     const py::dict fields = py::handle(descriptor).attr("__dict__");
-    const ParameterRule plain{{false, false, false}};
+    const ParameterRule plain;
     if (!Read(fields["base"].ptr(), plain) || !ReadItems(fields["shape"].ptr(), plain) ||
         !ReadItems(fields["strides"].ptr(), plain)) {
       return false;
@@ -112,7 +95,7 @@ class LaunchReader {
     return true;
   }
 
-  // Only the key holds a constant.
+  // A constant is compiled into the variant, so its value goes only into the key.
   bool ReadConstant(PyObject* object, int depth = 0) {
     key.push_back(AddressOf(Py_TYPE(object)));
     if (object == Py_None || PyBool_Check(object) || IsConstant(object, types_.constants)) {
@@ -122,7 +105,7 @@ class LaunchReader {
     } else if (PyFloat_CheckExact(object)) {
       key.push_back(std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(object)));
     } else if (const auto text = ReadText(object)) {
-      AppendText(*text, key);
+      AddToKey(*text);
     } else if (depth < 8 && (PyTuple_Check(object) || PyList_CheckExact(object))) {
       key.push_back(static_cast<int64_t>(ItemsOf(object).size()));
       return std::ranges::all_of(ItemsOf(object),
@@ -138,11 +121,10 @@ class LaunchReader {
   const ArgumentTypes& types_;
 };
 
-// Nothing if Triton must judge it.
-std::optional<Grid> ReadGrid(PyObject* object, int64_t blocks_per_program) {
+// Returns nothing for a grid that is unusual or out of range, which Triton must accept or reject.
+std::optional<Grid> ReadGrid(PyObject* object, const Grid& limits) {
   if (!PyTuple_Check(object) && !PyList_CheckExact(object)) return std::nullopt;
   const auto items = ItemsOf(object);
-  const Grid limits = GridLimits(blocks_per_program);
   Grid grid{1, 1, 1};
   for (size_t axis = 0; axis < std::min(items.size(), grid.size()); ++axis) {
     grid[axis] = ReadInt(items[axis]).value_or(-1);
@@ -151,6 +133,7 @@ std::optional<Grid> ReadGrid(PyObject* object, int64_t blocks_per_program) {
   return items.empty() ? std::nullopt : std::optional(grid);
 }
 
+// `fields` is a KernelFields of direct/launch.py. To forget its launches, Python makes a new entry.
 class KernelEntry final : public Callable {
  public:
   explicit KernelEntry(py::dict fields)
@@ -161,112 +144,88 @@ class KernelEntry final : public Callable {
         native_calls_(fields["native_calls"].ptr()),
         types_{fields["constant_types"], fields["constexpr_types"], fields["descriptor_types"],
                fields["array_type"],     fields["read_only_type"],  fields["numpy_type"]},
-        rules_(ReadRules(fields["rules"])) {}
+        cache_(FromPython(fields["rules"]).cast<RuleRecords>()) {}
 
   py::object Call(const PythonCall& with_grid) override {
     TORCH_CHECK_TYPE(with_grid.positional_count > 0, "expected a grid");
     const PythonCall call{with_grid.values + 1, with_grid.positional_count - 1, with_grid.keywords};
-    LaunchReader reader(types_);
-    const bool is_readable = Read(call, reader);
-    const Target* target = is_readable ? targets_.Find(reader.key.span()) : nullptr;
-    if (target == nullptr || WritesReadOnly(*target, reader)) {
-      return InPython(with_grid, is_readable && target == nullptr ? &reader.key : nullptr);
+    PythonReader reader(types_);
+    const bool has_key = Read(call, reader);
+    const Cached* known = has_key ? cache_.Find(reader.key.span()) : nullptr;
+    if (known == nullptr || WritesReadOnly(*known, reader)) {
+      return InPython(with_grid, has_key && known == nullptr ? &reader.key : nullptr);
     }
     auto extents = py::reinterpret_borrow<py::object>(with_grid.values[0]);
     if (!PyTuple_Check(extents.ptr()) && PyCallable_Check(extents.ptr())) {
-      extents = Steal(PyObject_CallOneArg(extents.ptr(), ByName(call, *target).ptr()));
+      extents = Steal(PyObject_CallOneArg(extents.ptr(), ByName(call, *known).ptr()));
     }
-    const std::optional<Grid> grid = ReadGrid(extents.ptr(), target->blocks_per_program);
+    const std::optional<Grid> grid = ReadGrid(extents.ptr(), known->grid_limits);
     if (!grid) return InPython(with_grid, nullptr);
     CountIn(native_calls_);
-    Launch(*target, *grid, reader);
-    if (!target->tuner_update.is_none()) PyDict_Update(members_.ptr(), target->tuner_update.ptr());
-    return target->compiled;
+    try {
+      py::gil_scoped_release no_gil;
+      known->Run(*grid, reader, TorchStream(*reader.device));
+    } catch (const ffi::Error& error) {
+      throw std::runtime_error(error.message());
+    }
+    if (!known->tuner_update.is_none()) PyDict_Update(members_.ptr(), known->tuner_update.ptr());
+    return known->compiled;
   }
 
  private:
-  struct Target {
-    ffi::Function launch;
-    py::object compiled;
-    // What a grid function sees besides the arguments: defaults, and an autotuner's choice.
-    py::object others;
-    // What an autotuner's launch would set on it.
-    py::object tuner_update;
-    std::vector<int> written;
-    int64_t blocks_per_program;
+  struct Cached : KnownLaunch {
+    py::object compiled, grid_values, tuner_update;
   };
 
-  bool Read(const PythonCall& call, LaunchReader& reader) const {
+  bool Read(const PythonCall& call, PythonReader& reader) const {
     if (HasLaunchHooks() || HasDispatchModes() || IsWatchedByFunctionMode()) return false;
     if (call.positional_count > ItemsOf(names_.ptr()).size()) return false;
-    reader.key.push_back(static_cast<int64_t>(call.positional_count));
-    for (size_t i = 0; i < call.all().size(); ++i) {
-      size_t position = i;
-      if (i >= call.positional_count) {
-        PyObject* found = PyDict_GetItem(positions_.ptr(), KeywordOf(call, i));
-        if (found == nullptr) return false;
-        position = PyLong_AsSize_t(found);
-        reader.key.push_back(static_cast<int64_t>(position));
-      }
-      if (!reader.Read(call.values[i], rules_[position])) return false;
-    }
-    if (!reader.device) return false;
-    const c10::Device device = *reader.device;
-    reader.key.push_back(device.index());
-    // Triton launches on the current device, wherever the tensors are.
-    return device.is_cpu() || device == CudaGuards().getDevice();
+    const auto position_of = [&](size_t i) {
+      PyObject* found = PyDict_GetItem(positions_.ptr(), KeywordOf(call, i));
+      return found == nullptr ? SIZE_MAX : PyLong_AsSize_t(found);
+    };
+    const auto read = [&](size_t i, const auto& rule) { return reader.Read(call.values[i], rule); };
+    // Triton launches on the current GPU, wherever the tensors are.
+    return reader.ReadAll(cache_.rules(), call.positional_count, call.all().size(), position_of,
+                          read) &&
+           (reader.device->device_type == kDLCPU ||
+            reader.device->device_id == CudaGuards().getDevice().index());
   }
 
   static PyObject* KeywordOf(const PythonCall& call, size_t index) {
     return PyTuple_GET_ITEM(call.keywords, index - call.positional_count);
   }
 
-  static bool WritesReadOnly(const Target& target, const LaunchReader& reader) {
-    return std::ranges::find_first_of(reader.read_only.span(), target.written) !=
+  static bool WritesReadOnly(const KnownLaunch& known, const PythonReader& reader) {
+    return std::ranges::find_first_of(reader.read_only.span(), known.written) !=
            reader.read_only.span().end();
   }
 
-  py::object ByName(const PythonCall& call, const Target& target) const {
-    py::object values = Steal(PyDict_Copy(target.others.ptr()));
+  // Returns the dict that a grid function takes.
+  py::object ByName(const PythonCall& call, const Cached& known) const {
+    py::object values = Steal(PyDict_Copy(known.grid_values.ptr()));
     for (size_t i = 0; i < call.all().size(); ++i) {
       PyObject* name = i < call.positional_count ? ItemsOf(names_.ptr())[i] : KeywordOf(call, i);
-      // A launch option is no parameter.
+      // A launch option such as `num_warps` is left out, as in Triton.
       if (PyDict_Contains(values.ptr(), name)) PyDict_SetItem(values.ptr(), name, call.values[i]);
     }
     return values;
   }
 
-  static void Launch(const Target& target, const Grid& grid, const LaunchReader& reader) {
-    try {
-      py::gil_scoped_release no_gil;
-      LaunchVariant(target.launch, grid, reader.arguments.span(),
-                    TorchStream(ToDlDevice(*reader.device)));
-    } catch (const ffi::Error& error) {
-      throw std::runtime_error(error.message());
-    }
-  }
-
-  // Triton makes the launch. Given a key, Python says how to make the next one that has it.
+  // Has Triton make the launch. If there is a key, caches how to repeat the launch under it.
   py::object InPython(const PythonCall& call, const VariantKey* key) {
-    const py::object answer = call.PassTo(on_miss_, py::bool_(key != nullptr));
-    const auto parts = ItemsOf(answer.ptr());
-    const auto compiled = py::reinterpret_borrow<py::object>(parts[0]);
-    if (const py::handle fields = parts[1]; !fields.is_none()) {
-      Target target{FromPython(fields["launch"]).cast<ffi::Function>(),
-                    compiled,
-                    fields["others"],
-                    fields["tuner_update"],
-                    ReadWritten(fields),
-                    fields["blocks_per_program"].cast<int64_t>()};
-      targets_.Insert(key->span(), std::move(target));
+    const py::object outcome = call.PassTo(on_miss_, py::bool_(key != nullptr));
+    const py::object compiled = outcome.attr("compiled");
+    if (const py::object known = outcome.attr("known"); !known.is_none()) {
+      cache_.Insert(key->span(), {KnownLaunch::From(known), compiled, known.attr("grid_values"),
+                                  known.attr("tuner_update")});
     }
     return compiled;
   }
 
   py::handle on_miss_, members_, names_, positions_, native_calls_;
   ArgumentTypes types_;
-  std::vector<ParameterRule> rules_;
-  Table<Target> targets_;
+  VariantCache<Cached> cache_;
 };
 
 }  // namespace

@@ -1,3 +1,5 @@
+// Detects repeated addresses. A FirstSeen is used by one thread, and never reads what they point
+// to.
 #ifndef TFF_FIRST_SEEN_H_
 #define TFF_FIRST_SEEN_H_
 

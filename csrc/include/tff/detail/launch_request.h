@@ -1,4 +1,5 @@
-// What a hand-written host function passes to the runtime for one launch. It is C++17.
+// What a host function in C++ passes to the torch bridge for one launch. Users' code includes this
+// header, so it must compile as C++17.
 #ifndef TFF_LAUNCH_REQUEST_H_
 #define TFF_LAUNCH_REQUEST_H_
 
@@ -16,7 +17,8 @@ struct GridSize {
   int64_t x = 1, y = 1, z = 1;
 };
 
-// What a grid function sees: every argument by name, defaults included, and the tuned config.
+// What a grid function sees, like `meta` in Triton: every argument by name, defaults included, and
+// the tuned config. It is valid only while the grid function runs.
 class Meta {
  public:
   struct Item {
@@ -29,6 +31,7 @@ class Meta {
   const Item* begin() const { return items_; }
   const Item* end() const { return items_ + count_; }
 
+  // Throws a KeyError for an unknown name, and a TypeError if the value is not a T.
   template <typename T = int64_t>
   T Get(std::string_view name) const {
     for (const Item& item : *this) {
@@ -44,13 +47,13 @@ class Meta {
   size_t count_;
 };
 
-// It owns nothing.
+// Everything that a request points to is borrowed, and must live until the launch returns.
 struct LaunchRequest {
-  // Those with a name follow those whose name is empty.
+  // The positional arguments, whose names are empty, and then the keyword arguments.
   const Meta::Item* arguments = nullptr;
   size_t count = 0;
   GridSize grid;
-  // If set, it is called in place of reading `grid`.
+  // If this is set, it is called with `grid_context`, and `grid` is ignored.
   GridSize (*compute_grid)(const void* context, const Meta& meta) = nullptr;
   const void* grid_context = nullptr;
   // By default, the tensors' device and its current stream.

@@ -1,3 +1,5 @@
+// A vector for the warm path, which must not allocate. It is not thread-safe, and throws
+// std::bad_alloc if it cannot grow.
 #ifndef TFF_SMALL_VECTOR_H_
 #define TFF_SMALL_VECTOR_H_
 
@@ -30,7 +32,7 @@ class SmallVector {
     if (size > capacity_) Grow(size);
     size_ = size;
   }
-  // Gives the first of `count` new elements.
+  // Appends `count` uninitialised elements, and returns the first.
   T* extend(size_t count) {
     resize(size_ + count);
     return data_ + size_ - count;

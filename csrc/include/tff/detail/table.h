@@ -1,3 +1,4 @@
+// The lock-free hash table that holds plans and kernel variants.
 #ifndef TFF_TABLE_H_
 #define TFF_TABLE_H_
 
@@ -21,8 +22,9 @@ inline uint64_t HashWords(std::span<const int64_t> words) {
   return hash ^ hash >> 32;
 }
 
-// A hash multimap that only grows, so that neither readers nor writers take a lock. It cannot be
-// resized, so each bucket is a tree, in which two more bits of the hash choose each next node.
+// A hash multimap that only grows, so any threads may call Find and Insert without a lock. It owns
+// its values, which never move. The buckets cannot be resized without a lock, so each is a tree, in
+// which two more bits of the hash choose each next node.
 template <typename Value, size_t kBuckets = 128>
 class Table {
  public:
@@ -35,7 +37,7 @@ class Table {
     for (auto& bucket : buckets_) delete bucket.load();
   }
 
-  // The oldest value under `key` that `accept` takes, or null.
+  // Returns the oldest value under `key` for which `accept(value)` is true, or null.
   template <typename Accept>
   const Value* Find(Key key, Accept&& accept) const {
     const uint64_t hash = HashWords(key);

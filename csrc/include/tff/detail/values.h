@@ -1,4 +1,4 @@
-// Reads TVM-FFI's values without copying them.
+// Reads TVM-FFI's values without copying them. Each result borrows from the value that was read.
 #ifndef TFF_VALUES_H_
 #define TFF_VALUES_H_
 
@@ -9,7 +9,8 @@
 
 namespace tff {
 
-// A short string lives inside `value` itself.
+// Returns a string's text, or nothing for another type. A short string is stored inside `value`
+// itself, so that very object must outlive the result.
 inline std::optional<std::string_view> TextOf(const tvm::ffi::AnyView& value) {
   const auto& raw = reinterpret_cast<const TVMFFIAny&>(value);
   if (raw.type_index == kTVMFFIRawStr) return raw.v_c_str;
