@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 import torch_triton_ffi as tff
-from torch_triton_ffi.backends.base import DirectLaunches
+from torch_triton_ffi.backends.routing import LaunchRouter
 from torch_triton_ffi.kernel.intercept import intercept
 
 from helpers import DEVICE, run_script
@@ -59,7 +59,7 @@ def test_two_threads_can_be_inside_one_autotuner(each_back_end, where):
 
     def call(count):
         x = torch.full((count,), 10.0 * count, device=DEVICE)
-        with intercept(DirectLaunches()):
+        with intercept(LaunchRouter()):
             kernel[grid](x, count)
         return x.tolist()
 
@@ -77,7 +77,7 @@ def test_a_grid_function_sees_the_config_that_its_autotuner_chose(driver):
         increment
     )
     for count in (3, 5):
-        with intercept(DirectLaunches()):
+        with intercept(LaunchRouter()):
             x = torch.zeros(count, device=DEVICE)
             kernel[lambda meta: seen.append(kernel.best_config) or (1,)](x, count)
     assert seen == configs[::-1] == list(kernel.cache.values())

@@ -14,11 +14,6 @@ PACKAGE = "torch_triton_ffi"
 LAYERS = re.findall(
     rf"^\| `{PACKAGE}/([a-z]\w*)/?`", (ROOT / "docs/internals/development.md").read_text(), re.M
 )
-# Both are loaded on first use: a device's back end, and the watch on TVM-FFI's functions.
-LATE_IMPORTS = {
-    ("backends/base.py", "cpu.backend"),
-    ("kernel/intercept.py", "kernel.foreign.watch_functions"),
-}
 # This module only keeps a path that pickles name, and nothing in the package imports it.
 PICKLE_PATHS = {("library/introspect.py", "inspection.explain.Stats")}
 # Those of Python and of transformers.
@@ -88,7 +83,7 @@ def import_cycle(sources):
     sorter = graphlib.TopologicalSorter()
     for path, name in own_imports(sources):
         imported = modules.get(name) or modules.get(name.rpartition(".")[0])
-        if imported and (path, name) not in LATE_IMPORTS:
+        if imported:
             sorter.add(path, imported)
     try:
         sorter.prepare()
@@ -146,7 +141,7 @@ def test_the_table_lists_every_folder(sources):
 
 
 def test_imports_point_down(sources):
-    assert upward_imports(sources) - LATE_IMPORTS - PICKLE_PATHS == set()
+    assert upward_imports(sources) - PICKLE_PATHS == set()
 
 
 def test_no_files_import_each_other(sources):

@@ -11,7 +11,7 @@ import torch
 
 import torch_triton_ffi as tff
 from torch_triton_ffi._compat import HAS_TORCHSCRIPT
-from torch_triton_ffi.backends.base import DirectLaunches
+from torch_triton_ffi.backends.routing import LaunchRouter
 from torch_triton_ffi.kernel.intercept import intercept
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -103,7 +103,7 @@ def assert_identical(actual, expected):
 
 def undecorated(fn, *args, **kwargs):
     """What a host function gives with no op around it. Triton alone takes no CPU tensors."""
-    with contextlib.nullcontext() if HAS_GPU else intercept(DirectLaunches(torch.device("cpu"))):
+    with contextlib.nullcontext() if HAS_GPU else intercept(LaunchRouter(torch.device("cpu"))):
         return getattr(fn, "__wrapped__", fn)(*args, **kwargs)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
-from ..backends.base import DirectLaunches
+from ..backends.routing import LaunchRouter
 from ..kernel.arguments import tensors_in
 from ..kernel.intercept import LaunchRequest, intercept
 from ..trace.addresses import is_from_compiled_kernel
@@ -73,7 +73,7 @@ class _Watch(TorchFunctionMode):
         return bool(tensors_in(result)) and any(t.requires_grad for t in tensors_in((args, kwargs)))
 
 
-class _Launches(DirectLaunches):
+class _Launches(LaunchRouter):
     """Allows a launch only inside an op or a Function, which answers for its own gradient."""
 
     def __init__(self, watch: _Watch) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from ..backends.base import launching_on_cpu
+from ..backends.routing import launching_on_cpu
 from ..kernel.arguments import tensors_in
 from .formula import overridden
 

@@ -12,7 +12,8 @@ from ..kernel.arguments import CallForm, constant_number, decode, encode
 from ..kernel.dlpack import to_device
 from ..kernel.intercept import LaunchRequest
 from ..kernel.parameters import OPTION_RULE, rebuild, rules_of
-from .base import Backend, Portable, backend_for
+from .base import Backend, Portable
+from .routing import backend_for
 
 # A launch's flat arguments, each as `encode` gives it.
 Arguments = tuple[tuple[int, ...], ...]

@@ -9,7 +9,8 @@ import torch
 
 from .. import _compat, _frozen
 from .._errors import KernelError, Reason
-from ..backends.base import LaunchBackend, backend_for
+from ..backends.base import LaunchBackend
+from ..backends.routing import backend_for
 from ..backends.variants import native_kernel
 from ..kernel.arguments import Address, BoundLaunch, encode
 from ..kernel.intercept import ForeignCall, LaunchRequest, intercept
@@ -68,7 +69,7 @@ class _DryBackend(LaunchBackend):
 
     def compile(self, request: LaunchRequest, on_compile: Callable[[], None]) -> Any:
         job, kernel = self._job, request.kernel
-        bound = BoundLaunch.of(request, kernel)
+        bound = BoundLaunch.of(kernel, request.args, request.kwargs)
         form, groups = flatten(kernel, bound)
         values = [
             Address(value.dtype, address_of(value)) if isinstance(value, torch.Tensor) else value

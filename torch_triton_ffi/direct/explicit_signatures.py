@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
-from ..backends.base import Backend, backend_for
+from ..backends.base import Backend
+from ..backends.routing import backend_for
 from ..kernel import dlpack
 from ..kernel.arguments import extents_of, without_constexpr
 from ..kernel.signature import Signature

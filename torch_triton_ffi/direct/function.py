@@ -12,7 +12,7 @@ from .. import _compat, _native
 from .._fork import ForkSafeLock
 from ..kernel import hooks
 from ..kernel.arguments import tensors_in
-from ..kernel.foreign import call_foreign
+from ..kernel.intercept import call_foreign
 from .arrays import ReadOnlyView, as_plain_tensors, call_with_tensors, has_arrays
 
 # It gives the function, and calls its argument for each compile.

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from .. import _compat
-from ..backends.base import launching_on_cpu
+from ..backends.routing import launching_on_cpu
 from ..kernel.arguments import tensors_in
 from ..kernel.interpreted import undoing_writes
-from ..kernel.tuning import is_stock
+from ..kernel.tuning import uses_tritons_run
 from .arrays import ReadOnlyView, check_not_read_only, has_arrays, launch_on_arrays
 from .launch import DirectKernel, GridOfOptions
 
@@ -52,7 +52,7 @@ def _jit(kernel: Any) -> Any:
     inner = getattr(kernel, "fn", None)
     is_plain_tuner = (
         isinstance(kernel, Autotuner)
-        and is_stock(kernel)
+        and uses_tritons_run(kernel)
         and isinstance(inner, JITFunction)
         and not direct_kernel_of(inner)
         and not any(config.pre_hook for config in kernel.configs)

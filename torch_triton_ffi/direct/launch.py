@@ -16,7 +16,7 @@ import torch
 
 from .. import _compat, _native
 from .._native.build import BuildError
-from ..backends.base import DirectLaunches, backend_for
+from ..backends.routing import LaunchRouter, backend_for
 from ..kernel import hooks
 from ..kernel.arguments import BoundLaunch, constant_types, encode, is_number, tensors_in
 from ..kernel.dlpack import to_device
@@ -208,7 +208,7 @@ class DirectKernel:
         kernel = self._kernel
         if kernel.pre_run_hooks or _compat.takes_varargs(kernel) or compiled is None:
             return None
-        bound = BoundLaunch.of(made, kernel)
+        bound = BoundLaunch.of(kernel, made.args, made.kwargs)
         if any(isinstance(bound.parameters.get(name), tuple) for name in self._tuning_keys):
             return None
         groups = dict(zip(kernel.arg_names, flatten(kernel, bound)[1], strict=True))
@@ -263,7 +263,7 @@ def _without_tensors(value: Any) -> Any:
     return None if isinstance(value, torch.Tensor) else value
 
 
-class _Watch(DirectLaunches):
+class _Watch(LaunchRouter):
     """Notes the last launch, and leaves it to the handler that was in force, if there was one."""
 
     def __init__(self, inner: LaunchHandler | None, on_compile: Callable[[], None]) -> None:
@@ -287,7 +287,7 @@ class _Watch(DirectLaunches):
     def _check_writes(self, request: LaunchRequest) -> None:
         backend = backend_for(self.device_of(request.args, request.kwargs))
         written = backend.written(backend.compile(request, self._on_compile), request)
-        groups = flatten(request.kernel, BoundLaunch.of(request, request.kernel))[1]
+        groups = flatten(request.kernel, request.bind())[1]
         flat = list(joined(groups).items())
         check_not_read_only(request.kernel.__name__, dict(flat[i] for i in sorted(written)))
 

@@ -7,8 +7,8 @@ import torch
 
 from .. import _compat
 from ..kernel.arguments import tensors_in
-from ..kernel.foreign import UnknownResult, refuse_unknown
 from ..kernel.intercept import ForeignCall, LaunchHandler, intercept
+from ..kernel.unknown_result import UnknownResult, refuse_unknown
 from ..runtime.miss_handler import under_default_device
 from ..trace.host_code import plain_isinstance
 

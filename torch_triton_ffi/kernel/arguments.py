@@ -13,7 +13,6 @@ import torch
 
 from .. import _compat
 from .dlpack import DTYPES, TORCH_CONSTANTS
-from .intercept import LaunchRequest
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
@@ -37,15 +36,13 @@ class BoundLaunch:
     form: CallForm
 
     @classmethod
-    def of(cls, request: LaunchRequest, kernel: Any) -> "BoundLaunch":
+    def of(cls, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "BoundLaunch":
         names = kernel.signature.parameters
-        keywords = {name: value for name, value in request.kwargs.items() if name in names}
-        bound = kernel.signature.bind(*request.args, **keywords)
+        keywords = {name: value for name, value in kwargs.items() if name in names}
+        bound = kernel.signature.bind(*args, **keywords)
         bound.apply_defaults()
-        options = {name: value for name, value in request.kwargs.items() if name not in names}
-        return cls(
-            dict(bound.arguments), options, CallForm(len(request.args), tuple(request.kwargs))
-        )
+        options = {name: value for name, value in kwargs.items() if name not in names}
+        return cls(dict(bound.arguments), options, CallForm(len(args), tuple(kwargs)))
 
     def grid(self, grid: Any) -> tuple[Any, Any, Any]:
         return extents_of(grid, self.parameters)

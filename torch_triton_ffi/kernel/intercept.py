@@ -1,4 +1,8 @@
-"""Diverts the Triton launches of one thread. For every other thread Triton is unchanged."""
+"""Diverts one thread's Triton launches and TVM-FFI calls to a `LaunchHandler`.
+
+The first `intercept` installs hooks in Triton's classes, and they stay. On a thread that has no
+handler, each hook only calls the original method, so Triton behaves as it always does.
+"""
 
 import contextlib
 import functools
@@ -10,10 +14,11 @@ from typing import Any
 
 import torch
 
-from .. import _compat
-from .._errors import KernelError
+from .. import _compat, _native
+from .._errors import KernelError, is_user_file
 from .._fork import ForkSafeLock
 from .._native.build import BuildError
+from .arguments import BoundLaunch, leaves, tensors_in
 
 
 @dataclass(frozen=True)
@@ -26,17 +31,20 @@ class LaunchRequest:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def bind(self) -> BoundLaunch:
+        return BoundLaunch.of(self.kernel, self.args, self.kwargs)
+
     def forward(self) -> Any:
-        """Hands the request to Triton."""
+        """Has Triton make the launch, with no handler in force."""
         with intercept(None), _compat.no_torch_function():
             return self.kernel.run(*self.args, grid=self.grid, warmup=self.warmup, **self.kwargs)
 
 
 @dataclass(frozen=True)
 class ForeignCall:
-    """One call of a TVM-FFI function."""
+    """One call of a TVM-FFI function. `forward()` really makes the call."""
 
-    # A tvm_ffi.Function, or an object whose `loaded()` gives one.
+    # A tvm_ffi.Function, or an object whose `loaded()` returns one.
     function: Any
     name: str
     args: tuple[Any, ...]
@@ -44,46 +52,49 @@ class ForeignCall:
 
 
 class LaunchHandler:
-    """Skips every launch. Subclasses do more."""
+    """Decides what happens to the launches of a host function. This base class skips them all."""
 
     def launch(self, request: LaunchRequest) -> Any:
+        """Called in place of a kernel's `run`. The result is what the launch returns."""
         return None
 
     def call_foreign(self, request: ForeignCall) -> Any:
+        """Called in place of a TVM-FFI function that takes tensors, or one from `tff.wrap`."""
         return request.forward()
 
     def called_for_effect(self) -> None:
-        """After a call of a TVM-FFI function that took no tensor, and gave nothing."""
+        """Called after user code calls a TVM-FFI function that takes no tensor and returns None."""
 
     def sets_knob(self, name: str) -> None:
         """Called after this thread has assigned a setting in `triton.knobs`."""
 
     def enters(self, wrapper: Any) -> bool:
-        """Whether to run an autotuner, heuristics or the like, which then launches its kernel."""
+        """Whether to run a wrapper such as an autotuner or heuristics, or skip its whole launch."""
         return False
 
     def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Serves a call of an autotuner that it enters. `run` takes an autotuner first."""
+        """Called in place of an entered autotuner's `run`, which is passed unbound."""
         return run(tuner, *args, **kwargs)
 
     def reaches_base(self, tuner: Any) -> None:
-        """Called when a subclass's `run` hands its call on to Triton's own."""
+        """Called when the `run` of an Autotuner subclass calls Triton's own `run`."""
 
     def has_timed(self) -> None:
         """Called after an autotuner has timed one config."""
 
     def for_timing(self, request: LaunchRequest) -> "LaunchHandler | None":
-        """What serves the launches that an autotuner repeats."""
+        """The handler for an autotuner's timed repeats of `request`. None means Triton itself."""
         return None
 
     def for_misses(self) -> "LaunchHandler":
-        """What serves the launches that direct/launch.py hands back."""
+        """The handler for a direct launch that missed its cache: see direct/launch.py."""
         return self
 
 
 class _State(threading.local):
     handler: LaunchHandler | None = None
-    # The kernels whose autotuners are running, so that a subclass's call of its base is no new one.
+    # The kernels whose autotuners are running. This tells a subclass's call of `super().run` from a
+    # new call.
     tuning: tuple[Any, ...] = ()
 
 
@@ -141,6 +152,8 @@ def _hook_tuning(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _FirstLaunchOnly(LaunchHandler):
+    """Passes the first launch of a benchmark to `handler`, and the repeats to `for_timing`."""
+
     def __init__(self, handler: LaunchHandler) -> None:
         self._handler = handler
 
@@ -153,7 +166,7 @@ class _FirstLaunchOnly(LaunchHandler):
 
 
 def _hook_benchmark(benchmark: Callable[..., Any]) -> Callable[..., Any]:
-    """An autotuner must time its kernel, and not our checks of it."""
+    """Keeps a handler's checks out of the times that an autotuner measures."""
 
     @functools.wraps(benchmark)
     def hooked(*args: Any, **kwargs: Any) -> Any:
@@ -174,19 +187,61 @@ def _hook_benchmark(benchmark: Callable[..., Any]) -> Callable[..., Any]:
     return hooked
 
 
+def call_foreign(function: Any, name: str, args: tuple[Any, ...], run: Callable[..., Any]) -> Any:
+    """Offers a call of `function` to this thread's handler. `run(*args)` really makes the call."""
+
+    def forward() -> Any:
+        for tensor in tensors_in(args):
+            if not _compat.is_plain(tensor) or tensor.is_meta:
+                raise TypeError(
+                    f"{name}: expected tensors with memory of their own, but got a "
+                    f"{type(tensor).__name__} on {tensor.device}. Call it from a tff.op."
+                )
+        with intercept(None), _compat.no_torch_function():
+            return run(*args)
+
+    handler = current_handler()
+    return (
+        handler.call_foreign(ForeignCall(function, name, args, forward)) if handler else forward()
+    )
+
+
+@_compat.never_compiled
+def _on_foreign_call(function: Any, args: tuple[Any, ...]) -> Any:
+    """Receives each call of a tvm_ffi.Function that C++ suspects to be part of a trace."""
+    run = functools.partial(type(function).__call__, function)
+    handler = current_handler()
+    if handler and any(hasattr(type(leaf), "__dlpack__") for leaf in leaves(args)):
+        return call_foreign(function, "tvm_ffi.Function", args, run)
+    # A call with no tensor cannot be skipped, because compilers such as TileLang consist of them.
+    result = run(*args)
+    if handler and result is None and is_user_file(sys._getframe(1).f_code.co_filename):
+        handler.called_for_effect()
+    return result
+
+
+@functools.cache
+def _hook_foreign_calls() -> None:
+    """Hooks tvm_ffi.Function. Outside a host function, a call only pays for a check in C++."""
+    import tvm_ffi
+
+    _native.bridge().watch_calls_of(tvm_ffi.Function, _on_foreign_call)
+
+
 def _subclasses(cls: type) -> list[type]:
     direct: list[type] = cls.__subclasses__()
     return [cls, *(found for inner in direct for found in _subclasses(inner))]
 
 
 def _install_hooks() -> None:
-    if not _compat.has_triton():  # an op from a bundle needs none
+    """Hooks the kernel and autotuner classes that have been defined since the last call."""
+    if not _compat.has_triton():  # an op from a bundle runs without Triton
         return
     from triton.runtime import Autotuner, KernelInterface
 
     with _hook_lock:
         if not _hooked:
-            # Libraries write wrappers of their own, so subscripts are watched too.
+            # Libraries write kernel wrappers of their own, so `kernel[grid]` is hooked too.
             KernelInterface.__getitem__ = _hook_wrapper(KernelInterface.__getitem__, _skip)
             _compat.wrap_autotuner_benchmark(_hook_benchmark)
         for cls in set(_compat.launchable_classes()) - _hooked:
@@ -197,16 +252,15 @@ def _install_hooks() -> None:
                 cls.run = _hook_wrapper(_hook_tuning(cls.run), None)  # type: ignore[attr-defined]
                 _hooked.add(cls)
     if "tvm_ffi" in sys.modules:
-        from .foreign import watch_functions  # it imports this module
-
-        with contextlib.suppress(BuildError):  # the first real call reports it
-            watch_functions()
+        with contextlib.suppress(BuildError):  # the first real call reports a failed build
+            _hook_foreign_calls()
 
 
 class intercept:
-    """Sends this thread's launches to `handler`, or straight to Triton if that is None.
+    """A context that sends this thread's launches to `handler`, or to Triton if that is None.
 
-    `has_hooks` says that this host function has been intercepted before.
+    Pass `has_hooks=True` to skip the search for new classes to hook, if the same host function has
+    been intercepted before.
     """
 
     def __init__(self, handler: LaunchHandler | None, has_hooks: bool = False) -> None:

@@ -165,7 +165,7 @@ def _types(signature: Iterable[Any]) -> Iterator[str]:
 
 def descriptors_of(request: LaunchRequest | None) -> Iterator[Any]:
     if request is not None:
-        yield from _descriptors_in(BoundLaunch.of(request, request.kernel).parameters.values())
+        yield from _descriptors_in(request.bind().parameters.values())
 
 
 def _descriptors_in(values: Iterable[Any]) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from .. import _compat
 
 
-def is_stock(tuner: Any) -> bool:
+def uses_tritons_run(tuner: Any) -> bool:
     """Whether Triton's own code decides. A subclass's `run` may go by anything."""
     from triton.runtime import Autotuner
 
@@ -47,7 +47,7 @@ def for_one_call(tuner: Any) -> Any:
     twin = object.__new__(_one_call_class(cls))
     members = vars(twin)
     members.update(vars(tuner), _tff_shared=tuner)
-    if is_stock(tuner):
+    if uses_tritons_run(tuner):
         members["cache"] = _FirstResultWins(tuner.cache)
     _compat.rebind_restore_hooks(members, twin)
     return twin

@@ -11,14 +11,14 @@ import torch
 
 from .. import _compat, _interrupts
 from .._errors import KernelError
-from ..backends.base import DirectLaunches, launched_tensors
+from ..backends.routing import LaunchRouter, launched_tensors
 from ..direct.launch import direct_kernel
 from ..kernel import frozen
 from ..kernel.arguments import GRID_LIMITS, BoundLaunch, leaves, tensors_in
 from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.interpreted import undoing_writes
 from ..kernel.parameters import flatten, joined
-from ..kernel.tuning import config_of, declarations_of, is_stock
+from ..kernel.tuning import config_of, declarations_of, uses_tritons_run
 from .addresses import AddressWatch, BackwardContract
 from .inputs import Contract, Inputs, PendingWrite, SchemaViolation, undeclared_write_text
 from .randomness import generator_states
@@ -71,7 +71,7 @@ class _Quickly(LaunchHandler):
         return self._checks
 
 
-class RealRun(DirectLaunches):
+class RealRun(LaunchRouter):
     """One call of a host function, whose launches are checked before they are made."""
 
     def __init__(
@@ -206,7 +206,7 @@ class RealRun(DirectLaunches):
         def run_and_note(stand_in: Any, /, *args: Any, **kwargs: Any) -> Any:
             reset, declared = stand_in.pre_hook, declarations_of(stand_in)
             self._reached_base = None
-            if is_stock(tuner):  # it resets its arguments once more, after the timing
+            if uses_tritons_run(tuner):  # it resets its arguments once more, after the timing
                 stand_in.pre_hook = _unlogged(reset)
             try:
                 result = run(stand_in, *args, **kwargs)
@@ -214,10 +214,10 @@ class RealRun(DirectLaunches):
                 stand_in.pre_hook = reset
             made = recording.launches[launches:]
             config = config_of(stand_in, made[-1].arguments) if made else None
-            by_key = is_stock(tuner) or self._reached_base == declared
+            by_key = uses_tritons_run(tuner) or self._reached_base == declared
             recording.tunings.append(Tuning(config, by_key))
             has_leftovers = len(made) > 1 or (timed and len(recording.calls) > calls)
-            recording.unsettled |= bool(has_leftovers) and not is_stock(tuner)
+            recording.unsettled |= bool(has_leftovers) and not uses_tritons_run(tuner)
             return result
 
         outer, self._after_timing = self._after_timing, forget_timing
@@ -267,7 +267,7 @@ class RealRun(DirectLaunches):
             for tensor in launched_tensors(request.args, request.kwargs):
                 self._check_device(kernel, device, tensor)
             compiled = backend.compile(request, self._on_compile)
-            bound = BoundLaunch.of(request, kernel)
+            bound = BoundLaunch.of(kernel, request.args, request.kwargs)
             form, groups = flatten(kernel, bound)
             flat = joined(groups)
             if not self._contract.is_launcher:

@@ -13,9 +13,9 @@ from triton.runtime import Autotuner, Heuristics
 from .. import _compat, _interrupts
 from .._errors import Reason, TraceError, Untraceable
 from ..kernel.arguments import BoundLaunch, is_number, leaves, tensors_in
-from ..kernel.foreign import UnknownResult, refuse_unknown
 from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.tuning import deciding_values
+from ..kernel.unknown_result import UnknownResult, refuse_unknown
 from ..plan.expr import as_float, reinterpreted
 from ..plan.steps import Plan, Provenance, Slot, with_releases
 from . import current
@@ -214,7 +214,7 @@ class Tracer(LaunchHandler):
             if request.warmup:
                 raise Untraceable("it calls a kernel's warmup")
             kernel = _compat.as_jit_function(request.kernel)
-            bound = BoundLaunch.of(request, kernel)
+            bound = BoundLaunch.of(kernel, request.args, request.kwargs)
             grid = bound.grid(request.grid)
             self._before_step()
             with _compat.no_torch_function():

@@ -22,7 +22,7 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 from triton.compiler import CompiledKernel
 
-from torch_triton_ffi.backends import base as backend
+from torch_triton_ffi.backends import routing
 
 from .interpret import interpret
 
@@ -113,7 +113,7 @@ class StandIn:
         """Takes the CPU back end's place."""
         with (
             mock.patch.object(triton.runtime.driver, "_active", self._driver),
-            mock.patch.dict(backend.MODULES, cpu=backend.MODULES["cuda"]),
+            mock.patch.dict(routing.MODULES, cpu=routing.MODULES["cuda"]),
         ):
             yield
 

@@ -15,7 +15,6 @@ from ... import _compat, _native
 from ..._errors import KernelError, Reason
 from ..._native.build import BuildError
 from ...kernel import frozen
-from ...kernel.arguments import BoundLaunch
 from ...kernel.intercept import LaunchRequest
 from ...kernel.parameters import Record, descriptors_of, flat_values, parameter_records
 from ...kernel.signature import Signature
@@ -170,7 +169,7 @@ class CpuBackend(Backend):
             compiled = self.compile(request, lambda: None)
             if request.warmup:
                 return compiled
-            bound = BoundLaunch.of(request, request.kernel)
+            bound = request.bind()
             values = flat_values(request.kernel, bound)
             words = [
                 _argument_word(record, values)
