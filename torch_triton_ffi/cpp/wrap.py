@@ -1,9 +1,9 @@
-"""`tff.wrap` and `tff.torch_wrap`."""
+"""`tff.wrap` and `tff.torch_wrap`, which make a host function in C++ callable from Python."""
 
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import IO, Any
+from typing import IO, Any, ParamSpec, Protocol, TypeVar, overload
 
 from .. import _compat
 from ..direct.function import NativeFunction
@@ -15,7 +15,17 @@ from .source import read_source
 
 Code = str | os.PathLike[str] | IO[str]
 Words = Sequence[str | os.PathLike[str]] | None
-Decorator = Callable[[Callable[..., Any] | str], NativeFunction]
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Decorator(Protocol):
+    """Takes a stub, whose signature the result keeps, or only the host function's name."""
+
+    @overload
+    def __call__(self, stub: str) -> Callable[..., Any]: ...
+    @overload
+    def __call__(self, stub: Callable[P, R]) -> Callable[P, R]: ...
 
 
 def wrap(
@@ -26,19 +36,20 @@ def wrap(
     extra_ldflags: Words = None,
     extra_include_paths: Words = None,
 ) -> Decorator:
-    """Gives a decorator that makes a stub, or a name, call a host function written in C++.
+    """Returns a decorator that replaces a stub with a host function written in C++.
 
-    The source is compiled on the first call, and kept on disk.
+    The stub is a Python function that only supplies the name and the signature. The decorator also
+    takes a bare name. The source is compiled on the first call, and cached on disk.
 
     Args:
-        fns: The Triton kernels that it launches.
-        code: A Path, an open text file or source text.
-        extra_cflags: For the compiler.
-        extra_cuda_cflags: For nvcc, which never runs: the source is plain C++.
-        extra_ldflags: For the linker.
+        fns: The Triton kernels that the host function launches.
+        code: The C++ source, as a Path, an open text file or text.
+        extra_cflags: More flags for the compiler.
+        extra_cuda_cflags: Ignored, because the source is plain C++ and nvcc never runs.
+        extra_ldflags: More flags for the linker.
         extra_include_paths: More folders of headers.
     """
-    return _decorator("tff.wrap", fns, code, extra_cflags, extra_ldflags, extra_include_paths)
+    return _decorator(fns, code, extra_cflags, extra_ldflags, extra_include_paths, with_torch=False)
 
 
 def torch_wrap(
@@ -49,23 +60,24 @@ def torch_wrap(
     extra_ldflags: Words = None,
     extra_include_paths: Words = None,
 ) -> Decorator:
-    """`wrap`, with torch's and CUDA's headers and libraries."""
-    return _decorator("tff.torch_wrap", fns, code, extra_cflags, extra_ldflags, extra_include_paths)
+    """Like `wrap`, but the source may also use torch's and CUDA's headers and libraries."""
+    return _decorator(fns, code, extra_cflags, extra_ldflags, extra_include_paths, with_torch=True)
 
 
-def _decorator(caller: str, fns: Iterable[Any], code: Code, *extras: Words) -> Decorator:
+def _decorator(fns: Iterable[Any], code: Code, *extras: Words, with_torch: bool) -> Decorator:
+    caller = "tff.torch_wrap" if with_torch else "tff.wrap"
     kernels = _by_name(caller, fns)
     source = read_source(caller, code, sys._getframe(2))
     names = ("extra_cflags", "extra_ldflags", "extra_include_paths")
     words = [_words(caller, *pair) for pair in zip(names, extras, strict=True)]
 
-    def decorate(stub: Callable[..., Any] | str) -> NativeFunction:
+    def decorate(stub: Callable[..., Any] | str) -> Callable[..., Any]:
         name = stub if isinstance(stub, str) else getattr(stub, "__name__", "")
         _check_identifier(caller, "a stub function or a name", name, stub)
 
         def load(on_compile: Callable[[], None]) -> Any:
             launches = {name: _launch_of(name, kernel) for name, kernel in kernels.items()}
-            flags = flags_for(caller == "tff.torch_wrap", *words)
+            flags = flags_for(with_torch, *words)
             return load_host(name, source, launches, flags, on_compile)
 
         return NativeFunction(name, None if isinstance(stub, str) else stub, load)
@@ -84,7 +96,7 @@ def _launch_of(name: str, kernel: Any) -> Any:
 
 
 def _check_identifier(caller: str, expected: str, name: str, given: Any) -> None:
-    """It is written into C++."""
+    """The name becomes part of a C++ macro, so it must be an identifier."""
     if not name.isidentifier():
         raise ValueError(
             f"{caller}: expected {expected} that can name a macro, but got {given!r}. Use letters, "
@@ -94,7 +106,9 @@ def _check_identifier(caller: str, expected: str, name: str, given: Any) -> None
 
 def _words(caller: str, name: str, words: Words) -> list[str]:
     if isinstance(words, str | os.PathLike):
-        raise TypeError(f"{caller}: expected a list as '{name}', but got {words!r}. Put it in one.")
+        raise TypeError(
+            f"{caller}: expected a list as '{name}', but got {words!r}. Put it in a list."
+        )
     return [os.fspath(word) for word in words or ()]
 
 
