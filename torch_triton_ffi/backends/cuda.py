@@ -1,4 +1,4 @@
-"""Kernels for CUDA tensors, which Triton itself compiles."""
+"""The back end for CUDA tensors. Triton compiles the kernels, and this describes them to C++."""
 
 import dataclasses
 import functools
@@ -22,13 +22,14 @@ class CudaBackend(Backend):
     runs_stages_hook = True
 
     def __init__(self) -> None:
-        # From Triton 3.8, a collected kernel unloads its module, which a CUDA graph may still use.
+        # From Triton 3.8, a kernel that is garbage-collected unloads its module, which a CUDA graph
+        # may still use. So every kernel is kept alive here.
         self._kept_loaded: dict[int, Any] = {}
         self._written: dict[str, frozenset[int]] = {}
 
     def compile(self, request: LaunchRequest, on_compile: Callable[[], None]) -> Any:
         before = _compat.compiled_count(request.kernel)
-        # The hooks belong to the launch, which would run them a second time.
+        # The launch will run the pre-run hooks, so this compile must not run them too.
         kernel = _compat.without_pre_run_hooks(request.kernel)
         compiled = dataclasses.replace(request, kernel=kernel, grid=None, warmup=True).forward()
         if hasattr(compiled, "result"):  # under Triton's AsyncCompileMode
@@ -66,7 +67,7 @@ class CudaBackend(Backend):
 
     def describe(self, compiled: Any, request: LaunchRequest | None) -> dict[str, Any]:
         record = self._record(compiled, request)
-        if request is None:  # unlike a launch's, a kernel from `build` serves every device
+        if request is None:  # a kernel from `build` serves every device, so each loads a copy
             compiled = _compat.unloaded_copy(compiled)
         self._kept_loaded[id(compiled)] = compiled
         if record["scratch_bytes"]:
@@ -87,10 +88,11 @@ class CudaBackend(Backend):
         return Portable(self._record(compiled, request), compiled.asm["cubin"])
 
     def _record(self, compiled: Any, request: LaunchRequest | None) -> Record:
+        """The part of a variant's record that does not depend on this process."""
         metadata = compiled.metadata
         parameters = self._parameters(compiled, request)
         if any(parameter.get("is_im2col") for parameter in parameters):
-            raise NotImplementedError("plans take no im2col tensor descriptor")
+            raise NotImplementedError("plans do not support im2col tensor descriptors")
         if metadata.profile_scratch_size:
             raise NotImplementedError(
                 f"kernel {metadata.name} is instrumented, and only Triton's launcher can give it "
@@ -99,8 +101,8 @@ class CudaBackend(Backend):
         entry = re.search(r"\.entry\s[^(]*\(([^)]*)\)", compiled.asm.get("ptx", ""))
         if entry and entry[1].count(".param") != len(parameters) + 2:
             raise RuntimeError(
-                f"this Triton passes parameters to {metadata.name} in a way that torch_triton_ffi "
-                "does not know. Use the Triton that your torch pins."
+                f"this version of Triton passes parameters to {metadata.name} in a way that "
+                "torch_triton_ffi does not know. Install the Triton that your torch pins."
             )
         return {
             "name": metadata.name,

@@ -1,4 +1,4 @@
-"""Has a back end compile the variants that the runtime asks for."""
+"""Compiles the variants that a running plan needs and the runtime has not yet cached."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -28,21 +28,28 @@ _failure = _Failure()
 
 
 def take_compile_error() -> BaseException | None:
-    """The exception that this thread last raised into the runtime, as Triton raised it."""
+    """Returns and clears the exception of this thread's last failed compile.
+
+    The runtime converts an exception that passes through it, so Triton's original is kept here.
+    """
     error, _failure.error = _failure.error, None
     return error
 
 
 def _pipeline_number(backend: Backend) -> Callable[[], int] | None:
-    """What a launch must ask, if Triton has a stages hook: its answer may change at any time."""
+    """If Triton has a stages hook, returns a function that gives an ID for the hook's answer.
+
+    That answer is part of a variant's key and may change at any time, so every launch must ask.
+    """
     hook = _compat.stages_hook() if backend.runs_stages_hook else None
     return None if hook is None else lambda: constant_number(str(hook()[1]))
 
 
 class NativeKernel:
-    """The runtime's variants of one Triton kernel, for launches of one form.
+    """The Python half of a C++ Kernel: one Triton kernel's variants, for launches of one form.
 
-    Its arguments are the kernel's, flattened, followed by the launch options.
+    `handle` is the C++ object. The arguments that it takes are the kernel's, flattened, followed by
+    the launch options.
     """
 
     def __init__(self, kernel: Any, form: CallForm, backend: Backend) -> None:
@@ -55,11 +62,12 @@ class NativeKernel:
         rules = [rule for pair in pairs for rule in rules_of(*pair)]
         self.rules = rules + [OPTION_RULE] * len(self._options)
         self.handle = _native.function("kernel.create")(self.rules, _pipeline_number(backend))
-        # The arguments of one launch of each variant so far, by its device or its bundle's target.
+        # For each device or bundle target, the arguments of one launch of each variant so far.
         self.examples: dict[torch.device | str, list[Arguments]] = {}
         self._exported: dict[tuple[str, tuple[int, ...]], Portable] = {}
 
     def _request(self, arguments: Sequence[Sequence[int]]) -> LaunchRequest:
+        """Rebuilds a launch from encoded arguments, with an `Address` in place of each tensor."""
         flat = (decode(*argument) for argument in arguments)
         values = [*(rebuild(part, flat) for part in self._structure), *flat]
         by_name = dict(zip((*self._kernel.arg_names, *self._options), values, strict=True))
@@ -68,7 +76,7 @@ class NativeKernel:
         return LaunchRequest(self._kernel, None, True, args, keywords)
 
     def compiler(self, on_compile: Callable[[], None]) -> Callable[..., Any]:
-        """The function that the runtime calls for a variant that it lacks."""
+        """Returns the function that the runtime calls to compile a missing variant."""
 
         def compile_variant(device: Any, arguments: Sequence[Sequence[int]]) -> dict[str, Any]:
             place = (
@@ -90,6 +98,7 @@ class NativeKernel:
         return _compat.without_dynamo(compile_variant)
 
     def export(self, target: str, arguments: Arguments, on_compile: Callable[[], None]) -> Portable:
+        """Compiles the variant for `arguments` for a bundle's target, at most once."""
         words = _native.function("kernel.variant_key")(
             self.handle, to_device(_ANY_DEVICE), arguments
         )
@@ -116,6 +125,7 @@ class NativeKernel:
 
 
 def native_kernel(kernel: Any, form: CallForm, device: torch.device) -> NativeKernel:
+    """The NativeKernel that all plans share for this kernel, form of launch and back end."""
     hooks.watch_triton()
     backend = backend_for(device)
     key = (id(kernel), kernel.cache_key, form, backend)

@@ -1,4 +1,4 @@
-"""Compiles a host function once, through a cache on disk, and loads it."""
+"""Compiles the C++ source of a host function, caches the library on disk, and loads it."""
 
 import contextlib
 import ctypes
@@ -19,9 +19,10 @@ from .._native import build, code_cache
 from .flags import Flags
 from .source import Source, global_name, line_directive, preamble
 
-# Loading goes through one name in TVM-FFI's registry.
+# Libraries are loaded one at a time, because each hands over its function through TVM-FFI's global
+# registry, under a name that another may share.
 _loading = ForkSafeLock()
-# The other names that sources have registered.
+# The other global names that users' sources have registered.
 _registered: set[str] = set()
 
 
@@ -33,13 +34,13 @@ def _digest_of(path: str) -> str | None:
 
 
 def _headers_in(rule: bytes) -> list[str]:
-    """The files after the source, in the rule for `make` that the compiler writes."""
+    """Lists the included headers, from the `make` rule that the compiler writes for `-MMD`."""
     words = re.findall(r"(?:\\[ #]|\S)+", os.fsdecode(rule).replace("\\\n", " "))
     return [re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words[2:]]
 
 
 def _compile(name: str, text: bytes, command: list[str], flags: Flags) -> tuple[bytes, list[str]]:
-    """The library, and the files that went into it."""
+    """Returns the library's bytes, and the headers and object files that it was built from."""
     with tempfile.TemporaryDirectory(prefix="tff-") as scratch:
         source, rule, library = (Path(scratch, f"host.{kind}") for kind in ("cc", "d", "so"))
         source.write_bytes(text)
@@ -54,7 +55,7 @@ def _compile(name: str, text: bytes, command: list[str], flags: Flags) -> tuple[
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Only saves work, so a cache that cannot be written does without."""
+    """Holds a file lock if it can. The lock only avoids duplicate compiles, so it is optional."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,10 +66,11 @@ def _locked(path: Path) -> Iterator[None]:
 def _library(
     name: str, source: Source, header: bytes, flags: Flags, on_compile: Callable[[], None]
 ) -> bytes:
+    """Returns the library's bytes, from the cache unless one of the files that it used changed."""
     command = [*build.compiler(), *flags.compile]
     command += [f"-iquote{source.folder}"] if source.folder else []
     compiler = code_cache.predefined_macros(tuple(build.compiler()))
-    # Not its line, so that an edit of the Python around it compiles nothing.
+    # The key leaves out the source's line number, so editing the Python around it needs no compile.
     key = repr((command, compiler, flags, header, source.text, source.folder and source.file))
     path = build.cache_dir() / "hosts" / hashlib.sha256(key.encode()).hexdigest()[:32]
     with _locked(path.with_suffix(".lock")):
@@ -84,6 +86,8 @@ def _library(
         on_compile()
         with contextlib.suppress(OSError):
             inputs = json.dumps({file: _digest_of(file) for file in files})
+            # A file that changed during the compile may not match its digest, so nothing is cached
+            # then.
             if not any(started < os.path.getmtime(file) <= time.time() for file in files):
                 code_cache.write(path, inputs.encode() + b"\n" + library)
         return library
@@ -91,7 +95,7 @@ def _library(
 
 @contextlib.contextmanager
 def _replacing_earlier_names() -> Iterator[None]:
-    """A source that is loaded again registers its names again, which TVM-FFI would refuse."""
+    """Lets a source that is loaded again register its global names again, which TVM-FFI refuses."""
     from tvm_ffi import registry
 
     earlier = {name: registry.get_global_func(name, allow_missing=True) for name in _registered}
@@ -115,7 +119,10 @@ def load_host(
     flags: Flags,
     on_compile: Callable[[], None],
 ) -> Any:
-    """The function that `source` registers. `kernels` has the launch function of each, by name."""
+    """Compiles and loads `source`, and returns the host function that it registers.
+
+    `kernels` maps each kernel's name to the TVM-FFI function that launches it.
+    """
     import tvm_ffi
 
     library = _library(name, source, preamble(name, list(kernels)), flags, on_compile)
@@ -138,13 +145,17 @@ def load_host(
 
 
 def _open_copy(name: str, library: bytes, folders: Sequence[Path | None]) -> Any:
-    """Each copy has its own static variables, and so its own kernels. It is never unloaded."""
+    """Loads a private copy of `library` from the first of `folders` that works.
+
+    Each copy has its own static variables, and so its own kernels. It is never unloaded. A folder
+    of None means the system's temporary folder.
+    """
     import tvm_ffi
 
     try:
         with tempfile.TemporaryDirectory(prefix="loading-", dir=folders[0]) as scratch:
             (copy := Path(scratch, "host.so")).write_bytes(library)
-            ctypes.CDLL(str(copy))  # unlike TVM-FFI, it reports a missing symbol now
+            ctypes.CDLL(str(copy))  # unlike TVM-FFI, ctypes reports a missing symbol at once
             return tvm_ffi.load_module(str(copy))
     except OSError as error:
         if folders[1:]:

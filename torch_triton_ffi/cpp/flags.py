@@ -1,4 +1,4 @@
-"""Where a host function's headers and libraries are."""
+"""Finds the headers and libraries for compiling a host function in C++."""
 
 import importlib.metadata
 import os
@@ -15,9 +15,11 @@ _TORCH_LIBRARIES = ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda")
 
 @dataclass(frozen=True)
 class Flags:
+    """The compiler's and the linker's arguments. All the fields are part of the cache key."""
+
     compile: tuple[str, ...]
     link: tuple[str, ...]
-    # They stand for the system headers, which are too many to read.
+    # The packages' versions stand in for their headers, which are too many to hash.
     versions: tuple[str, ...]
 
 
@@ -27,6 +29,7 @@ def include_paths() -> list[str]:
 
 
 def _toolkit() -> Path | None:
+    """The folder of an installed CUDA toolkit, or None."""
     nvcc = shutil.which("nvcc")
     homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     homes += [nvcc and str(Path(nvcc).resolve().parent.parent), "/usr/local/cuda"]
@@ -35,7 +38,7 @@ def _toolkit() -> Path | None:
 
 
 def _cuda_libraries(toolkit: Path | None) -> list[str]:
-    """The runtime that torch has loaded, if any, and the driver."""
+    """The paths of the CUDA runtime that torch has loaded and of the driver, where they exist."""
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         loaded = {line[line.index("/") : -1] for line in maps if "/libcudart.so" in line}
     drivers = ["/usr/lib/x86_64-linux-gnu/libcuda.so.1", "/usr/lib64/libcuda.so.1"]
@@ -50,7 +53,7 @@ def flags_for(
     toolkit = _toolkit()
     cuda = toolkit or build.package_dir("triton") / "backends/nvidia"
     system = [*library.include_dirs, cuda / "include"]
-    if not toolkit:  # such as cuBLAS's
+    if not toolkit:  # pip's NVIDIA packages have headers such as cuBLAS's
         system += sorted(build.package_dir("torch").parent.glob("nvidia/*/include"))
     needed = list(map(str, build.runtime_library().link_with))
     if with_torch:

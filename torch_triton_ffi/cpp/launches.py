@@ -1,4 +1,7 @@
-"""Serves the launches of a host function in C++ that csrc/torch/ffi/host_launch.cc hands back."""
+"""Handles the launches of a host function in C++ that miss the cache in host_launch.cc.
+
+It converts their arguments for Triton, and leaves the rest to direct/launch.py.
+"""
 
 import contextlib
 import dataclasses
@@ -17,13 +20,17 @@ from ..kernel.parameters import Record
 
 
 def _scalars_of(values: dict[str, Any]) -> dict[str, Any]:
-    """Those that a grid function in C++ can read."""
+    """The values that a grid function in C++ can read: numbers, strings and None."""
     plain = {k: without_constexpr(v) for k, v in values.items()}
     return {k: v for k, v in plain.items() if is_number(v) or v is None or type(v) is str}
 
 
 class KernelForCpp:
-    """`kernel` is from tff.jit, and `direct` what launches it or the kernel inside it."""
+    """One kernel that a host function in C++ launches, by calling the TVM-FFI function `launch`.
+
+    `kernel` is from `tff.jit`. `direct` launches that kernel or, if it is a wrapper such as
+    `triton.heuristics`, the kernel inside it.
+    """
 
     def __init__(self, kernel: Any, direct: DirectKernel) -> None:
         self._kernel = kernel
@@ -54,6 +61,11 @@ class KernelForCpp:
         device_id: int | None,
         stream: int | None,
     ) -> KnownLaunch | None:
+        """Has Triton make a launch, and returns how C++ can repeat it, if it can.
+
+        A positional argument has an empty name. `read_only` pairs each tensor that must not be
+        written with its description for an error message.
+        """
         descriptions = {id(tensor): text for tensor, text in read_only}
 
         def for_triton(value: Any) -> Any:
@@ -107,6 +119,7 @@ class KernelForCpp:
     def _placed(
         self, tensors: list[torch.Tensor], device_id: int | None, stream: int | None
     ) -> contextlib.AbstractContextManager[Any]:
+        """Makes the GPU and the stream of the launch current, if it is on a GPU."""
         devices = list(dict.fromkeys(t.device for t in tensors if t.is_cuda))
         if not devices and (tensors or not torch.cuda.is_available()):
             return contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""A user's C++, and the lines that go before it."""
+"""Reads a user's C++ source, and generates the lines that are compiled before it."""
 
 import codecs
 import linecache
@@ -16,15 +16,18 @@ _FILE_NAME = re.compile(r"[^\n;{}#]*\.(cc|cpp|cxx|cu)")
 @dataclass(frozen=True)
 class Source:
     text: bytes
-    # Where the compiler's messages point.
+    # The file and line that the compiler's messages should point to.
     file: str
     first_line: int = 1
-    # Where its `#include "..."` looks first.
+    # The folder in which `#include "..."` looks first.
     folder: Path | None = None
 
 
 def read_source(caller: str, code: Any, frame: types.FrameType) -> Source:
-    """`frame` is the user's, whose file may hold `code` as a literal."""
+    """Reads `code`, which is a path, an open file or source text.
+
+    `frame` is the user's. If its file holds the text as a literal, compiler errors point there.
+    """
     path = None
     if isinstance(code, os.PathLike):
         path = Path(code).absolute()
@@ -54,12 +57,12 @@ def read_source(caller: str, code: Any, frame: types.FrameType) -> Source:
 
 
 def global_name(host_name: str) -> str:
-    """Where the source registers its function."""
+    """The name under which a source registers its host function with TVM-FFI."""
     return f"tff.host.{host_name}"
 
 
 def preamble(host_name: str, kernel_names: Sequence[str]) -> bytes:
-    """All the names are identifiers."""
+    """Defines the macros that name the host function and its kernels, which must be identifiers."""
     lines = [
         "#include <tff/preamble.h>",
         f'#define TFF_HOST_NAME "{global_name(host_name)}"',

@@ -1,4 +1,8 @@
-"""Lets other libraries' arrays stand where a launch expects torch tensors."""
+"""Lets a launch take other libraries' arrays, by viewing their memory as torch tensors.
+
+An array is a NumPy array, an object with `__dlpack__`, or a "bare pointer": an object that has only
+`data_ptr()` and `dtype`, which is all that Triton asks for.
+"""
 
 import contextlib
 import ctypes
@@ -18,18 +22,25 @@ from ..kernel.arguments import leaves, sequence_of, tensors_in, with_tensors
 
 _DLPACK_GPUS = (2, 13)  # CUDA, and its managed memory
 _DLPACK_CPUS = (1, 3)  # the CPU, and CUDA's pinned memory
+# DLPack's number for CUDA's legacy default stream, which torch numbers 0.
 _LEGACY_STREAM = 1
 _NUMPY_SCALARS = (numpy.integer, numpy.floating, numpy.bool_)
+# Two attributes of cuPointerGetAttribute, and the memory type of a GPU's memory.
 _MEMORY_TYPE, _DEVICE_ORDINAL, _DEVICE_MEMORY = 2, 9, 2
-# An invalid value, no initialisation, a stub library, no device and no context.
-_NOT_THE_DRIVERS = (1, 3, 34, 100, 201)
+# The CUDA errors which mean that the driver does not know an address: an invalid value, no
+# initialisation, a stub library, no device and no context.
+_UNKNOWN_TO_DRIVER = (1, 3, 34, 100, 201)
 
 
 class ArrayView(torch.Tensor):
-    """A tensor over an array's memory. An autotuner resets and restores it by these methods."""
+    """A tensor over an array's memory.
+
+    An autotuner calls `zero_` and `clone` for `reset_to_zero` and `restore_value`, so those check
+    that the view covers the whole array.
+    """
 
     __torch_function__ = _compat.NO_TORCH_FUNCTION
-    # False if only its first element is known.
+    # False if the view covers only the first element, as for a bare pointer or negative strides.
     is_whole = True
 
     def _check_whole(self) -> None:
@@ -49,7 +60,9 @@ class ArrayView(torch.Tensor):
 
 
 class ReadOnlyView(ArrayView):
-    # What follows "writes to" in an error.
+    """A view of memory that no kernel or autotuner may write."""
+
+    # Completes an error message that ends in "writes to".
     description = "a read-only array. Pass a writable copy of it."
 
     def zero_(self, *others: Any) -> NoReturn:
@@ -61,6 +74,7 @@ class ReadOnlyView(ArrayView):
 
 
 def check_not_read_only(kernel: str, written: dict[str, Any]) -> None:
+    """Raises if any of `written`, the arguments that a kernel writes, is a ReadOnlyView."""
     for name, value in written.items():
         if isinstance(value, ReadOnlyView):
             raise ValueError(f"kernel {kernel} writes through '{name}' to {value.description}")
@@ -78,7 +92,7 @@ def _is_array(value: Any) -> bool:
         return False
     if hasattr(value, "__dlpack__") or isinstance(value, _NUMPY_SCALARS):
         return True
-    # What triton.reinterpret gives is Triton's to read.
+    # The result of `triton.reinterpret` looks like a bare pointer, but is left for Triton to read.
     wraps_tensor = isinstance(getattr(value, "base", None), torch.Tensor)
     return hasattr(value, "data_ptr") and hasattr(value, "dtype") and not wraps_tensor
 
@@ -88,7 +102,7 @@ def has_arrays(args: Any, kwargs: Any) -> bool:
 
 
 def gpu_of(address: int) -> int:
-    """The GPU that holds `address`, or -1. It neither loads nor initialises the driver."""
+    """The GPU that holds `address`, or -1. This neither loads nor initialises the CUDA driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
     except OSError:
@@ -97,7 +111,7 @@ def gpu_of(address: int) -> int:
     def attribute(number: int) -> int:
         value = ctypes.c_int()
         failed = driver.cuPointerGetAttribute(ctypes.byref(value), number, ctypes.c_uint64(address))
-        if failed not in (0, *_NOT_THE_DRIVERS):
+        if failed not in (0, *_UNKNOWN_TO_DRIVER):
             raise RuntimeError(f"cannot ask the driver where a pointer is: CUDA error {failed}")
         return -1 if failed else value.value
 
@@ -105,7 +119,7 @@ def gpu_of(address: int) -> int:
 
 
 def on_stream(gpu: int, stream: int) -> contextlib.ExitStack:
-    """Makes both current, for torch and so for Triton."""
+    """Makes a GPU and a raw stream current for torch, and so for Triton, until the result exits."""
     stack = contextlib.ExitStack()
     stream = 0 if stream == _LEGACY_STREAM else stream
     if gpu != torch.cuda.current_device():
@@ -124,6 +138,7 @@ def _view(
     layout: tuple[Sequence[int], Sequence[int]] | None,
     is_read_only: bool = False,
 ) -> ArrayView:
+    """Views memory that `owner` keeps alive. `layout` is the sizes and strides, if known."""
     is_whole = layout is not None and min(layout[1], default=0) >= 0
     sizes, strides = layout if layout and is_whole else ((int(address != 0),), (1,))
     if gpu >= 0:
@@ -161,7 +176,7 @@ def _from_dlpack(what: str, array: Any) -> torch.Tensor:
     if kind not in _DLPACK_GPUS + _DLPACK_CPUS:
         raise ValueError(f"{what}: expected an array on the CPU or a CUDA device. Move it to one.")
     gpu = index if kind in _DLPACK_GPUS else -1
-    # Its library makes that stream wait for the array's data.
+    # Given our stream, the array's library makes that stream wait until the data is ready.
     options = {}
     if gpu >= 0:
         options["stream"] = torch.cuda.current_stream(gpu).cuda_stream or _LEGACY_STREAM
@@ -186,7 +201,7 @@ def _converted(what: str, value: Any) -> Any:
     if hasattr(value, "__dlpack__"):
         return _from_dlpack(what, value)
     address = int(value.data_ptr())
-    # It says nothing of what may be written, but its array may.
+    # A bare pointer does not say whether it is writable, but a NumPy array that it holds does.
     held = leaves(gc.get_referents(value))
     arrays = [a for a in held if isinstance(a, numpy.ndarray) and a.ctypes.data == address]
     is_read_only = bool(arrays) and not any(array.flags.writeable for array in arrays)
@@ -206,7 +221,10 @@ def _cupy_stream(args: Any, kwargs: Any) -> contextlib.AbstractContextManager[An
 def call_with_tensors(
     caller: str, names: Sequence[str], fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """Calls `fn` with a tensor for each array, on CuPy's stream if one is CuPy's."""
+    """Calls `fn` with a tensor in place of each array, and on CuPy's stream for CuPy's arrays.
+
+    `caller` and the parameters' `names` are for error messages.
+    """
 
     def converted(name: str | int, value: Any) -> Any:
         name = names[name] if isinstance(name, int) and name < len(names) else name
@@ -223,7 +241,7 @@ def call_with_tensors(
 def launch_on_arrays(
     caller: str, names: Sequence[str], launch: Callable[..., Any], grid: Any, args: Any, kwargs: Any
 ) -> Any:
-    """`launch` takes the grid first. A grid function sees the arrays themselves."""
+    """Calls `launch(grid, ...)` with tensors for arrays. A grid function still sees the arrays."""
     given = dict(zip(names, args, strict=False)) | kwargs
     arrays = {name: value for name, value in given.items() if has_arrays(value, {})}
     extents = (lambda meta: grid(meta | arrays)) if callable(grid) else grid

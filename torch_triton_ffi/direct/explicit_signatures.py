@@ -1,4 +1,4 @@
-"""`tff.build_kernel` and `tff.launch_kernel`."""
+"""`tff.build_kernel` and `tff.launch_kernel`: compiling a kernel for types that a user states."""
 
 import functools
 import re
@@ -23,7 +23,7 @@ _CUDA = torch.device("cuda")
 
 @dataclass(frozen=True, eq=False)
 class Binary:
-    """One compilation of a kernel. For the CPU, it has no `ptx` and no `cubin`."""
+    """One compilation of a kernel, from `tff.build_kernel`. A CPU's has no `ptx` or `cubin`."""
 
     name: str
     target: str
@@ -33,7 +33,7 @@ class Binary:
     _signature: Signature = field(repr=False)
     _backend: Backend = field(repr=False)
     _compiled: Any = field(repr=False)
-    _launchers: dict[torch.device, NativeFunction] = field(repr=False, default_factory=dict)
+    _by_device: dict[torch.device, NativeFunction] = field(repr=False, default_factory=dict)
 
 
 def _jit_function(caller: str, name: str, kernel: Any) -> Any:
@@ -71,8 +71,8 @@ def build_kernel(
 
     Args:
         kernel: A `@triton.jit` kernel.
-        signature: The type of each parameter that is no constant, such as "*fp32,i32". A type
-            that ends in ":16" promises an address or a value that is a multiple of 16.
+        signature: The type of each parameter that is not a constant, such as "*fp32,i32". A
+            type that ends in ":16" promises an address or a value that is a multiple of 16.
         constants: The constexprs' values, and those of any other parameters to compile in.
         device: Where it will run. By default the current GPU, or the CPU if there is none.
         target: A GPU architecture such as "sm_90", in place of a device. It needs no GPU.
@@ -109,12 +109,13 @@ def build_kernel(
 
 
 def launch_kernel(fn: Any, binary: Binary, grid: Any, **arguments: Any) -> None:
-    """Launches what `build_kernel` gave, on the current stream.
+    """Launches a binary from `build_kernel`, on the current stream.
 
     Args:
-        fn: The kernel that it was built from.
-        grid: Up to three extents, or a function that gives them for a dict of the arguments.
-        arguments: The kernel's, by name. Constants, `num_warps` and `num_stages` may be left out.
+        fn: The kernel that `binary` was built from.
+        grid: Up to three extents, or a function that returns them for a dict of the arguments.
+        arguments: The kernel's arguments, by name. Constants, `num_warps` and `num_stages` may be
+            left out.
     """
     if not isinstance(binary, Binary):
         raise TypeError(
@@ -125,7 +126,7 @@ def launch_kernel(fn: Any, binary: Binary, grid: Any, **arguments: Any) -> None:
     if _jit_function("tff.launch_kernel", "fn", fn).fn is not signature.kernel.fn:
         raise ValueError(
             f"tff.launch_kernel: expected 'fn' to be the kernel {binary.name} that 'binary' was "
-            f"built from, but got another, {fn.__name__}. Build that one."
+            f"built from, but got another, {fn.__name__}. Build a binary for that kernel."
         )
     if has_arrays((), arguments):
         launch = functools.partial(launch_kernel, fn, binary)
@@ -137,10 +138,11 @@ def launch_kernel(fn: Any, binary: Binary, grid: Any, **arguments: Any) -> None:
     check_not_read_only(binary.name, {names[i]: values[names[i]] for i in written})
     extents = extents_of(grid, values)
     passed = as_plain_tensors([values[name] for name in signature.passed])
-    _launcher(binary, values)(*map(without_constexpr, extents), *passed)
+    _function_for(binary, values)(*map(without_constexpr, extents), *passed)
 
 
-def _launcher(binary: Binary, values: dict[str, Any]) -> NativeFunction:
+def _function_for(binary: Binary, values: dict[str, Any]) -> NativeFunction:
+    """The function that launches `binary` on the device of the tensors among `values`."""
     devices = {v.device: name for name, v in values.items() if isinstance(v, torch.Tensor)}
     if len(devices) > 1:
         places = " and ".join(f"'{name}' on {device}" for device, name in devices.items())
@@ -150,10 +152,10 @@ def _launcher(binary: Binary, values: dict[str, Any]) -> NativeFunction:
     device = next(iter(devices), None) or torch.device("cpu")
     if not devices and binary.target != "cpu":
         device = torch.device("cuda", torch.cuda.current_device())
-    if device not in binary._launchers:
+    if device not in binary._by_device:
         load = functools.partial(_load, binary, device)
-        binary._launchers[device] = NativeFunction(f"kernel {binary.name}", None, load)
-    return binary._launchers[device]
+        binary._by_device[device] = NativeFunction(f"kernel {binary.name}", None, load)
+    return binary._by_device[device]
 
 
 def _load(binary: Binary, device: torch.device, on_compile: Callable[[], None]) -> Any:
@@ -167,7 +169,7 @@ def _load(binary: Binary, device: torch.device, on_compile: Callable[[], None]) 
         )
     with torch.cuda.device(device if device.type == "cuda" else -1):
         record = backend.describe(binary._compiled, None)
-    # The runtime gets only the arguments that are no constants.
+    # C++ is passed only the arguments that are not constants, so their positions change.
     positions = {list(signature.types).index(n): i for i, n in enumerate(signature.passed)}
     parameters = [p | {"argument": positions[p["argument"]]} for p in record["parameters"]]
     place = dlpack.to_device(device)

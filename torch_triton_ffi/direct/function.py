@@ -1,4 +1,4 @@
-"""A TVM-FFI function that is called, or made an op, as a Python function would be."""
+"""Wraps a TVM-FFI function so that it can be called, traced or made an op like a Python one."""
 
 import collections
 import functools
@@ -15,12 +15,18 @@ from ..kernel.arguments import tensors_in
 from ..kernel.intercept import call_foreign
 from .arrays import ReadOnlyView, as_plain_tensors, call_with_tensors, has_arrays
 
-# It gives the function, and calls its argument for each compile.
+# `load(on_compile)` returns the TVM-FFI function, and calls `on_compile()` if it had to compile.
 Loader = Callable[[Callable[[], None]], Any]
 
 
 class NativeFunction:
-    """`stub` gives it its signature. It is loaded on first use."""
+    """A TVM-FFI function that takes torch tensors, and is loaded on first use.
+
+    `stub` is a Python function that supplies the signature and the docstring, and is never called.
+    Once the function is loaded, a plain call goes straight to csrc/torch/python/function_entry.cc.
+    A call with keywords or other libraries' arrays, or one during a trace, passes through
+    `_in_python`.
+    """
 
     __slots__ = ("__dict__", "__weakref__", "_entry")
 
@@ -40,7 +46,8 @@ class NativeFunction:
         hooks.learners.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Once one of these has been called, only Dynamo comes here.
+        # After the first call of any instance, C++ routes calls to `_entry`. Only Dynamo comes
+        # here.
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._in_python)(*args, **kwargs)
         return self._entry(*args, **kwargs)
@@ -49,7 +56,7 @@ class NativeFunction:
         return f"<tff native function {self.__name__}>"
 
     def __reduce__(self) -> str:
-        """By name, as a function is."""
+        """Pickles by name, as a Python function does."""
         return str(getattr(self, "__qualname__", self.__name__))
 
     def counts(self) -> collections.Counter[str]:
@@ -58,7 +65,7 @@ class NativeFunction:
         return counts
 
     def forget_plans(self) -> None:
-        """It has none."""
+        """Does nothing, because a native function has no plans."""
 
     def reset(self) -> None:
         self._counts = collections.Counter(native_calls=-self._count_calls())
@@ -89,6 +96,7 @@ class NativeFunction:
 
     @functools.cached_property
     def _unwatched_entry(self) -> Any:
+        """The entry that never comes back to Python. Making it also sets up the fast `_entry`."""
         self.loaded()
         with self._lock:
             if all(p.kind is not p.VAR_POSITIONAL for p in self._parameters):
@@ -97,7 +105,11 @@ class NativeFunction:
             return self._make_entry(None)
 
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """What cannot be bound is left for the function itself to judge, if it has no keyword."""
+        """Puts keywords and defaults in order, because a TVM-FFI function takes only positionals.
+
+        Positional arguments that do not fit the stub are passed on, for the function itself to
+        check.
+        """
         try:
             if self.__signature__ is None:
                 raise TypeError("it has no stub to name its parameters")
@@ -119,7 +131,8 @@ class NativeFunction:
 
     def _run(self, *args: Any) -> Any:
         for tensor in tensors_in(args):
-            # Nothing tells us what its C++ writes.
+            # We cannot tell what the C++ writes or how far it reads, so it gets only ordinary
+            # tensors.
             if isinstance(tensor, ReadOnlyView) or not getattr(tensor, "is_whole", True):
                 raise TypeError(
                     f"{self.__name__}: expected writable arrays that torch could hold, but got a "

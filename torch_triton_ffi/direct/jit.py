@@ -1,4 +1,4 @@
-"""`tff.jit`."""
+"""`tff.jit`, which makes a Triton kernel launch from C++ with no change to its callers."""
 
 import functools
 import types
@@ -38,7 +38,7 @@ def jit(kernel: Kernel) -> Kernel:
 
 
 def direct_kernel_of(kernel: object) -> DirectKernel | None:
-    """What launches `kernel`, if it is from tff.jit."""
+    """The DirectKernel that launches `kernel`, or None if `kernel` is not from `tff.jit`."""
     return getattr(type(kernel), "_tff_direct", None)
 
 
@@ -65,7 +65,11 @@ def _jit(kernel: Any) -> Any:
 
 
 def _twin_of(kernel: Any, members: dict[str, Any]) -> Any:
-    """Torch and Triton recognise a kernel by its class, so ours is a subclass."""
+    """Makes an object with `members` as its attributes, in a new subclass of the kernel's class.
+
+    Torch and Triton recognise a kernel by its class. Each twin has a subclass of its own because
+    Python looks `__getitem__` up on the class.
+    """
     cls = type(kernel)
     twin: Any = object.__new__(type(cls.__name__, (cls,), {"_tff_direct": None}))
     twin.__dict__ = members
@@ -73,6 +77,7 @@ def _twin_of(kernel: Any, members: dict[str, Any]) -> Any:
 
 
 def _launched_directly(kernel: Any) -> Any:
+    """A twin that shares the kernel's attributes, and whose launches go straight to C++."""
     twin = _twin_of(kernel, vars(kernel))
     cls = type(twin)
 
@@ -93,7 +98,10 @@ def _launched_directly(kernel: Any) -> Any:
 
 
 def _over_native_kernel(wrapper: Any, inner: Any) -> Any:
-    """Heuristics and a config's pre_hook are Python, so their wrappers run as they are."""
+    """A twin of a wrapper that must run as Python, around the kernel `inner` from `tff.jit`.
+
+    Heuristics are such a wrapper, and so is an autotuner whose configs have a `pre_hook`.
+    """
     twin = _twin_of(wrapper, vars(wrapper) | {"fn": inner})
     type(twin)._tff_direct = direct_kernel_of(inner)
     run = launching_on_cpu(lambda self, /, *args, **kwargs: self.run(*args, **kwargs))
@@ -101,7 +109,7 @@ def _over_native_kernel(wrapper: Any, inner: Any) -> Any:
 
 
 def _interpreted(kernel: Any) -> Any:
-    """Under TRITON_INTERPRET=1 no launch is native, but arrays must still become tensors."""
+    """A twin for TRITON_INTERPRET=1, where no launch is native but arrays must become tensors."""
 
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(self.arg_names, args, strict=False)) | kwargs
@@ -117,7 +125,7 @@ def _interpreted(kernel: Any) -> Any:
 
 
 def _taking_arrays(twin: Any, run: Callable[..., Any]) -> Any:
-    """Has `twin[grid](...)` turn arrays into tensors, and then call `run` as its `run` method."""
+    """Makes `twin[grid](...)` convert arrays to tensors, and call `run` in place of `twin.run`."""
 
     def launch(self: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not has_arrays(args, kwargs):

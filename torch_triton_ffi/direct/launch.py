@@ -1,6 +1,8 @@
-"""Launches a kernel from C++, for host code that runs as Python.
+"""The Python side of direct launches: those that C++ makes one at a time, with no plan.
 
-Triton makes the first launch of each kind. csrc/torch/python/kernel_entry.cc makes the rest.
+C++ looks each launch up in a cache: see csrc/torch/python/direct_launch.h. On a miss it calls
+`DirectKernel.launch_in_python`, where Triton makes the launch. The result tells C++ how to make
+every later launch that has the same key.
 """
 
 import collections
@@ -65,7 +67,7 @@ class KernelFields(TypedDict):
 
 
 class GridOfOptions:
-    """A grid function that sees a launch's options beside its arguments."""
+    """Wraps a grid function so that it also sees launch options such as `num_warps`."""
 
     def __init__(self, compute: Callable[[Record], Any]) -> None:
         self._compute = compute
@@ -79,7 +81,14 @@ class GridOfOptions:
 
 
 class DirectKernel:
-    """Of a JITFunction, or a stock Autotuner directly over one whose configs have no pre_hook."""
+    """Handles the misses of one kernel's direct launches, and counts its calls.
+
+    The kernel is a JITFunction, or an Autotuner directly over one. The Autotuner must use Triton's
+    own `run`, and have no config with a `pre_hook`.
+
+    `entry(grid, *args, **kwargs)` launches the kernel. The C++ entry is made on the first launch,
+    and replaced when its cache must be forgotten. `on_new_entry` is called with each new entry.
+    """
 
     def __init__(self, kernel: Any, on_new_entry: Callable[[Any], None] = lambda _: None) -> None:
         self._outer = kernel
@@ -113,7 +122,8 @@ class DirectKernel:
 
     @_compat.never_compiled
     def _first_launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        entry = self._native_entry  # a caller may have kept `kernel[grid]` from before it was made
+        # The entry may exist already, if the caller kept a `kernel[grid]` from before it was made.
+        entry = self._native_entry
         if entry is None:
             try:
                 entry = _native.bridge().Entry("kernel", self._entry_fields())
@@ -129,6 +139,7 @@ class DirectKernel:
         return set(self._tuner.keys) if self._tuner else set()
 
     def launches_all_of(self, kernel: Any) -> bool:
+        """Whether `kernel` is this one, rather than a wrapper around it that must run as Python."""
         return vars(kernel) is vars(self._outer)
 
     def fields(self) -> KernelFields:
@@ -172,18 +183,19 @@ class DirectKernel:
     def launch_in_python(
         self, kept: list[Any], has_key: bool, grid: Any, args: Any, kwargs: Any
     ) -> MissOutcome:
-        """What the launch returns, and how to repeat it natively.
+        """Has Triton make a launch, and works out whether C++ can repeat it.
 
-        `kept` gains whatever the entry's keys hold by address.
+        `has_key` says that C++ could read the arguments, and would cache the launch. A key refers
+        to constants by address, so `kept`, which must live as long as that cache, keeps them alive.
         """
         handler = current_handler()
         self._counts["python_calls"] += 1
-        watch = _Watch(handler.for_misses() if handler else None, self._count_compile)
-        is_watched = has_key or handler is None or _has_read_only(args, kwargs)
-        with intercept(watch if is_watched else watch.inner):
+        recorder = _LaunchRecorder(handler.for_misses() if handler else None, self._count_compile)
+        is_recorded = has_key or handler is None or _has_read_only(args, kwargs)
+        with intercept(recorder if is_recorded else recorder.inner):
             compiled = self._outer.run(*args, grid=grid, warmup=False, **kwargs)
         hooked = _native.is_loaded() and hooks.are_launch_hooks_set()
-        if not has_key or hooked or len(kept) >= MAX_KNOWN_LAUNCHES or watch.request is None:
+        if not has_key or hooked or len(kept) >= MAX_KNOWN_LAUNCHES or recorder.request is None:
             return MissOutcome(compiled)
         if why := _compat.why_triton_is_unchecked():
             if not self._has_warned:
@@ -194,7 +206,7 @@ class DirectKernel:
                     stacklevel=3,
                 )
             return MissOutcome(compiled)
-        known = self._known_launch(watch.request, compiled, args, kwargs)
+        known = self._known_launch(recorder.request, compiled, args, kwargs)
         if known:
             kept.append(_without_tensors((args, tuple(kwargs.values()))))
         return MissOutcome(compiled, known)
@@ -205,6 +217,10 @@ class DirectKernel:
     def _known_launch(
         self, made: LaunchRequest, compiled: Any, args: Any, kwargs: Any
     ) -> KnownLaunch | None:
+        """Describes the launch `made`, or returns None if only Triton can repeat it.
+
+        `args` and `kwargs` are the caller's. `made` also has what an autotuner has added to them.
+        """
         kernel = self._kernel
         if kernel.pre_run_hooks or _compat.takes_varargs(kernel) or compiled is None:
             return None
@@ -212,13 +228,14 @@ class DirectKernel:
         if any(isinstance(bound.parameters.get(name), tuple) for name in self._tuning_keys):
             return None
         groups = dict(zip(kernel.arg_names, flatten(kernel, bound)[1], strict=True))
-        # The entry has the arguments that were given, in the order that they were given in.
+        # C++ has only the arguments that the caller gave, in the caller's order. Any other
+        # parameter, such as a default or a tuned value, is passed as a constant.
         given = [*kernel.arg_names[: len(args)], *kwargs]
         order = [leaf for name in given for leaf in groups.get(name, [name])]
         flat = list(joined(groups.values()).items())
         device = tensors_in([value for _, value in flat])[0].device
         backend = backend_for(device)
-        if backend.runs_stages_hook and _compat.stages_hook():  # Triton asks it at every launch
+        if backend.runs_stages_hook and _compat.stages_hook():  # it must run at every launch
             return None
         try:
             record = backend.describe(compiled, made)
@@ -236,7 +253,7 @@ class DirectKernel:
                     source or {"constant": list(encode(0 if value is None else value))}
                 )
             parameters.append(parameter)
-        # Tuning keys that have the same config share one launcher.
+        # Tuning keys that chose the same config share one loaded variant.
         key = (id(compiled), repr((parameters, device)))
         if key not in self._variants:
             make = _native.function("kernel.variant_launcher")
@@ -256,6 +273,7 @@ def _has_read_only(args: Any, kwargs: Any) -> bool:
 
 
 def _without_tensors(value: Any) -> Any:
+    """The parts of an argument that a key may refer to, which is all but the tensors."""
     if isinstance(value, _compat.descriptor_classes()):
         return _without_tensors(tuple(vars(value).values()))
     if isinstance(value, tuple | list):
@@ -263,8 +281,11 @@ def _without_tensors(value: Any) -> Any:
     return None if isinstance(value, torch.Tensor) else value
 
 
-class _Watch(LaunchRouter):
-    """Notes the last launch, and leaves it to the handler that was in force, if there was one."""
+class _LaunchRecorder(LaunchRouter):
+    """Records the last launch, and checks that it writes to no read-only array.
+
+    It then passes the launch on to `inner`, the handler that was in force, or else to a back end.
+    """
 
     def __init__(self, inner: LaunchHandler | None, on_compile: Callable[[], None]) -> None:
         super().__init__()
@@ -307,6 +328,7 @@ _direct_kernels: dict[int, DirectKernel] = {}
 
 
 def direct_kernel(kernel: Any) -> DirectKernel:
+    """The shared DirectKernel for a kernel that need not come from `tff.jit`."""
     if id(kernel) not in _direct_kernels:
         _direct_kernels[id(kernel)] = DirectKernel(kernel)
     return _direct_kernels[id(kernel)]

@@ -1,1 +1,1 @@
-"""Triton kernels: intercepting their launches, and turning them into native variants."""
+"""Intercepts the launches of Triton kernels, and reads their arguments and their writes."""

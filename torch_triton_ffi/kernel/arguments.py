@@ -1,4 +1,7 @@
-"""A launch's arguments: bound to the kernel's parameters, and encoded for the runtime."""
+"""Binds a launch's arguments to the kernel's parameters, and encodes them for the runtime.
+
+It also has the helpers that walk nested arguments, which the whole package uses.
+"""
 
 import enum
 import functools
@@ -14,22 +17,27 @@ import torch
 from .. import _compat
 from .dlpack import DTYPES, TORCH_CONSTANTS
 
+# The most programs that CUDA allows on each axis.
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 @dataclass(frozen=True)
 class CallForm:
-    """How a launch was written. A parameter named `num_warps` is an option only as a keyword."""
+    """Which arguments of a launch were positional, and which were keywords.
+
+    The form matters to Triton: a parameter named `num_warps` also sets the launch option, but only
+    if it is passed as a keyword.
+    """
 
     positional_count: int
     keywords: tuple[str, ...]
-    # If any argument is a tuple or a tensor descriptor, how each parameter's was flattened.
+    # How each parameter's argument was flattened. It is empty if none is a tuple or a descriptor.
     structure: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
 class BoundLaunch:
-    """Every parameter by name, defaults included, and the launch options apart from them."""
+    """A launch's arguments by name, defaults included, and its options such as `num_warps`."""
 
     parameters: dict[str, Any]
     options: dict[str, Any]
@@ -49,7 +57,7 @@ class BoundLaunch:
 
 
 def extents_of(grid: Any, parameters: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """Three extents. Like Triton, this ignores any beyond them."""
+    """Evaluates a grid to three extents. Like Triton, it ignores any beyond the third."""
     extents = grid(dict(parameters)) if callable(grid) else grid
     count = len(extents)
     return extents[0], extents[1] if count > 1 else 1, extents[2] if count > 2 else 1
@@ -62,7 +70,7 @@ def without_constexpr(value: Any) -> Any:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """The items of nested tuples, lists and dicts."""
+    """Yields the items of nested tuples, lists and dicts, depth first."""
     if isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item)
@@ -75,7 +83,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
-    """`value`, with its tensors replaced in order."""
+    """Rebuilds nested tuples and lists, with each tensor replaced by the next of `tensors`."""
     if isinstance(value, list | tuple) and tensors_in(value):
         return sequence_of(type(value), (with_tensors(item, tensors) for item in value))
     return next(tensors) if isinstance(value, torch.Tensor) else value
@@ -83,7 +91,7 @@ def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
 
 @functools.cache
 def constant_types() -> tuple[type, ...]:
-    """Those whose instances we take to be unchanging, and tell apart by identity."""
+    """The classes whose instances we assume never change, and so compare by identity."""
     if not _compat.has_triton():
         return TORCH_CONSTANTS
     import triton.language as tl
@@ -93,7 +101,10 @@ def constant_types() -> tuple[type, ...]:
 
 
 def is_constant(value: Any) -> bool:
-    """A closure or a bound method has state. Mirrored by csrc/torch/python/python_call.h."""
+    """Whether `value` can be compared by identity, unlike a closure or a bound method.
+
+    IsConstant in csrc/torch/python/python_call.h must agree with this.
+    """
     if isinstance(value, types.FunctionType):
         return value.__closure__ is None
     if isinstance(value, types.BuiltinFunctionType):
@@ -102,7 +113,7 @@ def is_constant(value: Any) -> bool:
 
 
 def sequence_of(cls: Any, items: Iterable[Any]) -> Any:
-    """A list or tuple of this class, whatever arguments a subclass's constructor takes."""
+    """Builds a list or tuple of class `cls`, even a named tuple, whose constructor differs."""
     is_built_in = cls in (list, torch.Size) or hasattr(cls, "n_fields") or issubclass(cls, list)
     return cls(list(items)) if is_built_in else tuple.__new__(cls, items)
 
@@ -119,7 +130,7 @@ class ArgumentKind(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Address:
-    """All that Triton asks of a tensor in order to choose a variant."""
+    """Stands in for a tensor, with only what Triton reads in order to choose a variant."""
 
     dtype: torch.dtype
     address: int
@@ -137,7 +148,7 @@ def bits_to_float(bits: int) -> float:
 
 
 def is_number(value: object) -> bool:
-    """Whether a register can hold `value`."""
+    """Whether `value` is a bool, a float or an int that fits the runtime's 64-bit registers."""
     return type(value) in (bool, float) or (type(value) is int and -(2**63) <= value < 2**63)
 
 
@@ -147,7 +158,10 @@ _unused_numbers = itertools.count()
 
 
 def constant_number(value: Any) -> int:
-    """The number by which the runtime knows a constexpr that only Python can read."""
+    """The ID by which the runtime knows a constant that only Python can read, such as a dtype.
+
+    Equal constants get the same ID. `constant_of` gives the constant back, so it is kept for ever.
+    """
     try:
         key = (type(value), repr(value), value)
         hash(key)
@@ -166,7 +180,7 @@ def constant_of(number: int) -> Any:
 
 
 def encode(value: Any) -> tuple[int, int, int]:
-    """A KernelArgument: kind, element type and bits."""
+    """Converts `value` to the kind, element type and bits of a C++ KernelArgument."""
     if isinstance(value, Address):
         return ArgumentKind.POINTER.value, DTYPES.index(value.dtype), value.address
     if not is_number(value):
@@ -177,6 +191,7 @@ def encode(value: Any) -> tuple[int, int, int]:
 
 
 def decode(kind: int, element_type: int, bits: int) -> Any:
+    """The inverse of `encode`."""
     match kind:
         case ArgumentKind.POINTER:
             return Address(DTYPES[element_type], bits)

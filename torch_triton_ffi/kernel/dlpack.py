@@ -1,11 +1,12 @@
-"""Torch's dtypes, enums and devices in the runtime's terms."""
+"""Converts dtypes, devices and enums between torch, DLPack and Triton."""
 
 import functools
 from typing import Any
 
 import torch
 
-# Mirrored by csrc/torch/framework/torch_framework.cc. A dtype's position is its number in a variant's key.
+# The dtypes that the runtime supports. A dtype's position here identifies it in a variant's key.
+# csrc/torch/framework/torch_framework.cc has the same list.
 DTYPES = (
     torch.float32,
     torch.bfloat16,
@@ -26,7 +27,7 @@ DTYPES = (
     torch.complex128,
 )
 _COMPLEX_CODE = 5
-# As a Triton signature spells them.
+# Torch's name for each type in a Triton signature.
 TRITON_NAMES = {
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -37,7 +38,7 @@ TRITON_NAMES = {
 TRITON_FLOATS = ("fp16", "bf16", "fp32", "fp64")
 # The classes whose instances are singletons, with the same names in every process.
 TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
-# The numbers by which the dispatcher knows them.
+# The integer that stands for each layout and memory format in a call of the dispatcher.
 ENUMS = {
     torch.strided: 0,
     torch.contiguous_format: 0,
@@ -52,7 +53,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def to_dtype(dtype: torch.dtype) -> int:
-    """The bits of a DLDataType, because TVM-FFI's own dtype cannot be complex."""
+    """Packs `dtype` into the bits of a DLDataType. TVM-FFI's own dtype class cannot be complex."""
     import tvm_ffi
 
     code = _COMPLEX_CODE if dtype.is_complex else tvm_ffi.dtype(dtype_name(dtype)).type_code
@@ -60,7 +61,7 @@ def to_dtype(dtype: torch.dtype) -> int:
 
 
 def dtype_named(dtype: object) -> torch.dtype | None:
-    """Torch's for a dtype, or its name, of NumPy, Triton or the like."""
+    """The torch dtype for a dtype of NumPy, Triton or the like, or for the name of one."""
     name = str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
     name = TRITON_NAMES.get("i1" if name == "int1" else name, name)
     return next((known for known in DTYPES if dtype_name(known) == name), None)
@@ -76,7 +77,7 @@ def triton_dtype(dtype: torch.dtype) -> Any:
 
     names = {ours: theirs for theirs, ours in TRITON_NAMES.items()}
     if dtype_name(dtype) not in names:
-        raise TypeError(f"expected a dtype that Triton has, but got {dtype}. Use a real one.")
+        raise TypeError(f"expected a dtype that Triton has, but got {dtype}. Use a real dtype.")
     return tl.str_to_ty(names[dtype_name(dtype)], None)
 
 

@@ -1,4 +1,4 @@
-"""`tff.frozen`, and its watch on Triton's compiles and autotuners."""
+"""`tff.frozen`, and the hooks that report Triton's compiles and tuning to it."""
 
 import contextlib
 import functools
@@ -12,6 +12,7 @@ from .._imports import when_imported
 
 class _Caller(threading.local):
     name: str | None = None
+    # The last tuning that was reported. An autotuner times many configs, but is reported once.
     last_tuned: tuple[int, str] | None = None
 
 
@@ -19,7 +20,7 @@ _caller = _Caller()
 
 
 class on_behalf_of:
-    """Names the op that this thread's compiles and tuning are for."""
+    """A context that names the op to blame for this thread's compiles and tuning."""
 
     def __init__(self, name: str | None) -> None:
         self._name = name
@@ -32,11 +33,15 @@ class on_behalf_of:
 
 
 def check_compile(kernel_name: str, why: str) -> None:
+    """Call this before compiling a kernel. Inside `tff.frozen` it raises or warns."""
     _frozen.check(_caller.name or "Triton", f"compile kernel {kernel_name}", why)
 
 
 def check_variant(kernel_name: str, new: dict[str, str], earlier: list[dict[str, str]]) -> None:
-    """Each variant is given as what Triton chose for each parameter."""
+    """Like `check_compile`, but says how the new variant differs from the closest earlier one.
+
+    Each variant is given as a description of Triton's specialisation for each parameter.
+    """
     if not _frozen.is_on():
         return
     changes = (
@@ -59,7 +64,7 @@ def _watching(benchmark: Callable[..., Any]) -> Callable[..., Any]:
             key = [f"{name}={named[name]}" for name in tuner.keys if name in named]
             dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
             why = f"its key is new ({', '.join(key + list(dict.fromkeys(dtypes)))})"
-            if _caller.last_tuned != (id(tuner.fn), why):  # once for all its configs
+            if _caller.last_tuned != (id(tuner.fn), why):
                 _frozen.check(
                     _caller.name or "Triton", f"tune kernel {tuner.base_fn.__name__}", why
                 )
@@ -76,7 +81,7 @@ def _watch_triton() -> None:
 
 @functools.cache
 def _watch_once() -> None:
-    with contextlib.suppress(ImportError):  # its import is blocked
+    with contextlib.suppress(ImportError):  # the program has blocked Triton's import
         when_imported("triton", _watch_triton)
 
 

@@ -1,7 +1,8 @@
 """Keeps native launches in step with Triton's hooks and settings.
 
-Only a launch from Python reaches a launch hook, so the native side is told while one is set. A
-setting that makes Triton choose other variants has every plan and variant forgotten.
+Triton's launch hooks run only for a launch from Python, so C++ is told to launch through Python
+while one is set. When a setting changes which variants Triton would choose, every plan and every
+cached variant is forgotten.
 """
 
 import contextlib
@@ -25,15 +26,19 @@ class LearnsLaunches(Protocol):
 
 # Everything that launches natively what it has once seen Python launch.
 learners: "weakref.WeakSet[LearnsLaunches]" = weakref.WeakSet()
-# The runtime's tables of variants, which backends/variants.py keeps here so that they are forgotten.
+# The NativeKernels of backends/variants.py. They are kept here so that a sweep can drop them.
 native_kernels: dict[tuple[Any, ...], Any] = {}
 _watch_lock = ForkSafeLock()
-# What `_compat.variant_settings` last gave. It is None until Triton is being watched.
+# The last result of `_compat.variant_settings`, or None before the first `watch_triton`.
 _settings: tuple[Any, ...] | None = None
 
 
 class _Sweeps:
-    """Learners forget one at a time, so a plan traced meanwhile may inline one that is stale."""
+    """Tracks sweeps: the passes that make every cache forget its plans.
+
+    The caches are emptied one at a time, so a trace that overlaps a sweep may inline a stale plan
+    of another op. Such a trace sees the `epoch` change.
+    """
 
     def __init__(self) -> None:
         self._epoch = object()
@@ -45,7 +50,7 @@ class _Sweeps:
         self._threads = [thread for thread in self._threads if thread == threading.get_ident()]
 
     def epoch(self) -> object:
-        """Two are equal only if no sweep ran at any time between them."""
+        """A token. Two tokens are equal only if no sweep ran at any time between them."""
         return object() if self._threads else self._epoch
 
     @contextlib.contextmanager
@@ -80,18 +85,18 @@ def _forget_variants_and_plans() -> None:
 
 
 def reset_all() -> None:
-    """Has every learner start again, and ask Triton anew for each variant."""
+    """Clears every plan, variant and counter, for `tff.reset()`."""
     with sweeps.running() as everyone:
         native_kernels.clear()
         for learner in everyone:
             learner.reset()
     allocator_watch.reset()
-    if _settings is not None:  # in case they were changed in a way that we cannot hear of
+    if _settings is not None:  # a setting may have changed in a way that our hooks do not see
         _read_settings()
 
 
 def _read_settings() -> bool:
-    """Acts on Triton's current settings, and gives whether a launch hook is set."""
+    """Acts on Triton's current settings, and returns whether a launch hook is set."""
     global _settings
     while True:
         any_hook, settings = current = _compat.has_launch_hooks(), _compat.variant_settings()
@@ -99,7 +104,8 @@ def _read_settings() -> bool:
         if settings != _settings:
             _settings = settings
             _forget_variants_and_plans()
-        # If another thread has changed them meanwhile, we may have overwritten its newer answer.
+        # Another thread may have changed a setting meanwhile, and we may have overwritten its newer
+        # answer with ours. If so, go round again.
         if current == (_compat.has_launch_hooks(), _compat.variant_settings()):
             return any_hook
 
@@ -110,7 +116,7 @@ def _tell_handler_of_knob(name: str) -> None:
 
 
 def watch_triton() -> None:
-    """Once this has been called, we hear of every new hook and every change of a setting."""
+    """Starts watching for new launch hooks and changed settings. Later calls do nothing."""
     global _settings
     if _settings is not None:
         return

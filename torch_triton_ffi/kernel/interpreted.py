@@ -16,7 +16,10 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 def undoing_writes(
     tensors: Iterable[torch.Tensor], refuse: Callable[[torch.Tensor], None]
 ) -> Iterator[None]:
-    """Restores each of `tensors` whose memory the block changes, then passes it to `refuse`."""
+    """Detects the block's writes to `tensors` by comparing bytes, and undoes them.
+
+    Each tensor that had changed is then passed to `refuse`.
+    """
     with _compat.no_torch_function():
         watched = [(tensor, _bytes_of(tensor).clone()) for tensor in tensors]
     yield

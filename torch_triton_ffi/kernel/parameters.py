@@ -1,7 +1,8 @@
-"""From a launch's arguments to a compiled kernel's parameters.
+"""Maps a launch's arguments to the parameters that the compiled kernel takes.
 
-The runtime sees a flat list of arguments. A tuple adds its items, unless it is a constexpr, and a
-tensor descriptor adds its base, its sizes and its strides.
+The runtime sees a flat list of arguments. A tuple contributes its items, unless it is a constexpr,
+and a tensor descriptor contributes its base, its sizes and its strides. Each flat argument has a
+name such as "pair[0]" or "desc.shape[1]".
 """
 
 import copy
@@ -16,12 +17,14 @@ from .arguments import BoundLaunch, CallForm, constant_number, constant_of, sequ
 from .dlpack import TRITON_FLOATS
 from .intercept import LaunchRequest
 
+# A dict that is passed to C++ or stored in a bundle. See csrc/runtime/record.h.
 Record = dict[str, Any]
 
 _INTEGER_TYPE = re.compile(r"([iu])(\d+)")
 _LARGEST_HALF = 65504.0
 _VARYING_FIELDS = ("base", "shape", "strides")
-# Where the driver numbers an element type otherwise than the GPU.
+# The element types that Triton's metadata, which follows the GPU, numbers differently from the
+# driver.
 _DRIVER_TYPES = {8: 10, 9: 8, 10: 9}
 _TF32 = 11
 
@@ -61,9 +64,10 @@ def _flatten(name: str, value: Any, flat: dict[str, Any], fix: Callable[[Any], A
 def flatten(
     kernel: Any, bound: BoundLaunch, fix: Callable[[Any], Any] = lambda value: value
 ) -> tuple[CallForm, list[dict[str, Any]]]:
-    """The launch's form, and for each parameter its flat arguments by name.
+    """Returns the launch's form, and for each parameter its flat arguments by name.
 
-    `fix` makes constants of a descriptor's other fields.
+    `fix` is applied to the fields of a descriptor that are compiled in, such as its block shape. A
+    trace uses it to turn symbolic values into constants.
     """
     structure, groups = [], []
     for parameter in kernel.params:
@@ -75,11 +79,12 @@ def flatten(
 
 
 def is_descriptor_size(flat_name: str) -> bool:
-    """A kernel takes each size of a tensor descriptor as a 32-bit integer."""
+    """Whether a flat argument is a tensor descriptor's size, which a kernel takes as an int32."""
     return ".shape[" in flat_name
 
 
 def joined(groups: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Merges the groups that `flatten` returns into one dict of flat arguments."""
     return {name: value for group in groups for name, value in group.items()}
 
 
@@ -88,7 +93,7 @@ def flat_values(kernel: Any, bound: BoundLaunch) -> list[Any]:
 
 
 def rebuild(structure: Structure, values: Iterator[Any]) -> Any:
-    """The argument that a part of a form's structure was flattened from."""
+    """The inverse of flattening: builds one argument from the next of the flat `values`."""
     if isinstance(structure, _Tuple):
         items = [rebuild(item, values) for item in structure.items]
         return sequence_of(structure.cls, items)
@@ -150,7 +155,11 @@ def rules_of(parameter: Any, structure: Structure) -> list[ParameterRule]:
 
 
 def range_of(annotation: str) -> tuple[float, float]:
-    """Outside it, Triton raises or wraps according to its version, so the launch is left to it."""
+    """The lowest and highest number that a type such as "i8" or "fp16" can hold.
+
+    Beyond that range Triton raises or wraps around, depending on its version, so such a launch is
+    left to Triton.
+    """
     if integer := _INTEGER_TYPE.fullmatch(annotation):
         signed, bits = integer[1] == "i", int(integer[2])
         span = 2 ** (bits - signed)
@@ -184,9 +193,10 @@ def _record(type_name: str, argument: int, conversion: str = "") -> Record:
 def parameter_records(
     signature: dict[str, Any], descriptors: Iterable[Any] = (), maps: Sequence[Record] | None = None
 ) -> list[Record]:
-    """What csrc/runtime/kernel/parameters.cc passes to a kernel.
+    """Describes each parameter of a compiled kernel, for csrc/runtime/kernel/parameters.h.
 
-    `descriptors` are those among a launch's arguments, and `maps` what the compiler says of them.
+    A record says which flat argument or constant the parameter takes, and how to convert it.
+    `descriptors` are the launch's tensor descriptors, and `maps` the compiler's metadata for them.
     """
     records: list[Record] = []
     position, descriptors, formats = 0, iter(descriptors), iter(maps or ())
@@ -218,7 +228,8 @@ def _descriptor_records(descriptor: Any, base: int, map_: Record | None) -> list
         ]
     if map_.get("is_im2col"):
         return [_record("*", base) | {"is_im2col": True}, *sizes, *strides]
-    # Triton 3.7 began both to patch small maps and to pass the size of padded fp4 data as it is.
+    # Triton 3.7 added `round_f32_to_tf32`. It also began to patch small tensor maps, and to pass
+    # the size of padded fp4 data without doubling it.
     is_recent = rounds_to_tf32 is not None
     scale = 2 if map_["fp4_padded"] else 1
     if scale == 2 and not is_recent:

@@ -1,4 +1,4 @@
-"""A kernel's global scratch memory: from the user's Triton allocator, or else from torch."""
+"""Provides a kernel's global scratch memory, from the user's Triton allocator or from torch."""
 
 import contextlib
 import threading
@@ -9,12 +9,12 @@ import torch
 from .. import _compat, _native
 from .._fork import ForkSafeLock
 
-# The latest buffer, which must outlive the call that queues its kernel.
+# Holds each thread's latest buffer, which must stay alive until its kernel has been queued.
 _thread = threading.local()
 
 
 def ask_users_allocator(alignment: int, size: int, stream: int) -> int:
-    """For a native launch. Zero leaves the allocation to torch."""
+    """Returns scratch memory's address for a native launch, or zero to have torch allocate it."""
     _thread.buffer = None
     allocate = _compat.users_allocator()
     if allocate is None:
@@ -29,14 +29,17 @@ def _from_torch(size: int, alignment: int, stream: int | None) -> Any:
 
 
 def an_allocator() -> contextlib.AbstractContextManager[None]:
-    """For a launch by Triton, which raises if it needs scratch memory and has no allocator."""
+    """Ensures that Triton has an allocator, without which a launch that needs scratch raises."""
     if _compat.users_allocator() is None:
         return _compat.using_allocator(_from_torch)
     return contextlib.nullcontext()
 
 
 class _AllocatorWatch:
-    """Native launches call `ask_users_allocator` only once a user has set an allocator."""
+    """Has native launches call `ask_users_allocator` only while a user has set an allocator.
+
+    That call runs Python, which a warm launch should otherwise avoid.
+    """
 
     def __init__(self) -> None:
         self._lock = ForkSafeLock()
@@ -44,7 +47,7 @@ class _AllocatorWatch:
         self._is_asking = False
 
     def start(self) -> None:
-        """Must come before the first native launch that needs scratch memory."""
+        """Starts watching. Call it before the first native launch that needs scratch memory."""
         with self._lock:
             if not self._has_started:
                 _compat.watch_allocator(self._note_new_allocator)

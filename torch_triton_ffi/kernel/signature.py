@@ -1,4 +1,4 @@
-"""A kernel's types as a user states them, and whether a launch fits them."""
+"""Parses the signature given to `tff.build_kernel`, and checks each launch against it."""
 
 import re
 from collections.abc import Mapping
@@ -17,10 +17,13 @@ _SCALARS = re.compile(r"[iu](1|8|16|32|64)|fp(16|32|64)|bf16")
 
 @dataclass(frozen=True)
 class Signature:
+    """Everything that a user has stated about one compilation of a kernel."""
+
     kernel: Any
-    # Of every parameter. A constant's is "constexpr".
+    # The type of every parameter, such as "*fp32". A constant's type is "constexpr".
     types: dict[str, str]
     constants: dict[str, Any]
+    # The parameters that were promised, with ":16", to be multiples of 16.
     aligned: frozenset[str]
     options: dict[str, Any]
 
@@ -57,10 +60,11 @@ class Signature:
 
     @property
     def passed(self) -> list[str]:
+        """The parameters that are passed at launch, and not compiled in."""
         return [name for name in self.types if name not in self.constants]
 
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Every parameter's value. The runtime checks what is a multiple of 16."""
+        """Checks a launch's arguments, and returns every parameter's value. C++ checks ":16"."""
         fixed = self.options | self.constants
         for name, value in arguments.items():
             if name not in self.types and name not in fixed:

@@ -1,4 +1,4 @@
-"""Runs an autotuner from any thread, and tells what it chose and what it went by."""
+"""Runs a Triton autotuner safely from any thread, and finds what it chose and on what basis."""
 
 import collections
 import functools
@@ -8,14 +8,14 @@ from .. import _compat
 
 
 def uses_tritons_run(tuner: Any) -> bool:
-    """Whether Triton's own code decides. A subclass's `run` may go by anything."""
+    """Whether Triton's own `run` chooses the config. An override may depend on anything."""
     from triton.runtime import Autotuner
 
     return bool(type(tuner).run is Autotuner.run)
 
 
 class _FirstResultWins(collections.UserDict[Any, Any]):
-    """An autotuner's results. Threads that tune one key together all use the first winner."""
+    """An autotuner's cache, in which threads that tune one key together keep the first result."""
 
     def __init__(self, results: dict[Any, Any]) -> None:
         self.data = results
@@ -26,7 +26,7 @@ class _FirstResultWins(collections.UserDict[Any, Any]):
 
 @functools.lru_cache(maxsize=1024)
 def _one_call_class(cls: Any) -> Any:
-    """Assignments also reach the shared autotuner, so that users can read its `best_config`."""
+    """A subclass that copies assignments, such as `best_config`, to the shared autotuner."""
 
     def assign(tuner: Any, name: str, value: Any) -> None:
         cls.__setattr__(tuner, name, value)
@@ -37,7 +37,7 @@ def _one_call_class(cls: Any) -> Any:
 
 
 def for_one_call(tuner: Any) -> Any:
-    """An autotuner that acts for `tuner`, but that no other thread's call can disturb.
+    """Returns a copy of `tuner` for one call, which no other thread's call can disturb.
 
     Triton stores a call's arguments, and the copies for `restore_value`, on the autotuner, so two
     threads cannot share one. A lock is no remedy: it would be held while a user's hooks and prune
@@ -54,7 +54,7 @@ def for_one_call(tuner: Any) -> Any:
 
 
 def config_of(tuner: Any, launch: dict[str, Any]) -> Any:
-    """The config behind a launch with these keywords, or None."""
+    """The config of `tuner` that matches a launch's keyword arguments, or None."""
     known: list[Any] = [getattr(tuner, "best_config", None), *tuner.configs, *tuner.cache.values()]
     for config in known:
         settings = config.all_kwargs() if hasattr(config, "all_kwargs") else None
@@ -66,12 +66,18 @@ def config_of(tuner: Any, launch: dict[str, Any]) -> Any:
 
 
 def declarations_of(tuner: Any) -> tuple[Any, ...]:
-    """A subclass that sets any of these on its way to Triton's `run` has had a say."""
+    """A snapshot of an autotuner's configs, keys and cache.
+
+    If it differs when a subclass calls Triton's `run`, the subclass has influenced the choice.
+    """
     return id(tuner.configs), list(map(id, tuner.configs)), list(tuner.keys), id(tuner.cache)
 
 
 def deciding_values(tuner: Any, by_key: bool, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that the choice can depend on, apart from dtypes."""
+    """The values, apart from dtypes, on which the choice of a config can depend.
+
+    With `by_key` they are the tuning keys. Otherwise they are all the scalars, sizes and strides.
+    """
     named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
     if by_key:
         return [named[key] for key in tuner.keys if key in named and len(tuner.configs) > 1]

@@ -1,7 +1,8 @@
-"""Finds, in a compiled kernel's IR, the pointer arguments that it may store through.
+"""Finds the pointer arguments that a compiled kernel may write through, by reading its IR.
 
-A missed write corrupts a tensor silently, while one too many costs a copy or a clear error. So the
-tables below list what is known to be harmless, and any other op writes each pointer that it takes.
+A missed write corrupts a tensor silently, while a false one only costs a copy or a clear error. So
+the tables below list the ops that are known to be harmless, and any other op is assumed to write
+through every pointer that it takes.
 """
 
 import re
@@ -12,27 +13,27 @@ from typing import Any
 
 from .arguments import leaves
 
-# Each writes through its first operand, and stores its other operands in memory.
+# These ops write through their first operand, and store their other operands in memory.
 _STORES = {
     *("tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.atomic_store"),
     *("tt.descriptor_store", "tt.descriptor_reduce", "tt.descriptor_scatter"),
     *("ttng.async_tma_copy_local_to_global", "ttng.async_tma_reduce", "ttng.async_tma_scatter"),
 }
 _SHARED_MEMORY_STORES = {"ttg.local_store", "ttg.local_alloc"}
-# Their results come from memory, and not from their operands.
+# The results of these ops come from memory, and not from their operands.
 _LOADS = {
     *("tt.load", "tt.atomic_load", "tt.atomic_poll", "tt.descriptor_load", "tt.descriptor_gather"),
     *("ttg.async_copy_global_to_local", "ttng.async_tma_copy_global_to_local"),
     *("ttng.async_tma_gather", "ttg.local_load", "amdg.buffer_load", "amdg.buffer_load_to_local"),
 }
-# Their results point where their first operand does.
+# The results of these ops point into the same tensor as their first operand.
 _OFFSETS = {"tt.addptr", "tt.advance", "tt.make_tensor_ptr", "tt.make_tensor_descriptor"}
-# An offset that these compute from a pointer, such as `other - base`, may lead to that pointer.
+# These ops can compute an offset from a pointer. `base + (other - base)` points into `other`.
 _DISTANCES = re.compile(
     r"arith\.(addi|subi|muli|div[su]i|shr[su]i|ext[su]i|trunci|select)"
     r"|tt\.(splat|broadcast|expand_dims)|ttg\.convert_layout"
 )
-# They write no global memory, and their results may point where any operand does.
+# These ops write no global memory, and their results may point wherever any operand does.
 _HARMLESS = re.compile(
     r"(arith|math|ub|gluon)\..*|.*prefetch.*"
     r"|tt\.(splat|unsplat|broadcast|expand_dims|reshape|trans|cat|join|split|gather|bitcast)"
@@ -40,17 +41,20 @@ _HARMLESS = re.compile(
     r"|ttg\.convert_layout|ttng\.(reinterpret_tensor_descriptor|tensormap_fenceproxy_acquire)"
 )
 _ASSEMBLY = {"tt.elementwise_inline_asm", "ttg.inline_asm"}
-# The PTX instructions that can write global memory, and AMD's, each with the rest of its statement.
+# Matches a whole statement of PTX or AMD assembly whose instruction can write global memory.
 _WRITING_INSTRUCTION = re.compile(
     r"(?<![\w.%$])(?:st|atom|red|cp|multimem|sust|sured|tensormap|discard|call"
     r"|[\w.]*(?:store|atomic)\w*)\b[^;]*"
 )
-# Stands for all that the kernel has stored. A pointer that went there can be loaded again.
+# A value ID that stands for everything that the kernel has stored, since a stored pointer can be
+# loaded again.
 _MEMORY = -1
 
 
 @dataclass(frozen=True)
 class _Op:
+    """One operation of the IR. Values and regions are given by their IDs."""
+
     name: str
     operands: list[int]
     results: list[int]
@@ -81,12 +85,12 @@ def _written_by_assembly(op: _Op) -> list[int]:
 
 
 class _Flow:
-    """Which SSA values each value may take its address from."""
+    """A data-flow graph that links each SSA value to those from which it may get an address."""
 
     def __init__(self, module: Any) -> None:
         self._ops: list[_Op] = []
         self._types: dict[int, str] = {}
-        # A region's blocks, entry first, each with its arguments.
+        # For each region, its blocks with their arguments. The entry block comes first.
         self._blocks: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)
         module.walk(self._read)
         self._functions = {
@@ -135,15 +139,17 @@ class _Flow:
         return self._arguments(self._functions[function])
 
     def _pass(self, sources: list[int], targets: list[int]) -> None:
+        """Links each target to the source at the same position."""
         for source, target in zip(sources, targets, strict=False):
             self._sources[target].add(source)
 
     def _mix(self, sources: list[int], targets: list[int]) -> None:
+        """Links each target to every source."""
         for target in targets:
             self._sources[target].update(sources)
 
     def _connect_control_flow(self, op: _Op) -> bool:
-        """Gives False for an op that does not just hand values to other blocks."""
+        """Links the values that `op` passes between blocks. Returns False if it is no such op."""
         owner = self._owners.get(op.parent_region) if op.parent_region is not None else None
         if op.name == "scf.for":
             self._pass(op.operands[3:], self._arguments(op.regions[0])[1:])
@@ -203,6 +209,7 @@ class _Flow:
             self._targets += self._written_by_other(op)
 
     def _pointers_behind(self, offsets: list[int]) -> Iterator[int]:
+        """The pointers from which integer `offsets` were computed."""
         pending, seen = list(offsets), set(offsets)
         while pending:
             maker = self._makers.get(pending.pop())
@@ -224,6 +231,7 @@ class _Flow:
         return [value for value in values if any(name in self._types[value] for name in types)]
 
     def written(self) -> set[int]:
+        """Every value from which the address of some write may come."""
         pending = list(self._targets)
         reached = set(pending)
         while pending:
@@ -234,7 +242,10 @@ class _Flow:
 
 
 def written_in(module: Any, records: list[dict[str, Any]]) -> frozenset[int]:
-    """Positions of the written pointers among the flat arguments, given parameter_records."""
+    """The positions, among the flat arguments, of the pointers that the kernel may write.
+
+    `module` is the kernel's IR, and `records` is the result of `parameter_records`.
+    """
     flow = _Flow(module)
     parameters = flow.parameters(module.get_entry_func_name())
     if len(parameters) == len(records):  # if they cannot be paired, every pointer counts
