@@ -44,7 +44,7 @@ class LaunchReader {
   std::optional<DLDevice> device;
 
  protected:
-  bool Add(const KernelArgument& argument, const ParameterRule& rule) {
+  [[gnu::always_inline]] bool Add(KernelArgument argument, const ParameterRule& rule) {
     arguments.push_back(argument);
     rule.Append(argument, key);
     return true;

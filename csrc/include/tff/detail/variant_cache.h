@@ -29,8 +29,9 @@ struct ParameterRule {
 
   bool Holds(double number) const { return !(number < lowest || number > highest); }
 
-  // Appends to `key` everything about `argument` that Triton would specialise on.
-  void Append(const KernelArgument& argument, VariantKey& key) const {
+  // Appends to `key` everything about `argument` that Triton would specialise on. Inlining removes
+  // most of the tests, because a caller usually knows the argument's kind.
+  [[gnu::always_inline]] void Append(KernelArgument argument, VariantKey& key) const {
     constexpr int64_t kIsOne = 1 << 8, kMultipleOf16 = 1 << 9, kNeeds64Bits = 1 << 10;
     const auto [kind, element_type, bits] = argument;
     int64_t word = kind | int64_t{element_type} << 32;
