@@ -25,9 +25,8 @@ import torch
 from .. import _compat
 from ..launchers.define import Launcher
 from ..library.op import Op
-from ..user_code import bytecode
-from ..user_code.bytecode import is_user_function
-from ..user_code.reach import is_library_object, is_user_class, parts_of_callable
+from ..user_code import bytecode, reach
+from ..user_code.bytecode import Named, is_user_function
 from ..user_code.walk import Walk
 from .state import MutableState, source_text
 
@@ -39,25 +38,9 @@ _LITERALS = (
 )
 _SEQUENCES = (list, tuple, collections.deque)
 # The members that define a kernel, an autotuner, a config, a constexpr or a decorated function.
-_WRAPPED = (
-    "fn",
-    "value",
-    "values",
-    "configs",
-    "keys",
-    "kwargs",
-    "num_warps",
-    "__wrapped__",
-)
+_WRAPPED = ("fn", "value", "values", "configs", "keys", "kwargs", "num_warps", "__wrapped__")
 # Methods that run although no code mentions their names.
-_IMPLICIT = (
-    "__call__",
-    "__init__",
-    "__post_init__",
-    "__getitem__",
-    "__getattr__",
-    "forward",
-)
+_IMPLICIT = ("__call__", "__init__", "__post_init__", "__getitem__", "__getattr__", "forward")
 # A longer container gets one digest as a whole, and its items get no labels.
 _LONGEST_CONTAINER = 1000
 
@@ -104,9 +87,10 @@ def _name_of(item: Any) -> str:
         return type(item).__name__
     if isinstance(item, Op):
         return item._runner.name
-    if isinstance(item, types.ModuleType) and not is_library_object(item):
+    if isinstance(item, types.ModuleType) and not reach.is_library_object(item):
         return "a module"  # Its name may be __main__ in only one of the processes.
-    name = getattr(item, "__name__", None) if callable(item) or is_library_object(item) else None
+    is_named = callable(item) or reach.is_library_object(item)
+    name = getattr(item, "__name__", None) if is_named else None
     return name if isinstance(name, str) else "an object"
 
 
@@ -133,19 +117,6 @@ def _identifiers_in(function: types.FunctionType) -> list[str]:
     return sorted(filter(str.isidentifier, bytecode.names_and_strings_of(function)))
 
 
-def _named_by(function: types.FunctionType) -> list[tuple[str, Any]]:
-    """The variables and defaults of `function`, the module members it names, and its imports."""
-    names, named = _identifiers_in(function), bytecode.variables_of(function)
-    named += [("defaults", function.__defaults__), ("keyword defaults", function.__kwdefaults__)]
-    seen = set()
-    for label, holder in named:  # The list grows as the loop runs.
-        is_user_module = isinstance(holder, types.ModuleType) and not is_library_object(holder)
-        if is_user_module and holder not in seen:
-            seen.add(holder)
-            named += [(f"{label}.{n}", vars(holder)[n]) for n in names if n in vars(holder)]
-    return [*named, *bytecode.imported_sources(function)]
-
-
 def _parts(item: Any) -> Iterator[tuple[str, Any]]:
     """Yields the objects that are always followed from `item`, each with its part of a label."""
     match item:
@@ -159,7 +130,11 @@ def _parts(item: Any) -> Iterator[tuple[str, Any]]:
         case Launcher():
             yield "host function", item._definition
         case types.FunctionType() if is_user_function(item):
-            yield from _named_by(item)
+            variables = bytecode.variables_of(item)
+            variables.append(Named("defaults", item.__defaults__))
+            variables.append(Named("keyword defaults", item.__kwdefaults__))
+            yield from reach.with_attributes(variables, _identifiers_in(item), types.ModuleType)
+            yield from bytecode.imported_sources(item)
             yield "wrapped", getattr(item, "__wrapped__", None)
         case Mapping() if len(item) <= _LONGEST_CONTAINER:
             yield from ((f"[{_plain_text(key)}]", value) for key, value in item.items())
@@ -169,29 +144,27 @@ def _parts(item: Any) -> Iterator[tuple[str, Any]]:
             yield from ((n, getattr(item, n)) for n in ("forward", "backward", "setup_context"))
         case torch.nn.Module():
             yield from item.named_children()
-            options = getattr(item, "__constants__", ())
-            yield from ((name, vars(item)[name]) for name in options if name in vars(item))
-        case _ if parts := parts_of_callable(item):
+            yield from reach.attributes_of(item, getattr(item, "__constants__", ()))
+        case _ if parts := reach.parts_of_callable(item):
             yield from parts.items()
         case functools.cached_property():
             yield "function", item.func
         case _:
-            members = getattr(item, "__dict__", {})
-            yield from ((name, members[name]) for name in _WRAPPED if name in members)
+            yield from reach.attributes_of(item, _WRAPPED)
 
 
 def _members(item: Any) -> Iterator[tuple[str, Any]]:
     """Yields the attributes of a namespace, or of one of the user's classes or objects.
 
-    It runs none of the user's code. An attribute is followed only if some function names it.
+    None of the user's code is run. An attribute is followed only if some function names it.
     """
     cls = item if isinstance(item, type) else type(item)
     if isinstance(item, Op | Launcher | types.ModuleType | types.FunctionType | enum.Enum):
         return
-    if not is_user_class(cls) and (is_library_object(item) or callable(item)):
+    if not reach.is_user_class(cls) and (reach.is_library_object(item) or callable(item)):
         return
     own: dict[str, Any] = {} if item is cls else dict(getattr(item, "__dict__", {}))
-    for depth, base in enumerate(filter(is_user_class, cls.__mro__)):
+    for depth, base in enumerate(filter(reach.is_user_class, cls.__mro__)):
         for name, member in vars(base).items():
             if isinstance(member, functools.cached_property):
                 own[name] = member  # Use the property, even if it has stored its value.

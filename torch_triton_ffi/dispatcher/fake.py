@@ -10,7 +10,7 @@ from ..kernel.arguments import tensors_in
 from ..kernel.intercept import ForeignCall, LaunchHandler, intercept
 from ..kernel.unknown_result import UnknownResult, refuse_unknown
 from ..runtime.miss_handler import under_default_device
-from ..trace.host_code import plain_isinstance
+from .number_types import plain_isinstance
 
 
 class _Skipping(LaunchHandler):

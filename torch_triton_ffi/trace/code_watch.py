@@ -1,6 +1,8 @@
-"""Watches the Python that a traced function runs, for what neither of torch's modes can see.
+"""Watches the Python calls of a traced function, for what a plan could not reproduce.
 
-The calls come from a profile function on the tracing thread: see csrc/torch/python/call_watch.cc.
+Torch's function and dispatch modes see only calls into torch. They miss a stream synchronisation,
+a draw from `random`, or a `with` that swallows errors. A profile function on the tracing thread
+reports those calls to this file: see csrc/torch/python/call_watch.cc.
 """
 
 import contextlib
@@ -11,17 +13,18 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import _compat, _native
 from .._errors import TraceError, Untraceable, is_called_by_user, is_user_file, is_user_frame
 from .._fork import IMPORT_SYSTEM
-from . import handlers, randomness
+from ..user_code import error_handlers
+from ..user_code.comparisons import tests_identity_of_bools
+from . import randomness
 from .builder import PlanBuilder
 from .current import refuse_on_return, refuse_tracing
-from .host_code import tests_identity_of_bools
 from .pattern import GETTERS
 from .symbols import COMPARISONS
 from .type_tests import give_stand_ins
@@ -39,7 +42,10 @@ _CHANGES_EXIT_STACK = (contextlib.ExitStack.push.__code__, contextlib.ExitStack.
 
 @functools.cache
 def _refused_functions() -> dict[Any, str]:
-    """The reason for each, by its code object if it is Python and by its name if it is C++."""
+    """Maps each function that ends a trace to the reason why.
+
+    The key is the code object of a Python function, or the name of a C++ function.
+    """
     reasons = dict.fromkeys(_compat.cuda_synchronisations(), _SYNCHRONISES)
     reasons |= dict.fromkeys(_compat.random_state_accesses(), randomness.REASON)
     launch = getattr(*_compat.compiled_launch_point())
@@ -61,18 +67,23 @@ class _WatchedFiles(dict[str, bool]):
 _watched_files = _WatchedFiles()
 
 
+class _OpenWith(NamedTuple):
+    """A `with` block that the function has entered and not yet left."""
+
+    steps_before: int  # The number of steps that the plan had when the block began.
+    manager: object  # Kept alive, so that no later context manager can get the same id.
+
+
 class CodeWatch:
-    """Runs one traced call, and refuses a plan for what it sees that call do."""
+    """Runs one traced call, and fails the trace if the call does something that no plan can."""
 
     def __init__(self, builder: PlanBuilder) -> None:
         self._builder = builder
         self._outermost: FrameType | None = None
         self._is_paused = False
-        # The outermost frame of the last import. A module's own code is no part of the function.
+        # The outermost frame of the last import. Code that runs on import is not watched.
         self._import: FrameType | None = None
-        # By the id of each open `with`'s manager, the number of steps that the plan had when it
-        # began. The manager is kept too, so that no later one can get its id.
-        self._steps_at_entry: dict[int, tuple[int, Any]] = {}
+        self._open_withs: dict[int, _OpenWith] = {}  # The key is the id of the context manager.
         # The code of each `__exit__` that goes by another name, as after `__exit__ = close`.
         self._other_exits: set[CodeType] = set()
 
@@ -83,11 +94,11 @@ class CodeWatch:
             return _native.bridge().call_watched(run, self._on_call, _watched_files)
         finally:
             self._outermost = self._import = None
-            self._steps_at_entry.clear()
+            self._open_withs.clear()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For another op's fake implementation, which is no part of the traced function."""
+        """Stops watching during another op's fake implementation, which a plan never runs."""
         was_paused, self._is_paused = self._is_paused, True
         try:
             yield
@@ -102,17 +113,21 @@ class CodeWatch:
         return code.co_name == "__exit__" or code in self._other_exits
 
     def before_step(self) -> None:
-        """Refuses a step whose error Python would handle, or that runs to clean up after one."""
+        """Raises Untraceable if the next step is inside a `try` or an `__exit__`.
+
+        A plan can neither run the handler of an error nor clean up after one.
+        """
         for frame in self._frames(sys._getframe()):
             if self._is_exit(frame.f_code) and self._builder.steps:
                 raise Untraceable("it launches a kernel or calls torch on leaving a `with`")
-            if is_user_file(frame.f_code.co_filename) and handlers.is_inside_try(frame):
+            if is_user_file(frame.f_code.co_filename) and error_handlers.is_inside_try(frame):
                 raise Untraceable(
                     "it launches a kernel or calls torch inside a `try`, whose handler a plan "
                     "cannot run; put the `try` around the call instead"
                 )
 
     def _on_call(self, frame: FrameType, builtin: Any) -> None:
+        """`frame` is starting if `builtin` is None, and otherwise is about to call `builtin`."""
         if self._is_paused or (self._import and self._import in self._frames(frame)):
             return
         self._import = frame if frame.f_code.co_filename == IMPORT_SYSTEM else None
@@ -146,22 +161,24 @@ class CodeWatch:
         elif code in _CHANGES_EXIT_STACK and is_called_by_user(frame):
             refuse_on_return(Untraceable(_HANDLES_ERRORS))
         elif code.co_name == "__enter__":
-            self._on_enter(handlers.manager_of(frame))
+            self._on_enter(error_handlers.manager_of(frame))
         elif self._is_exit(code):
-            steps_before, _ = self._steps_at_entry.pop(id(handlers.manager_of(frame)), (0, None))
-            if steps_before < len(self._builder.steps) and handlers.exit_may_handle_errors(frame):
+            block = self._open_withs.pop(id(error_handlers.manager_of(frame)), _OpenWith(0, None))
+            has_steps = block.steps_before < len(self._builder.steps)
+            if has_steps and error_handlers.exit_may_handle_errors(frame):
                 refuse_on_return(Untraceable(_HANDLES_ERRORS))
         if is_user_frame(frame):
             give_stand_ins(frame)
             self._decide_bools_for(code)
 
     def _on_enter(self, manager: Any) -> None:
-        self._steps_at_entry.setdefault(id(manager), (len(self._builder.steps), manager))
+        self._open_withs.setdefault(id(manager), _OpenWith(len(self._builder.steps), manager))
         code = getattr(getattr(type(manager), "__exit__", None), "__code__", None)
         if code is not None and code.co_name != "__exit__":
             self._other_exits.add(code)
 
     def _decide_bools_for(self, code: CodeType) -> None:
+        """Makes comparisons give plain bools from here on, if `code` may test one with `is`."""
         symbols = self._builder.symbols
         if not symbols.decides_bools and tests_identity_of_bools(code):
             symbols.decides_bools = True

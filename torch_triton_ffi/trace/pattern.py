@@ -1,20 +1,31 @@
-"""A call's key in words that mean the same in every process, as csrc/runtime/plan/pattern.cc has it."""
+"""Describes the kind of call that a plan serves, in text that means the same in every process.
+
+The key under which the runtime caches a plan has meaning in one process only. A precompiled plan
+has a pattern instead, which spells each argument, as in "a 2-D float16 tensor on cuda". The runtime
+spells a call in csrc/runtime/plan/pattern.cc and compares the two, so both files must use the same
+words. Bundles store those words.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
 
 from .. import _compat, _native
 from ..kernel.dlpack import DTYPES, ENUMS, dtype_name
+from ..user_code.comparisons import may_test_identity_of_tensors
 from ..user_code.reach import names_in
-from .host_code import may_test_identity_of_tensors
 from .inputs import Contract, Inputs, ScalarInput, SizeStandIn, TensorInput, by_name
 
-# A plan serves either state of these modes, unless its function calls torch's getter.
-GETTERS = {"grad mode": "is_grad_enabled", "inference mode": "is_inference_mode_enabled"}
-_OPEN_MODES = GETTERS | {
+# A precompiled plan serves any state of these modes, unless its function reads the mode.
+OptionalMode = Literal["grad mode", "inference mode", "requires_grad", "float16 accumulation"]
+# The functions of torch's that read a mode.
+GETTERS: dict[OptionalMode, str] = {
+    "grad mode": "is_grad_enabled",
+    "inference mode": "is_inference_mode_enabled",
+}
+_READERS: dict[OptionalMode, str] = GETTERS | {
     "requires_grad": "requires_grad",
     "float16 accumulation": "allow_fp16_accumulation",
 }
@@ -22,48 +33,80 @@ _OPEN_MODES = GETTERS | {
 
 @dataclass(frozen=True)
 class ListOf:
+    """The leaf that comes before the items of a container."""
+
     size: int
 
 
 @dataclass(frozen=True)
 class Token:
-    """What the runtime only compares: an enum's number, or an object that a launcher gets."""
+    """A value that the runtime only compares: an enum's number, or an object given a launcher."""
 
     value: Any
 
 
+class Leaf(NamedTuple):
+    """One entry of a call's flattened arguments. `name` is for messages, as in "sizes[0]"."""
+
+    name: str
+    value: Any
+
+
+# "is" lists the spellings that match. "first_same" is the position of the first leaf that is the
+# same tensor, or else the leaf's own position.
+LeafPattern = TypedDict("LeafPattern", {"name": str, "is": list[str], "first_same": int})
+
+
+class Pattern(TypedDict):
+    """The record that `Pattern` in csrc/runtime/plan/pattern.cc reads."""
+
+    arguments: list[LeafPattern]
+    # Whether the function may tell one tensor that is passed twice from two tensors.
+    compares_tensors: bool
+    modes: dict[str, str]
+
+
+class Difference(NamedTuple):
+    """How two calls' keys differ. The least of several is the closest match."""
+
+    parts: int  # The number of parts that differ.
+    text: str  # The first of them, in words.
+
+
 def current_modes() -> dict[str, str]:
+    """The state of each of torch's global settings that is part of a call's key, by name."""
     return {str(name): str(value) for name, value in _native.function("torch.modes")().items()}
 
 
-def _schema_leaves(formal: Any, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _schema_leaves(formal: torch.Argument, name: str, value: Any) -> Iterator[Leaf]:
     if isinstance(value, list | tuple):
-        yield name, ListOf(len(value))
+        yield Leaf(name, ListOf(len(value)))
         for i, item in enumerate(value):
             yield from _schema_leaves(formal, f"{name}[{i}]", item)
     elif type(value) is int and _compat.is_enum(formal):
         is_dtype = _compat.is_dtype(formal)
-        yield name, _compat.dtype_numbered(value) if is_dtype else Token(value)
+        yield Leaf(name, _compat.dtype_numbered(value) if is_dtype else Token(value))
     else:
         is_enum = isinstance(value, torch.layout | torch.memory_format)
-        yield name, Token(ENUMS.get(value, -1)) if is_enum else value
+        yield Leaf(name, Token(ENUMS.get(value, -1)) if is_enum else value)
 
 
-def _launcher_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """As ArgumentReader in csrc/torch/python/launcher_entry.cc."""
+def _launcher_leaves(name: str, value: Any) -> Iterator[Leaf]:
+    """Flattens an argument as `ArgumentReader` in csrc/torch/python/launcher_entry.cc does."""
     if isinstance(value, list | tuple | dict):
-        yield name, Token(torch.Size if type(value) is SizeStandIn else type(value))
-        yield name, ListOf(len(value))
+        yield Leaf(name, Token(torch.Size if type(value) is SizeStandIn else type(value)))
+        yield Leaf(name, ListOf(len(value)))
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from [(f"a key of {name}", key)] * isinstance(value, dict)
+            if isinstance(value, dict):
+                yield Leaf(f"a key of {name}", key)
             yield from _launcher_leaves(f"{name}[{key!r}]", item)
     else:
         plain = TensorInput | ScalarInput | bool | str | torch.device | None
-        yield name, value if isinstance(value, plain) else Token(value)
+        yield Leaf(name, value if isinstance(value, plain) else Token(value))
 
 
-def leaves_of(contract: Contract, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
-    """The arguments that the runtime gets, each with its name."""
+def leaves_of(contract: Contract, args: Any, kwargs: dict[str, Any]) -> list[Leaf]:
+    """A call's arguments, flattened in the order in which the runtime reads them."""
     if contract.names is None:
         pairs = zip(
             contract.schema.arguments, by_name(contract.schema, args, kwargs).items(), strict=True
@@ -71,17 +114,19 @@ def leaves_of(contract: Contract, args: Any, kwargs: dict[str, Any]) -> list[tup
         return [leaf for formal, named in pairs for leaf in _schema_leaves(formal, *named)]
     names = [*contract.names, *(f"args[{i}]" for i in range(len(args)))]
     named = [*zip(names, args, strict=False), *kwargs.items()]
-    found: list[tuple[str, Any]] = [("the keywords", ListOf(len(kwargs)))]
-    found += (("a keyword", keyword) for keyword in kwargs)
+    found = [Leaf("the keywords", ListOf(len(kwargs)))]
+    found += (Leaf("a keyword", keyword) for keyword in kwargs)
     found += (leaf for pair in named[contract.is_class :] for leaf in _launcher_leaves(*pair))
-    return found + [("whether it needs a gradient", flag) for flag in args[: contract.is_class]]
+    return found + [Leaf("whether it needs a gradient", flag) for flag in args[: contract.is_class]]
 
 
-def leaves_of_inputs(inputs: Inputs) -> list[tuple[str, Any]]:
+def leaves_of_inputs(inputs: Inputs) -> list[Leaf]:
     return leaves_of(inputs.contract, *inputs.described())
 
 
 def spelling(value: Any, calls_device: torch.device | None = None) -> str:
+    """The words for a leaf's value in a pattern. Sizes and numbers are left to a plan's guards."""
+
     def place(device: torch.device) -> str:
         is_other = (
             calls_device
@@ -117,11 +162,12 @@ def _with_flags(modes: dict[str, str], inputs: Inputs) -> dict[str, str]:
     return modes | {"requires_grad": "".join(str(int(t.requires_grad)) for t in inputs.tensors)}
 
 
-def _first_same(values: list[Any]) -> list[int]:
+def _first_same(leaves: list[Leaf]) -> list[int]:
+    """For each leaf, the position of the first leaf that is the same tensor, or else its own."""
     firsts: dict[int, int] = {}
     return [
         firsts.setdefault(value.identity, i) if isinstance(value, TensorInput) else i
-        for i, value in enumerate(values)
+        for i, (_, value) in enumerate(leaves)
     ]
 
 
@@ -131,20 +177,23 @@ def pattern_of(
     modes_read: Iterable[str],
     functions: list[Callable[..., Any]],
     spell: Callable[[int, Any], list[str] | None],
-) -> dict[str, Any]:
-    """What a Pattern reads. `functions` are all that ran, and `spell` may respell an argument."""
+) -> Pattern:
+    """The pattern of the calls that a plan traced from `inputs` can serve.
+
+    `functions` are the host function and those of the ops inlined in it. `spell` gets the position
+    and the value of each leaf, and may return spellings to use instead of the usual one.
+    """
     leaves = leaves_of_inputs(inputs)
-    names, values = [name for name, _ in leaves], [value for _, value in leaves]
     mentioned = {name for function in functions for name in names_in(function)}
-    unread = {m for m, getter in _OPEN_MODES.items() if getter not in mentioned} - set(modes_read)
+    unread = {mode for mode, name in _READERS.items() if name not in mentioned} - set(modes_read)
     return {
         "arguments": [
             {
-                "name": names[i],
-                "is": spell(i, values[i]) or [spelling(values[i], inputs.device)],
+                "name": leaves[i].name,
+                "is": spell(i, leaves[i].value) or [spelling(leaves[i].value, inputs.device)],
                 "first_same": first,
             }
-            for i, first in enumerate(_first_same(values))
+            for i, first in enumerate(_first_same(leaves))
         ],
         "compares_tensors": any(map(may_test_identity_of_tensors, functions)),
         "modes": {k: v for k, v in sorted(_with_flags(modes, inputs).items()) if k not in unread},
@@ -153,8 +202,8 @@ def pattern_of(
 
 def first_difference(
     new: Inputs, new_modes: dict[str, str], old: Inputs, old_modes: dict[str, str]
-) -> tuple[int, str]:
-    """How many parts of two calls' keys differ, and the first in words."""
+) -> Difference:
+    """Compares the key of a new call with that of an earlier one."""
 
     def parts(inputs: Inputs, modes: dict[str, str]) -> dict[str, str]:
         leaves = leaves_of_inputs(inputs)
@@ -162,8 +211,7 @@ def first_difference(
             f"'{name}'": str(value.value) if isinstance(value, Token) else spelling(value)
             for name, value in leaves
         }
-        firsts = _first_same([value for _, value in leaves])
-        repeated = [leaves[i][0] for i, first in enumerate(firsts) if first != i]
+        repeated = [leaves[i].name for i, first in enumerate(_first_same(leaves)) if first != i]
         found["the list of repeated tensors"] = str(repeated)
         found["the device"] = str(inputs.device)
         for tensor in inputs.tensors:
@@ -182,4 +230,4 @@ def first_difference(
                 f"'{one.name}' has shape {list(one.sizes)} and strides {list(one.strides)}, with "
                 f"0 or 1 in other places than {list(other.sizes)} and {list(other.strides)}"
             )
-    return len(texts), next(iter(texts), "its arguments are of a new kind")
+    return Difference(len(texts), next(iter(texts), "its arguments are of a new kind"))

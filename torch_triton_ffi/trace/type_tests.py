@@ -1,8 +1,8 @@
 """Gives Python's answers to a traced function that calls `type` or `isinstance`.
 
-No object can change what `type` says of it, or hide its real class from `isinstance`. So each frame
-that names one of them gets builtins of its own, with the stand-ins below. The function, its module
-and other threads that run the same code are not touched.
+`type(n)` must be `int` for a traced int. But no object can change what `type` says of it, or hide
+its real class from `isinstance`. So each frame that names one of the two gets builtins of its own,
+with the stand-ins below. The function, its module and other threads are not affected.
 """
 
 import builtins
@@ -15,13 +15,12 @@ import torch
 
 from .. import _compat, _native
 from .._errors import Untraceable
-from ..user_code.bytecode import instructions_of
+from ..user_code.comparisons import classes_compared_with
 from . import current
 from .symbols import Traced
 from .tensors import CLASS_QUESTION, TracedTensor
 
 _TENSOR_CLASSES = (torch.Tensor, torch.nn.Parameter, _compat.FakeTensor)
-_TESTS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
 
 
 def _isinstance(value: Any, classes: Any) -> bool:
@@ -31,9 +30,12 @@ def _isinstance(value: Any, classes: Any) -> bool:
 
 
 def _includes_attribute_based_class(classes: Any) -> bool:
-    """Torch takes any tensor with a certain attribute for a Parameter, or for a Buffer."""
+    """Whether `isinstance(tensor, classes)` depends on the tensor being a Parameter or a Buffer.
+
+    Torch decides both by a Python attribute of the tensor, which a plan cannot check.
+    """
     members = list(classes) if isinstance(classes, tuple) else [classes]
-    for member in members:  # It grows by the members of nested tuples and unions.
+    for member in members:  # The list grows by the members of nested tuples and unions.
         members += member if isinstance(member, tuple) else getattr(member, "__args__", ())
     has_any_tensor = any(member is torch.Tensor for member in members)
     special = (torch.nn.Parameter, torch.nn.Buffer)
@@ -55,29 +57,11 @@ def _type_of(value: Any, caller: FrameType) -> Any:
 def _may_tell_parameters_apart(caller: FrameType) -> bool:
     """Whether the `type(tensor)` that `caller` is running may matter to what the function does."""
     code = caller.f_code
-    if (classes := _classes_compared_with(caller)) is not None:
+    if (classes := classes_compared_with(caller)) is not None:
         return any(cls in _TENSOR_CLASSES for cls in classes)
     # Array libraries such as einops use a tensor's class as the key of a cache.
     is_library = f"-packages{os.sep}" in code.co_filename
     return not is_library or bool({"Parameter", "Tensor", "__name__"} & set(code.co_names))
-
-
-def _classes_compared_with(caller: FrameType) -> list[type] | None:
-    """The classes in a test such as `type(x) in (list, tuple)`, if `caller` is running one."""
-    operands: list[Any] = []
-    for offset, instruction in instructions_of(caller.f_code).items():
-        # Python 3.11 may make the call in a PRECALL, and skip the CALL that follows.
-        if offset <= caller.f_lasti or (instruction.opname == "CALL" and not operands):
-            continue
-        name = instruction.argval
-        if instruction.opname == "LOAD_GLOBAL":
-            operands.append(caller.f_globals.get(name, getattr(builtins, name, None)))
-        elif instruction.opname == "LOAD_ATTR" and operands:
-            operands[-1] = getattr(operands[-1], name, None)
-        elif instruction.opname not in ("BUILD_TUPLE", "BUILD_SET"):
-            are_classes = operands and all(isinstance(operand, type) for operand in operands)
-            return operands if are_classes and instruction.opname in _TESTS else None
-    return None
 
 
 class _TypeStandInClass(type):
@@ -96,12 +80,12 @@ class _TypeStandInClass(type):
 
 _Type = _TypeStandInClass("type", (type,), {})
 _STAND_INS = {"type": _Type, "isinstance": _isinstance}
-# A suspended generator may go on using these after its trace, so there is one dict for all time.
+# A suspended generator may go on using these after its trace, so this dict is never freed.
 _builtins: dict[str, Any] = {}
 
 
 def give_stand_ins(frame: FrameType) -> None:
-    """Call it as one of the user's frames starts."""
+    """Makes a user's frame that is just starting use the stand-ins, if its code names one."""
     if frame.f_builtins is _builtins or _STAND_INS.keys().isdisjoint(frame.f_code.co_names):
         return
     _builtins.update(vars(builtins) | _STAND_INS)

@@ -7,9 +7,16 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from types import CellType, CodeType, FunctionType
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 from .._errors import is_user_file
+
+
+class Named(NamedTuple):
+    """An object, with the name by which some code refers to it."""
+
+    name: str
+    value: Any
 
 
 def is_user_function(item: object) -> TypeGuard[FunctionType]:
@@ -32,7 +39,7 @@ def instructions_of(code: CodeType) -> dict[int, dis.Instruction]:
 
 def last_operands(code: CodeType, opname: str) -> Iterator[dis.Instruction]:
     """Yields the instruction before each `opname`, such as the load of `b` for `a is b`."""
-    pairs = itertools.pairwise(dis.get_instructions(code))
+    pairs = itertools.pairwise(instructions_of(code).values())
     return (before for before, instruction in pairs if instruction.opname == opname)
 
 
@@ -47,21 +54,21 @@ def names_and_strings_of(function: FunctionType) -> set[str]:
     return names_of(function) | {constant for constant in constants if isinstance(constant, str)}
 
 
-def closure_of(function: FunctionType) -> list[tuple[str, Any]]:
+def closure_of(function: FunctionType) -> list[Named]:
     """The name and value of each closure variable that has been assigned."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return [(name, cell.cell_contents) for name, cell in cells if cell != CellType()]
+    return [Named(name, cell.cell_contents) for name, cell in cells if cell != CellType()]
 
 
-def variables_of(function: FunctionType) -> list[tuple[str, Any]]:
+def variables_of(function: FunctionType) -> list[Named]:
     """The name and value of each global that `function` mentions, and then of its closure."""
     scope = function.__globals__
     # Pytest rewrites an assert to call into itself, through globals such as "@pytest_ar".
     names = [name for name in sorted(names_of(function)) if name in scope and name.isidentifier()]
-    return [(name, scope[name]) for name in names] + closure_of(function)
+    return [Named(name, scope[name]) for name in names] + closure_of(function)
 
 
-def imported_sources(function: FunctionType) -> Iterator[tuple[str, bytes]]:
+def imported_sources(function: FunctionType) -> Iterator[Named]:
     """Yields the name and source text of each of the user's modules that `function` imports.
 
     An import inside a function may not have run yet, so the module's file is read instead.
@@ -72,12 +79,12 @@ def imported_sources(function: FunctionType) -> Iterator[tuple[str, bytes]]:
         except (ImportError, ValueError):
             continue
         if spec and spec.origin and spec.origin.endswith(".py") and is_user_file(spec.origin):
-            yield name, Path(spec.origin).read_bytes()
+            yield Named(name, Path(spec.origin).read_bytes())
 
 
 def _imports(code: CodeType) -> Iterator[str]:
     """For `from .a import b`, yields ".a" and also ".a.b", which may be a module too."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = [step for step in instructions_of(code).values() if step.opname != "EXTENDED_ARG"]
     for level, members, module in zip(steps, steps[1:], steps[2:], strict=False):
         if module.opname == "IMPORT_NAME":
             yield (name := "." * level.argval + module.argval)

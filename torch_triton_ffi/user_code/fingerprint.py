@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from .bytecode import imported_sources, is_user_function
-from .reach import contents_of, functions_in_closure, members_of, named_by
+from .reach import attributes_of, contents_of, functions_in_closure, members_of, named_by
 from .walk import Walk
 
 _LITERALS = (int, float, complex, str, bytes, type(None), torch.dtype, enum.Enum)
@@ -59,5 +59,4 @@ def _parts(item: Any) -> Iterable[Any]:
     if isinstance(item, type):
         return (item.__qualname__,)
     # These members hold the inside of a kernel, an autotuner, a constexpr or a decorated function.
-    members = getattr(item, "__dict__", {})
-    return [members[name] for name in ("fn", "value", "__wrapped__") if name in members]
+    return [value for _, value in attributes_of(item, ("fn", "value", "__wrapped__"))]

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from .._errors import is_user_file
 from .bytecode import (
+    Named,
     closure_of,
     is_user_function,
     names_and_strings_of,
@@ -57,25 +58,36 @@ def is_library_object(holder: Any) -> bool:
     return cls.__module__.partition(".")[0] in ("torch", "triton") and not is_user_class(cls)
 
 
-def named_by(function: types.FunctionType) -> list[Any]:
-    """The globals, closure variables and defaults of `function`, and the attributes it names.
+def attributes_of(item: object, names: Iterable[str]) -> list[Named]:
+    """The attributes in `item.__dict__` that are among `names`. No property or hook is run."""
+    members = getattr(item, "__dict__", {})
+    return [Named(name, members[name]) for name in names if name in members]
 
-    Attributes are followed to any depth: `pkg.inner.scale` gives `pkg`, `inner` and `scale`.
+
+def with_attributes(
+    variables: Iterable[Named], names: list[str], within: type = object
+) -> Iterator[Named]:
+    """Yields `variables`, and then their attributes that are among `names`, to any depth.
+
+    For example, the variable `pkg` may give `pkg`, `pkg.inner` and `pkg.inner.scale`. Only
+    instances of `within` are searched for attributes, and never a library's objects.
     """
-    names = sorted(names_of(function))
-    named = [value for _, value in variables_of(function)] + list(function.__defaults__ or ())
-    named += (function.__kwdefaults__ or {}).values()
-    seen: set[int] = set()
-    for holder in named:  # The list grows as the loop runs.
-        if id(holder) not in seen and not is_library_object(holder):
-            seen.add(id(holder))
-            members = getattr(holder, "__dict__", {})
-            named += [members[name] for name in names if name in members]
-    return named
+    walk = Walk(variables, breadth_first=True)
+    for path, item in walk:
+        yield Named(path, item)
+        if isinstance(item, within) and walk.is_first_visit(item) and not is_library_object(item):
+            walk.add(Named(f"{path}.{name}", value) for name, value in attributes_of(item, names))
+
+
+def named_by(function: types.FunctionType) -> list[Any]:
+    """The globals, closure variables and defaults of `function`, and the attributes it names."""
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    variables = variables_of(function) + [Named("default", value) for value in defaults]
+    return [value for _, value in with_attributes(variables, sorted(names_of(function)))]
 
 
 def functions_in_closure(function: types.FunctionType) -> list[types.FunctionType]:
-    """This is where the wrapper that a library's decorator returns keeps the user's function."""
+    """The functions in the closure, which is where a library's decorator keeps the user's one."""
     return [value for _, value in closure_of(function) if isinstance(value, types.FunctionType)]
 
 
@@ -117,7 +129,7 @@ def contents_of(item: Any) -> Iterable[Any] | None:
     return (type(item),) if is_user_class(type(item)) else None
 
 
-def members_of(item: Any) -> list[tuple[str, Any]]:
+def members_of(item: Any) -> list[Named]:
     """The attributes of one of the user's classes or objects, with their names.
 
     Python's own attributes, such as `__firstlineno__`, are left out unless they are functions.
@@ -125,7 +137,7 @@ def members_of(item: Any) -> list[tuple[str, Any]]:
     if not is_user_class(item if isinstance(item, type) else type(item)):
         return []
     return [
-        (name, value)
+        Named(name, value)
         for name, value in list(getattr(item, "__dict__", {}).items())
         if not name.startswith("__") or isinstance(value, types.FunctionType)
     ]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _compat
-from .bytecode import last_operands, names_and_strings_of, nested_code
+from .bytecode import instructions_of, last_operands, names_and_strings_of, nested_code
 from .reach import contents_of, named_by, user_functions
 from .walk import Walk
 
@@ -84,10 +84,11 @@ def _is_mutable_container(item: Any) -> bool:
 
 
 def _stores(function: types.FunctionType, has_container: bool) -> bool:
+    """Whether `function` assigns to something that outlives its call."""
     for code in nested_code(function.__code__):
         if not all(_is_new_object(load, code) for load in last_operands(code, "STORE_ATTR")):
             return True
-        for step in dis.get_instructions(code):
+        for step in instructions_of(code).values():
             if (
                 step.opname == "STORE_GLOBAL"
                 or (step.opname == "STORE_SUBSCR" and has_container)

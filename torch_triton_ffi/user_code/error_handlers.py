@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from .._errors import is_user_file
-from ..user_code.bytecode import instructions_of
+from .bytecode import instructions_of
 
 _BRANCHES = frozenset((*dis.hasjrel, *dis.hasjabs))
 # In a handler, these show that it may do something other than clean up and raise again.
@@ -23,13 +23,13 @@ _CATCHES = ("POP_EXCEPT", "RAISE_VARARGS", "RETURN_VALUE", "RETURN_CONST")
 
 
 def _handlers_at(code: CodeType, offset: int) -> Iterator[int]:
-    """The offset of the handler of each `try` around an instruction. A `with` does not count."""
+    """Yields the offset of the handler of each `try`, but not each `with`, around `offset`."""
     instructions = instructions_of(code)
     if sys.version_info < (3, 11):
         setups = (each for each in instructions.values() if each.opname == "SETUP_FINALLY")
         yield from (setup.argval for setup in setups if setup.offset < offset < setup.argval)
         return
-    # The table gives only the innermost handler. That one's own code has the next, and so on.
+    # The table gives only the innermost handler. Looking up that handler gives the next one out.
     table = _exception_table(code)
     while (offset := table.get(offset, -1)) >= 0:
         is_written_by_user = instructions[offset].opname == "PUSH_EXC_INFO"
@@ -39,12 +39,17 @@ def _handlers_at(code: CodeType, offset: int) -> Iterator[int]:
 
 @functools.lru_cache(maxsize=256)
 def _exception_table(code: CodeType) -> dict[int, int]:
+    """Maps the offset of each protected instruction to the offset of its innermost handler."""
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     return {offset: each.target for each in entries for offset in range(each.start, each.end, 2)}
 
 
 def is_inside_try(frame: FrameType) -> bool:
-    """A generator's `finally` also runs when the loop that consumes the generator raises."""
+    """Whether the instruction that `frame` is running is inside a `try`.
+
+    In a generator, a `try` anywhere counts, because a generator's `finally` also runs when the loop
+    that consumes the generator raises.
+    """
     code = frame.f_code
     is_generator = code.co_flags & inspect.CO_GENERATOR
     offsets = instructions_of(code) if is_generator else [frame.f_lasti]
@@ -52,7 +57,7 @@ def is_inside_try(frame: FrameType) -> bool:
 
 
 def manager_of(frame: FrameType) -> Any:
-    """The `self` of an `__enter__` or an `__exit__`."""
+    """The context manager whose `__enter__` or `__exit__` is running in `frame`."""
     code = frame.f_code
     return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
 
@@ -106,9 +111,9 @@ def _may_know_of_success(paused: FrameType, handler: int) -> bool:
 
 
 def _ignores_errors(code: CodeType) -> bool:
-    """Whether an `__exit__` method never looks at the error, and always lets it go on.
+    """Whether an `__exit__` method never looks at the error, and always lets the error propagate.
 
-    It may hand the error to another manager's `__exit__`, which is examined in its turn.
+    The method may pass the error to another manager's `__exit__`, which is checked when it runs.
     """
     takes_star_args = bool(code.co_flags & inspect.CO_VARARGS)
     error_names = {*code.co_varnames[1 : code.co_argcount + takes_star_args], "exc_info"}
