@@ -21,8 +21,8 @@ _LONGEST_IMPORT_SECONDS = 60
 class ForkSafeLock(_thread.RLock):  # type: ignore[misc]
     """A re-entrant lock that a forked child finds free, unless the forking thread holds it.
 
-    It inherits `__enter__` and `__exit__` from C. Written in Python, either could be cut by Ctrl-C
-    with the lock still held.
+    `__enter__` and `__exit__` are inherited from C. If they were written in Python, Ctrl-C could
+    interrupt either of them and leave the lock held.
     """
 
     def __init__(self) -> None:
@@ -33,6 +33,7 @@ _locks: "weakref.WeakSet[ForkSafeLock]" = weakref.WeakSet()
 
 
 def _free_locks() -> None:
+    """Runs in the child, and resets each lock that another thread held during the fork."""
     for lock in _locks:
         if lock.acquire(blocking=False):
             lock.release()
@@ -52,9 +53,11 @@ def _is_importing_for_us(innermost: FrameType) -> bool:
 
 
 def _wait_for_imports() -> None:
-    """A first call imports Triton, sympy and more of torch, each under a lock of Python's own.
+    """Delays a fork until no other thread is importing a module on this package's behalf.
 
-    Python does not free those locks in a child, which would also inherit a half-imported module.
+    An op's first call imports Triton, sympy and more of torch, each under one of Python's import
+    locks. Python does not free those locks in a child, which would also inherit a half-imported
+    module.
     """
     deadline = time.monotonic() + _LONGEST_IMPORT_SECONDS
     while time.monotonic() < deadline:

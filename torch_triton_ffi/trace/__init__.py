@@ -1,1 +1,21 @@
-"""Turns one call of a host function into a plan."""
+"""Turns one real call of a host function into a verified plan.
+
+The stages, in order:
+
+1. Read the arguments. inputs.py notes their sizes, strides and values before anything runs.
+2. Run the function for real. real_run.py does so, and fills a `Recording` (recording.py) with the
+   launches and torch calls. torch_writes.py and addresses.py help to stop undeclared writes.
+3. Choose an attempt. planner.py starts with every size symbolic. After a failure in the stages
+   below, it holds more numbers constant and tries again, or leaves such calls to Python.
+4. Run the function again on fake tensors (tensors.py) and symbolic numbers (numbers.py,
+   polynomials.py). tracer.py does so, with warnings silenced (quiet.py). symbols.py turns the
+   function's arithmetic into plan expressions, and its branches into guards.
+5. Meanwhile, collect the steps in builder.py. They come from Triton launches (launches.py), torch
+   ops (torch_calls.py), TVM-FFI calls (foreign_calls.py) and the plans of other ops (inline.py).
+6. Meanwhile too, watch for what no plan can reproduce. code_watch.py does so, with randomness.py
+   for random numbers and type_tests.py for `type` and `isinstance`.
+7. Verify. verify.py checks that the plan, evaluated for this call, matches the recording.
+
+Other code reaches the running trace through current.py. pattern.py describes the calls that a
+precompiled plan serves.
+"""

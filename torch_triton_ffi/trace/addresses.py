@@ -1,14 +1,18 @@
-"""Stops a backward that may write an argument through its address, which no kernel's IR shows.
+"""Stops a backward before it writes an argument through a raw address.
 
-A gradient is taken to be written as soon as the backward asks for its address. The address of a
-saved tensor may also be the key of a user's table, which a copy would break. So a saved tensor is
-taken to be written only once its address may have reached a kernel.
+A kernel's IR shows which tensor arguments the kernel writes, but not what it writes through an
+address that it gets as an integer. When such a write is possible, `PendingWrite` is raised, so that
+the caller can run the backward again on a copy of the argument.
+
+A gradient counts as written as soon as the backward asks for its address. A saved tensor counts as
+written only once its address may have reached a kernel. That is because the user may key a table by
+a saved tensor's address, and a copy would break the lookup.
 """
 
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,17 +22,20 @@ from ..kernel.intercept import LaunchRequest
 from .inputs import Contract, Inputs, PendingWrite
 
 _GIVE_ADDRESSES = (torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Tensor.numpy)
+# A tensor with one of these dtypes may be a table of addresses.
 _TABLE_DTYPES = (torch.int64, torch.uint64)
 
 
 @dataclass(frozen=True)
 class BackwardContract(Contract):
-    # Takes a call's arguments, and names those that the formula could yet be given copies of.
+    """The contract of a backward formula, which can be run again on copies of its arguments."""
+
+    # Takes a call's arguments, and returns the names of those that can still be replaced by copies.
     copyable: Callable[..., Collection[str]] = lambda *args: ()
 
 
 def _calling_module() -> str:
-    """The name of the module whose call the innermost `__torch_function__` is serving."""
+    """The name of the module that made the torch call which `__torch_function__` is handling."""
     frame: Any = sys._getframe(1)
     while frame.f_code.co_name != "__torch_function__":
         frame = frame.f_back
@@ -41,19 +48,25 @@ def _calling_module() -> str:
 
 
 def is_from_compiled_kernel(func: Any) -> bool:
-    """Whether Triton's launcher makes this torch call, for a compiled kernel called directly."""
+    """Whether `func` is Triton asking for an address, in a direct call of a compiled kernel."""
     return func is torch.Tensor.data_ptr and _calling_module().startswith("triton.backends.")
 
 
+class _TakenAddress(NamedTuple):
+    """A saved tensor whose address the backward has asked for."""
+
+    names: list[str]  # The arguments that share the tensor's storage.
+    addresses: range  # The addresses that the storage spans.
+
+
 class AddressWatch:
-    """Raises PendingWrite for one call's `copyable` arguments."""
+    """Watches one call, and raises PendingWrite if it may write a `copyable` argument."""
 
     def __init__(self, read_inputs: Callable[[], Inputs], copyable: Collection[str]) -> None:
         self._read_inputs = read_inputs
         self._inputs: Inputs | None = None
         self._copyable = copyable
-        # Each saved tensor whose address was taken, with the addresses that its storage spans.
-        self._taken: list[tuple[list[str], range]] = []
+        self._taken: list[_TakenAddress] = []
         self._stopped_for: list[str] = []
 
     def before_torch_call(self, func: Any, args: Any) -> None:
@@ -65,14 +78,14 @@ class AddressWatch:
             return
         if is_from_compiled_kernel(func):
             self._stop(names)
-        # We ask for addresses too, and so does a tensor descriptor, to check its alignment.
+        # This package asks for addresses too, and so does a tensor descriptor, to check alignment.
         if _calling_module().startswith(("triton.", "torch_triton_ffi.")):
             return
         if any(name.startswith("grads") for name in names):
             self._stop(names)
         storage = args[0].untyped_storage()
         start = storage.data_ptr()
-        self._taken.append((names, range(start, start + storage.nbytes())))
+        self._taken.append(_TakenAddress(names, range(start, start + storage.nbytes())))
 
     def before_launch(self, request: LaunchRequest) -> None:
         for names, addresses in self._taken:
@@ -86,7 +99,10 @@ class AddressWatch:
         self.raise_if_stopped()
 
     def raise_if_stopped(self) -> None:
-        """Triton's launcher replaces any error from `data_ptr()` with a TypeError."""
+        """Raises PendingWrite if the call was stopped.
+
+        Callers need this because Triton replaces any error from `data_ptr()` with a TypeError.
+        """
         if (names := self._stopped_for) and self._inputs:
             op_name = self._inputs.contract.name
             text = f"{op_name}: it may write {names[0]} through its address"

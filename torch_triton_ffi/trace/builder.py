@@ -1,4 +1,8 @@
-"""Collects a trace's steps, and knows where each fake tensor's memory comes from."""
+"""Makes a trace's fake arguments, collects its steps, and tracks which slot holds each tensor.
+
+A plan keeps its tensors in numbered slots. Only a tensor with a storage of its own, a `Root`, gets
+a slot at once. A view is an offset from its root, and gets a slot only if a step needs the tensor.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -13,13 +17,14 @@ from ..plan import expr
 from ..plan.steps import Layout, Provenance, Slot, Step, View
 from .inputs import Inputs, ScalarInput, SchemaViolation, TensorInput, undeclared_write_text
 from .numbers import traced
+from .pattern import OptionalMode
 from .symbols import Symbols, is_long
 from .tensors import watch_tensors
 
 
 @dataclass(frozen=True)
 class Root:
-    """A tensor that brings its own storage: an argument, an allocation or an op's result."""
+    """A tensor that has its own storage: an argument, an allocation or an op's result."""
 
     slot: Slot
     fake: torch.Tensor
@@ -28,12 +33,18 @@ class Root:
 
 
 def _geometry(fake: torch.Tensor) -> list[Any]:
-    """Compares equal only for views that are alike at every size, and adds no guard."""
+    """A key that is equal only for views with the same layout at every size. It adds no guard."""
     numbers = (*fake.shape, *fake.stride(), fake.storage_offset())
     return [fake.dtype, *(n if isinstance(n, int) else _compat.sympy_of(n) for n in numbers)]
 
 
 class PlanBuilder:
+    """The plan that one trace has built so far.
+
+    With `symbolic`, every number but those named in `constants` is a symbol. Without it, the trace
+    is exact: sizes, strides and scalars are constants, and a guard checks each of them.
+    """
+
     def __init__(self, inputs: Inputs, symbolic: bool, constants: Collection[str]) -> None:
         self.inputs = inputs
         self.symbols = Symbols(constants)
@@ -43,9 +54,9 @@ class PlanBuilder:
         self.provenance = Provenance()
         self.slot_count = len(inputs.tensors)
         self.symbolic = symbolic
-        self.written: set[int] = set()
+        self.written: set[int] = set()  # The indices of the slots that torch ops write.
         self._returned: set[Slot] = set()
-        self._roots: dict[int, Root] = {}
+        self._roots: dict[int, Root] = {}  # The key is the id of the storage.
         self._stand_ins: dict[TensorInput | ScalarInput, Any] = {}
         omitted = {scalar.register for scalar in inputs.omitted_scalars}
         for scalar in inputs.scalars:
@@ -61,7 +72,7 @@ class PlanBuilder:
             self._add_argument(same)
 
     def _add_argument(self, same: list[TensorInput]) -> None:
-        """Makes the one fake for a tensor that the call passes at each of these places."""
+        """Makes one fake tensor for all the arguments in `same`, which are the same real tensor."""
         tensor = same[0]
         fake = self._fake_input(tensor)
         watch_tensors(fake, is_argument=True)
@@ -71,14 +82,15 @@ class PlanBuilder:
         )
         self._stand_ins.update(dict.fromkeys(same, fake))
 
-    def note_read(self, mode: str) -> None:
+    def note_read(self, mode: OptionalMode) -> None:
+        """Records that the function has read `mode`, so a precompiled plan must match it."""
         self.provenance |= Provenance(modes_read=frozenset([mode]))
 
     def fake_arguments(self) -> tuple[list[Any], dict[str, Any]]:
         return self.inputs.rebuild(self._stand_ins.__getitem__)
 
     def number(self, source: expr.Expr, hint: Any, is_size: bool = False) -> Any:
-        """A symbol of torch's for `source`, or its value in an exact trace."""
+        """A SymInt or SymFloat for `source`. An exact trace gets `hint` and a guard instead."""
         if self.symbolic:
             return self.symbols.define(source, hint, is_size=is_size)
         self.symbols.require_same(source, expr.const(hint))
@@ -122,7 +134,7 @@ class PlanBuilder:
         )
 
     def shorten_formulas(self, fake: torch.Tensor) -> None:
-        """Gives an op's result the same layout in fewer terms. See `Symbols.abbreviate`."""
+        """Replaces long formulas in the layout of an op's result. See `Symbols.abbreviate`."""
         if fake.layout != torch.strided or fake.is_nested:
             return
         if any(map(is_long, (*fake.shape, *fake.stride(), fake.storage_offset()))):
@@ -134,11 +146,12 @@ class PlanBuilder:
             _compat.restate_layout(fake, sizes, strides, offset)
 
     def layout_of(self, fake: torch.Tensor) -> Layout:
+        """The layout of `fake` as plan expressions. Raises Untraceable if no plan can hold it."""
         if fake.layout != torch.strided or fake.is_conj() or fake.is_neg():
             raise Untraceable("it uses a sparse, conjugated or negated tensor")
         if fake.dtype not in dlpack.DTYPES or fake.device.type not in ("cpu", "cuda"):
             raise Untraceable(f"it uses a {fake.dtype} tensor on {fake.device}")
-        # A CPU call's plan is keyed by no current GPU, and watches no stream.
+        # The plan of a CPU call does not check the current GPU or stream.
         if fake.device.type == "cuda" and self.inputs.device == torch.device("cpu"):
             raise Untraceable("it uses a CUDA tensor although its arguments are on the CPU")
         lower = self.symbols.lower
@@ -163,6 +176,7 @@ class PlanBuilder:
         return self._roots[_compat.storage_id(tensor)]
 
     def check_writes(self, writer: str, written: list[torch.Tensor]) -> None:
+        """Records the writes, and raises SchemaViolation for one to a read-only argument."""
         for tensor in written:
             self.written.add(self.root_of(tensor).slot.index)
             if name := self.root_of(tensor).read_only_name:
@@ -170,15 +184,16 @@ class PlanBuilder:
                 raise SchemaViolation(undeclared_write_text(op_name, writer, name))
 
     def byte_offset(self, fake: torch.Tensor) -> expr.Expr:
-        """The distance from the first element of its root."""
+        """The distance in bytes from the first element of `fake`'s root to that of `fake`."""
         root = self.root_of(fake).fake
         start, root_start = (t.storage_offset() * t.dtype.itemsize for t in (fake, root))
         return self.symbols.lower(start - root_start)
 
     def result_slot(self, fake: torch.Tensor, real_base: int | None) -> Slot:
-        """For a launcher, whose caller can tell a view from its base.
+        """The slot for a launcher's result, which must be a view exactly if the real result was.
 
-        `real_base` is the base_id of the real result, if that is a view and its base can be seen.
+        Unlike an op's caller, a launcher's caller can tell a view from its base. `real_base` is the
+        base_id of the real result, if that result is a view of a tensor that the caller can see.
         """
         root = self.root_of(fake)
         is_new = root.slot.index >= len(self.inputs.tensors)
@@ -193,7 +208,7 @@ class PlanBuilder:
         return view.slot
 
     def slot_of(self, fake: torch.Tensor) -> Slot:
-        """A slot that holds `fake`. A view is made only here, when something needs the tensor."""
+        """A slot that holds `fake`. If `fake` is a view, this adds the step that makes it."""
         root = self.root_of(fake)
         if _geometry(fake) == _geometry(root.fake):
             return root.slot

@@ -1,4 +1,8 @@
-"""What a host function of our own may ask of the trace that it runs in, if there is one."""
+"""Access to the trace that is running on this thread, for code that has no reference to it.
+
+Every function here also works outside a trace. To "refuse" is to end the trace without a plan, so
+that calls like this one run as Python.
+"""
 
 import contextlib
 import threading
@@ -12,6 +16,8 @@ from ..kernel.arguments import bits_to_float, float_to_bits
 
 
 class Trace(Protocol):
+    """The part of `Tracer` that this file uses. Importing the class itself would make a circle."""
+
     def refuse(self, text: str) -> NoReturn: ...
 
     def guarded(self) -> contextlib.AbstractContextManager[None]: ...
@@ -38,14 +44,15 @@ def tracing(tracer: Trace) -> Iterator[None]:
 
 
 def refuse_tracing(why: str) -> None:
+    """Fails the trace at once, by raising Untraceable. `why` is shown to the user."""
     if _state.tracer:
         _state.tracer.refuse(why)
 
 
-def refuse_on_return(refusal: Exception) -> None:
-    """Fails the trace without interrupting the function."""
+def refuse_on_return(error: Exception) -> None:
+    """Fails the trace with `error` once the host function ends, without interrupting it."""
     if _state.tracer:
-        _state.tracer.note(refusal)
+        _state.tracer.note(error)
 
 
 def guarded() -> contextlib.AbstractContextManager[None]:
@@ -54,12 +61,14 @@ def guarded() -> contextlib.AbstractContextManager[None]:
 
 
 def bits_of(value: float | torch.SymFloat) -> Any:
+    """The 64 bits of a float as an int. In a trace, the result stays symbolic."""
     if _state.tracer and isinstance(value, torch.SymFloat):
         return _state.tracer.reinterpret(value, float_to_bits(_compat.hint_of(value)))
     return float_to_bits(float(value))
 
 
 def float_of(bits: int | torch.SymInt) -> Any:
+    """The inverse of `bits_of`."""
     if _state.tracer and isinstance(bits, torch.SymInt):
         return _state.tracer.reinterpret(bits, bits_to_float(_compat.hint_of(bits)))
     return bits_to_float(int(bits))

@@ -24,9 +24,11 @@ _CONSTANT_TYPES = (
 
 
 def foreign_step(builder: PlanBuilder, request: ForeignCall, result_type: type) -> Foreign:
+    """The step that makes the call `request`. In the real run, the call gave a `result_type`."""
+
     def lower(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            builder.layout_of(value)  # refuses what no plan can hold
+            builder.layout_of(value)  # This raises if no plan can hold the tensor.
             return builder.slot_of(value)
         if isinstance(value, list | tuple):
             return list(map(lower, value))

@@ -1,4 +1,8 @@
-"""A call's arguments as the runtime read them, before the host function could change them."""
+"""A call's arguments as the runtime read them, before the host function could change them.
+
+A plan refers to a tensor argument by its slot, and to a number by its register. Each size, stride,
+offset and scalar argument has one register, and this file numbers them as the runtime does.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,10 +17,14 @@ from ..kernel.arguments import float_to_bits, leaves, sequence_of
 
 @dataclass(frozen=True)
 class TensorInput:
+    """The metadata of one tensor among a call's arguments."""
+
     name: str
     slot: int
-    # Its sizes start here. Its strides and byte offset follow, as in csrc/runtime/plan/call_key.cc.
+    # The register of the first size. The other sizes, the strides and the byte offset follow, as in
+    # csrc/runtime/plan/call_key.cc.
     register: int
+    # The ids of the Python object, of the tensor that it is a view of, and of its storage.
     identity: int
     base: int
     storage: int
@@ -31,6 +39,8 @@ class TensorInput:
 
 @dataclass(frozen=True)
 class ScalarInput:
+    """One int or float among a call's arguments."""
+
     name: str
     register: int
     value: int | float
@@ -38,9 +48,9 @@ class ScalarInput:
 
 @dataclass(frozen=True)
 class Contract:
-    """What a host function may do."""
+    """How a host function takes its arguments, and what it may do with them."""
 
-    name: str  # as messages call it
+    name: str  # The name of the op or the launcher in messages.
     schema: torch.FunctionSchema
     results_may_alias: bool = False
     # An autograd.Function's methods may build and differentiate graphs of their own.
@@ -48,7 +58,8 @@ class Contract:
     # A launcher may write any argument. Its forward has no schema, only its arguments' `names`.
     is_launcher: bool = False
     names: tuple[str, ...] | None = None
-    # A launcher's forward for a Function takes first whether a gradient is needed.
+    # The launcher wraps an autograd.Function. Its forward then gets an extra first argument, which
+    # says whether a gradient is needed.
     is_class: bool = False
 
     @classmethod
@@ -66,10 +77,11 @@ class Contract:
 
 
 class SizeStandIn(list[Any]):
-    """Stands for a torch.Size, which can hold only numbers."""
+    """Replaces a torch.Size among the arguments, because a real one cannot hold ScalarInputs."""
 
 
 def _mapped(container: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """A copy of `container` with `change(key, item)` in place of each item."""
     if isinstance(container, dict):
         return {key: change(key, item) for key, item in container.items()}
     cls: Any = type(container)
@@ -78,25 +90,25 @@ def _mapped(container: Any, change: Callable[[Any, Any], Any]) -> Any:
 
 
 def _exists(device: torch.device) -> bool:
-    """A function may be handed a GPU that this machine lacks, as long as it does not use it."""
+    """Whether this machine has `device`. A function may be passed one that it never uses."""
     if device.type != "cuda":
         return True
     try:
-        torch.cuda.current_device()  # A precompile for another machine answers this too.
+        torch.cuda.current_device()  # This also succeeds while precompiling for another machine.
     except (AssertionError, RuntimeError):
         return False
     return (device.index or 0) < max(torch.cuda.device_count(), 1)
 
 
 class Inputs:
-    """The leaves of one call's arguments. It keeps no tensor alive."""
+    """The tensors and numbers in one call's arguments, at any depth. No tensor is kept alive."""
 
     def __init__(self, contract: Contract, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.contract = contract
         self.tensors: list[TensorInput] = []
         self.scalars: list[ScalarInput] = []
         self.register_count = 0
-        # Of the tensors and of the device arguments, each once and in order.
+        # Ordered sets: the devices of the tensors, and the devices that are passed as arguments.
         self._tensor_devices: dict[torch.device, None] = {}
         self._named_devices: dict[torch.device, None] = {}
         self._by_storage: dict[int | None, list[TensorInput]] = {}
@@ -112,12 +124,12 @@ class Inputs:
                 self._args.append(self._read(formal, formal.name, args[position]))
             elif formal.name in kwargs:
                 self._kwargs[formal.name] = self._read(formal, formal.name, kwargs[formal.name])
-            else:  # the dispatcher drops arguments that equal their defaults
+            else:  # The dispatcher drops arguments that equal their defaults.
                 self._omitted.append(self._read(formal, formal.name, formal.default_value))
 
     @property
     def device(self) -> torch.device | None:
-        """Where the op's kernels run, if it was given anywhere that they can."""
+        """The device on which the op's kernels run, or None if the arguments name no usable one."""
         devices = [*self._tensor_devices, *filter(_exists, self._named_devices)]
         cuda = next((device for device in devices if device.type == "cuda"), None)
         if cuda is None:
@@ -127,12 +139,12 @@ class Inputs:
 
     @property
     def omitted_scalars(self) -> list[ScalarInput]:
-        """The function does not get these, and uses its own defaults."""
+        """The scalars that the call leaves out, for which the function uses its own defaults."""
         return [leaf for leaf in leaves(self._omitted) if isinstance(leaf, ScalarInput)]
 
     @property
     def registers(self) -> list[int]:
-        """As the runtime reads them."""
+        """The value of each register as the runtime reads it. A float is given as its bits."""
         registers = [0] * self.register_count
         for tensor in self.tensors:
             fields = (*tensor.sizes, *tensor.strides, tensor.offset * tensor.dtype.itemsize)
@@ -143,6 +155,7 @@ class Inputs:
         return registers
 
     def _read(self, formal: torch.Argument | None, name: str, value: Any) -> Any:
+        """Records the tensors and numbers in `value`, and returns `value` with their records."""
         if isinstance(value, list | tuple | dict):
             return _mapped(value, lambda key, item: self._read(formal, f"{name}[{key!r}]", item))
         if (
@@ -192,11 +205,11 @@ class Inputs:
         return visit(self._args), {name: visit(value) for name, value in self._kwargs.items()}
 
     def described(self) -> tuple[list[Any], dict[str, Any]]:
-        """The call's args and kwargs, with a TensorInput or ScalarInput for each of those."""
+        """The call's args and kwargs, with the record of each tensor and number in its place."""
         return self._args, self._kwargs
 
     def read_only_names(self, storage: int | None) -> list[str]:
-        """The arguments that use this storage, unless one of them is in `mutates_args`."""
+        """The names of the arguments that use `storage`, or none if any of them is writable."""
         users = self._by_storage.get(storage, [])
         return [] if any(tensor.writable for tensor in users) else [t.name for t in users]
 
@@ -206,7 +219,10 @@ class SchemaViolation(RuntimeError):
 
 
 class PendingWrite(SchemaViolation):
-    """An undeclared write that was stopped before it happened. A plan cannot name `arguments`."""
+    """An undeclared write that was stopped before it happened.
+
+    `arguments` names what would have been written. It is empty if a plan stopped the write.
+    """
 
     def __init__(self, text: str, op_name: str = "", arguments: Sequence[str] = ()) -> None:
         super().__init__(text)
@@ -215,7 +231,7 @@ class PendingWrite(SchemaViolation):
 
 
 def by_name(schema: torch.FunctionSchema, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every argument of a call, the omitted ones included."""
+    """Maps each parameter of `schema` to its value in a call, or else to its default."""
     return {
         formal.name: args[i] if i < len(args) else kwargs.get(formal.name, formal.default_value)
         for i, formal in enumerate(schema.arguments)

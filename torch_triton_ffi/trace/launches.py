@@ -26,6 +26,8 @@ from .symbols import SYMBOLIC
 
 
 class LaunchLowering:
+    """Translates one launch's grid and arguments into plan expressions, pointers and constants."""
+
     def __init__(self, builder: PlanBuilder, kernel: Any, device: torch.device) -> None:
         self._builder = builder
         self._symbols = builder.symbols
@@ -56,6 +58,7 @@ class LaunchLowering:
         return Untraceable(f"it passes {what} as '{name}' of kernel {self._kernel.__name__}")
 
     def _bounded(self, value: Expr, lowest: int, highest: int) -> Expr:
+        """Returns `value`, after adding guards that it lies in the inclusive range."""
         if value.op != "const" or not lowest <= value.value <= highest:
             self._symbols.require(apply("le", lowest, value))
             self._symbols.require(apply("le", value, highest))
@@ -67,6 +70,7 @@ class LaunchLowering:
         return self._constant(name, value)
 
     def _pinned(self, value: Any) -> Any:
+        """`value` with each symbolic number in it replaced by a constant. See `Symbols.pin`."""
         if isinstance(value, tuple | list):
             return sequence_of(type(value), map(self._pinned, value))
         if isinstance(value, tl.constexpr):
@@ -98,13 +102,14 @@ class LaunchLowering:
         root = self._builder.root_of(fake)
         if fake.device != self._device:
             raise self._unsupported(name, f"a tensor on {fake.device}")
-        error = ""
+        error = ""  # The runtime raises this if the compiled kernel turns out to write the pointer.
         if root.read_only_name:
             op_name, writer = self._builder.inputs.contract.name, f"kernel {self._kernel.__name__}"
             error = undeclared_write_text(op_name, writer, root.read_only_name)
         return Pointer(root.slot, fake.dtype, self._builder.byte_offset(fake), error)
 
     def _annotated(self, name: str, value: Expr, annotation: str) -> Expr:
+        """Converts a number to its parameter's annotated type, with guards that it fits."""
         if not annotation:
             return value
         lowest, highest = range_of(annotation)

@@ -29,11 +29,11 @@ from .. import _compat
 from .._errors import is_called_by_user
 from ..plan.expr import Expr, as_float
 from . import current, polynomials
-from .symbols import SYMBOLIC, Symbols, Traced, hint_of
+from .symbols import SYMBOLIC, Operation, Symbols, Traced, hint_of
 
 _UNHASHABLE = "unhashable type: SymInt"
 _NUMBERS = (int, float, Traced, *SYMBOLIC)
-# How many sums and products torch is shown around a number that is no polynomial.
+# How deeply sums and products may nest and still be shown to torch. See `Traced.operation`.
 _DEEPEST_PARTS = 3
 _POLYNOMIAL = ("add", "sub", "mul")
 _DIVISIONS = ("floordiv", "mod")
@@ -47,7 +47,7 @@ _FILLING_SHIFTS = (32, 16, 8, 4, 2, 1)
 
 
 class _TracedNumber(Traced):
-    """What the three classes share. Their operators are added at the end of this file."""
+    """The base of the traced int, float and bool. The end of this file adds binary operators."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -55,7 +55,7 @@ class _TracedNumber(Traced):
         return type(self.traced_value) if is_called_by_user(sys._getframe(1)) else type(self)
 
     def __getattr__(self, name: str) -> Any:
-        # Where a plain number has it, the trace must fail even if `hasattr` hides the error.
+        # If a plain number has the attribute, the trace must fail even if `hasattr` hides this.
         misleads = hasattr(self.traced_value, name) and is_called_by_user(sys._getframe(1))
         with current.guarded() if misleads else contextlib.nullcontext():
             raise AttributeError(
@@ -69,7 +69,7 @@ class _TracedNumber(Traced):
         return self._as_text("", sys._getframe(1))
 
     def _as_text(self, spec: str, caller: Any) -> str:
-        """Torch prints symbols for its own logs, which must not pin them."""
+        """Formatting pins the number, except when torch prints it for its own logs."""
         return (
             format(_pin(self), spec)
             if is_called_by_user(caller)
@@ -181,9 +181,9 @@ class TracedBool(_TracedNumber, torch.SymBool):  # type: ignore[misc]
 
 
 class _KeptNumber(_TracedNumber):
-    """A number that the function has stored somewhere, after its trace has ended.
+    """The class that a traced number takes on if the function keeps it after the trace has ended.
 
-    It is no SymInt or SymFloat any more, because torch would compute garbage from one.
+    The class does not derive from SymInt or SymFloat, because torch would compute garbage from one.
     """
 
     def __index__(self) -> int:
@@ -225,6 +225,7 @@ def traced(symbols: Symbols, value: Any) -> Any:
 
 
 def _handed_out(number: Traced) -> Any:
+    """What the host function gets for `number`: a bool may have to be a plain, guarded one."""
     if type(number) is TracedBool:
         if number.symbols.decides_bools:
             return bool(number)
@@ -250,6 +251,7 @@ def _unary(number: Traced, op: str, compute: Callable[[Any], Any]) -> Any:
 
 
 def _whole(number: Traced, op: str, compute: Callable[[Any], Any]) -> Any:
+    """Rounds a float with `op`. An int stays as it is, and a bool becomes an int."""
     return _unary(number, op, compute) if _is_float(number) else _binary("add", number, 0)
 
 
@@ -259,6 +261,10 @@ def _python_operator(name: str) -> Callable[[Any, Any], Any]:
 
 
 def _binary(name: str, *operands: Any) -> Any:
+    """Applies the operator `name`, such as "add", and records it as a plan expression.
+
+    If plans lack the operation, both operands are pinned and the result is a plain number.
+    """
     left, right = (n.traced_value if type(n) is _KeptNumber else n for n in operands)
     compute = _python_operator(name)
     symbols = next((n.symbols for n in (left, right) if isinstance(n, Traced)), None)
@@ -292,6 +298,7 @@ def _binary(name: str, *operands: Any) -> Any:
 
 
 def _compare(symbols: Symbols, name: str, left: Any, right: Any, hint: bool) -> Any:
+    """Comparing ints gives a traced bool. Comparing floats gives a plain bool and adds a guard."""
     if pair := polynomials.operands_of(left, right):
         return traced(symbols, _python_operator(name)(*pair))
     if name in _MIRRORED:
@@ -327,7 +334,7 @@ def _integer_result(symbols: Symbols, name: str, left: Any, right: Any, hint: in
     depth = 1 + max(n.depth if isinstance(n, Traced) else 0 for n in (left, right))
     are_ints = type(hint_of(left)) is type(hint_of(right)) is int
     if name in _POLYNOMIAL and are_ints and isinstance(result, Traced) and depth <= _DEEPEST_PARTS:
-        result.parts, result.depth = (_python_operator(name), left, right), depth
+        result.operation, result.depth = Operation(_python_operator(name), left, right), depth
     return result
 
 
@@ -340,10 +347,10 @@ def _shift(symbols: Symbols, name: str, value: Any, bits: Any) -> Expr:
 
 
 def _rounded_up_by(symbols: Symbols, expr: Expr) -> Expr | None:
-    """The `n` of which `expr` is `triton.next_power_of_2(n)`, if it is that.
+    """Returns `n` if `expr` is the arithmetic of `triton.next_power_of_2(n)`, and otherwise None.
 
-    The function subtracts 1, sets every bit below the highest, and adds 1. A plan has one
-    instruction for it, which is quicker and easier to read than those fourteen.
+    Triton subtracts 1, sets every bit below the highest, and adds 1. A plan has one instruction for
+    all that, which is quicker and easier to read than the fourteen operations.
     """
     if expr.op != "add" or not expr.operands[1].is_constant(1):
         return None

@@ -13,7 +13,7 @@ _MOST_NODES = 16
 
 
 def operands_of(left: Any, right: Any) -> tuple[Any, Any] | None:
-    """Both numbers as ints or as torch's own SymInts, if both are small integer polynomials."""
+    """Both numbers as ints or torch's own SymInts, or None unless both are small polynomials."""
     pair = _as_polynomial(left), _as_polynomial(right)
     return None if pair[0] is None or pair[1] is None else pair
 

@@ -1,7 +1,7 @@
 """Silences a trace's warnings and logs, and no other thread's.
 
-The real call has given the function's warnings already. An error that torch logs during a trace
-only means that a less general plan is tried, and the call succeeds all the same.
+The real run has already shown the function's warnings. An error that torch logs during a trace
+only means that a less general plan is tried, and the call still succeeds.
 """
 
 import contextlib
@@ -19,9 +19,9 @@ _NOTHING = re.compile("(?!)").match
 
 
 class _ThisThreadsMessages(threading.local):
-    """Stands for a warning filter's pattern, and matches only on a thread that is tracing.
+    """Acts as the regex of a warning filter, and as a log filter, on tracing threads only.
 
-    Its `match` runs no Python, so threads cannot switch while one of them is reading the filters.
+    `match` runs no Python, so threads cannot switch while one of them is reading the filters.
     """
 
     match: Any = _NOTHING

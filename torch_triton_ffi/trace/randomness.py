@@ -1,7 +1,8 @@
-"""Tells whether a host function draws random numbers, which a plan would freeze.
+"""Tells whether a host function draws random numbers, which a plan would repeat on every call.
 
-Generators are shared by all threads, so one whose state has moved proves nothing by itself. A trace
-sees this thread's draws from torch and from Python's `random`. It cannot see NumPy's.
+All threads share the generators, so a change in a generator's state does not prove that this
+function drew from it. A trace sees this thread's draws from torch and from Python's `random`
+directly, but cannot see draws from NumPy.
 """
 
 import random
@@ -21,7 +22,7 @@ NUMPY = "numpy.random"
 
 
 def generator_states() -> dict[str, Any]:
-    """Those of Python's global generator and of NumPy's, by the name of their module."""
+    """The states of Python's and NumPy's global generators, by the name of their module."""
     states: dict[str, Any] = {"random": random.getstate()}
     if numpy_random := sys.modules.get(NUMPY):
         parts = numpy_random.get_state()
@@ -30,13 +31,16 @@ def generator_states() -> dict[str, Any]:
 
 
 def is_likely_drawer(fn: Callable[..., Any]) -> bool:
-    """Whether it is `fn`, and no other thread, that has moved one of those generators."""
+    """Whether `fn`, rather than another thread, is likely to have advanced a global generator."""
     is_only_thread = threading.active_count() == 1
     return is_only_thread or any("random" in code.co_names for code in code_reached_by(fn))
 
 
 def draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether this call of a dispatcher op draws. Dropout and attention do so only if asked to."""
+    """Whether this call of a dispatcher op draws random numbers.
+
+    Dropout and attention draw only in training, and only if their dropout rate is not zero.
+    """
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return False
     if op.namespace != "aten":

@@ -1,9 +1,14 @@
-"""The symbols of one trace, and their translation from sympy into plan expressions."""
+"""The symbols and guards of one trace, and their translation from sympy into plan expressions.
+
+A number's "hint" is its value in the traced call, as in torch. To "lower" a number is to get the
+plan expression that computes it. To "pin" a number is to use its hint, and to add a guard that the
+number has that value.
+"""
 
 import itertools
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -16,10 +21,10 @@ from ..plan.expr import Expr, Number, apply, const, fold, negation, operands_fir
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # In a trace's `constants`, this name stands for the result of every comparison.
 COMPARISONS = "<comparisons>"
-# In sympy nodes.
+# A formula with more sympy nodes than this is abbreviated.
 _LONGEST_FORMULA = 24
 
-# By the name of the sympy class. Those of several operands are folded from the left.
+# The plan's operation for each sympy class. More than two operands are folded from the left.
 _OPERATIONS = {
     "Mul": "mul",
     "FloorDiv": "floordiv",
@@ -50,6 +55,14 @@ _FLOAT_COMPARISONS = {
 }
 
 
+class Operation(NamedTuple):
+    """The sum, difference or product that gave a traced number."""
+
+    combine: Callable[[Any, Any], Any]
+    left: Any
+    right: Any
+
+
 class Traced:
     """A number as a host function sees it. Its arithmetic is in numbers.py.
 
@@ -61,14 +74,14 @@ class Traced:
         self.symbols = symbols
         self.traced_value = traced_value
         self.source = source
-        # For a sum or a product, the operator and its operands, and how deeply such parts nest.
-        self.parts: tuple[Callable[[Any, Any], Any], Any, Any] | None = None
-        self.depth = 0
+        # If this is set, torch sees the operation and not one opaque symbol for its result.
+        self.operation: Operation | None = None
+        self.depth = 0  # How deeply such operations nest.
         symbols.numbers.append(weakref.ref(self))
 
     @property
     def node(self) -> Any:
-        """What torch computes with. Most numbers only reach a kernel, and never need one."""
+        """The SymNode that torch computes with. Most numbers only reach a kernel, and need none."""
         return _for_torch(self).node
 
 
@@ -77,10 +90,10 @@ def _for_torch(number: Any) -> Any:
         return number
     if not isinstance(number.source, Expr):
         return number.source
-    if number.parts is None:
+    if number.operation is None:
         return number.symbols.symbol_for(number.source, number.traced_value)
     # Torch needs far fewer guards if it knows that `2 * chunk` and `3 * chunk` share a factor.
-    combine, left, right = number.parts
+    combine, left, right = number.operation
     return combine(_for_torch(left), _for_torch(right))
 
 
@@ -99,7 +112,7 @@ def is_long(number: Any) -> bool:
 
 
 class Symbols:
-    """The numbers of one trace, and the guards that it has taken on them.
+    """The numbers of one trace, and the guards that the trace has put on them.
 
     `constants` names the numbers that must not be symbolic. A number goes by the name of its input,
     or else of the operation that computes it. See Note [Arithmetic stays out of sympy].
@@ -107,8 +120,10 @@ class Symbols:
 
     def __init__(self, constants: Collection[str]) -> None:
         self._constants = constants
+        # The names that the next attempt must add to `constants`.
         self.needed_constants: set[str] = set()
         self.shape_env = _compat.new_shape_env()
+        # The plan computes these even if nothing uses them, because Python may raise for them.
         self.evaluated: list[Expr] = []
         # Whether a comparison gives a plain bool and a guard at once, as `even is True` needs.
         self.decides_bools = COMPARISONS in constants
@@ -124,7 +139,7 @@ class Symbols:
         self._float_hints: dict[Any, float] = {}
 
     def keeps_constant(self, expr: Expr, hint: Any) -> bool:
-        """Whether the function must get `hint` itself for `expr`. If so, that is now a guard."""
+        """Whether the function must get the plain value `hint` for `expr`. If so, adds a guard."""
         has_no_symbol = isinstance(hint, float) and repr(hint) in ("-0.0", "inf", "-inf", "nan")
         if has_no_symbol or (expr.name or expr.op) in self._constants:
             self.require_same(expr, const(hint))
@@ -132,7 +147,7 @@ class Symbols:
         return False
 
     def define(self, expr: Expr, hint: int | float, *, is_size: bool = False) -> Any:
-        """A symbol of torch's that stands for `expr`, or `hint` where torch needs a constant."""
+        """A new SymInt or SymFloat for `expr`, or `hint` where the number must be a constant."""
         if is_size and hint < 2:
             self.require_same(expr, const(hint))
             return hint
@@ -155,7 +170,7 @@ class Symbols:
         return self._symbols[expr]
 
     def symbol_for(self, expr: Expr, hint: Any) -> Any:
-        """The same symbol each time, so that torch knows two uses of a number to be equal."""
+        """The one symbol for `expr`, so that torch knows two uses of a number to be equal."""
         if not isinstance(self._symbols.get(expr), SYMBOLIC):
             if expr.type is bool:
                 self._symbols[expr] = self._new_symbol(apply("select", expr, 1, 0), int(hint)) != 0
@@ -171,7 +186,7 @@ class Symbols:
         return value
 
     def apply(self, op: str, *operands: Any) -> Expr:
-        """An operation on numbers or expressions. Asking for it again gives the same object."""
+        """The expression for `op` on numbers or expressions. Equal requests get the same object."""
         exprs = [each if isinstance(each, Expr) else self.lower(each) for each in operands]
         key = (op, *(repr(each.value) if each.op == "const" else each for each in exprs))
         if key not in self._applied:
@@ -202,11 +217,11 @@ class Symbols:
         self._guards.append(condition)
 
     def require_same(self, left: Expr, right: Expr) -> None:
-        """Floats are compared by their bits."""
+        """Adds a guard that both sides are equal. Floats are compared by their bits."""
         self.require(apply("eq", left, right))
 
     def pin(self, value: Any) -> Any:
-        """The traced value of a number, from here on the only one that the plan serves."""
+        """Returns the hint of a number, and adds a guard that the number has that value."""
         if isinstance(value, Traced):
             if value.symbols.is_closed:
                 return value.traced_value
@@ -228,6 +243,7 @@ class Symbols:
             self.require_same(expr, self.lower(hint))
 
     def lower(self, value: Any) -> Expr:
+        """The plan expression for a number. Raises TraceError if plans cannot compute it."""
         if isinstance(value, Traced):
             value = value.source if value.symbols is self else value.traced_value
             if isinstance(value, Expr):
@@ -246,6 +262,7 @@ class Symbols:
         raise TraceError(f"a plan cannot compute with {value!r}")
 
     def guards(self) -> tuple[Expr, ...]:
+        """Our own guards, and everything that torch has assumed about the symbols."""
         guards = list(self._guards)
         for condition in _compat.assumptions_of(self.shape_env):
             floats = condition.free_symbols & self._float_hints.keys()
@@ -256,7 +273,7 @@ class Symbols:
         return tuple(guard for guard in guards if not guard.is_constant(True))
 
     def _float_guards(self, condition: Any) -> list[Expr]:
-        """For what a fake implementation has asked of a float argument, such as `alpha != 1`.
+        """The guards for a fake implementation's test of a float argument, such as `alpha != 1`.
 
         Sympy may have reordered any arithmetic, so only a bare comparison is kept as it is. Any
         other condition pins its floats to their traced values.
@@ -287,7 +304,7 @@ class Symbols:
             return self.lower(value)
         if kind == "Add":
             return self._sum(node)
-        if kind == "Equality":  # in one order, so that a guard met twice is seen to be the same
+        if kind == "Equality":  # The sides are sorted, so that a repeated guard is recognized.
             return apply("eq", *self._operands(sorted(node.args, key=sympy.default_sort_key)[::-1]))
         if kind in _OPERATIONS:
             return fold(_OPERATIONS[kind], self._operands(node.args))

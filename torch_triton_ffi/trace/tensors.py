@@ -18,6 +18,8 @@ CLASS_QUESTION = "it asks for a tensor's class, which may be Parameter"
 
 
 class TracedTensor(_compat.FakeTensor):  # type: ignore[misc, valid-type]
+    """A fake tensor that fails the trace if the user's code inspects its Python object."""
+
     # Only an argument can be a Parameter.
     _tff_is_argument = False
 
@@ -72,6 +74,7 @@ def _is_reading_an_attribute(frame: FrameType) -> bool:
 
 
 def watch_tensors(value: Any, *, is_argument: bool = False) -> None:
+    """Changes the class of each fake tensor in `value` to `TracedTensor`."""
     for leaf in leaves(value):
         if type(leaf) is _compat.FakeTensor:
             vars(leaf)["_tff_is_argument"] = is_argument

@@ -1,4 +1,8 @@
-"""Turns the torch ops that a traced function calls into steps."""
+"""Turns the torch ops that a traced function calls into steps.
+
+Two of torch's modes share the work. `FunctionWatch` sees each call as Python makes it, and
+`OpRecorder` sees the dispatcher ops that the call leads to.
+"""
 
 import contextlib
 import sys
@@ -36,7 +40,7 @@ _ALLOCATIONS = {
 # With a longer step, a real slice may overflow and raise where a fake one does not.
 _LONGEST_SLICE_STEP = 2**31
 _CONSTANT_TYPES = (str, torch.device, torch.memory_format, type(None))
-# What a fake tensor would answer wrongly, or what no guard covers.
+# These tensor attributes end a trace: a fake would give a wrong answer, or no guard covers them.
 _READS_DATA = {"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"}
 _READS_STATE = {
     *("data_ptr", "const_data_ptr", "untyped_storage", "storage"),
@@ -55,6 +59,7 @@ def _autocast_device_types() -> list[str]:
 
 
 def _is_checking_a_descriptor() -> bool:
+    """Whether the current torch call comes from the constructor of a Triton tensor descriptor."""
     frame: Any = sys._getframe(1)
     while frame and not is_user_file(frame.f_code.co_filename):
         if frame.f_code.co_name == "__post_init__":
@@ -85,7 +90,7 @@ class FunctionWatch(TorchFunctionMode):
         with self.guarded():
             if func is torch.Tensor.data_ptr and _is_checking_a_descriptor():
                 self.before_step()  # Python would raise here for a misaligned tensor.
-                return 0  # the driver checks the alignment again, at each launch
+                return 0  # The driver checks the alignment again at each launch.
             self._check(func, args, kwargs)
             # The dispatcher has switched autocast off by the time it reaches a dispatch mode.
             self.autocast = _autocast_device_types()
@@ -101,7 +106,10 @@ class FunctionWatch(TorchFunctionMode):
             return traced(self._builder.symbols, result)
 
     def _inline(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Here, unlike beneath the dispatcher, a float argument is still symbolic."""
+        """Inlines the plan of another of our ops, or returns NotImplemented for any other call.
+
+        Inlining happens in this mode, because below the dispatcher a float is no longer symbolic.
+        """
         real = self._real_calls[len(self.calls) : len(self.calls) + 1]
         served = real[0].served if real else None
         if served is None or served.inputs.contract.name != _compat.op_name_of(func):
@@ -119,7 +127,7 @@ class FunctionWatch(TorchFunctionMode):
                 raise Untraceable(f"it assigns to a tensor's {attribute}")
             name = attribute
         if name == "requires_grad":
-            self._builder.note_read(name)
+            self._builder.note_read("requires_grad")
         if name in _READS_DATA:
             raise Untraceable("it reads a tensor's data")
         if name in _READS_STATE or kwargs.get("pin_memory"):
@@ -130,7 +138,11 @@ class FunctionWatch(TorchFunctionMode):
             raise Untraceable(f"torch.{name} depends on the default device; pass it device=")
 
     def _with_real_strides(self, result: Any, args: Any) -> Any:
-        """Fake and real ops disagree on strides that address nothing, which kernels still get."""
+        """In an exact trace, gives `result` the strides that it had in the real run.
+
+        Fake and real ops may disagree on the strides of an empty tensor, or of a dimension of size
+        1. Those strides address nothing, but a kernel may still get them as arguments.
+        """
         if self._builder.symbolic or not isinstance(result, torch.Tensor):
             return result
         if len(self.calls) > len(self._real_calls):
@@ -146,7 +158,10 @@ class FunctionWatch(TorchFunctionMode):
 
 
 class OpRecorder(_compat.ThreadLocalDispatchMode):
-    """Records composite ops whole, so that a plan calls exactly what the function calls."""
+    """Runs each dispatcher op on fake tensors, and adds its step to the plan.
+
+    Composite ops are not decomposed, so that a plan calls exactly what the function calls.
+    """
 
     def __init__(
         self, builder: PlanBuilder, watch: FunctionWatch, unwatched: ContextFactory
@@ -198,6 +213,7 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
         return result
 
     def _autocasts_inside(self, func: Any) -> bool:
+        """Whether `func` must be decomposed, because autocast applies to the ops that it calls."""
         if all(_compat.has_autocast_rule(func, kind) for kind in self._watch.autocast):
             return False
         if func.namespace not in ("aten", "prim"):
@@ -205,7 +221,7 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
         return _compat.is_composite(func)
 
     def _literal(self, tensor: torch.Tensor) -> Any:
-        """What `torch.tensor(2.0)` and `x[i] = 2.0` begin with."""
+        """Records as `torch.full` the constant that `torch.tensor(2.0)` or `x[i] = 2.0` makes."""
         if self._builder.knows(tensor):
             return tensor
         if isinstance(tensor, _compat.FakeTensor):
@@ -233,15 +249,16 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
         return preserves and _compat.is_dense(like)
 
     def _record(self, func: Any, values: list[Any], result: Any, writes: bool) -> None:
+        """Adds the step for an op that has just run, if the op needs one."""
         builder = self._builder
         outputs = list(leaves(result)) if _compat.schema_of(func).returns else []
         tensors = tensors_in(outputs)
         for tensor in tensors:
-            builder.layout_of(tensor)  # refuses what no plan can hold
+            builder.layout_of(tensor)  # This raises if no plan can hold the tensor.
         if any(not isinstance(output, torch.Tensor | None) for output in outputs):
             if tensors or writes or func.namespace not in ("aten", "prim"):
                 raise Untraceable(f"{func} returns something other than tensors")
-            return  # a question about metadata, which the guards answer
+            return  # The op only reads metadata, and the guards cover its answer.
         fresh = [_compat.storage_id(tensor) for tensor in tensors if not builder.knows(tensor)]
         # Fakes are often written as `lambda x: x`, so only torch's own are believed about views.
         believed = len(fresh) == len(tensors) or func.namespace in ("aten", "prim")

@@ -24,7 +24,11 @@ def _writes_first_argument(name: str) -> bool:
 
 
 def written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """Exact for an op with one schema. Any other function is judged by torch's naming."""
+    """The tensors that this call will write.
+
+    The answer is exact for an op with one schema. Any other function is judged by torch's
+    conventions: a trailing underscore, `inplace=True` or `out=`.
+    """
     if len(overloads := _compat.overloads_of(function)) == 1:
         schema = _compat.schema_of(overloads[0])
         values = by_name(schema, args, kwargs)

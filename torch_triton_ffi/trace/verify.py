@@ -1,6 +1,6 @@
 """Checks that a plan, as the runtime evaluates it, does what the real call did."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import Mismatch
 from ..kernel.arguments import float_to_bits, leaves
@@ -24,6 +24,13 @@ from .recording import Recording, SeenCall, SeenForeignCall, SeenLaunch, SeenTen
 _ADVICE = "; a host function must depend only on its arguments"
 
 
+class CheckedLaunch(NamedTuple):
+    """A launch step, with its arguments' values in the real call. A tensor is an `Address`."""
+
+    step: Launch
+    values: list[Any]
+
+
 def _expect(holds: bool, what: str) -> None:
     if not holds:
         raise Mismatch(f"its trace and its real run differ in {what}{_ADVICE}")
@@ -40,9 +47,11 @@ def _same_number(planned: Any, real: Any) -> bool:
 
 
 class _Verifier:
+    """Compares the values in a plan's steps with the values that the real run recorded."""
+
     def __init__(self, plan: Plan, value_of: Evaluator, inputs: Inputs) -> None:
         self._value_of = value_of
-        # The real storage and offset of each root. Those of temporaries are learnt on first sight.
+        # The real storage and byte offset of each root slot. A temporary is added on its first use.
         self._places = {t.slot: (t.storage, t.offset * t.dtype.itemsize) for t in inputs.tensors}
         self._storages = {storage for storage, _ in self._places.values()}
         self._arguments = inputs.tensors
@@ -53,6 +62,7 @@ class _Verifier:
                 self._layouts.update(result for result in step.results if result)
 
     def _same_place(self, base: Slot, byte_offset: int, real: SeenTensor) -> bool:
+        """Whether `real` starts `byte_offset` bytes after the tensor in the slot `base`."""
         while view := self._views.get(base):
             base, byte_offset = view.base, byte_offset + int(self._value_of(view.byte_offset))
         place = (real.storage.cdata, real.byte_offset - byte_offset)
@@ -107,8 +117,11 @@ class _Verifier:
 
 def verify(
     plan: Plan, value_of: Evaluator, inputs: Inputs, calls: list[SeenCall], real: Recording
-) -> list[tuple[Launch, list[Any]]]:
-    """Each launch with the values that it had. Raises Mismatch at the first difference."""
+) -> list[CheckedLaunch]:
+    """Raises Mismatch at the first difference between the plan and `real`, or returns its launches.
+
+    `calls` are the torch calls that the trace made.
+    """
     verifier = _Verifier(plan, value_of, inputs)
     launches = [step for step in plan.steps if isinstance(step, Launch) and not step.inlined]
     _expect(len(launches) == len(real.launches), "the number of launches")
@@ -119,7 +132,7 @@ def verify(
             value_of(planned) if isinstance(planned, Expr) else getattr(value, "pointer", value)
             for planned, value in zip(step.arguments.values(), seen.arguments.values(), strict=True)
         ]
-        checked.append((step, values))
+        checked.append(CheckedLaunch(step, values))
     foreign = [step for step in plan.steps if isinstance(step, Foreign) and not step.inlined]
     _expect(len(foreign) == len(real.foreign_calls), "the number of TVM-FFI calls")
     for foreign_step, made in zip(foreign, real.foreign_calls, strict=True):
