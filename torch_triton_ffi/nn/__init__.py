@@ -1,4 +1,4 @@
-"""Modules that stand in for torch.nn's. The names in `__all__` are public."""
+"""`tff.nn`: drop-in modules that call the built-in ops. The names in `__all__` are public."""
 
 from .gated_mlp import GatedMLP
 from .modules import CrossEntropyLoss, LayerNorm, RMSNorm, Softmax

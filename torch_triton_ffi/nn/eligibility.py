@@ -1,4 +1,7 @@
-"""Whether a module's call can go to our ops. These run on every call, and under Dynamo."""
+"""Decides whether a module's call can use the built-in ops, or must use torch's.
+
+These checks run on every call, and Dynamo must be able to trace them.
+"""
 
 from typing import Any
 
@@ -12,11 +15,15 @@ _LINEAR_FORWARD = torch.nn.Linear.forward
 
 
 def are_ordinary(*tensors: Any) -> bool:
-    """Dense floats on a device that has our kernels, or None.
+    """Whether each of `tensors` is None, or a plain dense float tensor on the CPU or a CUDA GPU.
 
-    A subclass may know torch's ops and not ours, as may whatever loads a TorchScript trace, and
-    ours have no forward-mode derivatives. Ours also save their inputs for the backward, which an
-    inference tensor forbids, where torch's may save only what they have computed from them.
+    These cases are left to torch's ops:
+
+    - A tensor subclass, which may know torch's ops and not ours.
+    - A TorchScript trace, because the program that loads the trace may not have our ops.
+    - Forward-mode AD, for which our ops have no derivatives.
+    - An inference tensor in grad mode. Our ops save their inputs for the backward, which such a
+      tensor forbids. Torch's ops may save only what they have computed from their inputs.
     """
     may_save = torch.is_grad_enabled() and not torch.compiler.is_compiling()
     for tensor in tensors:
@@ -34,12 +41,12 @@ def are_ordinary(*tensors: Any) -> bool:
 
 
 def can_be_skipped(module: torch.nn.Module) -> bool:
-    """Whether nobody would miss the call, if we did the module's work ourselves."""
+    """Whether a fused op may replace the call of `module`: no hook or patched forward would run."""
     return not _compat.has_hooks(module) and "forward" not in module.__dict__
 
 
 def is_bare_linear(module: Any) -> bool:
-    """One that only multiplies by a weight, which is there to be read."""
+    """Whether `module` is an unmodified Linear with no bias, whose weight a fused op may read."""
     return (
         type(module) is torch.nn.Linear
         and torch.nn.Linear.forward is _LINEAR_FORWARD

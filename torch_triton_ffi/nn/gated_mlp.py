@@ -1,6 +1,6 @@
-"""`tff.nn.GatedMLP`, whose forward `tff.patch` lends to transformers' MLPs."""
+"""`tff.nn.GatedMLP`. `tff.patch` also uses its forward for the MLPs of transformers."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +12,9 @@ from ..ops.swiglu import swiglu
 from .eligibility import are_ordinary, can_be_skipped, is_bare_linear
 from .recomputation import as_in_forward
 
-_GATES = {
+Gate = Literal["swiglu", "geglu"]
+# The keys are a class's module and name, so that transformers need not be imported.
+_GATES: dict[tuple[str, str], Gate] = {
     ("torch.nn.modules.activation", "SiLU"): "swiglu",
     ("transformers.activations", "SiLUActivation"): "swiglu",
     ("transformers.activations", "GELUTanh"): "geglu",
@@ -21,8 +23,8 @@ _GATES = {
 }
 
 
-def gate_for(activation: Any) -> str | None:
-    """The name of the op that has this activation."""
+def gate_for(activation: Any) -> Gate | None:
+    """The name of the built-in op that computes `activation(gate) * up`, if there is one."""
     kind = type(activation)
     if kind is torch.nn.GELU:
         return "geglu" if activation.approximate == "tanh" else None
@@ -30,10 +32,10 @@ def gate_for(activation: Any) -> str | None:
 
 
 def _saves_memory_with(down: Any, gate: Tensor, up: Tensor) -> bool:
-    """Whether the layer would keep the activation, and can be fused with it instead."""
+    """Whether `down` would save its input for the backward, and `gated_linear` can avoid that."""
     return (
         torch.is_grad_enabled()
-        and not torch.compiler.is_compiling()  # a compiler must see the matmul
+        and not torch.compiler.is_compiling()  # The compiler must see the matmul.
         and is_bare_linear(down)
         and down.weight.requires_grad
         and gate.dtype == up.dtype == down.weight.dtype
@@ -44,7 +46,8 @@ def _saves_memory_with(down: Any, gate: Tensor, up: Tensor) -> bool:
 class GatedMLP(torch.nn.Module):
     """`down_proj(act_fn(gate_proj(x)) * up_proj(x))`, with the state-dict keys of Llama's MLP.
 
-    `activation` is "silu", "gelu_tanh" or a module. One that we have no op for is simply called.
+    `activation` is "silu", "gelu_tanh" or a module. A module that no built-in op matches is called
+    as usual, without fusion.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
-"""Subclasses of torch.nn's modules. A call that our ops do not cover goes to torch's.
+"""Subclasses of torch.nn's modules that call the built-in ops, and torch's where ours do not apply.
 
-`tff.patch` lends the norms' forwards to other classes, so they use no method of their own.
+`tff.patch` puts the forwards of the two norms into other classes. Those forwards therefore must not
+call any method that only the classes here have.
 """
 
 # TorchScript skips a branch only if `is_scripting` is its whole condition.
@@ -23,7 +24,7 @@ def _is_last_dimension(shape: tuple[int, ...], x: Tensor) -> bool:
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm`, on `tff.rms_norm` where it is over one dimension."""
+    """A `torch.nn.RMSNorm` that calls `tff.rms_norm` if it normalizes over one dimension."""
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
@@ -35,7 +36,7 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    """`torch.nn.LayerNorm`, on `tff.layer_norm` where it is over one dimension."""
+    """A `torch.nn.LayerNorm` that calls `tff.layer_norm` if it normalizes over one dimension."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
@@ -48,7 +49,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
 
 class Softmax(torch.nn.Softmax):
-    """`torch.nn.Softmax`, on `tff.softmax` where `dim` is given."""
+    """A `torch.nn.Softmax` that calls `tff.softmax` if `dim` is given."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
@@ -58,7 +59,10 @@ class Softmax(torch.nn.Softmax):
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
-    """`torch.nn.CrossEntropyLoss`, on `tff.cross_entropy` for a matrix and unweighted indices."""
+    """A `torch.nn.CrossEntropyLoss` that calls `tff.cross_entropy` where that op applies.
+
+    The op needs 2-D logits, class indices as the target, and no class weights.
+    """
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         if not torch.jit.is_scripting():

@@ -1,8 +1,8 @@
-"""Makes a checkpoint's recomputation take the routes that its forward took.
+"""Makes an activation checkpoint's recomputation choose the same ops as its forward did.
 
-A module's fused route saves other tensors for the backward than its unfused one, and a checkpoint
-requires both runs to save the same. But what chooses the route can change between them: a hook may
-be registered only around the forward, as `FlopCounterMode` registers its own.
+A module's fused and unfused ops save different tensors for the backward, and a checkpoint requires
+both of its runs to save the same ones. But the conditions for fusing can change between the runs.
+For example, `FlopCounterMode` registers its hooks only around the forward.
 """
 
 from collections.abc import Hashable
@@ -16,7 +16,10 @@ Choice = TypeVar("Choice")
 
 
 def as_in_forward(question: Hashable, choice: Choice) -> Choice:
-    """`choice`, or in a recomputation what the forward chose when it was asked this question."""
+    """Returns `choice`, or in a recomputation the choice that the forward made for `question`.
+
+    `question` is any key that identifies the decision, such as `(module, "fuses")`.
+    """
     # A compiler chooses once for both runs, and without grad mode nothing is saved.
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return choice

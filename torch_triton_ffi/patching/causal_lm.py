@@ -1,4 +1,8 @@
-"""The loss of transformers' causal language models."""
+"""Replaces the loss of transformers' causal language models with the built-in cross entropy.
+
+For a large training batch, the model's head returns `DeferredLogits`. The loss then calls
+`linear_cross_entropy` on the hidden states and the head's weight, and never holds all the logits.
+"""
 
 import functools
 import inspect
@@ -15,10 +19,12 @@ from ..ops.cross_entropy import cross_entropy
 from ..ops.linear_cross_entropy import linear_cross_entropy, logits_dtype_of
 from ..ops.products import has_wide_matmul
 from .deferred_logits import defer, take_operands
-from .functions import globals_of, is_from, names_in, with_name_replaced
+from .functions import globals_of, is_from, names_in_body, with_name_replaced
 
-DEFERS = "_tff_defers_logits"  # an attribute of the patched class, which an instance may override
+# The name of an attribute of the patched class, which an instance may override.
+DEFERS = "_tff_defers_logits"
 
+# The parameters of transformers' `ForCausalLMLoss`, and every name that its code may mention.
 _PARAMETERS = "logits labels vocab_size num_items_in_batch ignore_index shift_labels kwargs"
 _NAMES = (
     "float nn functional pad contiguous view reshape to device fixed_cross_entropy cross_entropy "
@@ -26,7 +32,8 @@ _NAMES = (
 )
 
 
-def is_stock_loss(loss: Any) -> bool:
+def is_known_loss(loss: Any) -> bool:
+    """Whether `loss` is transformers' own `ForCausalLMLoss`, in a version that we reproduce."""
     if getattr(loss, "__name__", "") != "ForCausalLMLoss" or not is_from(loss, "transformers"):
         return False
     inner = globals_of(loss).get("fixed_cross_entropy")
@@ -34,7 +41,7 @@ def is_stock_loss(loss: Any) -> bool:
         inner is not None
         and is_from(inner, "transformers")
         and list(inspect.signature(loss).parameters) == _PARAMETERS.split()
-        and names_in(loss) | names_in(inner) <= set(_NAMES.split())
+        and names_in_body(loss) | names_in_body(inner) <= set(_NAMES.split())
     )
 
 
@@ -47,11 +54,12 @@ def loss(
     shift_labels: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
+    """Replaces `ForCausalLMLoss`, and falls back to it for inputs that our ops do not cover."""
     operands = None if type(logits) is Tensor else take_operands(logits)
     if (
         not (operands or are_ordinary(logits))
         or logits.shape[-1] != vocab_size
-        # Torch refuses int32 labels, which our ops take.
+        # Our ops take int32 labels, but the model must still raise torch's error for them.
         or (labels if shift_labels is None else shift_labels).dtype != torch.int64
     ):
         from transformers.loss.loss_utils import ForCausalLMLoss
@@ -70,12 +78,16 @@ def loss(
 
 
 def _is_worth_deferring(rows: int, width: int, classes: int) -> bool:
-    """The fused loss holds a float32 gradient of the weight, and the logits a copy of it."""
+    """Whether the logits are large enough that deferring them saves memory.
+
+    Deferring has costs of its own: the fused loss holds a float32 gradient of the weight, and the
+    deferred logits hold a copy of the weight.
+    """
     return rows >= 2 * width and rows * classes >= 2**27
 
 
 def _would_be_slow(hidden: Tensor, weight: Tensor) -> bool:
-    """Whether the fused loss would need float32 matmuls on a GPU, where stock uses 16-bit ones."""
+    """Whether the fused loss would need float32 matmuls on a GPU, in place of 16-bit ones."""
     if not hidden.is_cuda:
         return False
     dtype = logits_dtype_of(hidden, weight)
@@ -83,6 +95,7 @@ def _would_be_slow(hidden: Tensor, weight: Tensor) -> bool:
 
 
 def _deferring_head(model: Any, hidden: Tensor) -> Any:
+    """Replaces `model.lm_head(hidden)`, and defers the logits if that is safe and worthwhile."""
     head = model.lm_head
     defers = (
         is_bare_linear(head)
@@ -96,18 +109,20 @@ def _deferring_head(model: Any, hidden: Tensor) -> Any:
     return defer(hidden, head.weight) if as_in_forward((model, "defers"), defers) else head(hidden)
 
 
-def members(stock: Any) -> dict[str, Any]:
+def members(original: Any) -> dict[str, Any]:
+    """The attributes that the patched subclass of `original` defines."""
     from transformers.loss.loss_utils import ForCausalLMLoss
 
-    choose_loss = stock.loss_function.fget  # torch 2.13 cannot compile a call through the property
+    # Torch 2.13 cannot compile a call through the property, so its getter is called directly.
+    choose_loss = original.loss_function.fget
 
     def loss_function(self: Any) -> Any:
         chosen = choose_loss(self)
         return loss if chosen is ForCausalLMLoss else chosen
 
-    deferring_forward = with_name_replaced(stock.forward, "lm_head", "_tff_deferring_head")
+    deferring_forward = with_name_replaced(original.forward, "lm_head", "_tff_deferring_head")
 
-    @functools.wraps(stock.forward)
+    @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         may_defer = (
             self.training
@@ -118,11 +133,11 @@ def members(stock: Any) -> dict[str, Any]:
         )
         if as_in_forward((self, "may defer"), may_defer):
             return deferring_forward(self, *args, **kwargs)
-        return stock.forward(self, *args, **kwargs)
+        return original.forward(self, *args, **kwargs)
 
     return {
         "forward": forward,
-        "loss_function": property(loss_function, stock.loss_function.fset),
+        "loss_function": property(loss_function, original.loss_function.fset),
         "_tff_deferring_head": _deferring_head,
         DEFERS: True,
     }

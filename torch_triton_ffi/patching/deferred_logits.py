@@ -1,7 +1,8 @@
-"""Logits that are computed only if somebody reads them.
+"""Logits that are computed only if some code reads them.
 
-The loss does not, so a training step never holds them, and yet `output.logits` is still a tensor
-with the right values and gradients. Reading happens beneath autograd, which sees a linear layer.
+The fused loss does not read them, so a training step never holds them in memory. Yet
+`output.logits` is still a tensor with the right values and gradients. The values are computed below
+autograd, to which the logits look like the result of a linear layer.
 """
 
 import functools
@@ -23,7 +24,11 @@ _REMEDY = "Patch the model with tff.patch(model, defer_logits=False)."
 
 
 class _Value:
-    """The memory of one tensor of logits and its aliases, or until it is read, how to get it."""
+    """The values that one tensor of logits shares with its aliases.
+
+    The first read computes `dense` as `F.linear(*factors)`, converted to each dtype of
+    `conversions` in turn.
+    """
 
     def __init__(self, factors: tuple[Tensor, ...], conversions: tuple[torch.dtype, ...]) -> None:
         self.factors, self.conversions = factors, conversions
@@ -31,7 +36,7 @@ class _Value:
 
     def read(self) -> Tensor:
         if self.dense is None:
-            # It outlives the modes that it is first read in.
+            # Later reads reuse the result, so the first reader's modes must not affect it.
             kind = self.factors[0].device.type
             with torch.inference_mode(False), torch.autocast(kind, enabled=False):
                 self.dense = functools.reduce(Tensor.to, self.conversions, F.linear(*self.factors))
@@ -40,6 +45,8 @@ class _Value:
 
 
 class DeferredLogits(Tensor):
+    """A tensor with no storage, which computes its values when an op first needs them."""
+
     _value: _Value
     # The hidden states and the weight, for the one loss that follows in the model's forward.
     _operands: tuple[Tensor, Tensor] | None = None
@@ -76,7 +83,7 @@ class DeferredLogits(Tensor):
 
 
 def _on_dense(name: str) -> Callable[..., Any]:
-    """For a method that reaches for the memory without an op."""
+    """Overrides a method that reads memory without a dispatcher op, such as `numpy`."""
 
     def method(self: DeferredLogits, *args: Any, **kwargs: Any) -> Any:
         dense = self._value.read().detach().requires_grad_(self.requires_grad)
@@ -86,7 +93,10 @@ def _on_dense(name: str) -> Callable[..., Any]:
 
 
 def _with_warning(name: str) -> Callable[..., Any]:
-    """For a method that watches the gradient. FSDP does, only to learn when the backward starts."""
+    """Overrides a method that observes the gradient, such as `register_hook`, to warn first.
+
+    FSDP gets no warning, because it uses its hook only to find out when the backward starts.
+    """
 
     def method(self: DeferredLogits, *args: Any, **kwargs: Any) -> Any:
         if not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed"):
@@ -111,6 +121,8 @@ for _name in ("register_hook", "retain_grad"):
 
 
 class _DeferredLinear(torch.autograd.Function):
+    """Connects deferred logits to the hidden states and the weight in the autograd graph."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Any:
         ctx.save_for_backward(hidden, weight)
@@ -132,14 +144,17 @@ class _DeferredLinear(torch.autograd.Function):
 
 
 def defer(hidden: Tensor, weight: Tensor) -> Any:
-    """Stands for `F.linear(hidden, weight)`."""
+    """Returns `F.linear(hidden, weight)` as `DeferredLogits`."""
     logits = _DeferredLinear.apply(hidden, weight)
     logits._operands = (hidden, weight)
     return logits
 
 
 def take_operands(logits: Tensor) -> tuple[Tensor, Tensor] | None:
-    """What `defer` was given, if these logits come straight from it."""
+    """The hidden states and the weight, if `logits` come straight from `defer` and are unread.
+
+    Only the first call gets them, so that the logits do not keep them alive afterwards.
+    """
     if type(logits) is not DeferredLogits:
         return None
     operands, logits._operands = logits._operands, None

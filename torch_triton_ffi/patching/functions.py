@@ -1,36 +1,37 @@
-"""Inspects and copies a library's functions."""
+"""Checks where a library's function comes from, and copies it with one name replaced.
+
+Unlike the walk in user_code/, nothing here follows a call or enters a nested function. A recipe
+must know exactly the one body that it replaces or copies.
+"""
 
 import functools
 import inspect
 import types
-from collections.abc import Iterator
 from typing import Any
 
 
-def _layers(function: Any) -> Iterator[Any]:
-    """From the outermost decorator inward."""
-    while function is not None:
-        yield function
-        function = getattr(function, "__wrapped__", None)
-
-
 def _cells_of_wrapped(function: Any) -> list[types.CellType]:
+    """The closure cells through which a decorator's wrapper calls the function that it wraps."""
     closure = function.__closure__ or ()
     return [cell for cell in closure if cell == types.CellType(function.__wrapped__)]
 
 
 def is_from(function: Any, *packages: str) -> bool:
-    """Decorators and all. `functools.wraps` hides neither a function's globals nor its closure."""
-    return all(
-        isinstance(layer, types.FunctionType)
-        and layer.__globals__.get("__name__", "").partition(".")[0] in packages
-        and (not hasattr(layer, "__wrapped__") or _cells_of_wrapped(layer))
-        for layer in _layers(function)
-    )
+    """Whether `function`, and every decorator around it, was defined in one of `packages`.
+
+    `functools.wraps` copies `__module__`, so this looks at the globals and the closure instead.
+    """
+    if not isinstance(function, types.FunctionType):
+        return function is None
+    if function.__globals__.get("__name__", "").partition(".")[0] not in packages:
+        return False
+    if not hasattr(function, "__wrapped__"):
+        return True
+    return bool(_cells_of_wrapped(function)) and is_from(function.__wrapped__, *packages)
 
 
-def names_in(function: Any) -> set[str]:
-    """The globals and attributes that its body names."""
+def names_in_body(function: Any) -> set[str]:
+    """The globals and attributes that `function` itself mentions, beneath its decorators."""
     return set(inspect.unwrap(function).__code__.co_names)
 
 
@@ -39,9 +40,10 @@ def globals_of(function: Any) -> dict[str, Any]:
 
 
 def with_name_replaced(function: Any, old: str, new: str) -> Any:
-    """A copy, under the same decorators, that reads the global or attribute `new` for `old`.
+    """A copy of `function` and its decorators that reads the global or attribute `new` for `old`.
 
-    So a patch changes one call in a forward and keeps the rest, which differs between releases.
+    This lets a patch change one call in a forward and keep the rest of the forward, which differs
+    between releases of transformers.
     """
     code, closure = function.__code__, function.__closure__
     if hasattr(function, "__wrapped__"):

@@ -1,7 +1,8 @@
 """`tff.patch` and `tff.unpatch`.
 
-A module is patched by changing its class to a subclass that has the same name. Its own state is
-untouched, and unlike a bound `forward`, a class survives DataParallel and makes no reference cycle.
+A module is patched by changing its class to a subclass that has the same name, which leaves the
+module's own state untouched. Assigning a bound `forward` instead would not survive DataParallel,
+and would make a reference cycle.
 """
 
 import functools
@@ -18,26 +19,33 @@ _OWN_FORWARD = "it has a forward of its own, which accelerate.hooks or unwrap_mo
 
 
 @functools.cache
-def _subclass(stock: type, recipe: Recipe, forward: Callable[..., Any]) -> type:
-    """`forward` is in the key because recipes copy it."""
+def _subclass(original: type, recipe: Recipe, forward: Callable[..., Any]) -> type:
+    """Makes the patched subclass of `original`.
+
+    `forward` only extends the cache's key. Recipes copy the forward, so a class whose forward has
+    been replaced needs a new subclass.
+    """
 
     def reduce(self: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
-        return new_patched, (stock,), self.__getstate__()
+        return new_patched, (original,), self.__getstate__()
 
     members = {
-        **{name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")},
-        **recipe.members(stock),
+        **{name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")},
+        **recipe.members(original),
         "__reduce_ex__": reduce,
         "_tff_recipe": recipe,
     }
-    return type(stock)(stock.__name__, (stock,), members)
+    return type(original)(original.__name__, (original,), members)
 
 
-def new_patched(stock: Any) -> Any:
-    """Pickles name this function, so it can neither move nor change its arguments."""
-    recipe = recipe_for(stock)
-    is_known = recipe is not None and recipe.objection_to_class(stock) is None
-    return object.__new__(_subclass(stock, recipe, stock.forward) if is_known else stock)
+def new_patched(original: Any) -> Any:
+    """Makes the empty module into which a patched module is unpickled.
+
+    Pickles name this function, so it can neither move nor change its arguments.
+    """
+    recipe = recipe_for(original)
+    is_known = recipe is not None and recipe.objection_to_class(original) is None
+    return object.__new__(_subclass(original, recipe, original.forward) if is_known else original)
 
 
 def _modules(function_name: str, model: Any) -> list[tuple[str, Any]]:
@@ -50,30 +58,31 @@ def _modules(function_name: str, model: Any) -> list[tuple[str, Any]]:
 
 
 def _objection(module: Any, recipe: Recipe) -> str | None:
+    """Why `module` must be left alone, or None if it can be patched."""
     if "forward" in vars(module):
         return _OWN_FORWARD
     return recipe.objection_to_class(type(module)) or recipe.objection_to_instance(module)
 
 
 def patch(model: torch.nn.Module, *, defer_logits: bool = True) -> Report:
-    """Makes the modules of this one model call the built-in ops, where they are known exactly.
+    """Makes the modules of `model` call the built-in ops, wherever their code is recognized.
 
-    Parameters, buffers, hooks and state-dict keys stay as they are. Print the result to see what
-    was changed, and what was left alone and why. With `defer_logits`, a causal language model
-    computes the logits of a large training batch only if they are read.
+    Parameters, buffers, hooks and state-dict keys stay as they are, and so do other models. Print
+    the result to see what was changed, and what was left alone and why. With `defer_logits`, a
+    causal language model computes the logits of a large training batch only if they are read.
     """
     report = Report("Patched")
     for name, module in _modules("patch", model):
-        stock: Any = type(module)
-        if hasattr(stock, "_tff_recipe"):
+        original: Any = type(module)
+        if hasattr(original, "_tff_recipe"):
             report._note(report.skipped, name, module, "it is patched already")
-        elif recipe := recipe_for(stock):
+        elif recipe := recipe_for(original):
             if objection := _objection(module, recipe):
                 report._note(report.skipped, name, module, objection)
             else:
-                module.__class__ = _subclass(stock, recipe, stock.forward)
+                module.__class__ = _subclass(original, recipe, original.forward)
                 report._note(report.changed, name, module, recipe.ops(module))
-        elif known := next((base for base in stock.__mro__ if recipe_for(base)), None):
+        elif known := next((base for base in original.__mro__ if recipe_for(base)), None):
             report._note(report.skipped, name, module, f"it is a subclass of {known.__name__}")
         if hasattr(type(module), DEFERS):
             vars(module)[DEFERS] = defer_logits
@@ -81,7 +90,7 @@ def patch(model: torch.nn.Module, *, defer_logits: bool = True) -> Report:
 
 
 def unpatch(model: torch.nn.Module) -> Report:
-    """Undoes `patch`."""
+    """Gives each patched module of `model` its original class back, and reports what changed."""
     report = Report("Restored")
     for name, module in _modules("unpatch", model):
         patched = type(module)
@@ -91,7 +100,7 @@ def unpatch(model: torch.nn.Module) -> Report:
             report._note(
                 report.skipped, name, module, "its class has been changed again since, as FSDP does"
             )
-        elif "forward" in vars(module):  # which may hold on to ours
+        elif "forward" in vars(module):  # That forward may go on calling the patched one.
             report._note(report.skipped, name, module, _OWN_FORWARD)
         else:
             module.__class__ = patched.__base__

@@ -1,8 +1,10 @@
-"""The classes that `tff.patch` knows, how it makes sure of them, and what it gives them.
+"""The classes that `tff.patch` knows, how it recognizes each, and what it replaces in each.
 
 A class's name alone proves nothing: another library may have replaced its forward, and a later
-transformers may have changed it. So a forward that is replaced must be the library's own, and must
-name nothing that the one we know does not.
+transformers may have changed it. So we replace a forward only if it is the library's own, and
+mentions no name that the version we know does not.
+
+To support another class, write a `Recipe` and add it to `_table`.
 """
 
 import sys
@@ -17,32 +19,37 @@ from ..nn.gated_mlp import gate_for
 from ..ops import rope
 from ..ops.rms_norm import model_rms_norm
 from . import causal_lm
-from .functions import globals_of, is_from, names_in, with_name_replaced
+from .functions import globals_of, is_from, names_in_body, with_name_replaced
 
 _REPLACED = "its class's forward has been replaced"
 _UNKNOWN = "its code is not as in the releases of transformers that we know"
 
 
 class Recipe:
-    packages: tuple[str, ...] = ("transformers", "kernels")  # the second has decorators there
+    """How to patch one kind of module. An objection is the reason, for the report, not to do so."""
+
+    # The packages that may define the forward. Transformers uses decorators from `kernels`.
+    packages: tuple[str, ...] = ("transformers", "kernels")
     op_names = ""
 
     def ops(self, module: Any) -> str:
+        """The names of the built-in ops that `module` calls once patched, for the report."""
         return self.op_names
 
-    def objection_to_class(self, stock: Any) -> str | None:
-        if not is_from(stock.forward, *self.packages):
+    def objection_to_class(self, original: Any) -> str | None:
+        if not is_from(original.forward, *self.packages):
             return _REPLACED
-        return None if self.knows(stock) else _UNKNOWN
+        return None if self.knows(original) else _UNKNOWN
 
-    def knows(self, stock: Any) -> bool:
+    def knows(self, original: Any) -> bool:
+        """Whether the code of the class `original` is the code that this recipe was written for."""
         return True
 
     def objection_to_instance(self, module: Any) -> str | None:
         return None
 
-    def members(self, stock: Any) -> dict[str, Any]:
-        """Of the patched class."""
+    def members(self, original: Any) -> dict[str, Any]:
+        """The attributes that the patched subclass of `original` defines."""
         raise NotImplementedError
 
 
@@ -55,23 +62,23 @@ class _TorchNorm(Recipe):
     def objection_to_instance(self, module: Any) -> str | None:
         return None if len(module.normalized_shape) == 1 else "it is over several dimensions"
 
-    def members(self, stock: Any) -> dict[str, Any]:
+    def members(self, original: Any) -> dict[str, Any]:
         return {"forward": self._ours.forward}
 
 
 class _LlamaNorm(Recipe):
     op_names = "rms_norm"
 
-    def knows(self, stock: Any) -> bool:
+    def knows(self, original: Any) -> bool:
         known = "dtype to torch float32 pow mean rsqrt variance_epsilon weight"
-        return names_in(stock.forward) == set(known.split())
+        return names_in_body(original.forward) == set(known.split())
 
-    def members(self, stock: Any) -> dict[str, Any]:
+    def members(self, original: Any) -> dict[str, Any]:
         def forward(self: Any, hidden_states: Tensor) -> Any:
             weight = self.weight
             if are_ordinary(hidden_states, weight):
                 return model_rms_norm(hidden_states, weight, self.variance_epsilon, False)
-            return stock.forward(self, hidden_states)
+            return original.forward(self, hidden_states)
 
         return {"forward": forward}
 
@@ -79,19 +86,19 @@ class _LlamaNorm(Recipe):
 class _GemmaNorm(Recipe):
     op_names = "rms_norm"
 
-    def knows(self, stock: Any) -> bool:
+    def knows(self, original: Any) -> bool:
         return (
-            names_in(stock.forward) == {"_norm", "float", "weight", "type_as"}
-            and is_from(stock._norm, *self.packages)
-            and names_in(stock._norm) == {"torch", "rsqrt", "pow", "mean", "eps"}
+            names_in_body(original.forward) == {"_norm", "float", "weight", "type_as"}
+            and is_from(original._norm, *self.packages)
+            and names_in_body(original._norm) == {"torch", "rsqrt", "pow", "mean", "eps"}
         )
 
-    def members(self, stock: Any) -> dict[str, Any]:
+    def members(self, original: Any) -> dict[str, Any]:
         def forward(self: Any, x: Tensor) -> Any:
             weight = self.weight
             if are_ordinary(x, weight):
                 return model_rms_norm(x, weight, self.eps, True)
-            return stock.forward(self, x)
+            return original.forward(self, x)
 
         return {"forward": forward}
 
@@ -100,13 +107,13 @@ class _MLP(Recipe):
     def ops(self, module: Any) -> str:
         return gate_for(module.act_fn) or "none"
 
-    def knows(self, stock: Any) -> bool:
-        return names_in(stock.forward) == {"down_proj", "act_fn", "gate_proj", "up_proj"}
+    def knows(self, original: Any) -> bool:
+        return names_in_body(original.forward) == {"down_proj", "act_fn", "gate_proj", "up_proj"}
 
     def objection_to_instance(self, module: Any) -> str | None:
         return None if gate_for(module.act_fn) else f"no op has its activation, {module.act_fn}"
 
-    def members(self, stock: Any) -> dict[str, Any]:
+    def members(self, original: Any) -> dict[str, Any]:
         return {"forward": GatedMLP.forward}
 
 
@@ -114,51 +121,53 @@ class _Attention(Recipe):
     op_names = "rope"
     _ROTATE = "apply_rotary_pos_emb"
 
-    def knows(self, stock: Any) -> bool:
-        """The rotation is tried out, because with `kernels` installed it is no plain function."""
-        if self._ROTATE not in names_in(stock.forward):
+    def knows(self, original: Any) -> bool:
+        """Tests the rotation on numbers: with `kernels` installed, it has no bytecode to read."""
+        if self._ROTATE not in names_in_body(original.forward):
             return False
         numbers = torch.arange(4 * 96, dtype=torch.float32, device="cpu").square().sin()
         q, k, cos, sin = numbers.view(4, 2, 2, 3, 8)
         arguments = (q, k, cos[:, 0], sin[:, 0])
         try:
-            theirs = globals_of(stock.forward)[self._ROTATE](*arguments)
+            theirs = globals_of(original.forward)[self._ROTATE](*arguments)
             return all(map(torch.equal, theirs, rope.reference(*arguments)))
-        except Exception:  # such as another library's kernel, which takes no CPU tensors
+        except Exception:  # For example, another library's kernel may reject CPU tensors.
             return False
 
-    def members(self, stock: Any) -> dict[str, Any]:
-        module = sys.modules[stock.__module__]
+    def members(self, original: Any) -> dict[str, Any]:
+        module = sys.modules[original.__module__]
 
         def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
-            # Our op also takes angles for a part of the width, or with no batch. Theirs does not.
+            # Our op also accepts angles for part of the width, or with no batch dimension.
+            # Transformers' function does not, and such calls must behave as they did before.
             are_whole = cos.dim() == 3 and cos.size(-1) == q.size(-1)
             if are_whole and are_ordinary(q, k, cos, sin) and not more and not named:
                 return rope.rope(q, k, cos, sin)
             return module.apply_rotary_pos_emb(q, k, cos, sin, *more, **named)
 
-        # A new name among the forward's globals, which only the copy reads.
-        globals_of(stock.forward)["_tff_rope"] = rotate
-        return {"forward": with_name_replaced(stock.forward, self._ROTATE, "_tff_rope")}
+        # This adds a global to transformers' module. Only the copied forward reads that global.
+        globals_of(original.forward)["_tff_rope"] = rotate
+        return {"forward": with_name_replaced(original.forward, self._ROTATE, "_tff_rope")}
 
 
 class _CausalLM(Recipe):
     op_names = "cross_entropy, linear_cross_entropy"
 
-    def knows(self, stock: Any) -> bool:
-        return {"lm_head", "loss_function"} <= names_in(stock.forward) and isinstance(
-            getattr(stock, "loss_function", None), property
+    def knows(self, original: Any) -> bool:
+        return {"lm_head", "loss_function"} <= names_in_body(original.forward) and isinstance(
+            getattr(original, "loss_function", None), property
         )
 
     def objection_to_instance(self, module: Any) -> str | None:
-        is_known = causal_lm.is_stock_loss(module.loss_function)
+        is_known = causal_lm.is_known_loss(module.loss_function)
         return None if is_known else "its loss_function is not the one that we know"
 
-    def members(self, stock: Any) -> dict[str, Any]:
-        return causal_lm.members(stock)
+    def members(self, original: Any) -> dict[str, Any]:
+        return causal_lm.members(original)
 
 
 def _table() -> dict[tuple[str, str], Recipe]:
+    """Maps the module and the name of each known class to its recipe."""
     table: dict[tuple[str, str], Recipe] = {
         (torch.nn.RMSNorm.__module__, "RMSNorm"): _TorchNorm(RMSNorm, "rms_norm"),
         (torch.nn.LayerNorm.__module__, "LayerNorm"): _TorchNorm(LayerNorm, "layer_norm"),
@@ -180,6 +189,6 @@ _RECIPES = _table()
 
 
 def recipe_for(cls: type) -> Recipe | None:
-    """Goes by names, so that transformers need not be imported, or even installed."""
+    """Looks `cls` up by name, so that transformers need not be imported, or even installed."""
     is_named_so = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
     return _RECIPES.get((cls.__module__, cls.__qualname__)) if is_named_so else None

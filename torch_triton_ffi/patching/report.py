@@ -4,9 +4,10 @@ import collections
 
 
 class Report:
-    """`changed` maps a module's name to its ops, and `skipped` to why it was left alone.
+    """Which modules were changed and which were left alone. Print it for a summary.
 
-    Modules that no op of ours concerns are in neither.
+    `changed` maps a module's name to the built-in ops that the patch uses there. `skipped` maps a
+    module's name to the reason why it was left alone. A module that has no recipe is in neither.
     """
 
     def __init__(self, verb: str) -> None:
