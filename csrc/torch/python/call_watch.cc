@@ -1,5 +1,4 @@
-// Shows a trace the Python calls that its thread makes. Its other half is
-// torch_triton_ffi/trace/code_watch.py.
+// Reports the Python calls that a tracing thread makes to torch_triton_ffi/trace/code_watch.py.
 //
 // A profile function belongs to one thread, so no other thread can tell that a trace is running.
 // This one is in C++ for two reasons: nearly all of a trace's calls are torch's own and must be
@@ -11,6 +10,9 @@
 namespace tff {
 namespace {
 
+// While it lives, this thread's profile function calls `on_call(frame, builtin)` for each call in a
+// file for which `watched_files[path]` is True. `builtin` is the C function that the frame is about
+// to call, or None if the frame itself is starting. Watches may nest.
 class Watch {
  public:
   Watch(py::handle on_call, py::handle watched_files)
@@ -43,7 +45,7 @@ class Watch {
     return watch->Report(frame, event == PyTrace_CALL ? Py_None : callee) ? 0 : -1;
   }
 
-  // False if a Python exception has been set.
+  // Calls `on_call_` if the frame's file is watched. Returns false if a Python exception is set.
   bool Report(PyFrameObject* frame, PyObject* builtin) const {
     PyCodeObject* code = PyFrame_GetCode(frame);
     const auto is_watched = py::reinterpret_steal<py::object>(
@@ -57,9 +59,10 @@ class Watch {
   static inline thread_local const Watch* current_ = nullptr;
 
   py::handle on_call_, watched_files_;
+  // The enclosing watch and the previous profile function, which the destructor restores.
   const Watch* outer_;
   Py_tracefunc previous_;
-  // The user's profiler, which goes on getting every event.
+  // The user's profiler, which still gets every event.
   Py_tracefunc profiler_;
   py::object profiler_state_;
 };

@@ -1,11 +1,14 @@
-// The one place that reaches into CPython's frames. It includes neither torch nor TVM-FFI.
+// Replaces the builtins of one running Python frame, for torch_triton_ffi/trace/type_tests.py.
+// This is the only file that uses CPython's internal frame layout. It includes neither torch nor
+// TVM-FFI.
 #ifndef TFF_TORCH_FRAME_BUILTINS_H_
 #define TFF_TORCH_FRAME_BUILTINS_H_
 
 #include <Python.h>
 #include <frameobject.h>
 
-// A later Python builds without this, and a function that needs it then runs as Python.
+// The frame layout is known up to Python 3.14. A later Python still builds, but a host function
+// that names `type` or `isinstance` then runs as Python.
 #define TFF_KNOWS_FRAMES (PY_VERSION_HEX < 0x030F0000)
 
 #if TFF_KNOWS_FRAMES && PY_VERSION_HEX >= 0x030B0000
@@ -26,7 +29,7 @@ inline bool SetBuiltins([[maybe_unused]] PyFrameObject* frame,
 #if PY_VERSION_HEX < 0x030B0000
   Py_SETREF(frame->f_builtins, Py_NewRef(builtins));
 #elif TFF_KNOWS_FRAMES
-  frame->f_frame->f_builtins = builtins;  // The frame only borrows it.
+  frame->f_frame->f_builtins = builtins;  // The frame holds a borrowed reference.
 #endif
   return TFF_KNOWS_FRAMES;
 }
