@@ -56,6 +56,12 @@ EDITS = {
     "a NumPy scalar": ("V = numpy.float32(?)", "V", "1", "2"),
     "a NumPy array": ("V = numpy.array([?])", "V[0]", "1", "2"),
     "a namespace": ("V = types.SimpleNamespace(a=?)", "getattr(V, 'a')", "1", "2"),
+    "the order of a dataclass's fields": (
+        "@dataclasses.dataclass\nclass C:\n    ?",
+        "C(1, 2).a",
+        "a: int; b: int",
+        "b: int; a: int",
+    ),
     "slots": (
         "@dataclasses.dataclass(slots=True)\nclass C:\n    a: int\nV = C(?)",
         "V.a",

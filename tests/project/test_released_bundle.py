@@ -37,6 +37,7 @@ assert "training_ops" not in sys.modules
 
 
 def test_with_its_source(path):
+    """Python 3.12 wrote the bundle, and its digests must match under any other version too."""
     script = """
 import sys, released_bundle, training_ops
 

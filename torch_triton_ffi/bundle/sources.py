@@ -8,6 +8,7 @@ version or with this package's.
 """
 
 import collections
+import dataclasses
 import enum
 import functools
 import hashlib
@@ -57,6 +58,15 @@ def _built_in_digest() -> str:
 
 def _is_built_in(op: Op) -> bool:
     return op._defined_in.startswith(f"{_PACKAGE.name}.ops.")
+
+
+def _is_generated_init(item: object, owner: object) -> bool:
+    """Whether `item` is the `__init__` that `dataclasses` wrote for `owner` or its class."""
+    return (
+        dataclasses.is_dataclass(owner)
+        and isinstance(item, types.FunctionType)
+        and item.__code__.co_filename == "<string>"
+    )
 
 
 def _text_of(function: types.FunctionType) -> str:
@@ -192,7 +202,11 @@ def sources_of(function: Op | Launcher, inlined: Iterable[str] = ()) -> dict[str
         if isinstance(inner, Op) and inner._runner.has_source:
             walk.add([(f"callee {name}", inner)])
     for label, item in walk:
-        reached.setdefault(label, item)
+        if _is_generated_init(item, reached.get(label.removesuffix(".__init__"))):
+            # Its bytecode depends on Python's version, so only the order of the fields counts.
+            reached.setdefault(f"{label} > parameters", ", ".join(item.__code__.co_varnames))
+        else:
+            reached.setdefault(label, item)
         if isinstance(item, _LITERALS) or not walk.is_first_visit(item):
             continue
         if is_user_function(item):
