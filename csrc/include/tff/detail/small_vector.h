@@ -37,7 +37,8 @@ class SmallVector {
     resize(size_ + count);
     return data_ + size_ - count;
   }
-  void push_back(const T& value) {
+  // Out of line, this would reload a value that the caller has just stored in parts, which stalls.
+  [[gnu::always_inline]] void push_back(const T& value) {
     if (size_ == capacity_) Grow(size_ + 1);
     new (data_ + size_++) T(value);
   }
