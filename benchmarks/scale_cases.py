@@ -15,7 +15,7 @@ import torch
 import triton
 
 import torch_triton_ffi as tff
-from torch_triton_ffi.runtime.plan_cache import MAX_PLANS, MAX_PLANS_PER_KEY
+from torch_triton_ffi.runtime.trace_policy import MAX_PLANS, MAX_PLANS_PER_KEY
 
 from plain import plain_add
 from timing import Benchmark, Figures, batch_of, host_microseconds, seconds_of

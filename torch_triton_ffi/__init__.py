@@ -11,7 +11,8 @@ from .cpp.flags import include_paths
 from .cpp.wrap import torch_wrap, wrap
 from .direct.explicit_signatures import build_kernel, launch_kernel
 from .direct.jit import jit
-from .inspection.explain import explain, reset, stats
+from .inspection.explain import explain
+from .inspection.stats import reset, stats
 from .kernel.frozen import frozen
 from .launchers.define import launcher
 from .library.define import op

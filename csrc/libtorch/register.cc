@@ -35,13 +35,11 @@ class BundledOp final : public c10::OperatorKernel {
     TorchFramework framework(runner_);
     const size_t first = stack->size() - meanings_.size();
     for (size_t i = 0; i < meanings_.size(); ++i) framework.Add((*stack)[first + i], meanings_[i]);
-    try {
-      TORCH_CHECK(framework.Call(), schema.name(), ": ",
-                  framework.declined() ? framework.declined()->why
-                                       : "expected strided tensors of common dtypes",
+    if (!framework.Call()) {
+      const Miss& miss = framework.miss();
+      TORCH_CHECK(miss.kind != Miss::kFailed, schema.name(), ": ", miss.text);
+      TORCH_CHECK(false, schema.name(), ": ", miss.text,
                   ". Precompile such a call, and save the bundle again.");
-    } catch (const ffi::Error& error) {
-      TORCH_CHECK(false, schema.name(), ": ", error.message());
     }
     stack->resize(first);
     for (const c10::Argument& result : schema.returns()) {

@@ -86,10 +86,10 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def("tff.plan_runner.as_function", AsFunction)
       .def("tff.plan_runner.install", Install)
       .def("tff.plan_runner.stop_all_misses",
-           [](PlanRunnerRef runner, int64_t plan_id) { runner->StopAllMisses(plan_id); })
+           [](PlanRunnerRef runner, int64_t entry_id) { runner->StopAllMisses(entry_id); })
       .def("tff.plan_runner.stop_unrepeated_misses",
-           [](PlanRunnerRef runner, int64_t plan_id, int64_t until_native_calls) {
-             runner->StopUnrepeatedMisses(plan_id, until_native_calls);
+           [](PlanRunnerRef runner, int64_t entry_id, int64_t until_native_calls) {
+             runner->StopUnrepeatedMisses(entry_id, until_native_calls);
            })
       .def("tff.plan_runner.forget_plans", [](PlanRunnerRef runner) { runner->ForgetPlans(); })
       .def("tff.plan_runner.native_calls",

@@ -251,9 +251,9 @@ def test_a_plan_traced_while_others_are_being_forgotten_is_not_kept(monkeypatch,
 
     x, calls = randn(9), []
     top(x)
-    others = [learner for learner in hooks.learners if learner is not top._runner]
+    others = [learner for learner in hooks.learners if learner is not top._handler]
     with monkeypatch.context() as in_this_order:
-        in_this_order.setattr(hooks, "learners", SetLike([top._runner, CallsMeanwhile(), *others]))
+        in_this_order.setattr(hooks, "learners", SetLike([top._handler, CallsMeanwhile(), *others]))
         factor[0] = 3.0
         tff.reset() if change == "reset" else tff.op("test::bottom", bottom, mutates_args=())
     assert_identical(calls, [x * 2])
@@ -348,7 +348,7 @@ def test_plans_forgotten_during_a_call_are_freed_when_it_ends():
     def holders():
         """A plan's launch holds the counters, to count its compiles."""
         gc.collect()
-        return sys.getrefcount(outer._runner._on_compile)
+        return sys.getrefcount(outer._handler.counters)
 
     x = randn(5)
     outer(x)

@@ -15,7 +15,7 @@ LAYERS = re.findall(
     rf"^\| `{PACKAGE}/([a-z]\w*)/?`", (ROOT / "docs/internals/development.md").read_text(), re.M
 )
 # This module only keeps a path that pickles name, and nothing in the package imports it.
-PICKLE_PATHS = {("library/introspect.py", "inspection.explain.Stats")}
+PICKLE_PATHS = {("library/introspect.py", "inspection.stats.Stats")}
 # Those of Python and of transformers.
 OTHERS_PRIVATE_NAMES = {"_at_fork_reinit", "_current_frames", "_getframe", "_make", "_norm"}
 FRAMEWORK_HEADER = re.compile(

@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 
 import torch_triton_ffi as tff
-from torch_triton_ffi.runtime import plan_cache
+from torch_triton_ffi.runtime import trace_policy
 
 from helpers import (
     DEVICE,
@@ -145,7 +145,7 @@ def test_a_size_used_as_a_key_is_pinned_and_leaves_no_symbol_behind():
 
 
 def test_plans_are_capped(monkeypatch):
-    monkeypatch.setattr(plan_cache, "MAX_PLANS_PER_KEY", 3)
+    monkeypatch.setattr(trace_policy, "MAX_PLANS_PER_KEY", 3)
 
     @define
     def pinned(x: Tensor) -> int:
@@ -189,7 +189,7 @@ def test_an_op_that_runs_as_python_still_stops_a_new_write(each_back_end):
 
 
 def test_a_function_whose_plans_are_never_reused_stops_being_traced(monkeypatch):
-    monkeypatch.setattr(plan_cache, "PLANS_ON_TRUST", 4)
+    monkeypatch.setattr(trace_policy, "PLANS_ON_TRUST", 4)
     apply, x = tff.launcher(lambda x, factor: affine(x, factor())), randn(4)
     with falls_back(apply, "seldom used again"):
         for factor in range(12):
@@ -334,4 +334,4 @@ def test_sizes_that_fail_alike_stop_being_traced():
     with falls_back(run, "data"):
         for size in range(2, 20):
             run(randn(size))
-    assert tff.stats(run).traces == plan_cache.REFUSALS_ALIKE + 1
+    assert tff.stats(run).traces == trace_policy.FALLBACKS_ALIKE + 1

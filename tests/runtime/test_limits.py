@@ -11,7 +11,7 @@ from torch import Tensor
 import torch_triton_ffi as tff
 from torch_triton_ffi.autograd import layout, values
 from torch_triton_ffi.direct import launch as direct
-from torch_triton_ffi.runtime import plan_cache
+from torch_triton_ffi.runtime import trace_policy
 from torch_triton_ffi.trace import planner
 
 from helpers import (
@@ -121,7 +121,7 @@ def test_a_new_string_on_every_ctx_stops_making_layouts(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*runs as Python")
 def test_a_full_cache_keeps_its_plans_and_takes_no_more(monkeypatch):
-    monkeypatch.setattr(plan_cache, "MAX_PLANS", 3)
+    monkeypatch.setattr(trace_policy, "MAX_PLANS", 3)
     x, launcher = randn(3), tff.launcher(lambda x, text: affine(x, float(len(text))))
     for length in range(1, 9):
         assert_identical(launcher(x, "a" * length), x * length)
@@ -159,8 +159,8 @@ def test_a_kernel_remembers_only_so_many_kinds_of_launch(monkeypatch):
 @pytest.mark.parametrize("limit", ["MAX_PLANS", "PLANS_ON_TRUST"])
 @pytest.mark.parametrize("wrap", [define, tff.launcher], ids=["op", "launcher"])
 def test_a_call_past_a_limit_is_not_considered_for_a_plan(monkeypatch, wrap, limit):
-    monkeypatch.setattr(plan_cache, limit, 3)
-    monkeypatch.setattr(plan_cache, "UNREPEATED_IN_PYTHON", 2)
+    monkeypatch.setattr(trace_policy, limit, 3)
+    monkeypatch.setattr(trace_policy, "UNREPEATED_IN_PYTHON", 2)
 
     @wrap
     def host(x: Tensor, text: str) -> Tensor:

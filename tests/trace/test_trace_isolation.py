@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _python_dispatch
 
 import torch_triton_ffi as tff
-from torch_triton_ffi.runtime import plan_cache
+from torch_triton_ffi.runtime import trace_policy
 
 from helpers import assert_identical, falls_back, natively, randn, run_script, warm_call
 from sample_kernels import affine
@@ -122,7 +122,7 @@ def test_many_threads_trace_at_once():
             launcher(x)
             with natively(launcher):
                 results.append(launcher(x) == launcher.__wrapped__(x))
-            launcher._forward.forget_plans()
+            launcher._handler.forget_plans()
 
     barrier, results, interval = threading.Barrier(4), [], sys.getswitchinterval()
     threads = [threading.Thread(target=work, args=(extra,)) for extra in range(4)]
@@ -218,7 +218,7 @@ def test_a_functions_own_draws_are_found_while_other_threads_run(name):
 
     launcher = tff.launcher(host)
     with trace_held_on_another_thread(), falls_back(launcher, "random numbers"):
-        for _ in range(plan_cache.CALLS_TO_BLAME_FOR_DRAWS + 2):
+        for _ in range(trace_policy.CALLS_TO_BLAME_FOR_DRAWS + 2):
             launcher(randn(4))
 
 

@@ -177,7 +177,8 @@ def _for_native_node(grads: Grads, saved: Any, numbers: Any, layout: int) -> Any
     return differentiate(found, grads, saved, numbers)
 
 
-# How csrc/torch/autograd/backward_node.h reaches Python. It calls the kernel without any dispatching.
+# How csrc/torch/autograd/backward_node.h reaches Python. It calls the kernel directly, with
+# no dispatching.
 _library = torch.library.Library("tff", "FRAGMENT")
 _library.define(
     "_backward_in_python(Tensor?[] grads, Tensor[] saved, SymInt[] numbers, int layout)"

@@ -31,6 +31,10 @@ class Formula:
     # A bundle's has no code to run. These give the fake results of its two hidden ops.
     hidden_fakes: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
+    @property
+    def has_source(self) -> bool:
+        return self.hidden_fakes is None
+
 
 class Context:
     """What a formula knows as `ctx`. Its `vars` are the user's attributes."""

@@ -88,13 +88,18 @@ class HiddenBackward:
         )
         with self._lock:
             self._kernels.detach_all()
-            self.runner = OpMissHandler(self._host_function, contract, strict, self.go_native)
-            self.runner.has_source = not formula.hidden_fakes
-            self.runner.detour = self._in_plainest_form
             self.randomness.release()
             self.randomness = Randomness(contract.name)
             self.randomness.add([self.overload], formula.backward, formula.jvp)
-            self.runner.check_real_run = self.randomness.check_real_run
+            self.handler = OpMissHandler(
+                self._host_function,
+                contract,
+                strict,
+                formula.has_source,
+                go_native=self.go_native,
+                check_real_run=self.randomness.check_real_run,
+                retry_normalized=self._in_plainest_form,
+            )
 
     def _copyable(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> set[str]:
         """An argument that needs no gradient is left out, because it may be the formula's state."""
@@ -125,8 +130,8 @@ class HiddenBackward:
 
     def go_native(self) -> None:
         with self._lock:
-            if self.runner.cache is None:
-                self._kernels.attach(self.runner)
+            if not self._kernels.are_attached:
+                self._kernels.attach(self.handler)
 
     def call(
         self, layout: ContextLayout, grads: Grads, saved: Any, numbers: Any, *, visibly: bool
@@ -193,11 +198,11 @@ class HiddenBackward:
         written = self.find(layout).written
         known = set(written)
         try:
-            return self.runner(grads, saved, numbers, layout)
+            return self.handler(grads, saved, numbers, layout)
         except PendingWrite as write:
             if not write.arguments:  # a new variant of a kernel, in mid-plan
-                self.runner.forget_plans()
-            elif write.op_name != self.runner.name or known.issuperset(write.arguments):
+                self.handler.forget_plans()
+            elif write.op_name != self.handler.name or known.issuperset(write.arguments):
                 raise
             names = write.arguments
         if len(names) > 1:

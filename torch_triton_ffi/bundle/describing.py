@@ -1,4 +1,4 @@
-"""What a PrecompiledPlan of csrc/runtime/plan/precompiled.h is told of its plan."""
+"""Describes a plan for csrc/runtime/plan/precompiled.h, which matches calls against it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,36 +6,41 @@ from typing import Any
 
 import torch
 
-from .. import _native
+from .. import _compat, _native
 from ..kernel.dlpack import to_device
-from ..plan.printing import format_plan
-from ..runtime.miss_handler import MissHandler, Stocked, by_op_name
-from ..runtime.plan_cache import Planned
+from ..library.op import Op
+from ..plan.printing import format_entry
+from ..runtime.miss_handler import MissHandler
+from ..runtime.plan_cache import PrecompiledPlan, TracedCall
 from ..trace.pattern import pattern_of
 
 
 def describe(
-    learner: MissHandler,
-    planned: Planned,
+    handler: MissHandler,
+    traced: TracedCall,
     target: str,
     spell: Callable[[int, Any], list[str] | None] = lambda position, value: None,
 ) -> dict[str, Any]:
-    plan = planned.assembled.plan
-    inner = (by_op_name.get(name) for name in sorted(plan.provenance.inlined_ops))
-    functions = [known._fn for known in (learner, *inner) if known]
-    # A reason names a file of this machine.
-    reason = plan.reason and dataclasses.replace(plan.reason, file=None)
+    """The pattern of calls that a plan serves, with its guards and its text for messages.
+
+    `spell` may give the names by which a bundle knows an argument, in place of its value.
+    """
+    entry, provenance = traced.loaded.entry, traced.plan.provenance
+    inlined = map(_compat.find_custom_op, sorted(provenance.inlined_ops))
+    functions = [handler.fn, *(op._host_function for op in inlined if isinstance(op, Op))]
+    # A reason's file is a path on this machine, which has no place in a bundle.
+    reason = entry.reason and dataclasses.replace(entry.reason, file=None)
     return {
         "target": target,
-        **pattern_of(planned.inputs, planned.modes, plan.provenance.modes_read, functions, spell),
-        "guards": planned.assembled.guard_texts(),
-        "text": format_plan(learner.name, dataclasses.replace(plan, reason=reason)),
+        **pattern_of(traced.inputs, traced.modes, provenance.modes_read, functions, spell),
+        "guards": traced.loaded.guard_texts(),
+        "text": format_entry(handler.name, dataclasses.replace(entry, reason=reason)),
     }
 
 
-def stock_own(learner: MissHandler, planned: Planned, device: torch.device) -> None:
-    """Has a precompiled plan serve this process's calls."""
-    assert planned.target is not None
-    description, made = describe(learner, planned, planned.target), planned.assembled
-    handle = _native.function("plan.precompiled")(description, to_device(device), made.record)
-    learner.stock({made.id: Stocked(handle, description["text"])})
+def use_in_this_process(handler: MissHandler, traced: TracedCall, device: torch.device) -> None:
+    """Lets a plan from `tff.precompile` serve calls on `device`, with no bundle in between."""
+    assert traced.target is not None
+    description, loaded = describe(handler, traced, traced.target), traced.loaded
+    handle = _native.function("plan.precompiled")(description, to_device(device), loaded.record)
+    handler.cache.add_precompiled({loaded.id: PrecompiledPlan(handle, description["text"])})

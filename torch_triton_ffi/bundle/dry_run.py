@@ -16,15 +16,16 @@ from ..kernel.arguments import Address, BoundLaunch, encode
 from ..kernel.intercept import ForeignCall, LaunchRequest, intercept
 from ..kernel.parameters import flatten, joined
 from ..library.op import Op
-from ..runtime.miss_handler import MissHandler, by_op_name, note_call_of
-from ..runtime.plan_cache import Planned
+from ..runtime.miss_handler import MissHandler
+from ..runtime.observation import inlinable_ops, note_call_of
+from ..runtime.plan_cache import TracedCall
 from ..trace.inputs import Inputs, ScalarInput, TensorInput
 from ..trace.pattern import current_modes, first_difference
-from ..trace.planner import also_serves, make_plan
+from ..trace.planner import also_serves, make_entry
 from ..trace.real_run import RealRun
-from ..trace.recording import Recording, Served, address_of
+from ..trace.recording import InnerCall, Recording, address_of
 from . import targets
-from .describing import stock_own
+from .describing import use_in_this_process
 from .examples import as_dispatched
 from .functions import check_has_plans
 
@@ -110,8 +111,8 @@ class _DryBackend(LaunchBackend):
 
 
 class _DryRun(RealRun):
-    def __init__(self, learner: MissHandler, inputs: Inputs, job: Job) -> None:
-        super().__init__(inputs.contract, lambda: inputs, learner._on_compile)
+    def __init__(self, handler: MissHandler, inputs: Inputs, job: Job) -> None:
+        super().__init__(inputs.contract, lambda: inputs, handler.counters)
         self._backend = _DryBackend(job)
 
     def backend_on(self, device: torch.device) -> LaunchBackend:
@@ -144,95 +145,97 @@ def _fakes_of(inputs: Inputs) -> tuple[Any, list[Any], dict[str, Any]]:
     return mode, *inputs.rebuild(fake)
 
 
-def _record(learner: MissHandler, example: Inputs, job: Job) -> tuple[Inputs, Any, Recording]:
-    def observe(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Served | None]:
+def _record(handler: MissHandler, example: Inputs, job: Job) -> tuple[Inputs, Any, Recording]:
+    def observe(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, InnerCall | None]:
         if function is torch.Tensor.data_ptr:
             return address_of(args[0]), None
         note_call_of(name := _compat.op_name_of(function) or "")
-        inner, served = by_op_name.get(name), None
-        if inner and inner.has_source:
+        inner = None
+        if name in inlinable_ops:
             with _compat.unobserved(), intercept(None):
-                served = _plan_inner_call(name, args, kwargs, job)
-        return function(*args, **kwargs), served
+                inner = _plan_inner_call(name, args, kwargs, job)
+        return function(*args, **kwargs), inner
 
     mode, args, kwargs = _fakes_of(example)
     inputs = Inputs(example.contract, tuple(args), kwargs)
     try:
         with mode:
-            result, recording = _DryRun(learner, inputs, job).record(
-                learner._fn, args, kwargs, observe
+            result, recording = _DryRun(handler, inputs, job).record(
+                handler.fn, args, kwargs, observe
             )
     except Exception as error:
         if not _compat.is_data_dependent(error):
             raise
         raise Unplannable(
-            learner.name, Reason.of_error("it reads a tensor's data", error)
+            handler.name, Reason.of_error("it reads a tensor's data", error)
         ) from None
     return inputs, result, dataclasses.replace(recording, is_dry=True)
 
 
 def plan_ahead(
-    learner: MissHandler, example: Inputs, job: Job, is_inner: bool = False
-) -> tuple[Planned, Any]:
-    """The plan for a call, which the learner keeps, and the call's fake results."""
+    handler: MissHandler, example: Inputs, job: Job, is_inner: bool = False
+) -> tuple[TracedCall, Any]:
+    """The plan for a call, which the handler keeps, and the call's fake results."""
     for _ in range(_TRIES):
-        if kept := _plan_and_keep(learner, example, job, is_inner):
+        if kept := _plan_and_keep(handler, example, job, is_inner):
             return kept
     raise RuntimeError(
-        f"{learner.name}: expected plans to last while it is precompiled, but they were forgotten "
+        f"{handler.name}: expected plans to last while it is precompiled, but they were forgotten "
         f"{_TRIES} times. Precompile while nothing calls tff.reset() or defines an op again."
     )
 
 
 def _plan_and_keep(
-    learner: MissHandler, example: Inputs, job: Job, is_inner: bool
-) -> tuple[Planned, Any] | None:
+    handler: MissHandler, example: Inputs, job: Job, is_inner: bool
+) -> tuple[TracedCall, Any] | None:
     """None if plans were forgotten meanwhile, as this one may have inlined a stale one."""
-    modes, epoch = current_modes(), learner.epoch
+    modes, epoch = current_modes(), handler.cache.epoch
     with _compat.below_autograd():
-        inputs, result, recording = _record(learner, example, job)
-        registers, on_compile = inputs.registers, learner._on_compile
-        for position, known in enumerate(earlier := learner.precompiled):
+        inputs, result, recording = _record(handler, example, job)
+        registers, on_compile = inputs.registers, handler.counters
+        for position, known in enumerate(earlier := handler.cache.traced_ahead):
             is_alike = (
                 known.target == job.target
-                and not first_difference(inputs, modes, known.inputs, known.modes)[0]
+                and not first_difference(inputs, modes, known.inputs, known.modes).parts
             )
-            if is_alike and also_serves(known.assembled, inputs, registers, recording, on_compile):
-                known.assembled.admit(registers)
+            if is_alike and also_serves(known.loaded, inputs, registers, recording, on_compile):
+                known.loaded.admit(registers)
                 if not is_inner:
                     earlier[position] = dataclasses.replace(known, is_inner=False)
                 return known, result
-            if is_alike and job.config and known.assembled.is_tuned_for(registers):
-                _check_same_configs(learner.name, known, recording)
-        _frozen.check(learner.name, "be traced", "tff.precompile was called")
+            if is_alike and job.config and known.loaded.is_tuned_for(registers):
+                _check_same_configs(handler.name, known, recording)
+        _frozen.check(handler.name, "be traced", "tff.precompile was called")
         varying = [scalar.name for scalar in inputs.scalars]
-        made, _ = make_plan(learner._fn, inputs, registers, varying, recording, on_compile)
-    learner._count("traces")
-    with learner.unchanged_since(epoch) as is_current:
+        made, _ = make_entry(handler.fn, inputs, registers, varying, recording, on_compile)
+    handler.counters.count("traces")
+    with handler.cache.unchanged_since(epoch) as is_current:
         if not is_current:
             return None
-        if made.plan.tier == "python":
-            raise Unplannable(learner.name, made.plan.reason)
+        if made.entry.plan is None:
+            raise Unplannable(handler.name, made.entry.reason)
         made.admit(registers)
-        learner.precompiled.append(planned := Planned(made, inputs, modes, job.target, is_inner))
+        handler.cache.traced_ahead.append(
+            traced := TracedCall(made, inputs, modes, job.target, is_inner)
+        )
         if job.is_local:
-            stock_own(learner, planned, job.device)
-    return planned, result
+            use_in_this_process(handler, traced, job.device)
+    return traced, result
 
 
-def _check_same_configs(name: str, known: Planned, recording: Recording) -> None:
-    if known.assembled.plan.choices != recording.choices:
-        configs = "; ".join(dict.fromkeys(known.assembled.plan.provenance.configs))
+def _check_same_configs(name: str, known: TracedCall, recording: Recording) -> None:
+    if known.loaded.entry.choices != recording.choices:
+        configs = "; ".join(dict.fromkeys(known.plan.provenance.configs))
         raise ValueError(
             f"{name}: expected one 'config' for a tuning key, but this call is precompiled with "
             f"another ({configs}). Call tff.reset() first, to start again."
         )
 
 
-def _plan_inner_call(name: str, args: Any, kwargs: dict[str, Any], job: Job) -> Served:
+def _plan_inner_call(name: str, args: Any, kwargs: dict[str, Any], job: Job) -> InnerCall:
     op = _compat.find_custom_op(name)
     check_has_plans(op, job.device)
     assert isinstance(op, Op)
     with as_dispatched(op, args, kwargs, job.device) as (args, kwargs):
         inputs = Inputs(op._contract, args, kwargs)
-        return Served(plan_ahead(op._runner, inputs, job, is_inner=True)[0].assembled, inputs)
+        return InnerCall(plan_ahead(op._handler, inputs, job, is_inner=True)[0].loaded, inputs)

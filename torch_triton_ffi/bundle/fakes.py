@@ -220,9 +220,9 @@ class BundledFake:
                 (chosen if rival.hold else rival).guard_outcome()
         return chosen
 
-    def _unserved(self, lack: str) -> RuntimeError:
+    def _unserved(self, miss_reason: str) -> RuntimeError:
         return RuntimeError(
-            f"{self.__name__}: {lack}. Precompile such a call, and save the bundle again."
+            f"{self.__name__}: {miss_reason}. Precompile such a call, and save the bundle again."
         )
 
 

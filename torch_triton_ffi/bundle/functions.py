@@ -9,17 +9,18 @@ from ..library.function_op import FunctionOp
 from ..library.op import Op
 from ..runtime.miss_handler import MissHandler
 
-# Where the manifest keeps the plans of each learner. Mirrored by csrc/runtime/bundle/bundle_check.h.
+# The manifest's keys for the plans of a plain call, a forward with a gradient, and a backward.
+# They are mirrored by csrc/runtime/bundle/bundle_check.h.
 PLANS, FORWARD_PLANS, BACKWARD_PLANS = ROLES = ("plans", "forward_plans", "backward_plans")
 
 
-def learners_of(function: Op | Launcher) -> dict[str, MissHandler]:
+def handlers_of(function: Op | Launcher) -> dict[str, MissHandler]:
     roles = ROLES if isinstance(function, Op) else (PLANS, BACKWARD_PLANS)
-    return dict(zip(roles, function._runners, strict=False))
+    return dict(zip(roles, function._handlers, strict=False))
 
 
 def name_of(function: Op | Launcher) -> str:
-    return function._runners[0].name
+    return function._handler.name
 
 
 def check_has_plans(function: Any, device: torch.device | None = None) -> None:
@@ -29,7 +30,7 @@ def check_has_plans(function: Any, device: torch.device | None = None) -> None:
             f"{name}: expected an op whose host function is Python, for a bundle, but it is one "
             "TVM-FFI function, which has no plan. Write its host function in Python."
         )
-    if not function._runners[0].has_source:
+    if not function._handler.has_source:
         raise TypeError(
             f"{name}: expected a function with its source, but it comes from a bundle. Import the "
             "module that defines it."

@@ -12,12 +12,13 @@ from ..kernel.parameters import Record
 from ..launchers.define import Launcher, launchers
 from ..library.define import QUALIFIED_NAME
 from ..library.op import Op
-from ..runtime import loaded_plans
-from ..runtime.miss_handler import Stocked, note_call_of
+from ..runtime import late_definitions
+from ..runtime.observation import note_call_of
+from ..runtime.plan_cache import PrecompiledPlan
 from . import bindings, sourceless
 from .fakes import BundledPlan
 from .file import OpenBundle, Refusal
-from .functions import ROLES, learners_of
+from .functions import ROLES, handlers_of
 from .sources import BUILT_IN, first_change, sources_of
 
 _one_at_a_time = ForkSafeLock()
@@ -107,7 +108,7 @@ def _launcher_for(bundle: OpenBundle, entry: Record) -> Launcher | None:
     """Launchers may share a name, so one with the bundle's source is enough."""
     change = None
     for launcher in list(launchers):
-        if launcher._name == entry["name"] and launcher._forward.has_source:
+        if launcher._name == entry["name"] and launcher._handler.has_source:
             change = first_change(entry["sources"], sources_of(launcher, entry["inlined"]))
             if change is None:
                 return launcher
@@ -124,7 +125,7 @@ def _other_source(bundle: OpenBundle, name: str, change: str) -> Refusal:
 
 
 def _has_same_callees(entry: Record, function: Op | Launcher) -> bool:
-    if not (entry["inlined"] and function._runners[0].has_source):
+    if not (entry["inlined"] and function._handler.has_source):
         return True
     ours = sources_of(function, entry["inlined"])
     return BUILT_IN in ours or first_change(entry["sources"], ours) is None
@@ -154,7 +155,7 @@ def _formula_for(entry: Record, function: Op | Launcher) -> tuple[Formula | None
     if (
         BUILT_IN in entry["sources"]
         and entry["sources"] != sources_of(function)
-        and function._runner.has_source
+        and function._handler.has_source
     ):
         # Another release's forward may keep other things than our backward reads.
         fakes = sourceless.fakes_for(entry["name"], entry["schema"])
@@ -178,7 +179,7 @@ def _bindings(entry: Record, function: Op | Launcher) -> Record:
     if isinstance(function, Launcher):
         for index, shape in enumerate(entry["shapes"]):
             found[bindings.shape_number(index)] = bindings.number_of_shape(
-                function._forward._shapes, shape
+                function._handler.shapes, shape
             )
     for name in {a["is"][0] for role in ROLES for plan in entry[role] for a in plan["arguments"]}:
         if name.startswith(prefix := bindings.needs_argument("")):
@@ -192,32 +193,34 @@ def _bindings(entry: Record, function: Op | Launcher) -> Record:
 
 def _prepared(bundle: OpenBundle, position: int, function: Op | Launcher) -> Callable[[], None]:
     """A function that gives `function` its plans, and cannot fail."""
-    from ..plan.assemble import take_plan_ids
+    from ..plan.loaded import take_entry_ids
 
     entry = bundle.manifest["functions"][position]
     function._go_native()
-    bound, learners, stocks = _bindings(entry, function), learners_of(function), {}
-    for role in learners:
-        first = take_plan_ids(len(entry[role]))
+    bound, handlers, plans = _bindings(entry, function), handlers_of(function), {}
+    for role in handlers:
+        first = take_entry_ids(len(entry[role]))
         handles = _native.function("bundle.plans")(bundle.handle, position, role, bound, first)
         pairs = enumerate(zip(handles, entry[role], strict=True), first)
-        stocks[role] = {id_: Stocked(handle, str(plan["text"])) for id_, (handle, plan) in pairs}
+        plans[role] = {
+            id_: PrecompiledPlan(handle, str(plan["text"])) for id_, (handle, plan) in pairs
+        }
     inlined = list(map(str, entry["inlined"]))
 
     def add() -> None:
         for name in inlined:
             note_call_of(name)
         # Another thread may have redefined one of those since the check. From here on, that shows.
-        epochs = {role: learner.epoch for role, learner in learners.items()}
+        epochs = {role: handler.cache.epoch for role, handler in handlers.items()}
         if not _has_same_callees(entry, function):
             return
-        loaded_plans.functions.add(function)
-        if isinstance(function, Launcher) and not function._forward.has_source:
-            loaded_plans.launcher_names.add(entry["name"])
-        for role, learner in learners.items():
-            with learner.unchanged_since(epochs[role]) as is_current:
-                if is_current or not learner.has_source:
-                    learner.stock(stocks[role])
+        late_definitions.loaded_functions.add(function)
+        if isinstance(function, Launcher) and not function._handler.has_source:
+            late_definitions.sourceless_launcher_names.add(entry["name"])
+        for role, handler in handlers.items():
+            with handler.cache.unchanged_since(epochs[role]) as is_current:
+                if is_current or not handler.has_source:
+                    handler.cache.add_precompiled(plans[role])
             if fake := sourceless.defined.get(function, ({}, {}))[1].get(role):
                 fake.plans += (BundledPlan(plan, bound) for plan in entry[role])
                 fake.value.append(bundle.digest)

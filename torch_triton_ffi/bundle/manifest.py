@@ -15,38 +15,38 @@ from ..library.gradients.hidden_forward import GradRequest
 from ..library.op import Op
 from ..plan.steps import Call
 from ..runtime.miss_handler import MissHandler
-from ..runtime.plan_cache import Planned
+from ..runtime.plan_cache import TracedCall
 from ..trace.pattern import Token, first_difference, leaves_of_inputs
 from . import bindings, targets
 from .describing import describe
-from .functions import BACKWARD_PLANS, FORWARD_PLANS, ROLES, check_has_plans, learners_of, name_of
+from .functions import BACKWARD_PLANS, FORWARD_PLANS, ROLES, check_has_plans, handlers_of, name_of
 from .kernels import Kernels
 from .signatures import stored_signature
 from .sources import sources_of
 from .stored_plan import StoredPlan, returns_new_tensors
 
 
-def _plans_of(learner: MissHandler) -> list[tuple[Planned, str]]:
+def _plans_of(handler: MissHandler) -> list[tuple[TracedCall, str]]:
     """Each with its target. That of a real call is left out if a precompiled one serves it."""
-    plans = [(planned, planned.target or "") for planned in learner.precompiled]
-    for planned in list(learner.cache.planned) if learner.cache else ():
-        made, inputs = planned.assembled, planned.inputs
-        if made.plan.tier == "python" or inputs.device is None:
+    plans = [(traced, traced.target or "") for traced in handler.cache.traced_ahead]
+    for traced in list(handler.cache.traced):
+        made, inputs = traced.loaded, traced.inputs
+        if made.entry.plan is None or inputs.device is None:
             continue
         target = targets.target_of(inputs.device)
         if not any(
             known.target == target
-            and not first_difference(inputs, planned.modes, known.inputs, known.modes)[0]
-            and known.assembled.evaluate(inputs.registers)
-            and made.admitted <= known.assembled.admitted
-            for known in learner.precompiled
+            and not first_difference(inputs, traced.modes, known.inputs, known.modes).parts
+            and known.loaded.evaluate(inputs.registers)
+            and made.admitted <= known.loaded.admitted
+            for known in handler.cache.traced_ahead
         ):
-            plans.append((planned, target))
+            plans.append((traced, target))
     return plans
 
 
-def _ops_called_by(planned: Planned) -> set[str]:
-    steps = planned.assembled.plan.steps
+def _ops_called_by(traced: TracedCall) -> set[str]:
+    steps = traced.plan.steps
     return {_compat.schema_of(step.op).name for step in steps if isinstance(step, Call)}
 
 
@@ -55,28 +55,26 @@ def _with_callees(functions: list[Op | Launcher]) -> tuple[list[Op | Launcher], 
     found, called = list(dict.fromkeys(functions)), set()
     for function in found:  # it grows
         check_has_plans(function)
-        for planned, _ in (pair for learner in function._runners for pair in _plans_of(learner)):
-            called |= (names := _ops_called_by(planned))
+        for traced, _ in (pair for handler in function._handlers for pair in _plans_of(handler)):
+            called |= (names := _ops_called_by(traced))
             ops = map(_compat.find_custom_op, sorted(names))
             found += [
-                o for o in ops if isinstance(o, Op) and o._runner.has_source and o not in found
+                o for o in ops if isinstance(o, Op) and o._handler.has_source and o not in found
             ]
     return found, called
 
 
 def _inlined_in_backward(functions: list[Op | Launcher]) -> list[Op | Launcher]:
     """torch.compile traces a backward that has its source, and then calls these ops themselves."""
-    backwards = (learners_of(f).get(BACKWARD_PLANS) for f in functions if isinstance(f, Op))
-    plans = (
-        pair[0].assembled.plan for learner in filter(None, backwards) for pair in _plans_of(learner)
-    )
+    backwards = (handlers_of(f).get(BACKWARD_PLANS) for f in functions if isinstance(f, Op))
+    plans = (pair[0].plan for handler in filter(None, backwards) for pair in _plans_of(handler))
     names = {name for plan in plans for name in plan.provenance.inlined_ops}
     ops = map(_compat.find_custom_op, sorted(names))
     return [op for op in ops if isinstance(op, Op) and has_plans(op)]
 
 
 def has_plans(function: Op | Launcher) -> bool:
-    return not isinstance(function, FunctionOp) and any(map(_plans_of, function._runners))
+    return not isinstance(function, FunctionOp) and any(map(_plans_of, function._handlers))
 
 
 class _Entry:
@@ -89,14 +87,14 @@ class _Entry:
         self.record: Record = {"name": name_of(function)}
         self.record |= {role: [] for role in ROLES}
         inlined: set[str] = set()
-        for role, learner in learners_of(function).items():
-            for planned, target in _plans_of(learner):
+        for role, handler in handlers_of(function).items():
+            for traced, target in _plans_of(handler):
                 # A plan that nobody asked for must not make the op need the torch host.
-                if planned.is_inner and not is_called and _ops_called_by(planned):
+                if traced.is_inner and not is_called and _ops_called_by(traced):
                     continue
-                inlined |= planned.assembled.plan.provenance.inlined_ops
-                with frozen.on_behalf_of(learner.name):
-                    stored = self._stored(role, learner, planned, target)
+                inlined |= traced.plan.provenance.inlined_ops
+                with frozen.on_behalf_of(handler.name):
+                    stored = self._stored(role, handler, traced, target)
                 self.record[role] += [stored] * (stored not in self.record[role])
         self.record["sources"] = sources_of(function, sorted(inlined))
         self.record |= {"inlined": sorted(inlined), "contexts": list(self._contexts)}
@@ -115,8 +113,8 @@ class _Entry:
             "none."
         )
 
-    def _stored(self, role: str, learner: MissHandler, planned: Planned, target: str) -> Record:
-        plan, inputs = planned.assembled.plan, planned.inputs
+    def _stored(self, role: str, handler: MissHandler, traced: TracedCall, target: str) -> Record:
+        plan, inputs = traced.plan, traced.inputs
         last = len(leaves_of_inputs(inputs)) - 1
 
         def spell(position: int, value: Any) -> list[str] | None:
@@ -146,15 +144,15 @@ class _Entry:
             bound[len(plan.results) - 2] = bindings.context_number(self._context(layout))
         if isinstance(self._function, Launcher) and role != BACKWARD_PLANS:
             bound[0] = bindings.shape_number(self._shape(self._function, plan.results[0][0].value))
-        stored = StoredPlan(planned, target, self._kernels, bound)
-        description = describe(learner, planned, target, spell)
+        stored = StoredPlan(traced, target, self._kernels, bound)
+        description = describe(handler, traced, target, spell)
         if role == FORWARD_PLANS:
             description["arguments"][0]["name"] = "requires_grad of each tensor"
         return description | stored.fields
 
     def _shape(self, launcher: Launcher, number: int) -> int:
         try:
-            shape = bindings.stored_shape(launcher._forward._shapes.by_number[number])
+            shape = bindings.stored_shape(launcher._handler.shapes.by_number[number])
         except LookupError as error:
             raise self._refusal(f"returns {error.args[0]!r}") from None
         self._shapes += [shape] * (shape not in self._shapes)
@@ -211,8 +209,7 @@ def manifest_of(functions: list[Op | Launcher]) -> tuple[Record, bytes]:
 
 
 def _why_no_plan(function: Op | Launcher) -> str:
-    caches = [learner.cache for learner in function._runners if learner.cache]
-    reasons = [known.plan.reason for cache in caches for known in cache.plans()]
+    reasons = [loaded.entry.reason for h in function._handlers for loaded in h.cache.entries()]
     why = (
         f"runs as Python: {reasons[0]}\nChange that"
         if reasons

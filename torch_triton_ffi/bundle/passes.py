@@ -23,22 +23,22 @@ def plan_all_passes(function: Op | Launcher, args: Any, kwargs: Any, job: Job) -
     if isinstance(function, Launcher):
         return _plan_launcher(function, args, kwargs, job)
     with as_dispatched(function, args, kwargs, job.device) as (args, kwargs):
-        plan_ahead(function._runner, Inputs(function._contract, args, kwargs), job)
+        plan_ahead(function._handler, Inputs(function._contract, args, kwargs), job)
         needs = tuple(tensor.requires_grad for tensor in tensors_in(args))
         gradient = function._gradient
         if not (gradient and any(needs) and torch.is_grad_enabled()):
             return
         with torch.no_grad():
-            inputs = Inputs(gradient.runner._contract, (str(GradRequest(needs)), *args), kwargs)
-            *results, intermediates, header, numbers = plan_ahead(gradient.runner, inputs, job)[1]
+            inputs = Inputs(gradient.handler.contract, (str(GradRequest(needs)), *args), kwargs)
+            *results, intermediates, header, numbers = plan_ahead(gradient.handler, inputs, job)[1]
     tensors = tensors_in(args), tensors_in(results), intermediates
-    _plan_backward(gradient.backward_runner, *tensors, header[0], numbers, job)
+    _plan_backward(gradient.backward_handler, *tensors, header[0], numbers, job)
 
 
 def _plan_launcher(launcher: Launcher, args: Any, kwargs: Any, job: Job) -> None:
-    forward = launcher._forward
+    forward = launcher._handler
     if launcher._backward is None:
-        plan_ahead(forward, Inputs(forward._contract, args, kwargs), job)
+        plan_ahead(forward, Inputs(forward.contract, args, kwargs), job)
         return
     fields = function_class.binding_fields(launcher._name, launcher._definition)
     if kwargs or len(args) < fields["least_count"]:
@@ -47,7 +47,7 @@ def _plan_launcher(launcher: Launcher, args: Any, kwargs: Any, job: Job) -> None
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     with torch.no_grad():
         for needs in range(needs_gradient + 1):
-            example = Inputs(forward._contract, (bool(needs), *args), {})
+            example = Inputs(forward.contract, (bool(needs), *args), {})
             flat, intermediates, header, numbers = plan_ahead(forward, example, job)[1]
     if needs_gradient:
         results = flat.original if isinstance(flat.original, tuple) else [flat.original]
@@ -77,7 +77,7 @@ def _usual_gradients(
 
 
 def _plan_backward(
-    learner: MissHandler,
+    handler: MissHandler,
     inputs: list[torch.Tensor],
     outputs: list[torch.Tensor],
     intermediates: list[torch.Tensor],
@@ -93,23 +93,23 @@ def _plan_backward(
         ]
         saved = [[*inputs, *outputs, *intermediates][source] for source in layout.sources]
         for position, grads in enumerate(_usual_gradients(outputs, layout)):
-            example = Inputs(learner._contract, (grads, saved, numbers, str(number)), {})
+            example = Inputs(handler.contract, (grads, saved, numbers, str(number)), {})
             try:
-                _plan_until_writes_are_known(learner, example, layout, job)
+                _plan_until_writes_are_known(handler, example, layout, job)
             except Exception:
                 if position == 0:  # a formula may well refuse the others
                     raise
 
 
 def _plan_until_writes_are_known(
-    learner: MissHandler, example: Inputs, layout: layouts.ContextLayout, job: Job
+    handler: MissHandler, example: Inputs, layout: layouts.ContextLayout, job: Job
 ) -> None:
     """As HiddenBackward learns them."""
     while True:
         try:
-            plan_ahead(learner, example, job)
+            plan_ahead(handler, example, job)
             return
         except PendingWrite as write:
-            if write.op_name != learner.name or layout.written.issuperset(write.arguments):
+            if write.op_name != handler.name or layout.written.issuperset(write.arguments):
                 raise
             layout.written.update(write.arguments)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from .. import _compat
-from ..inspection.explain import resolve
+from ..inspection.functions import resolve
 from ..kernel.arguments import tensors_in
 from ..launchers.define import Launcher
 from ..library.op import Op
-from ..trace.torch_writes import written_by
+from ..runtime.observation import observing
 from . import targets
 from .examples import as_fakes, as_real, devices_in
 from .functions import check_has_plans, name_of
@@ -116,21 +116,17 @@ def _own_device(devices: list[torch.device]) -> torch.device:
 
 
 def _call_for_real(function: Op | Launcher, example: Any, device: torch.device) -> None:
-    """It tunes what has to be tuned, whatever a bundle would serve the call with."""
+    """Makes a real call, so that autotuners tune, even if a precompiled plan would serve it."""
     is_op = isinstance(function, Op)
-    written = (
-        written_by(function._overload, *example)
-        if isinstance(function, Op)
-        else tensors_in(example)
-    )
-    args, kwargs = as_real(example, device, written)
+    args, kwargs = as_real(example, device, function._may_write(*example))
     leaves = [tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad]
-    has_backward = len(function._runners) > 1 and leaves and torch.is_grad_enabled()
-    with torch.set_grad_enabled(torch.is_grad_enabled() and bool(has_backward or is_op)):
-        forward = function._runners[is_op and bool(has_backward)]
-        with forward.asking(explaining=False) if is_op else contextlib.nullcontext():
-            outputs = [t for t in tensors_in(function(*args, **kwargs)) if t.requires_grad]
-    if has_backward and outputs:
+    forward, backward = function._handlers_for(bool(leaves) and torch.is_grad_enabled())
+    with (
+        torch.set_grad_enabled(torch.is_grad_enabled() and bool(backward or is_op)),
+        observing(forward.cache) if is_op else contextlib.nullcontext(),
+    ):
+        outputs = [t for t in tensors_in(function(*args, **kwargs)) if t.requires_grad]
+    if backward and outputs:
         with _compat.without_autocast():
             grads = [torch.ones(t.shape, dtype=t.dtype, device=t.device) for t in outputs]
             torch.autograd.grad(outputs, leaves, grads, allow_unused=True)

@@ -6,11 +6,9 @@ from collections.abc import Iterable
 
 import torch
 
-from .. import _compat
-from ..inspection.explain import resolve
+from ..inspection.functions import resolve
 from ..launchers.define import Launcher, launchers
-from ..library.op import Op
-from ..runtime.miss_handler import by_op_name
+from ..library.op import Op, defined_ops
 from . import file
 from .functions import name_of
 
@@ -32,7 +30,7 @@ def save(path: str | os.PathLike[str], fns: object | Iterable[object] | None = N
     functions = _all_with_plans() if fns is None else _listed(fns)
     manifest, code = manifest_of(functions)
     for function in functions:
-        if any(learner.has_bundled_plans for learner in function._runners):
+        if any(handler.cache.has_bundled_plans() for handler in function._handlers):
             warnings.warn(
                 f"tff.save leaves out the plans that {name_of(function)} got from tff.load. Load "
                 "both files where you serve, or precompile every example before you load.",
@@ -59,8 +57,8 @@ def _listed(fns: object) -> list[Op | Launcher]:
 def _all_with_plans() -> list[Op | Launcher]:
     from .manifest import has_plans
 
-    known = [*map(_compat.find_custom_op, list(by_op_name)), *launchers]
-    functions = [f for f in known if isinstance(f, Op | Launcher) and has_plans(f)]
+    known: list[Op | Launcher] = [*defined_ops, *launchers]
+    functions = list(filter(has_plans, known))
     if not functions:
         raise ValueError(
             "tff.save: expected an op or a launcher with a plan, but none has one. Call them, or "

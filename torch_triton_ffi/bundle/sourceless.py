@@ -47,8 +47,17 @@ def define_op(entry: dict[str, Any]) -> Op:
     fakes = fakes_for(name, entry["schema"])
     tags = [getattr(torch.Tag, tag) for tag in entry["tags"] if tag in torch.Tag.__members__]
     tags = [tag for tag in tags if tag != torch.Tag.pt2_compliant_tag]
-    op = Op(name, entry["schema"], fakes[PLANS], fakes[PLANS], __name__, None, tags, strict=False)
-    op._runner.has_source = False
+    op = Op(
+        name,
+        entry["schema"],
+        fakes[PLANS],
+        fakes[PLANS],
+        __name__,
+        None,
+        tags,
+        strict=False,
+        has_source=False,
+    )
     try:
         defined[op] = entry["sources"], fakes
         for kind, dtype in entry["autocast"].items():
@@ -69,7 +78,4 @@ def define_launcher(entry: dict[str, Any]) -> Launcher:
             "the module that defines it before tff.load, or save it as an op."
         )
 
-    launcher = Launcher(stand_in_for(entry, refuse), strict=False)
-    for learner in launcher._runners:
-        learner.has_source = False
-    return launcher
+    return Launcher(stand_in_for(entry, refuse), strict=False, has_source=False)

@@ -96,7 +96,7 @@ def _name_of(item: Any) -> str:
     if isinstance(item, torch.nn.Module):
         return type(item).__name__
     if isinstance(item, Op):
-        return item._runner.name
+        return item._handler.name
     if isinstance(item, types.ModuleType) and not reach.is_library_object(item):
         return "a module"  # Its name may be __main__ in only one of the processes.
     is_named = callable(item) or reach.is_library_object(item)
@@ -199,7 +199,7 @@ def sources_of(function: Op | Launcher, inlined: Iterable[str] = ()) -> dict[str
     walk = Walk(_parts(function), _IMPLICIT, breadth_first=True)
     for name in inlined:
         inner = _compat.find_custom_op(name)
-        if isinstance(inner, Op) and inner._runner.has_source:
+        if isinstance(inner, Op) and inner._handler.has_source:
             walk.add([(f"callee {name}", inner)])
     for label, item in walk:
         if _is_generated_init(item, reached.get(label.removesuffix(".__init__"))):

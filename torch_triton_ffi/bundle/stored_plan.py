@@ -11,7 +11,7 @@ from ..plan.assemble import Assembler
 from ..plan.expr import Expr, const
 from ..plan.printing import format_expr
 from ..plan.steps import Foreign, Launch, Plan, Slot, View
-from ..runtime.plan_cache import Planned
+from ..runtime.plan_cache import TracedCall
 from .kernels import Kernels
 
 
@@ -19,27 +19,28 @@ class StoredPlan(Assembler):
     """`bound` has names for the results whose values the loading process chooses."""
 
     def __init__(
-        self, planned: Planned, target: str, kernels: Kernels, bound: dict[int, str]
+        self, traced: TracedCall, target: str, kernels: Kernels, bound: dict[int, str]
     ) -> None:
-        self._name, self._own_device = planned.inputs.contract.name, planned.inputs.device
+        self._name, self._own_device = traced.inputs.contract.name, traced.inputs.device
         self._target, self._kernels = target, kernels
-        plan = planned.assembled.plan
+        entry, plan = traced.loaded.entry, traced.plan
         results = list(plan.results)
         for position in bound:  # each is the first item of a list
             results[position] = [Expr("bound", int, (const(position),)), *results[position][1:]]
-        super().__init__(dataclasses.replace(plan, results=tuple(results)))
+        plan = dataclasses.replace(plan, results=tuple(results))
+        super().__init__(dataclasses.replace(entry, plan=plan))
 
         instructions, self.fields["bound"] = self.fields["instructions"], []
         for position, name in bound.items():
-            index = self._program.register(results[position][0]) - plan.input_count
+            index = self._program.register(results[position][0]) - entry.input_count
             instructions[index] = {"op": "const", "operands": [0]}
             self.fields["bound"].append({"instruction": index, "name": name})
-        if plan.tuning_key or plan.provenance.configs:
+        if entry.tuning_key or plan.provenance.configs:
             self.fields["tuning"] = {
                 "key": self._tuning_key,
-                "names": list(map(format_expr, plan.tuning_key)),
-                "is_float": [expr.type is float for expr in plan.tuning_key],
-                "tuned_for": sorted(planned.assembled.admitted),
+                "names": list(map(format_expr, entry.tuning_key)),
+                "is_float": [expr.type is float for expr in entry.tuning_key],
+                "tuned_for": sorted(traced.loaded.admitted),
                 "serves_nearby": not plan.provenance.is_tuned_narrowly,
                 "configs": list(dict.fromkeys(plan.provenance.configs)),
             }

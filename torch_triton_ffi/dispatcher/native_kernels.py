@@ -11,32 +11,40 @@ _DISPATCH_KEYS = {"cuda": "CUDA", "cpu": "CPU"}
 
 
 class NativeKernels:
+    """The C++ kernels that are registered for an op and its hidden ops."""
+
     def __init__(self) -> None:
-        self._detach: list[Callable[[], None]] = []
+        self._removers: list[Callable[[], None]] = []
+
+    @property
+    def are_attached(self) -> bool:
+        return bool(self._removers)
 
     def attach(
         self,
-        runner: OpMissHandler,
+        handler: OpMissHandler,
         device_types: Collection[str] = _DISPATCH_KEYS,
         gradient: dict[str, Any] | None = None,
         selects_backend: bool = False,
     ) -> None:
-        """`gradient` is a Gradient of csrc/torch/autograd/function_graph.h."""
-        schema = _compat.schema_of(runner.overload)
-        enter_natively(runner.overload)
+        """Registers the kernels that run `handler`'s plans, bump versions and record gradients.
+
+        `gradient` is a Gradient of csrc/torch/autograd/function_graph.h. `selects_backend` is for
+        an op with no tensor argument, whose calls have no CUDA or CPU dispatch key.
+        """
+        schema = _compat.schema_of(handler.overload)
+        enter_natively(handler.overload)
         keys = [_DISPATCH_KEYS[kind] for kind in device_types]
         if selects_backend:
             keys.append("BackendSelect")
-        for key in keys:
-            attach = _native.function(runner.attach_function)
-            self._detach.append(attach(schema.name, key, runner.launcher()))
+        self._removers += map(handler.attach_kernel, keys)
         writes = any(map(_compat.is_written, schema.arguments))
         if writes and not any(result.alias_info for result in schema.returns):
-            self._detach.append(_native.function("torch.attach_versions")(schema.name))
+            self._removers.append(_native.function("torch.attach_versions")(schema.name))
         for key in _DISPATCH_KEYS.values():
             attach = _native.function("torch.attach_autograd")
-            self._detach.append(attach(schema.name, f"Autograd{key}", gradient or {}))
+            self._removers.append(attach(schema.name, f"Autograd{key}", gradient or {}))
 
     def detach_all(self) -> None:
-        while self._detach:
-            self._detach.pop()()
+        while self._removers:
+            self._removers.pop()()

@@ -1,126 +1,137 @@
-"""An op's Python kernel: it runs whatever the native launcher hands back."""
+"""An op's Python kernel, which serves the calls that its native kernel passes on."""
 
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from .. import _compat, _frozen, _native
 from .._native.build import BuildError
-from ..kernel import hooks
+from .._native.miss import Miss, MissKind
 from ..kernel.arguments import tensors_in
-from ..runtime.miss_handler import HOOKS_REASON, Call, MissHandler, by_op_name, under_default_device
-from ..trace.inputs import Contract, Inputs
+from ..runtime.miss_handler import MissHandler, take_miss, under_default_device
+from ..runtime.observation import inlinable_ops
+from ..runtime.routes import MissedCall, Route
+from ..trace.inputs import Contract
 from ..trace.real_run import RealRun
 from ..trace.recording import Recording
 
 
 class _ThreadState(threading.local):
+    # The op whose call this thread is making again, after registering its native kernels.
     retried: "OpMissHandler | None" = None
 
 
 _thread = _ThreadState()
 
 
-def _with_lazy_views_resolved(contract: Contract, args: tuple[Any, ...]) -> list[Any] | None:
-    """Torch resolves negated, conjugated and zero tensors first, except in a `Tensor?[]`."""
-    resolved, changed = list(args), False
-    for position, (formal, value) in enumerate(zip(contract.schema.arguments, args, strict=False)):
-        lazy = isinstance(value, list) and any(map(_compat.is_lazy, tensors_in(value)))
-        if lazy and not _compat.is_written(formal):
-            resolved[position] = [
-                t.clone() if t is not None and _compat.is_lazy(t) else t for t in value
-            ]
-            changed = True
-    return resolved if changed else None
-
-
 class OpMissHandler(MissHandler):
-    # The native function that registers a kernel for its launcher.
-    attach_function = "torch.attach"
+    """The miss handler of a dispatcher op. An instance is the op's Python kernel.
+
+    `go_native` registers the op's native kernels. `check_real_run` may raise on the recording of a
+    call. `retry_normalized` makes the call again in the form that `tff.precompile` plans for, or
+    returns NotImplemented if the call has that form already.
+    """
 
     def __init__(
         self,
         fn: Callable[..., Any],
         contract: Contract,
         strict: bool,
+        has_source: bool,
+        *,
         go_native: Callable[[], None],
+        check_real_run: Callable[[Recording], None],
+        retry_normalized: Callable[..., Any] = lambda *args, **kwargs: NotImplemented,
     ) -> None:
-        super().__init__(fn, contract, strict)
+        super().__init__(fn, contract, strict, has_source)
         self.overload = _compat.lookup_overload(contract.schema.name)
         self._go_native = go_native
-        # Serves by way of another call one that the stock lacks, or gives NotImplemented.
-        self.detour: Callable[..., Any] = lambda *args, **kwargs: NotImplemented
-        self.check_real_run: Callable[[Recording], None] = lambda real: None
-        by_op_name[contract.schema.name] = self
+        self._check_real_run = check_real_run
+        self._retry_normalized = retry_normalized
+        inlinable_ops.pop(contract.schema.name, None)
+        if has_source:
+            inlinable_ops[contract.schema.name] = self.cache
+
+    def attach_kernel(self, dispatch_key: str) -> Callable[[], None]:
+        """Registers the op's native kernel, and returns a function that removes it again."""
+        attach = _native.function("torch.attach")
+        return attach(self.contract.schema.name, dispatch_key, self.cache.runner_function)  # type: ignore[no-any-return]
+
+    def look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Route | None":
+        """The cached route for exactly these arguments, if there is one. Nothing runs."""
+        miss = _native.bridge().look_up_op_call(
+            self.cache.runner_function, self.contract.schema.name, args, kwargs
+        )
+        return self.cached_route(miss)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # See Note [Handoff] in csrc/torch/dispatch/dispatch.h.
-        wants_details = self._strict or self._is_asked
-        note = _native.function("torch.take_handoff")(wants_details) if self.cache else None
-        if type(note) is int:
-            self._count("python_calls")
-            inputs = functools.partial(Inputs, self._contract, args, kwargs)
-            run = RealRun(self._contract, inputs, self._on_compile)
-            return run.call(under_default_device(self._fn), args, kwargs, quickly=True)
-        kind, *note = note or (None,)
-        if kind == "error":
-            raise self._native_error(*note)
-        call = self._read_call(args, kwargs)
-
-        if kind == "miss" and (known := self._cache.find(note[2])):
-            if known.plan.tier == "python" or call.explaining:
-                return self._run_python(call, known.plan)
-            self._note(call, known)
-            return self.overload(*args, **kwargs)
-        if kind == "miss":
-            cannot_trace = note[3] and (_frozen.is_on() or not self.can_learn)
-            if cannot_trace and (result := self.detour(*args, **kwargs)) is not NotImplemented:
-                return result
-            self._consult_stock(call, *note[2:])
-        elif not self.can_learn:
-            return self._without_learning(call, kind)
-        if _compat.triton_interprets():
-            return self._run_as_asked(call, "TRITON_INTERPRET=1 is set")
-        if call.inputs.device is None:
-            return self._run_as_asked(call, "its arguments name no CUDA or CPU device")
-        if kind == "miss":
-            return self._run_and_trace(call, tuple(note[0]), list(note[1]), note[3])
-        if kind != "unsupported":
-            return self._call_again_natively(call)
-        if resolved := _with_lazy_views_resolved(self._contract, args):
+        miss = take_miss()
+        call = MissedCall(miss, self.contract, args, kwargs)
+        if miss.kind is MissKind.NOT_TRIED and not self._why_python_is_expected(call):
+            return self._go_native_and_retry(call)
+        if miss.kind is MissKind.UNSUPPORTED and (resolved := self._resolve_lazy_views(args)):
             return self.overload(*resolved, **kwargs)
-        text = "plans take only strided tensors of common dtypes, numbers and strings"
-        return self._run_python(
-            call, self._python_plan(HOOKS_REASON if hooks.are_launch_hooks_set() else text)
-        )
+        has_precompiled_plans = miss.kind is MissKind.NO_ENTRY_MATCHES and miss.text
+        if has_precompiled_plans and (_frozen.is_on() or not self.can_trace):
+            result = self._retry_normalized(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return self.serve(call)
 
-    def _record(self, call: Call) -> tuple[Any, Recording]:
-        result, real = super()._record(call)
-        self.check_real_run(real)
-        return result, real
-
-    def _without_learning(self, call: Call, kind: str | None) -> Any:
-        if kind is None and _thread.retried is not self:
-            return self._call_again_natively(call)
-        if resolved := _with_lazy_views_resolved(self._contract, call.args):
-            return self.overload(*resolved, **call.kwargs)
-        raise self.unserved(
-            "expected strided CUDA or CPU tensors of common dtypes, and no Triton launch hook"
-        )
-
-    def _call_again_natively(self, call: Call) -> Any:
+    def _go_native_and_retry(self, call: MissedCall) -> Any:
         """Serves a call that came before the native kernels were registered."""
         if _thread.retried is self:
-            return self._run_python(call, self._python_plan("no native kernel serves it"))
+            return self._serve_untried(call, "no native kernel serves it")
         try:
             self._go_native()
         except BuildError as error:
-            return self._run_python(call, self._python_plan(f"the native build failed: {error}"))
-        if call.question:
-            self._ask(call.question)
+            return self._serve_untried(call, f"the native build failed: {error}")
         _thread.retried = self
         try:
-            return self.overload(*call.args, **call.kwargs)
+            return self._run_natively(call)
         finally:
             _thread.retried = None
+
+    def _serve_untried(self, call: MissedCall, why: str) -> Any:
+        call.miss = Miss(MissKind.NOT_TRIED, why)
+        return self.serve(call)
+
+    def _resolve_lazy_views(self, args: tuple[Any, ...]) -> list[Any] | None:
+        """The arguments with plain copies of negated, conjugated and zero tensors, if any are.
+
+        Torch resolves these before it calls a kernel, except in a list of optional tensors.
+        """
+        resolved, changed = list(args), False
+        formals = self.contract.schema.arguments
+        for position, (formal, value) in enumerate(zip(formals, args, strict=False)):
+            has_lazy = isinstance(value, list) and any(map(_compat.is_lazy, tensors_in(value)))
+            if has_lazy and not _compat.is_written(formal):
+                resolved[position] = [
+                    t.clone() if t is not None and _compat.is_lazy(t) else t for t in value
+                ]
+                changed = True
+        return resolved if changed else None
+
+    def _why_python_is_expected(self, call: MissedCall) -> str | None:
+        why = super()._why_python_is_expected(call)
+        if not why and self.can_trace and call.inputs().device is None:
+            return "its arguments name no CUDA or CPU device"
+        return why
+
+    @property
+    def _can_run_python(self) -> bool:
+        """An op's launches are checked against its schema, which takes Triton."""
+        return self.can_trace
+
+    def _record(self, call: MissedCall) -> tuple[Any, Recording]:
+        result, real = super()._record(call)
+        self._check_real_run(real)
+        return result, real
+
+    def _run_python(self, call: MissedCall, is_warm: bool = False) -> Any:
+        self.counters.count("python_calls")
+        run = RealRun(self.contract, call.inputs, self.counters)
+        return run.call(under_default_device(self.fn), call.args, call.kwargs, is_warm=is_warm)
+
+    def _run_natively(self, call: MissedCall) -> Any:
+        return self.overload(*call.args, **call.kwargs)

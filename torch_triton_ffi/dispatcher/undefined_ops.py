@@ -4,7 +4,7 @@ See Note [Undefined ops] in csrc/torch/dispatch/undefined_ops.h.
 """
 
 from .. import _compat, _native
-from ..runtime.miss_handler import forget_plans_that_use
+from ..runtime.observation import forget_plans_that_use
 
 
 @_compat.never_compiled

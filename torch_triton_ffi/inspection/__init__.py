@@ -1,1 +1,1 @@
-"""`tff.explain`, `tff.stats` and `tff.reset`."""
+"""The functions that show users what ran: `tff.explain`, `tff.stats` and `tff.reset`."""

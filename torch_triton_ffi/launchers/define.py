@@ -11,15 +11,20 @@ from typing import Any, overload
 import torch
 
 from .. import _compat, _native
+from .._errors import Reason
 from .._fork import ForkSafeLock
 from .._native.build import BuildError
+from .._native.miss import Miss, MissKind
 from ..autograd.cpu_nodes import differentiable_on_cpu, on_cpu
 from ..autograd.formula import base_for_subclass, is_function_class, members_of_class
 from ..dispatcher.undefined_ops import watch_undefined_ops
-from ..runtime.loaded_plans import warn_if_defined_late
+from ..kernel.arguments import tensors_in
+from ..runtime.late_definitions import warn_if_defined_late
 from ..runtime.miss_handler import MissHandler
+from ..runtime.routes import Fallback, MissedCall, Route
 from . import function
-from .forward import Forward, host_function_of
+from .backward import BackwardMissHandler
+from .forward import LauncherMissHandler, host_function_of
 from .results import Shapes
 
 _lock = ForkSafeLock()
@@ -27,33 +32,37 @@ launchers: "weakref.WeakSet[Launcher]" = weakref.WeakSet()
 
 
 class Launcher:
-    """A function, or an autograd.Function's `apply`, whose warm calls run in C++."""
+    """A function, or an autograd.Function's `apply`, whose warm calls run in C++.
+
+    `_entry` is what a call goes to. The first call replaces it by the native entry, which is in
+    csrc/torch/python/launcher_entry.cc.
+    """
 
     __slots__ = ("__dict__", "__weakref__", "_entry")
 
-    def __init__(self, fn: Any, strict: bool) -> None:
+    def __init__(self, fn: Any, strict: bool, has_source: bool = True) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._definition = fn
         self._strict = strict
         self._binds = isinstance(fn, types.FunctionType)
         self._name = name = getattr(fn, "__name__", type(fn).__name__)
         self._is_class = is_function_class(fn)
-        self._backward: function.Backward | None = None
+        self._backward: BackwardMissHandler | None = None
         self._entry: Callable[..., Any] = self._first_call
         shapes = Shapes()
         if self._is_class:
             self._take_members_of(fn)
-        # A class with an `apply` of its own is no more than a function.
+        # A class that overrides `apply` is treated as the plain function `cls.apply`.
         if self._is_class and not _compat.has_own_apply(fn):
-            self._backward = function.Backward(name, fn, strict)
+            self._backward = BackwardMissHandler(name, fn, strict, has_source)
             host_function = function.forward_of(name, fn, self._backward, shapes)
         else:
             host_function = host_function_of(fn.apply if self._is_class else fn, shapes)
-        self._forward = forward = Forward(name, host_function, shapes, strict, bool(self._backward))
+        self._handler = LauncherMissHandler(
+            name, host_function, shapes, strict, has_source, is_class=bool(self._backward)
+        )
         if self._backward:
-            self._backward.has_native_forward = lambda: (
-                forward.has_stock or forward._cache.has_native_plans()
-            )
+            self._backward.has_native_forward = self._handler.cache.has_plans
         launchers.add(self)
 
     def _take_members_of(self, cls: type) -> None:
@@ -76,7 +85,7 @@ class Launcher:
         return f"<tff.launcher {self._name}>"
 
     def __reduce__(self) -> Any:
-        """By its own name if it has taken its function's, as a decorator does."""
+        """Pickles a decorated function by its name, and any other launcher by its function."""
         path = getattr(self, "__qualname__", "")
         found: Any = sys.modules.get(self.__module__)
         for part in path.split("."):
@@ -99,14 +108,32 @@ class Launcher:
         return (base_for_subclass(self, self._definition),)
 
     @property
-    def _runners(self) -> list[MissHandler]:
-        return [self._forward, *filter(None, [self._backward])]
+    def _handlers(self) -> list[MissHandler]:
+        return [self._handler, *filter(None, [self._backward])]
+
+    def _handlers_for(self, needs_gradient: bool) -> tuple[MissHandler, MissHandler | None]:
+        """The handlers of a call's forward and of its backward, if it has one."""
+        return self._handler, self._backward if needs_gradient else None
+
+    def _may_write(self, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        return tensors_in((args, kwargs))
+
+    def _look_up(self, args: Any, kwargs: dict[str, Any]) -> "Route | None":
+        """The route of a call, or None if it has to be traced first. Nothing runs."""
+        self._go_native()
+        miss = self._lookup_entry(*args, **kwargs)
+        if miss is None:
+            return Fallback(Reason("it gets a tensor subclass, or a mode or transform is on"))
+        if miss.kind is MissKind.UNSUPPORTED:
+            return self._handler.route(MissedCall(miss, self._handler.contract, args, kwargs))
+        return self._handler.cached_route(miss)
 
     def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             self._go_native()
         except BuildError as error:
-            self._forward.fall_back(f"the native build failed: {error}")
+            miss = Miss(MissKind.NOT_TRIED, f"the native build failed: {error}")
+            self._handler.serve(MissedCall(miss, self._handler.contract, args, kwargs))
             return self._undecorated()["undecorated_on_cpu"](*args, **kwargs)
         return self._entry(*args, **kwargs)
 
@@ -127,9 +154,10 @@ class Launcher:
         with _lock:
             if isinstance(self._entry, bridge.Entry):
                 return
-            fields |= self._forward.entry_fields()
+            fields |= self._handler.entry_fields()
             if self._backward:
                 fields["gradient"] = self._backward.gradient_fields(self._name)
+            self._lookup_entry = bridge.Entry("lookup", fields)
             self._entry = bridge.Entry("launcher", fields)
             bridge.route_calls_to_entry(type(self))
 

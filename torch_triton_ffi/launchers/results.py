@@ -13,7 +13,7 @@ from .._fork import ForkSafeLock
 from ..kernel.arguments import is_constant, sequence_of
 
 
-class Flat(list[Any]):
+class FlatResult(list[Any]):
     """The number of a shape, and then its values."""
 
     original: Any
@@ -29,8 +29,8 @@ class Shapes:
         self._numbers: dict[Any, int] = {}
         self._lock = ForkSafeLock()
 
-    def flatten(self, result: Any) -> Flat:
-        flat = Flat([0])
+    def flatten(self, result: Any) -> FlatResult:
+        flat = FlatResult([0])
         flat.original = result
         flat[0] = self.number_of(*_split(result, flat))
         return flat
@@ -43,7 +43,7 @@ class Shapes:
         return number
 
 
-def _split(value: Any, flat: Flat) -> tuple[Any, Any]:
+def _split(value: Any, flat: FlatResult) -> tuple[Any, Any]:
     """A hashable key, and the shape."""
     cls = type(value)
     if cls in (str, torch.device):

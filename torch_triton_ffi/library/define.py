@@ -16,7 +16,7 @@ from ..autograd.formula import (
     prototype_of,
 )
 from ..direct.function import NativeFunction
-from ..runtime.loaded_plans import warning_of_dropped_plans
+from ..runtime.late_definitions import warning_of_dropped_plans
 from .compile_cache import extend_compile_cache_keys
 from .function_op import FunctionOp
 from .op import DeviceTypes, Op, as_list, replacing

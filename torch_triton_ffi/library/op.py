@@ -23,9 +23,11 @@ from ..dispatcher.op_misses import OpMissHandler
 from ..dispatcher.randomness import Randomness
 from ..dispatcher.undefined_ops import forget_plans_after_defining, watch_undefined_ops
 from ..kernel.arguments import tensors_in
-from ..runtime.loaded_plans import warning_of_dropped_plans
-from ..runtime.miss_handler import forget_plans_that_use
+from ..runtime.late_definitions import warning_of_dropped_plans
+from ..runtime.observation import forget_plans_that_use
+from ..runtime.routes import Route
 from ..trace.inputs import Contract
+from ..trace.torch_writes import written_by
 from ..user_code.reach import standing_for
 from .autocast import AutocastTwin
 from .gradients import kernels
@@ -55,7 +57,7 @@ class Op(_compat.CustomOp):
     """
 
     __slots__ = ("_entry",)  # read on every call
-    _runner_class = OpMissHandler
+    _handler_class = OpMissHandler
 
     def __init__(
         self,
@@ -67,12 +69,16 @@ class Op(_compat.CustomOp):
         device_types: DeviceTypes,
         tags: Sequence[torch.Tag] | None,
         strict: bool,
+        has_source: bool = True,
     ) -> None:
-        """`definition` is what the user passed, and `module` where."""
+        """`fn` is the host function, and `definition` the function or class it was made from.
+
+        `module` is the module that defines the op, which unpickling imports.
+        """
 
         @functools.wraps(fn)
         def python_kernel(*args: Any, **kwargs: Any) -> Any:
-            return self._runner(*args, **kwargs)
+            return self._handler(*args, **kwargs)
 
         self._randomness = randomness = Randomness(name)
         super().__init__(
@@ -85,8 +91,14 @@ class Op(_compat.CustomOp):
         self._strict = strict
         is_class = isinstance(definition, type)
         self._contract = Contract(name, _compat.schema_of(self._overload), uses_autograd=is_class)
-        self._runner = self._runner_class(fn, self._contract, strict, self._go_native)
-        self._runner.check_real_run = randomness.check_real_run
+        self._handler = self._handler_class(
+            fn,
+            self._contract,
+            strict,
+            has_source,
+            go_native=self._go_native,
+            check_real_run=randomness.check_real_run,
+        )
         self._gradient: kernels.Gradient | None = None
         self._entry: Callable[..., Any] = self._overload
         self._lock = ForkSafeLock()
@@ -217,9 +229,26 @@ class Op(_compat.CustomOp):
         return any("Tensor" in str(formal.type) for formal in self._contract.schema.arguments)
 
     @property
-    def _runners(self) -> list[OpMissHandler]:
+    def _handlers(self) -> list[OpMissHandler]:
         gradient = self._gradient
-        return [self._runner, *([gradient.runner, gradient.backward_runner] if gradient else [])]
+        return [self._handler, *([gradient.handler, gradient.backward_handler] if gradient else [])]
+
+    def _handlers_for(self, needs_gradient: bool) -> tuple[OpMissHandler, OpMissHandler | None]:
+        """The handlers of a call's forward and of its backward, if it has one."""
+        if needs_gradient and self._gradient:
+            return self._gradient.handler, self._gradient.backward_handler
+        return self._handler, None
+
+    def _may_write(self, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        return written_by(self._overload, args, kwargs)
+
+    def _look_up(self, args: Any, kwargs: dict[str, Any]) -> "Route | None":
+        """The cached route for exactly these arguments, if there is one. Nothing runs."""
+        if not self._try_to_go_native():
+            return None
+        if self._gradient and is_differentiated(tensors_in((args, kwargs))):
+            return self._gradient.look_up(args, kwargs)
+        return self._handler.look_up(args, kwargs)
 
     @property
     def _overloads(self) -> list[_compat.OpOverload]:
@@ -228,7 +257,7 @@ class Op(_compat.CustomOp):
         return [
             self._overload,
             *twin,
-            *([self._gradient.runner.overload] if self._gradient else []),
+            *([self._gradient.handler.overload] if self._gradient else []),
         ]
 
     @property
@@ -265,7 +294,7 @@ class Op(_compat.CustomOp):
         return kernels.without_formula(self._overload, error, below, args, kwargs)
 
     def _try_to_go_native(self) -> bool:
-        with contextlib.suppress(BuildError):  # the runner reports it
+        with contextlib.suppress(BuildError):  # the handler reports it
             self._go_native()
         return self._is_native
 
@@ -286,14 +315,14 @@ class Op(_compat.CustomOp):
         schema, gradient = self._contract.schema, {}
         if self._gradient:
             self._gradient.backward.go_native()
-            self._kernels.attach(self._gradient.runner)
+            self._kernels.attach(self._gradient.handler)
             gradient = self._gradient.native_fields()
         elif not any(formal.alias_info for formal in schema.arguments):
             gradient = {"error": kernels.no_formula_error(schema)}
         served = [kind for kind in ("cuda", "cpu") if self._is_served_by_host_function(kind)]
         # With no tensor there is no backend key, so the call is caught on its way down.
         selects = not self._takes_tensors and "cuda" in served and not self._user_device_types
-        self._kernels.attach(self._runner, served, gradient, selects)
+        self._kernels.attach(self._handler, served, gradient, selects)
 
     def _forget_compiled_code(self) -> None:
         if self._was_compiled:
@@ -302,8 +331,8 @@ class Op(_compat.CustomOp):
 
     def _forget_what_depends_on_it(self) -> None:
         with warning_of_dropped_plans(self._contract.name):
-            for runner in self._runners:
-                runner.forget_plans()
+            for handler in self._handlers:
+                handler.forget_plans()
             forget_plans_that_use(self._contract.name)
             self._forget_compiled_code()
 

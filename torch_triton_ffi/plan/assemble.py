@@ -1,19 +1,17 @@
-"""Turns a plan into the record that csrc/runtime/plan/plan.cc reads."""
+"""Turns a cache entry into the record that csrc/runtime/plan/plan.cc reads."""
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import tvm_ffi
 
-from .. import _compat, _native
-from .._fork import ForkSafeLock
-from ..backends.variants import native_kernel
+from .. import _compat
 from ..kernel import dlpack
-from ..kernel.arguments import ArgumentKind, bits_to_float, constant_number, float_to_bits
+from ..kernel.arguments import ArgumentKind, constant_number, float_to_bits
 from ..kernel.parameters import Record
-from .expr import Expr, Number, const, operands_first
+from .entry import CacheEntry
+from .expr import Expr, const, operands_first
 from .printing import format_expr
 from .steps import (
     Allocate,
@@ -30,32 +28,20 @@ from .steps import (
     View,
 )
 
-Evaluator = Callable[[Expr], Number]
-
 _COMMUTATIVE = {"add", "mul", "eq", "ne", "min", "max", "and", "or", "xor"}
 _KINDS = {int: ArgumentKind.INT, float: ArgumentKind.FLOAT, bool: ArgumentKind.BOOL}
 _NONE = {"type": "none", "index": 0}
-_ids_lock = ForkSafeLock()
-_next_id = 0
-
-
-def take_plan_ids(count: int) -> int:
-    """Reserves `count` consecutive plan ids, and returns the first."""
-    global _next_id
-    with _ids_lock:
-        _next_id += count
-        return _next_id - count
 
 
 def kind_of(value: Pointer | Expr | Constant) -> tuple[ArgumentKind, int]:
-    """Of a launch's argument, with its element type."""
+    """The kind of a launch's argument, and for a pointer the number of its element type."""
     if isinstance(value, Pointer):
         return ArgumentKind.POINTER, dlpack.DTYPES.index(value.dtype)
     return ArgumentKind.CONSTANT if isinstance(value, Constant) else _KINDS[value.type], 0
 
 
 class _Program:
-    """Gives each distinct computation one register."""
+    """Lays expressions out as instructions. Each distinct computation gets one register."""
 
     def __init__(self, input_count: int) -> None:
         self._input_count = input_count
@@ -87,23 +73,30 @@ class _Program:
 
 
 class Assembler(abc.ABC):
-    """A plan's fields. A subclass says how they name a device, an op and a kernel."""
+    """Builds the fields of an entry's record.
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self._program = _Program(plan.input_count)
+    A subclass says how the record refers to a device, an op and a kernel: LoadedEntry by live
+    objects, and a bundle's StoredPlan by name.
+    """
+
+    def __init__(self, entry: CacheEntry) -> None:
+        self.entry = entry
+        plan = entry.plan or Plan()
+        # One slot more than the plan's own holds the scratch memory of kernels.
+        self._scratch_slot = plan.slot_count
+        self._program = _Program(entry.input_count)
         self._guards: dict[int, Expr] = {}
-        for guard in plan.guards:
+        for guard in entry.guards:
             self._guards[self._program.emit("require", self._program.register(guard))] = guard
-        for expr in plan.evaluated:
+        for expr in entry.evaluated:
             self._program.register(expr)
-        self._tuning_key = [self._program.register(expr) for expr in plan.tuning_key]
+        self._tuning_key = [self._program.register(expr) for expr in entry.tuning_key]
         steps = [{"step": "mark written", "value": slot} for slot in plan.written]
         steps += [record for step in plan.steps for record in self._step(step)]
         steps += [record for result in plan.results for record in self._result(result)]
         self.fields: Record = {
-            "input_count": plan.input_count,
-            "slot_count": plan.slot_count + 1,  # the last is for kernels' scratch memory
+            "input_count": entry.input_count,
+            "slot_count": self._scratch_slot + 1,
             "instructions": self._program.instructions(),
             "steps": steps,
         }
@@ -205,7 +198,7 @@ class Assembler(abc.ABC):
             **self._kernel_fields(step),
             "device": self._device(step.device),
             "grid": [self._program.register(extent) for extent in step.grid],
-            "scratch_slot": self.plan.slot_count,
+            "scratch_slot": self._scratch_slot,
             "arguments": [self._kernel_argument(value) for value in step.arguments.values()],
         }
 
@@ -223,91 +216,3 @@ class Assembler(abc.ABC):
         elif isinstance(value, Constant):
             value = const(self._constant_number(value.value))
         return record | {"register": self._program.register(value)}
-
-
-class LoadedPlan(Assembler):
-    """A plan with the record that this process runs."""
-
-    def __init__(self, plan: Plan, on_compile: Callable[[], None]) -> None:
-        self._on_compile = on_compile
-        super().__init__(plan)
-        self.id = take_plan_ids(1)
-        self._tuned_for = _native.function("plan.key_set")() if plan.tuning_key else None
-        self.admitted: set[tuple[int, ...]] = set()
-        self.record = tvm_ffi.convert(
-            self.fields
-            | {
-                "id": self.id,
-                "is_native": plan.tier != "python",
-                "tuning_key": self._tuning_key,
-                "tuned_for": self._tuned_for,
-            }
-        )
-        self.fields = {}
-
-    def evaluate(self, inputs: Sequence[int]) -> Evaluator | None:
-        """The runtime's own values of the plan's expressions, or None if a guard fails."""
-        registers = _native.function("plan.evaluate")(self.record, inputs)
-        if registers is None:
-            return None
-
-        def value_of(expr: Expr) -> Number:
-            bits = registers[self._program.registers[expr]]
-            return bits_to_float(bits) if expr.type is float else expr.type(bits)  # type: ignore[no-any-return]
-
-        return value_of
-
-    def _key_of(self, inputs: Sequence[int]) -> tuple[int, ...] | None:
-        registers = _native.function("plan.evaluate")(self.record, inputs)
-        return None if registers is None else tuple(registers[i] for i in self._tuning_key)
-
-    def is_tuned_for(self, inputs: Sequence[int]) -> bool:
-        return self._key_of(inputs) in self.admitted
-
-    def admit(self, inputs: Sequence[int]) -> None:
-        """Note [Tuned plans]
-
-        A plan holds one config for each autotuner, and serves only the tuning keys for which Triton
-        has been seen to choose those. A new key runs once as Python, and needs no new trace.
-        """
-        key = self._key_of(inputs)
-        if key and key not in self.admitted:
-            self.admitted.add(key)
-            _native.function("plan.admit")(self._tuned_for, key)
-
-    def failing_guard(self, inputs: Sequence[int]) -> tuple[int, Expr | None]:
-        """How far its program gets, and the guard that stops it, if that is a guard."""
-        reached = len(_native.function("plan.evaluate_until_failure")(self.record, inputs))
-        return reached, self._guards.get(reached)
-
-    def _device(self, device: torch.device) -> Any:
-        return dlpack.to_device(device)
-
-    def _op_fields(self, name: str, overload: str, recipes: list[Any]) -> Record:
-        return {"function": _native.function("torch.bind_op")(name, overload, recipes)}
-
-    def _kernel_fields(self, step: Launch) -> Record:
-        kernel = native_kernel(step.kernel, step.form, step.device)
-        return {"kernel": kernel.handle, "compile": kernel.compiler(self._on_compile)}
-
-    def _foreign(self, step: Foreign) -> Record:
-        operands: list[Record] = []
-
-        def recipe(argument: Any) -> list[Any]:
-            """An FfiRecipe of csrc/torch/ffi/function_step.cc."""
-            if isinstance(argument, list):
-                return ["list", *map(recipe, argument)]
-            if isinstance(argument, Constant):
-                return ["constant", argument.value]
-            return self._recipe(argument, operands)
-
-        recipes = list(map(recipe, step.arguments))
-        operands.append(self._operand(step.result))
-        is_loaded = isinstance(step.function, tvm_ffi.Function)
-        function = _native.function("torch.bind_function")(
-            step.function if is_loaded else step.function.loaded(),
-            step.name,
-            step.gives_none,
-            recipes,
-        )
-        return {"step": "call", "function": function, "operands": operands}

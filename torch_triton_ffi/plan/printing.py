@@ -1,10 +1,11 @@
-"""A plan as text that reads like Python."""
+"""Prints a cache entry and its plan as text that reads like Python."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from .. import _compat
 from ..kernel.dlpack import dtype_name
+from .entry import CacheEntry
 from .expr import Expr, operands_first
 from .steps import (
     Allocate,
@@ -13,7 +14,6 @@ from .steps import (
     Foreign,
     Launch,
     Layout,
-    Plan,
     Pointer,
     Release,
     Slot,
@@ -34,11 +34,6 @@ _CHAINS_TO_THE_LEFT = (2, 3)
 _FUNCTIONS = {"fneg": "-", "fabs": "abs", "not": "not "}
 _ATOM = len(_LEVELS)
 _LONGEST_INLINE = 70
-_HEADINGS = {
-    "symbolic": "runs natively, for every size that its guards admit",
-    "exact": "runs natively, for these sizes only",
-    "python": "runs as Python",
-}
 
 
 class _Printer:
@@ -127,14 +122,16 @@ def format_expr(expr: Expr) -> str:
     return "; ".join([text, *(f"{short} = {long}" for long, short in printer.names.items())])
 
 
-def format_plan(name: str, plan: Plan) -> str:
-    heading = f"{name} {_HEADINGS[plan.tier]}" + (f": {plan.reason}" if plan.reason else "")
-    if plan.tier == "python":
-        return heading
+def format_entry(name: str, entry: CacheEntry) -> str:
+    plan = entry.plan
+    if plan is None:
+        return f"{name} runs as Python: {entry.reason}"
+    sizes = "these sizes only" if entry.is_exact else "every size that its guards admit"
+    heading = f"{name} runs natively, for {sizes}" + (f": {entry.reason}" if entry.reason else "")
     printer = _Printer()
-    guards = list(dict.fromkeys(map(printer.value, plan.guards)))
-    if plan.tuning_key:
-        guards.append(f"the configs below were tuned for ({printer.items(plan.tuning_key)})")
+    guards = list(dict.fromkeys(map(printer.value, entry.guards)))
+    if entry.tuning_key:
+        guards.append(f"the configs below were tuned for ({printer.items(entry.tuning_key)})")
     steps = [*map(printer.step, plan.steps), f"return {printer.items(plan.results)}".rstrip()]
     where = [f"{short} = {text}" for text, short in printer.names.items()]
     lines = [heading]

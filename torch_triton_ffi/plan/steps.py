@@ -1,20 +1,23 @@
-"""What a plan is made of."""
+"""A plan and its steps. A plan is what a host function does, written as data.
+
+A plan keeps its tensors in numbered slots. Every size, stride and number in it is an Expr over the
+sizes, strides and numbers of the call. CONTRIBUTING.md says what a new kind of step needs.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from .._compat import OpOverload
-from .._errors import Reason
 from ..kernel.arguments import CallForm, leaves
 from .expr import Expr
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Where the host keeps one tensor during a call."""
+    """The place where the framework keeps one tensor during a call."""
 
     index: int
     name: str
@@ -30,11 +33,12 @@ class Layout:
 
 @dataclass(frozen=True)
 class Pointer:
-    """A tensor as a kernel sees it. It needs no view to be made."""
+    """A kernel's tensor argument: an address within the tensor in `base`, so it needs no view."""
 
     base: Slot
     dtype: torch.dtype
     byte_offset: Expr
+    # The error to raise if the kernel turns out to write here. It is empty if writing is allowed.
     error_if_written: str = ""
 
 
@@ -47,52 +51,58 @@ class Constant:
 
 @dataclass(frozen=True)
 class Allocate:
+    """Puts a new, uninitialised tensor in a slot."""
+
     slot: Slot
     layout: Layout
 
 
 @dataclass(frozen=True)
 class View:
+    """Puts a view of the tensor in `base` into another slot."""
+
     slot: Slot
     base: Slot
     layout: Layout
     byte_offset: Expr
-    # Whether the caller gets it, and must know it for a view.
+    # Whether the view is returned, so that autograd must know it for a view of its base.
     tracked: bool = False
 
 
 @dataclass(frozen=True)
 class Call:
-    """A dispatcher op."""
+    """Calls an op through torch's dispatcher."""
 
     op: OpOverload
-    # One for each argument of the schema: a Slot, Expr or Constant, or a list of them.
+    # One item for each argument of the schema: a Slot, Expr or Constant, or a list of them.
     arguments: tuple[Any, ...]
-    # One for each leaf of the results. None where it is an argument again, or no tensor.
+    # One item for each leaf of the results. It is None for an argument or a non-tensor.
     results: tuple[tuple[Slot, Layout] | None, ...]
 
 
 @dataclass(frozen=True)
 class Launch:
+    """Launches a Triton kernel. The variant is chosen on each call, by Triton's rules."""
+
     kernel: Any
     device: torch.device
     grid: tuple[Expr, ...]
     # The kernel's flat arguments, and then the launch options.
     arguments: dict[str, Pointer | Expr | Constant]
     form: CallForm
-    # From another op's plan, which has been checked against a real call already.
+    # Whether the step comes from another op's plan, which a real call has already confirmed.
     inlined: bool = False
 
 
 @dataclass(frozen=True)
 class Foreign:
-    """A TVM-FFI function."""
+    """Calls a TVM-FFI function."""
 
     function: Any
     name: str
-    # Each is a Slot, Expr or Constant, or a list of them.
+    # Each argument is a Slot, Expr or Constant, or a list of them.
     arguments: tuple[Any, ...]
-    # For the tensor that it returns, if it does. Nothing is known of that, so no step reads it.
+    # The slot for a returned tensor. Its layout is unknown, so it can be returned but not used.
     result: Slot | None
     gives_none: bool
     inlined: bool = False
@@ -100,23 +110,24 @@ class Foreign:
 
 @dataclass(frozen=True)
 class Release:
+    """Empties a slot, so that later allocations can reuse its memory."""
+
     slot: Slot
 
 
 Step = Allocate | View | Call | Launch | Foreign | Release
-Tier = Literal["symbolic", "exact", "python"]
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """What went into a plan, for when it is to serve calls that no real run has confirmed."""
+    """What a plan depends on besides its call. A precompiled plan records this."""
 
-    # Those of the modes that a pattern can leave open which the function was seen to read.
+    # Global settings that were read during the trace. A call must match the plan on them.
     modes_read: frozenset[str] = frozenset()
     inlined_ops: frozenset[str] = frozenset()
-    # Each autotuned kernel, with its config.
+    # Each autotuned kernel with its config, as text.
     configs: tuple[str, ...] = ()
-    # Whether a config may be wrong for a key that it was not tuned for, though the guards hold.
+    # Whether a config may be invalid for a key that it was not tuned for, though the guards hold.
     is_tuned_narrowly: bool = False
 
     def __or__(self, other: "Provenance") -> "Provenance":
@@ -130,26 +141,19 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Plan:
-    tier: Tier
-    input_count: int
-    guards: tuple[Expr, ...]
-    # Why the plan is of no higher tier.
-    reason: Reason | None = None
-    # Evaluated even if nothing uses them, because Python would raise where they fail.
-    evaluated: tuple[Expr, ...] = ()
+    """The steps to execute for a call, and what to return. A CacheEntry says for which calls."""
+
     slot_count: int = 0
     steps: tuple[Step, ...] = ()
-    # One for each return of the schema: a Slot, Expr or None, or a list of them.
+    # One item for each return of the schema: a Slot, an Expr or None, or a list of them.
     results: tuple[Any, ...] = ()
     # The slots of the arguments whose version counters a launcher's torch calls advance.
     written: tuple[int, ...] = ()
-    # What its autotuners chose, and the numbers that they went by. See Note [Tuned plans].
-    choices: tuple[Any, ...] = ()
-    tuning_key: tuple[Expr, ...] = ()
     provenance: Provenance = Provenance()
 
     @property
     def unknown_slots(self) -> list[Slot]:
+        """The slots of tensors that TVM-FFI functions return."""
         return [step.result for step in self.steps if isinstance(step, Foreign) and step.result]
 
 

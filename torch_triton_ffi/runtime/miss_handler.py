@@ -1,86 +1,42 @@
-"""Runs a host function as Python, and makes plans from what it does."""
+"""Serves every call that C++ does not: it runs the host function as Python, and traces it."""
 
 import collections
-import contextlib
-import threading
+import dataclasses
 import warnings
-import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .. import _compat, _frozen, _interrupts, _native
 from .._errors import KernelError, Reason
-from .._fork import ForkSafeLock
+from .._native.miss import Miss, MissKind
 from ..backends.variants import take_compile_error
 from ..kernel import hooks
-from ..plan.printing import format_plan
-from ..plan.steps import Plan
-from ..trace.inputs import Contract, Inputs, PendingWrite
+from ..trace.inputs import Contract, PendingWrite
 from ..trace.real_run import RealRun
-from ..trace.recording import Recording, Served
-from .plan_cache import Key, PlanCache, Planned
+from ..trace.recording import Recording
+from .counters import Counters
+from .observation import observe_inner_call, take_observation
+from .plan_cache import PlanCache, PrecompiledPlan
+from .routes import Fallback, MissedCall, Route
+from .trace_policy import TracePolicy
 
 if TYPE_CHECKING:
-    from ..plan.assemble import LoadedPlan
+    from ..plan.loaded import LoadedEntry
 
-HOOKS_REASON = "a Triton launch hook is set"
-
-
-class Answer(BaseException):
-    """Carries an explanation out through the dispatcher, in place of the call's result."""
+_HOOK_IS_SET = "a Triton launch hook is set"
+_NOT_TRIED = Miss(MissKind.NOT_TRIED)
 
 
-@dataclass
-class Question:
-    learner: "MissHandler"
-    # Whether the call raises an Answer. If it has a plan, it is then not run.
-    explaining: bool
-    served: Served | None = None
+def take_miss() -> Miss:
+    """The miss of the call that C++ has just passed to a Python kernel on this thread.
 
-
-@dataclass(frozen=True)
-class Call:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    inputs: Inputs
-    question: Question | None
-
-    @property
-    def explaining(self) -> bool:
-        return self.question is not None and self.question.explaining
-
-
-class _ThreadState(threading.local):
-    question: Question | None = None
-
-
-_thread = _ThreadState()
-by_op_name: "weakref.WeakValueDictionary[str, MissHandler]" = weakref.WeakValueDictionary()
-# The ops that host functions have called. Plans may have inlined them, or rely on their fakes.
-_called: set[str] = set()
-
-
-def forget_plans_that_use(op_name: str) -> None:
-    if op_name in _called:
-        hooks.forget_all_plans()
-
-
-def note_call_of(op_name: str) -> None:
-    _called.add(op_name)
-
-
-def _observe(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Served | None]:
-    note_call_of(name := _compat.op_name_of(function) or "")
-    learner = by_op_name.get(name)
-    if learner is None or not learner.has_source:
-        return function(*args, **kwargs), None
-    with learner.asking(explaining=False) as question:
-        return function(*args, **kwargs), question.served
+    See Note [Handoff] in csrc/torch/dispatch/dispatch.h.
+    """
+    return (_native.is_loaded() and _native.bridge().take_miss()) or _NOT_TRIED
 
 
 def under_default_device(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, seeing the default device that its caller set."""
+    """Wraps `fn` so that it sees its caller's default device, which the dispatcher hides."""
     device = _compat.callers_default_device()
     if device is None:
         return fn
@@ -92,225 +48,197 @@ def under_default_device(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _Counters:
-    """Plans hold it where the garbage collector cannot see, so it must not hold its learner."""
-
-    def __init__(self, op_name: str) -> None:
-        self.op_name = op_name
-        self.lock = ForkSafeLock()
-        self.counts: collections.Counter[str] = collections.Counter()
-
-    def __call__(self, counter: str = "compiles") -> None:
-        with self.lock:
-            self.counts[counter] += 1
-
-
-@dataclass(frozen=True)
-class Stocked:
-    """A plan that the launcher finds by its pattern. See csrc/runtime/plan/precompiled.h."""
-
-    handle: Any
-    text: str
-
-
 class MissHandler:
-    def __init__(self, fn: Callable[..., Any], contract: Contract, strict: bool) -> None:
-        self._fn = fn
-        self._contract = contract
+    """The Python side of one host function. It owns the function's plans and counters.
+
+    C++ runs each call that has a plan. Every other call comes to `serve`, which chooses its route.
+    Ops, launchers and launchers' backwards each have a subclass, which says how the call arrives
+    and how the function is run as Python.
+
+    `has_source` is False for a function that `tff.load` defined. Its `fn` is only a stand-in, so
+    precompiled plans are all that can serve it.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], contract: Contract, strict: bool, has_source: bool = True
+    ) -> None:
+        self.fn = fn
+        self.contract = contract
         self.name = contract.name
+        self.has_source = has_source
+        self.cache = PlanCache()
+        self.counters = Counters(self.name)
+        self._policy = TracePolicy(fn, self.cache, self.counters)
         self._strict = strict
         self._warned: set[Reason] = set()
-        self._count = self._on_compile = counters = _Counters(self.name)
-        self._counts, self._counts_lock = counters.counts, counters.lock
-        self.precompiled: list[Planned] = []
-        self._stock: dict[int, Stocked] = {}
-        # False for a function from a bundle, whose `fn` serves only fake tensors.
-        self.has_source = True
-        self.cache: PlanCache | None = None
         hooks.learners.add(self)
 
-    def launcher(self) -> Any:
-        """The native launcher, whose misses come here."""
-        self.cache = self.cache or PlanCache(self._fn, self._on_compile)
-        return self.cache.launcher_function
-
     @property
-    def _cache(self) -> PlanCache:
-        assert self.cache is not None
-        return self.cache
-
-    @property
-    def epoch(self) -> object:
-        self.launcher()
-        return self._cache.epoch
-
-    def unchanged_since(self, epoch: object) -> contextlib.AbstractContextManager[bool]:
-        return self._cache.unchanged_since(epoch)
-
-    @property
-    def can_learn(self) -> bool:
+    def can_trace(self) -> bool:
         return self.has_source and _compat.has_triton()
 
-    @property
-    def has_stock(self) -> bool:
-        return bool(self._stock)
+    def serve(self, call: MissedCall) -> Any:
+        """Gives the call's result."""
+        miss = call.miss
+        if miss.kind is MissKind.FAILED:
+            raise self._error_of(miss)
+        observation = take_observation(self.cache)
+        if miss.kind is MissKind.FALLBACK and not (self._strict or observation):
+            return self._run_python(call, is_warm=True)
 
-    @property
-    def has_bundled_plans(self) -> bool:
-        return bool(self._stock.keys() - {own.assembled.id for own in self.precompiled})
+        is_explained = observation is not None and observation.is_explained
+        route = self.route(call, use_precompiled=is_explained) or self._why_not_trace(call)
+        if observation:
+            observation.inputs = call.inputs()
+        if route is None:
+            result, loaded = self._run_and_trace(call)
+            route = loaded and _route_of(loaded)
+        elif isinstance(route, Fallback):
+            self._check_may_fall_back(route, is_explained)
+            if is_explained and route.is_expected:
+                route = self._with_preview(route, call)
+            result = self._run_python(call)
+        else:
+            result = self._run_natively(call)
 
-    def stock(self, plans: dict[int, Stocked]) -> None:
-        """`plans` has each by its id."""
-        self.launcher()
-        self._stock = self._stock | plans
-        self._cache.set_precompiled([stocked.handle for stocked in self._stock.values()])
-
-    def _consult_stock(self, call: Call, plan_id: int, lack: str) -> None:
-        """Raises for a miss that Python must not serve. `lack` is the launcher's reason for it."""
-        if call.explaining and plan_id in self._stock:
-            raise Answer(self._stock[plan_id].text)
-        if not self.can_learn:
-            raise self.unserved(lack or "expected a bundle with a plan for it, but none is loaded")
-
-    def unserved(self, lack: str) -> RuntimeError:
-        remedy = "" if not self.has_source else ", or install Triton"
-        return RuntimeError(
-            f"{self.name}: {lack}. Precompile such a call, and save the bundle again{remedy}."
-        )
-
-    def counts(self) -> collections.Counter[str]:
-        with self._counts_lock:
-            counts = self._counts.copy()
-        counts["native_calls"] += self.cache.native_calls if self.cache else 0
-        return counts
-
-    def reset(self) -> None:
-        if self.can_learn:
-            self.forget_plans()
-        self._warned.clear()
-        _compat.clear_shape_caches()
-        with self._counts_lock:
-            self._counts.clear()
-            # The launcher's own count never goes back.
-            self._counts["native_calls"] = -self.cache.native_calls if self.cache else 0
-
-    def forget_plans(self) -> None:
-        if self.cache and self.has_source:
-            self.cache.clear()
-            self.precompiled, self._stock = [], {}
-            self._cache.set_precompiled([])
-
-    @contextlib.contextmanager
-    def asking(self, *, explaining: bool) -> Iterator[Question]:
-        """Has this thread's next call come through Python, to tell which plan serves it."""
-        question = Question(self, explaining)
-        self._ask(question)
-        try:
-            yield question
-        finally:
-            self._ask(None)
-
-    def _ask(self, question: Question | None) -> None:
-        _thread.question = question
-        if self.cache:
-            _native.function("torch.ask")(self.cache.launcher_function if question else None)
-
-    @property
-    def _is_asked(self) -> bool:
-        return _thread.question is not None and _thread.question.learner is self
-
-    def _take_question(self) -> Question | None:
-        if not self._is_asked:
-            return None
-        question = _thread.question
-        self._ask(None)
-        return question
-
-    def _read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        with _compat.no_torch_function():
-            return Call(args, kwargs, Inputs(self._contract, args, kwargs), self._take_question())
-
-    def _native_error(self, kind: str, message: str) -> BaseException:
-        if kind == "SchemaViolation":
-            return PendingWrite(message)
-        error = take_compile_error() or KernelError(RuntimeError, message)
-        return error.for_op(self.name) if isinstance(error, KernelError) else error
-
-    def _python_plan(self, why: str) -> Plan:
-        return Plan("python", 0, (), Reason.of_function(why, self._fn))
-
-    def _run(self, call: Call) -> Any:
-        self._count("python_calls")
-        run = RealRun(self._contract, lambda: call.inputs, self._on_compile)
-        return run.call(under_default_device(self._fn), call.args, call.kwargs)
-
-    def _run_python(self, call: Call, plan: Plan) -> Any:
-        if call.explaining or self._strict or not self.has_source:
-            self._report(call.explaining, plan)
-        result = self._run(call)
-        self._report(False, plan)  # afterwards, so that a call which raises does not also warn
+        if observation:
+            observation.route = route
+        # The warning comes last, so that a call which raises does not warn as well.
+        if isinstance(route, Fallback) and not (route.is_expected or is_explained):
+            self._check_may_fall_back(route, is_explained)
+            self._warn_once(route.reason)
         return result
 
-    def _run_as_asked(self, call: Call, why: str) -> Any:
-        """No launch could be native, so this is no fall-back to warn of."""
-        if not call.explaining:
-            return self._run(call)
-        from ..trace.planner import preview_plan
+    def cached_route(self, miss: Miss) -> "Route | None":
+        """The route of the cache entry that the miss names, if it names one."""
+        found = self.cache.find(miss.entry_id)
+        return found if isinstance(found, PrecompiledPlan | None) else _route_of(found)
 
-        preview = format_plan("Otherwise it", preview_plan(self._fn, call.inputs))
-        raise Answer(f"{self.name} runs as Python: {why}\n{preview}")
+    def route(self, call: MissedCall, *, use_precompiled: bool = True) -> "Route | None":
+        """How to serve a call, or None if it needs a trace. This changes no entry."""
+        miss = call.miss
+        cached = self.cached_route(miss)
+        if cached and (use_precompiled or not isinstance(cached, PrecompiledPlan)):
+            return cached
+        was_looked_up = miss.kind not in (MissKind.UNSUPPORTED, MissKind.NOT_TRIED)
+        if was_looked_up and not self.can_trace:
+            raise self._unserved(
+                miss.text or "expected a bundle with a plan for it, but none is loaded"
+            )
+        if why := self._why_python_is_expected(call):
+            return Fallback(Reason(why), is_expected=True)
+        if miss.kind is not MissKind.NOT_TRIED and self._is_hook_set():
+            return self._fallback(_HOOK_IS_SET)
+        return None if was_looked_up else self._fallback(miss.text)
 
-    def _run_and_trace(self, call: Call, key: Key, registers: list[int], lack: str) -> Any:
-        if hooks.are_launch_hooks_set():
-            return self._run_python(call, self._python_plan(HOOKS_REASON))
-        if why := _compat.why_triton_is_unchecked():
-            return self._run_python(call, self._python_plan(why))
-        if why := self._cache.why_not_trace(key, registers, call.inputs):
-            return self._run_python(call, self._python_plan(why))
-        if not _compat.can_use_dispatch_modes():
-            return self._run_python(call, self._python_plan("dispatch modes are switched off"))
-        news = _frozen.is_on() and self._cache.what_is_new(key, registers, call.inputs)
-        if news:
-            _frozen.check(self.name, "be traced", lack or news)
-        self._count("python_calls")
-        epoch = self._cache.epoch
+    def _why_python_is_expected(self, call: MissedCall) -> str | None:
+        """Why no launch of this call could be native, if that is so."""
+        is_interpreted = self.can_trace and _compat.triton_interprets()
+        return "TRITON_INTERPRET=1 is set" if is_interpreted else None
+
+    def _is_hook_set(self) -> bool:
+        return _compat.has_triton() and hooks.are_launch_hooks_set()
+
+    def _why_not_trace(self, call: MissedCall) -> Fallback | None:
+        why = _compat.why_triton_is_unchecked() or self._policy.limit_reached(
+            call.miss, call.inputs()
+        )
+        if not why and not _compat.can_use_dispatch_modes():
+            why = "dispatch modes are switched off"
+        return self._fallback(why) if why else None
+
+    def _fallback(self, why: str) -> Fallback:
+        return Fallback(Reason.of_function(why, self.fn))
+
+    def _with_preview(self, fallback: Fallback, call: MissedCall) -> Fallback:
+        from ..trace.planner import preview_entry
+
+        return dataclasses.replace(fallback, preview=preview_entry(self.fn, call.inputs()))
+
+    def _run_and_trace(self, call: MissedCall) -> tuple[Any, "LoadedEntry | None"]:
+        """Runs the call for real, and then traces it and checks the plan against that run."""
+        miss, inputs = call.miss, call.inputs()
+        difference = _frozen.is_on() and self._policy.what_is_new(miss, inputs)
+        if difference:
+            _frozen.check(self.name, "be traced", miss.text or difference)
+        self.counters.count("python_calls")
+        epoch = self.cache.epoch
         with _interrupts.held_firmly():
             result, real = self._record(call)
-            made, traced = self._cache.learn(key, registers, call.inputs, real, bool(news), epoch)
-        if traced:
-            self._count("traces")
-        if made:
-            self._note(call, made)
-            self._report(call.explaining, made.plan)
-        elif call.explaining:
-            raise Answer(
-                f"{self.name} has no plan yet, because this call autotuned, another thread is "
-                "tracing it, or an op was defined again. Ask again for its plan."
+            loaded = self._policy.entry_for(
+                miss, inputs, real, epoch, frozen_knows=bool(difference)
             )
-        return result
+        return result, loaded
 
-    def _record(self, call: Call) -> tuple[Any, Recording]:
-        run = RealRun(self._contract, lambda: call.inputs, self._on_compile)
-        return run.record(under_default_device(self._fn), call.args, call.kwargs, _observe)
+    def _record(self, call: MissedCall) -> tuple[Any, Recording]:
+        """Runs the host function as Python, and notes each launch and torch call."""
+        run = RealRun(self.contract, call.inputs, self.counters)
+        return run.record(under_default_device(self.fn), call.args, call.kwargs, observe_inner_call)
 
-    def _note(self, call: Call, assembled: "LoadedPlan") -> None:
-        if call.question and assembled.plan.tier != "python":
-            call.question.served = Served(assembled, call.inputs)
+    def _run_python(self, call: MissedCall, is_warm: bool = False) -> Any:
+        """Runs the host function. `is_warm` says that the call's cache entry is a fall-back."""
+        raise NotImplementedError
 
-    def _report(self, explaining: bool, plan: Plan) -> None:
-        if explaining:
-            raise Answer(format_plan(self.name, plan))
-        reason = plan.reason
-        if plan.tier != "python" or reason is None:
+    def _run_natively(self, call: MissedCall) -> Any:
+        """Serves an observed call that has a plan."""
+        return self._run_python(call)
+
+    def _check_may_fall_back(self, fallback: Fallback, is_explained: bool) -> None:
+        if fallback.is_expected:
             return
-        if not self.has_source:
-            raise self.unserved(f"expected a call that a plan can serve, but {reason.text}")
-        if self._strict:
+        if not self._can_run_python:
+            why = f"expected a call that a plan can serve, but {fallback.reason.text}"
+            raise self._unserved(why)
+        if self._strict and not is_explained:
             raise RuntimeError(
-                f"{self.name} has strict=True but cannot run natively: {reason}\n"
+                f"{self.name} has strict=True but cannot run natively: {fallback.reason}\n"
                 "Change that, or drop strict=True to let it run as Python."
             )
+
+    @property
+    def _can_run_python(self) -> bool:
+        return self.has_source
+
+    def _warn_once(self, reason: Reason) -> None:
         if reason not in self._warned:
             self._warned.add(reason)
             message = f"{self.name} runs as Python, which is slower: {reason.text}"
             warnings.warn_explicit(message, RuntimeWarning, reason.file or "?", reason.line or 0)
+
+    def _unserved(self, miss_reason: str) -> RuntimeError:
+        remedy = ", or install Triton" if self.has_source else ""
+        return RuntimeError(
+            f"{self.name}: {miss_reason}. Precompile such a call, and save the bundle again"
+            f"{remedy}."
+        )
+
+    def _error_of(self, miss: Miss) -> BaseException:
+        if miss.error_kind == "SchemaViolation":
+            return PendingWrite(miss.text)
+        error = take_compile_error() or KernelError(RuntimeError, miss.text)
+        return error.for_op(self.name) if isinstance(error, KernelError) else error
+
+    def _counted_natively(self) -> dict[str, int]:
+        return {"native_calls": self.cache.native_calls}
+
+    def counts(self) -> collections.Counter[str]:
+        return self.counters.read(self._counted_natively())
+
+    def forget_plans(self) -> None:
+        if self.has_source:
+            self._policy.start_again()
+
+    def reset(self) -> None:
+        """Does this function's part of `tff.reset`. Plans that cannot be traced again are kept."""
+        if self.can_trace:
+            self.forget_plans()
+        self._warned.clear()
+        _compat.clear_shape_caches()
+        self.counters.restart(self._counted_natively())
+
+
+def _route_of(loaded: "LoadedEntry") -> "LoadedEntry | Fallback":
+    if loaded.entry.plan:
+        return loaded
+    assert loaded.entry.reason is not None
+    return Fallback(loaded.entry.reason)

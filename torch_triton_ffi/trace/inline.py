@@ -8,14 +8,16 @@ import torch
 
 from .. import _compat
 from ..kernel.arguments import float_to_bits
-from ..plan.assemble import Evaluator
+from ..plan.entry import CacheEntry
 from ..plan.expr import Expr, apply, as_float, operands_first
+from ..plan.loaded import Evaluator
 from ..plan.steps import (
     Allocate,
     Call,
     Foreign,
     Launch,
     Layout,
+    Plan,
     Pointer,
     Provenance,
     Release,
@@ -25,18 +27,22 @@ from ..plan.steps import (
 )
 from .builder import PlanBuilder
 from .inputs import by_name
-from .recording import Served
+from .recording import InnerCall
 from .symbols import SYMBOLIC, hint_of
 
 # Operands are shared, so rebuilding a deeper expression in sympy could take exponential time.
 _DEEPEST_POLYNOMIAL = 6
 
 
-def inline(builder: PlanBuilder, served: Served, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The call's fake results, or NotImplemented if the plan does not fit these arguments."""
-    if served.assembled.plan.unknown_slots:
+def inline(builder: PlanBuilder, inner: InnerCall, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Adds the inner plan's guards and steps to `builder`, and returns the call's fake results.
+
+    Returns NotImplemented, having added no step, if the plan does not fit these arguments.
+    """
+    plan = inner.loaded.entry.plan
+    if plan is None or plan.unknown_slots:
         return NotImplemented
-    inputs = served.inputs
+    inputs = inner.inputs
     values: dict[str, Any] = {}
     for name, value in by_name(inputs.contract.schema, args, kwargs).items():
         if isinstance(value, list | tuple):
@@ -45,7 +51,7 @@ def inline(builder: PlanBuilder, served: Served, args: Any, kwargs: dict[str, An
             values[name] = value
     tensors = [values.pop(tensor.name, None) for tensor in inputs.tensors]
     scalars = [values.pop(scalar.name, None) for scalar in inputs.scalars]
-    if inputs.device != builder.inputs.device or not _fits(served, tensors, scalars):
+    if inputs.device != builder.inputs.device or not _fits(inner, tensors, scalars):
         return NotImplemented
     # The real call's other arguments chose the plan, so they must stay as they are.
     for value in values.values():
@@ -55,7 +61,7 @@ def inline(builder: PlanBuilder, served: Served, args: Any, kwargs: dict[str, An
 
     numbers: dict[int, Any] = {}
     for tensor, fake in zip(inputs.tensors, tensors, strict=True):
-        builder.layout_of(fake)  # refuses what no plan can hold
+        builder.layout_of(fake)  # This raises for a tensor that no plan can hold.
         fields = (*fake.shape, *fake.stride(), fake.storage_offset() * fake.dtype.itemsize)
         numbers |= dict(enumerate(fields, tensor.register))
     hints = {register: hint_of(number) for register, number in numbers.items()}
@@ -63,22 +69,22 @@ def inline(builder: PlanBuilder, served: Served, args: Any, kwargs: dict[str, An
         numbers[scalar.register] = value
         is_float = isinstance(scalar.value, float)
         hints[scalar.register] = float_to_bits(hint_of(value)) if is_float else hint_of(value)
-    value_of = served.assembled.evaluate([hints[register] for register in sorted(hints)])
+    value_of = inner.loaded.evaluate([hints[register] for register in sorted(hints)])
     if value_of is None:
         return NotImplemented
     written = [
         fake for tensor, fake in zip(inputs.tensors, tensors, strict=True) if tensor.writable
     ]
     builder.check_writes(inputs.contract.name, written)
-    builder.provenance |= served.assembled.plan.provenance
+    builder.provenance |= plan.provenance
     builder.provenance |= Provenance(inlined_ops=frozenset([inputs.contract.name]))
-    return _Splice(builder, served, tensors, numbers, value_of).run()
+    return _Splice(builder, inner.loaded.entry, plan, tensors, numbers, value_of).run()
 
 
-def _fits(served: Served, tensors: list[Any], scalars: list[Any]) -> bool:
-    """False where the dispatcher or autocast converted an argument on the way."""
+def _fits(inner: InnerCall, tensors: list[Any], scalars: list[Any]) -> bool:
+    """Whether the op got these very arguments, with none converted by dispatch or autocast."""
     first_with_identity: dict[int, Any] = {}
-    for real, fake in zip(served.inputs.tensors, tensors, strict=True):
+    for real, fake in zip(inner.inputs.tensors, tensors, strict=True):
         if not isinstance(fake, torch.Tensor):
             return False
         if (fake.dtype, fake.device, fake.dim()) != (real.dtype, real.device, len(real.sizes)):
@@ -88,7 +94,7 @@ def _fits(served: Served, tensors: list[Any], scalars: list[Any]) -> bool:
     return all(
         isinstance(value, (int, float, *SYMBOLIC))
         and type(hint_of(value)) in (int, type(real.value))
-        for real, value in zip(served.inputs.scalars, scalars, strict=True)
+        for real, value in zip(inner.inputs.scalars, scalars, strict=True)
     )
 
 
@@ -98,13 +104,15 @@ class _Splice:
     def __init__(
         self,
         builder: PlanBuilder,
-        served: Served,
+        entry: CacheEntry,
+        plan: Plan,
         tensors: list[torch.Tensor],
         numbers: dict[int, Any],
         value_of: Evaluator,
     ) -> None:
         self._builder = builder
-        self._plan = served.assembled.plan
+        self._entry = entry
+        self._plan = plan
         self._tensors = tensors
         self._numbers = numbers
         self._value_of = value_of
@@ -115,13 +123,13 @@ class _Splice:
 
     def run(self) -> Any:
         symbols = self._builder.symbols
-        for guard in map(self._expr, self._plan.guards):
+        for guard in map(self._expr, self._entry.guards):
             if not _is_trivial(guard):
                 symbols.require(guard)
-        symbols.evaluated += map(self._expr, self._plan.evaluated)
-        self._builder.tuning_key += map(self._expr, self._plan.tuning_key)
+        symbols.evaluated += map(self._expr, self._entry.evaluated)
+        self._builder.tuning_key += map(self._expr, self._entry.tuning_key)
         for step in self._plan.steps:
-            if not isinstance(step, Release):  # the outer plan works out its own
+            if not isinstance(step, Release):  # The outer plan works out its own releases.
                 self._builder.steps.append(self._step(step))
         results = tuple(map(self._result, self._plan.results))
         return results[0] if len(results) == 1 else results or None

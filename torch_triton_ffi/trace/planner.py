@@ -1,4 +1,4 @@
-"""Finds the most general plan that reproduces a real call."""
+"""Finds the most general cache entry whose plan reproduces a real call."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -7,9 +7,9 @@ from typing import Any
 from .. import _interrupts
 from .._errors import Mismatch, OutOfRange, Reason, TraceError, Untraceable
 from ..backends.variants import native_kernel
-from ..plan.assemble import Evaluator, LoadedPlan
+from ..plan.entry import CacheEntry
 from ..plan.expr import Expr, apply, input_
-from ..plan.steps import Plan
+from ..plan.loaded import Evaluator, LoadedEntry
 from . import randomness
 from .inputs import Inputs
 from .quiet import quiet
@@ -17,13 +17,17 @@ from .recording import Recording, SeenCall
 from .tracer import Tracer
 from .verify import verify
 
-# A trace takes milliseconds for each.
+# Larger calls run as Python, because a trace takes milliseconds for each input and each call.
 MAX_INPUTS = 4096
 MAX_CALLS = 8192
 
 
 def _tracers(inputs: Inputs, varying: Collection[str]) -> Iterator[Tracer]:
-    """Ever less general attempts. Each is asked for only if the one before has failed."""
+    """Yields ever less general attempts. The caller takes the next only if the last has failed.
+
+    The first has symbolic sizes, and symbols for the `varying` number arguments. Later ones fix
+    more of those numbers, and the last fixes the sizes too.
+    """
     scalars = {scalar.name for scalar in inputs.scalars}
     constants = scalars - set(varying)
     while True:
@@ -35,62 +39,64 @@ def _tracers(inputs: Inputs, varying: Collection[str]) -> Iterator[Tracer]:
     yield Tracer(inputs, symbolic=False, constants=())
 
 
-def _best_tier(
+def _most_general_entry(
     fn: Callable[..., Any],
     inputs: Inputs,
     varying: Collection[str],
-    attempt: Callable[[Tracer], Plan],
-) -> tuple[Plan, type[TraceError] | None]:
-    """The first plan that `attempt` gives, or else a Python plan and the kind of refusal."""
-    first = reason = kind = None
+    attempt: Callable[[Tracer], CacheEntry],
+) -> tuple[CacheEntry, type[TraceError] | None]:
+    """The first entry that `attempt` gives, or else a fall-back and the class of the last error."""
+    first = reason = failure = None
     with _interrupts.held_firmly(), quiet():
         for tracer in _tracers(inputs, varying):
             first = first or tracer
             try:
-                plan = attempt(tracer)
-            except TraceError as refusal:
-                reason, kind = refusal.reason, type(refusal)
-                if issubclass(kind, Mismatch | OutOfRange):  # found after the function returned
+                entry = attempt(tracer)
+            except TraceError as error:
+                reason, failure = error.reason, type(error)
+                # These two are raised after the function has returned, so they have no line in it.
+                if issubclass(failure, Mismatch | OutOfRange):
                     reason = Reason.of_function(reason.text, fn)
-                if kind is Untraceable:
+                if failure is Untraceable:
                     break
             else:
-                return dataclasses.replace(
-                    plan, reason=reason if plan.tier == "exact" else None
-                ), None
+                return dataclasses.replace(entry, reason=reason if entry.is_exact else None), None
         assert first is not None and reason is not None
-        # The most general guards, so that one failure stands for every call like it.
-        return first.python_plan(reason), kind
+        # The first attempt has the most general guards, so its entry covers every similar call.
+        return first.fallback_entry(reason), failure
 
 
-def _check_and_load(
-    plan: Plan,
+def _verify_and_load_kernels(
+    entry: CacheEntry,
     value_of: Evaluator,
     inputs: Inputs,
     calls: list[SeenCall],
     real: Recording,
     on_compile: Callable[[], None],
 ) -> None:
-    launches = verify(plan, value_of, inputs, calls, real)
-    for step, values in () if real.is_dry else launches:  # a dry run has compiled for its target
+    assert entry.plan is not None
+    launches = verify(entry.plan, value_of, inputs, calls, real)
+    if real.is_dry:  # A dry run has compiled its kernels for its target, which may be absent.
+        return
+    for step, values in launches:
         native_kernel(step.kernel, step.form, step.device).load(step.device, values, on_compile)
 
 
 def also_serves(
-    known: LoadedPlan,
+    loaded: LoadedEntry,
     inputs: Inputs,
     registers: Sequence[int],
     real: Recording,
     on_compile: Callable[[], None],
 ) -> bool:
-    """Whether a plan that was made for another call does what this one did."""
-    value_of = known.evaluate(registers)
-    if value_of is None or not known.plan.tuning_key:
+    """Whether an entry that was made for another call is right for the recorded one too."""
+    value_of = loaded.evaluate(registers)
+    if value_of is None or not loaded.entry.tuning_key:
         return value_of is not None
-    if known.plan.choices != real.choices:
+    if loaded.entry.choices != real.choices:
         return False
     try:
-        _check_and_load(known.plan, value_of, inputs, real.calls, real, on_compile)
+        _verify_and_load_kernels(loaded.entry, value_of, inputs, real.calls, real, on_compile)
     except Mismatch:
         return False
     return True
@@ -104,52 +110,52 @@ def _too_large(registers: Sequence[int], real: Recording) -> str | None:
     return None
 
 
-def make_plan(
+def make_entry(
     fn: Callable[..., Any],
     inputs: Inputs,
     registers: Sequence[int],
     varying: Collection[str],
     real: Recording,
     on_compile: Callable[[], None],
-) -> tuple[LoadedPlan, bool]:
-    """A plan for the call whose inputs the runtime read as `registers`.
+) -> tuple[LoadedEntry, bool]:
+    """Traces the call that `real` recorded, and whose inputs C++ read as `registers`.
 
-    With it comes whether it is a fall-back that a second look might avoid.
+    Returns its entry, and whether that is a fall-back which a second trace might avoid.
     """
 
-    def in_python(reason: Reason | None, guards: tuple[Expr, ...] = ()) -> LoadedPlan:
-        return LoadedPlan(Plan("python", len(registers), guards, reason), on_compile)
+    def fallback(reason: Reason | None, guards: tuple[Expr, ...] = ()) -> LoadedEntry:
+        return LoadedEntry(CacheEntry(len(registers), guards, reason=reason), on_compile)
 
-    def attempt(tracer: Tracer) -> Plan:
-        plan = tracer.trace(fn, real)
+    def attempt(tracer: Tracer) -> CacheEntry:
+        entry = tracer.trace(fn, real)
         try:
-            value_of = LoadedPlan(plan, on_compile).evaluate(registers)
+            value_of = LoadedEntry(entry, on_compile).evaluate(registers)
             if value_of is None:
                 raise OutOfRange("its grid or one of its numbers is outside the range of plans")
-            _check_and_load(plan, value_of, inputs, tracer.calls, real, on_compile)
+            _verify_and_load_kernels(entry, value_of, inputs, tracer.calls, real, on_compile)
         except TraceError:
             raise
         except Exception as error:
             raise TraceError(
                 f"preparing its plan raised {type(error).__name__}: {error}"
             ) from error
-        return plan
+        return entry
 
     if why := real.obstacle or _too_large(registers, real):
-        return in_python(Reason.of_function(why, fn)), False
+        return fallback(Reason.of_function(why, fn)), False
     moved = real.moved_generators
     if randomness.NUMPY in moved or (moved and randomness.is_likely_drawer(fn)):
-        return in_python(Reason.of_function(randomness.REASON, fn)), True
+        return fallback(Reason.of_function(randomness.REASON, fn)), True
     if inputs.register_count != len(registers):
-        return in_python(Reason.of_function("plans cannot take its arguments", fn)), False
-    plan, refusal = _best_tier(fn, inputs, varying, attempt)
-    assembled = LoadedPlan(plan, on_compile)
-    if refusal is OutOfRange or not assembled.evaluate(registers):
-        this_call = (apply("eq", input_(i, ""), bits) for i, bits in enumerate(registers))
-        return in_python(plan.reason, tuple(this_call)), False
-    return assembled, refusal is Mismatch
+        return fallback(Reason.of_function("plans cannot take its arguments", fn)), False
+    entry, failure = _most_general_entry(fn, inputs, varying, attempt)
+    loaded = LoadedEntry(entry, on_compile)
+    if failure is OutOfRange or not loaded.evaluate(registers):
+        only_this_call = (apply("eq", input_(i, ""), bits) for i, bits in enumerate(registers))
+        return fallback(entry.reason, tuple(only_this_call)), False
+    return loaded, failure is Mismatch
 
 
-def preview_plan(fn: Callable[..., Any], inputs: Inputs) -> Plan:
-    """The plan for a call that cannot run natively here. No real call has confirmed it."""
-    return _best_tier(fn, inputs, (), lambda tracer: tracer.trace(fn, Recording()))[0]
+def preview_entry(fn: Callable[..., Any], inputs: Inputs) -> CacheEntry:
+    """The entry for a call that cannot run natively here. No real call has confirmed it."""
+    return _most_general_entry(fn, inputs, (), lambda tracer: tracer.trace(fn, Recording()))[0]

@@ -42,8 +42,8 @@ def _unlogged(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _Quickly(LaunchHandler):
-    """Launches from C++, which hands back to `checks` whatever is new or writes an argument."""
+class _WarmLaunches(LaunchHandler):
+    """Launches kernels from C++. A new variant or a write to an argument goes to `checks`."""
 
     def __init__(self, checks: "RealRun") -> None:
         self._checks = checks
@@ -72,14 +72,16 @@ class _Quickly(LaunchHandler):
 
 
 class RealRun(LaunchRouter):
-    """One call of a host function, whose launches are checked before they are made."""
+    """One call of a host function on real tensors. Each launch is checked before it is made.
+
+    `read_inputs` is called only when a check needs the arguments' metadata, and should cache it.
+    """
 
     def __init__(
         self, contract: Contract, read_inputs: Callable[[], Inputs], on_compile: Callable[[], None]
     ) -> None:
         self._contract = contract
         self._read_inputs = read_inputs
-        self._known_inputs: Inputs | None = None
         self._op_name = contract.name
         self._on_compile = on_compile
         self._recording: Recording | None = None
@@ -90,18 +92,18 @@ class RealRun(LaunchRouter):
 
     @property
     def _inputs(self) -> Inputs:
-        # Before Python 3.12, `cached_property` takes a lock that a forked child could find held.
-        if self._known_inputs is None:
-            with _compat.no_torch_function():
-                self._known_inputs = self._read_inputs()
-        return self._known_inputs
+        return self._read_inputs()
 
     @property
     def _default_device(self) -> torch.device | None:  # type: ignore[override]
         return self._inputs.device
 
-    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any, quickly: bool = False) -> Any:
-        """`quickly` is for a function whose plan says Python, and whose op is guarding writes."""
+    def call(self, fn: Callable[..., Any], args: Any, kwargs: Any, is_warm: bool = False) -> Any:
+        """Calls `fn`.
+
+        `is_warm` is for a call whose cache entry is a fall-back. The op's native kernel then guards
+        the read-only arguments, so launches can go straight to C++.
+        """
         contract = self._contract
         # A weight's cast made here has no gradient, so the caller's ops must not reuse it.
         caches_casts = not contract.is_launcher and torch.is_autocast_cache_enabled()
@@ -109,7 +111,7 @@ class RealRun(LaunchRouter):
             if caches_casts:
                 torch.set_autocast_cache_enabled(False)
             with (
-                intercept(_Quickly(self) if quickly else self, has_hooks=quickly),
+                intercept(_WarmLaunches(self) if is_warm else self, has_hooks=is_warm),
                 frozen.on_behalf_of(self._op_name),
             ):
                 if isinstance(contract, BackwardContract):
@@ -125,7 +127,7 @@ class RealRun(LaunchRouter):
             if caches_casts:
                 torch.set_autocast_cache_enabled(True)
         if contract.results_may_alias or (
-            quickly and not _compat.any_result_aliases(args, kwargs, result)
+            is_warm and not _compat.any_result_aliases(args, kwargs, result)
         ):
             return result
         if not any(declared.alias_info for declared in contract.schema.returns):
@@ -152,7 +154,7 @@ class RealRun(LaunchRouter):
     def _watch_addresses(self, args: Any) -> AddressWatch | None:
         if not isinstance(self._contract, BackwardContract):
             return None
-        # It must not refer to `self`: a cycle would keep the call's tensors alive.
+        # The watch must not refer to `self`: a cycle would keep the call's tensors alive.
         return AddressWatch(self._read_inputs, self._contract.copyable(*args))
 
     def record(
@@ -192,7 +194,7 @@ class RealRun(LaunchRouter):
         return generator_states()
 
     def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Leaves in the recording only what a call that needs no tuning does."""
+        """Runs an autotuner, and keeps its timing runs out of the recording."""
         recording = self._recording
         if recording is None:
             return super().tune(tuner, run, args, kwargs)
@@ -206,7 +208,7 @@ class RealRun(LaunchRouter):
         def run_and_note(stand_in: Any, /, *args: Any, **kwargs: Any) -> Any:
             reset, declared = stand_in.pre_hook, declarations_of(stand_in)
             self._reached_base = None
-            if uses_tritons_run(tuner):  # it resets its arguments once more, after the timing
+            if uses_tritons_run(tuner):  # Triton resets the arguments once more after the timing.
                 stand_in.pre_hook = _unlogged(reset)
             try:
                 result = run(stand_in, *args, **kwargs)
@@ -231,7 +233,7 @@ class RealRun(LaunchRouter):
 
     def has_timed(self) -> None:
         self._after_timing()
-        if self._recording is not None:  # a timer may shuffle
+        if self._recording is not None:  # A benchmark function may draw random numbers.
             self._random_state = self._read_random_state()
 
     def launch(self, request: LaunchRequest) -> Any:
@@ -304,7 +306,7 @@ class RealRun(LaunchRouter):
                 f"register_kernel('{expected.type}')."
             )
         if self._contract.is_launcher and device.type == expected.type:
-            return  # the function may have switched to that device
+            return  # The function may have switched to that device.
         if device != expected and not (expected.type == "cuda" and tensor.is_pinned()):
             raise RuntimeError(
                 f"{self._op_name}: expected all tensors to be on the same device, but kernel "

@@ -1,4 +1,4 @@
-"""What a real run did, for a plan to be checked against."""
+"""The record of what a real run of a host function did, which its plan is checked against."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,20 +15,22 @@ from .inputs import Inputs
 from .torch_writes import written_by
 
 if TYPE_CHECKING:
-    from ..plan.assemble import LoadedPlan
+    from ..plan.loaded import LoadedEntry
 
 
 @dataclass(frozen=True)
 class SeenTensor:
     """A tensor's metadata. Holding the tensor itself would raise the call's peak memory."""
 
-    storage: StorageWeakRef  # weak, yet it stops the storage's id from being reused
+    # Even a weak reference stops the storage's ID from being reused.
+    storage: StorageWeakRef
     pointer: Address
     device: torch.device
     byte_offset: int
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
-    base: int | None  # its base_id, if it is a view
+    # The `_compat.base_id` of a view, and None for any other tensor.
+    base: int | None
     requires_grad: bool
 
 
@@ -40,6 +42,7 @@ def address_of(tensor: torch.Tensor) -> int:
 
 
 def seen(value: Any) -> Any:
+    """`value`, with a SeenTensor in place of each tensor."""
     if type(value) in (tuple, list) and tensors_in(value):
         return [seen(item) for item in value]
     if not isinstance(value, torch.Tensor):
@@ -75,15 +78,15 @@ class SeenForeignCall:
 
 
 @dataclass(frozen=True)
-class Served:
-    """The native plan of a call to another of our ops."""
+class InnerCall:
+    """A host function's call of another of our ops, with the entry whose plan served it."""
 
-    assembled: "LoadedPlan"
+    loaded: "LoadedEntry"
     inputs: Inputs
 
 
-# Makes a call, and gives its result and what served it.
-Observer = Callable[[Any, Any, dict[str, Any]], tuple[Any, Served | None]]
+# Makes a torch call. It returns the result, and the InnerCall if one of our plans served it.
+Observer = Callable[[Any, Any, dict[str, Any]], tuple[Any, InnerCall | None]]
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ class SeenCall:
     # Its number and string arguments, as text so that NaN equals itself.
     scalars: tuple[str, ...]
     strides: tuple[int, ...] | None = field(default=None, compare=False)
-    served: Served | None = field(default=None, compare=False)
+    inner: InnerCall | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: Any, result: Any) -> "SeenCall | None":
@@ -117,13 +120,18 @@ class SeenCall:
 
 @dataclass(frozen=True)
 class Tuning:
-    config: Any  # None if there is no telling
+    """The outcome of one call of an autotuner."""
+
+    # The triton.Config that it launched with, or None if the launch matched none of its configs.
+    config: Any
     # Whether the autotuner went by its declared key alone.
     by_key: bool
 
 
 @dataclass
 class Recording:
+    """One real run of a host function."""
+
     launches: list[SeenLaunch] = field(default_factory=list)
     foreign_calls: list[SeenForeignCall] = field(default_factory=list)
     calls: list[SeenCall] = field(default_factory=list)
@@ -133,23 +141,24 @@ class Recording:
     tunings: list[Tuning] = field(default_factory=list)
     # Whether tuning has left launches or calls here that the next run may not make.
     unsettled: bool = False
+    # Whether an autotuner timed its configs.
     timed: bool = False
     # The slots of the arguments whose version counters moved.
     written: list[int] = field(default_factory=list)
     # Why no plan can do what this call did.
     obstacle: str | None = None
-    # Whether it ran on fake tensors, and launched nothing.
+    # Whether this was `tff.precompile`'s dry run, on fake tensors and with no launch.
     is_dry: bool = False
 
     @property
     def choices(self) -> tuple[Any, ...]:
-        """Every autotuner's, those inside other ops included."""
-        inner = [call.served.assembled for call in self.calls if call.served]
-        return *self.tunings, *(known.id for known in inner if known.plan.tuning_key)
+        """What every autotuner chose. Inside another op, the choice shows in the entry's ID."""
+        inner = [call.inner.loaded for call in self.calls if call.inner]
+        return *self.tunings, *(loaded.id for loaded in inner if loaded.entry.tuning_key)
 
 
 class WriteCheck(TorchFunctionMode):
-    """Has each write by a torch call checked before it is made."""
+    """Calls `check_write` before each torch call, with the tensors that the call will write."""
 
     def __init__(
         self, check_write: Callable[[str, Any], None], addresses: AddressWatch | None
@@ -170,7 +179,10 @@ class WriteCheck(TorchFunctionMode):
 
 
 class CallLog(WriteCheck):
-    """Unlike a dispatch mode, this does not change which kernels torch picks."""
+    """Also adds each torch call to a recording.
+
+    This is a function mode, because a dispatch mode would change which kernels torch picks.
+    """
 
     def __init__(
         self,
@@ -190,7 +202,7 @@ class CallLog(WriteCheck):
             self._recording.obstacle = "it calls a function that torch.compile has compiled"
             return func(*args, **kwargs)
         self._check(func, args, kwargs)
-        result, served = self._observe(func, args, kwargs)
+        result, inner = self._observe(func, args, kwargs)
         if call := SeenCall.of(func, args, kwargs, result):
-            self._recording.calls.append(replace(call, served=served))
+            self._recording.calls.append(replace(call, inner=inner))
         return result

@@ -111,12 +111,12 @@ class FunctionWatch(TorchFunctionMode):
         Inlining happens in this mode, because below the dispatcher a float is no longer symbolic.
         """
         real = self._real_calls[len(self.calls) : len(self.calls) + 1]
-        served = real[0].served if real else None
-        if served is None or served.inputs.contract.name != _compat.op_name_of(func):
+        inner = real[0].inner if real else None
+        if inner is None or inner.inputs.contract.name != _compat.op_name_of(func):
             return NotImplemented
         self.before_step()
         with _compat.no_torch_function():
-            return inline(self._builder, served, args, kwargs)
+            return inline(self._builder, inner, args, kwargs)
 
     def _check(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         name = getattr(func, "__name__", "")

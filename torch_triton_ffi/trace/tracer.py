@@ -1,4 +1,4 @@
-"""Runs a host function on fake tensors and gives its plan."""
+"""Runs a host function on fake tensors, and makes a cache entry of what it does."""
 
 import collections
 import contextlib
@@ -16,6 +16,7 @@ from ..kernel.arguments import BoundLaunch, is_number, leaves, tensors_in
 from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.tuning import deciding_values
 from ..kernel.unknown_result import UnknownResult, refuse_unknown
+from ..plan.entry import CacheEntry
 from ..plan.expr import as_float, reinterpreted
 from ..plan.steps import Plan, Provenance, Slot, with_releases
 from . import current
@@ -31,7 +32,7 @@ from .torch_calls import FunctionWatch, OpRecorder
 
 
 def _numerics_settings() -> tuple[Any, ...]:
-    """What changes an op's result without showing in its arguments."""
+    """The global settings that change an op's result without showing in its arguments."""
     cuda = torch.backends.cuda
     return (
         torch.get_default_dtype(),
@@ -49,7 +50,7 @@ def _numerics_settings() -> tuple[Any, ...]:
 
 
 class _CompiledKernelStandIn:
-    """What a traced launch returns."""
+    """Stands for the compiled kernel that a launch returns. Any use of it ends the trace."""
 
     def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
         self._refuse = refuse
@@ -61,25 +62,29 @@ class _CompiledKernelStandIn:
 
 
 class Tracer(LaunchHandler):
-    """One attempt at one tier. `constants` names the numbers that must not be symbolic."""
+    """One attempt to trace a call. The host function's launches come here and become steps.
+
+    Sizes are symbols if `symbolic` is set, and otherwise fixed. `constants` names the number
+    arguments that are fixed in either case.
+    """
 
     def __init__(self, inputs: Inputs, *, symbolic: bool, constants: Collection[str]) -> None:
         self._symbolic = symbolic
         with _compat.below_autograd():
             self._builder = PlanBuilder(inputs, symbolic, constants)
-        # With no device among the arguments, a plan is only ever shown.
+        # If the arguments name no device, the plan is only a preview for `tff.explain`.
         self._device = inputs.device or torch.device("cpu")
         self._has_streams = self._device.type == "cuda" and torch.cuda.is_available()
         self._is_ahead = False
-        # Not the exception itself, whose traceback would keep the caller's tensors alive.
+        # This makes the exception anew, because a traceback would keep the call's tensors alive.
         self._first_error: Callable[[], Exception] | None = None
         self.calls: list[SeenCall] = []
         self._real_results: list[Any] = []
         self._tunings: Iterator[Tuning] = iter(())
         self._foreign_calls: Iterator[SeenForeignCall] = iter(())
 
-    def trace(self, fn: Callable[..., Any], real: Recording) -> Plan:
-        """Raises TraceError or SchemaViolation."""
+    def trace(self, fn: Callable[..., Any], real: Recording) -> CacheEntry:
+        """Traces the call that `real` recorded. Raises TraceError or SchemaViolation."""
         builder = self._builder
         self._tunings = iter(real.tunings)
         self._foreign_calls = iter(real.foreign_calls)
@@ -94,18 +99,21 @@ class Tracer(LaunchHandler):
             raise self._first_error()
         arguments = {Slot(tensor.slot, tensor.name) for tensor in builder.inputs.tensors}
         returned = {slot for slot in leaves(results) if isinstance(slot, Slot)}
-        return Plan(
-            "symbolic" if self._symbolic else "exact",
+        plan = Plan(
+            builder.slot_count,
+            with_releases(builder.steps, arguments | returned),
+            results,
+            written=tuple(slot for slot in real.written if slot in builder.written),
+            provenance=builder.provenance,
+        )
+        return CacheEntry(
             builder.inputs.register_count,
             guards,
+            plan,
+            is_exact=not self._symbolic,
             evaluated=tuple(builder.symbols.evaluated),
-            slot_count=builder.slot_count,
-            steps=with_releases(builder.steps, arguments | returned),
-            results=results,
-            written=tuple(slot for slot in real.written if slot in builder.written),
             choices=real.choices,
             tuning_key=tuple(dict.fromkeys(builder.tuning_key)),
-            provenance=builder.provenance,
         )
 
     @property
@@ -113,17 +121,17 @@ class Tracer(LaunchHandler):
         """The numbers that this attempt found the function to need as plain Python values."""
         return self._builder.symbols.needed_constants
 
-    def python_plan(self, reason: Reason) -> Plan:
-        """A plan that leaves to Python the calls which take the path traced so far."""
+    def fallback_entry(self, reason: Reason) -> CacheEntry:
+        """An entry that leaves to Python the calls which take the path traced so far."""
         try:
             guards = self._builder.symbols.guards()
         except TraceError:
             guards = ()
-        return Plan("python", self._builder.inputs.register_count, guards, reason)
+        return CacheEntry(self._builder.inputs.register_count, guards, reason=reason)
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """For our own part of a trace, whose error counts even if the function catches it."""
+        """Wraps our own code. An error in it fails the trace, even if the function catches it."""
         try:
             with _interrupts.held_firmly():
                 yield
@@ -178,7 +186,7 @@ class Tracer(LaunchHandler):
 
     def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Launches with the config of the real run. See Note [Tuned plans]."""
-        tuning = next(self._tunings, Tuning(tuner.configs[0], True))  # a preview has no real run
+        tuning = next(self._tunings, Tuning(tuner.configs[0], True))  # A preview has no tunings.
         config = tuning.config
         if config is None:
             self.refuse(f"its {type(tuner).__name__} launches with none of its configs")
@@ -201,7 +209,7 @@ class Tracer(LaunchHandler):
         """Whether `config` survives the tuner's pruning wherever the plan's guards hold."""
         if not tuner.early_config_prune or len(tuner.configs) == 1:
             return True
-        if not self._is_ahead:  # a key's first call asks Triton, so no guard is needed
+        if not self._is_ahead:  # Triton itself prunes on a key's first call.
             return False
         named = dict(zip(tuner.arg_names, args, strict=False))
         with contextlib.suppress(Exception):
@@ -267,7 +275,7 @@ class Tracer(LaunchHandler):
         builder = self._builder
         tensors = {id(t): t for t in tensors_in(returned)}
         pairs = zip(leaves((returned, context)), self._real_results, strict=False)
-        # Of a saved view, a backward can see only whether it requires grad.
+        # A backward cannot tell that a saved tensor is a view, unless that tensor requires grad.
         bases = {
             id(fake): real.base
             for fake, real in pairs

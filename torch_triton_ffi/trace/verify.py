@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from .._errors import Mismatch
 from ..kernel.arguments import float_to_bits, leaves
-from ..plan.assemble import Evaluator
 from ..plan.expr import Expr
+from ..plan.loaded import Evaluator
 from ..plan.steps import (
     Allocate,
     Call,

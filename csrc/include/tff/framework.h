@@ -1,16 +1,20 @@
-// The contract between a launcher and the framework that calls it.
+// The contract between a plan runner and the framework that calls it.
 //
-// A launcher is a tvm::ffi::Function called as `launcher(host, arguments...)`. `host` is a
-// tff::Host* passed as an opaque pointer. Each argument is None, a bool, an int, a float, a string,
-// a DLDataType, a DLDevice, a Token or a DLTensor* that has strides, whose `data` is the start of
-// its storage and whose `byte_offset` leads to its first element. Arguments that are the same
-// tensor pass the same DLTensor*. A GPU with no index is the call's own.
+// A plan runner holds the plans of one host function. It knows neither PyTorch nor Python, so it
+// borrows tensors, an allocator and a stream from a Framework. There are two of those:
+// TorchFramework, and StandaloneFramework for programs that have no torch.
 //
-// Ownership: the host owns every tensor, in numbered slots. The tensor arguments fill the first
-// slots, in order. Pointers and spans passed to a method are valid until it returns.
-// Threading: a host serves one call on one thread. A launcher serves any number at once.
-// Failure: any method may throw. The exception reaches the launcher's caller unchanged, and the
-// host frees whatever its slots still hold.
+// A plan runner is a tvm::ffi::Function called as `runner(framework, arguments...)`. `framework` is
+// a tff::Framework* passed as an opaque pointer. Each argument is None, a bool, an int, a float, a
+// string, a DLDataType, a DLDevice, a Token or a DLTensor*. A DLTensor has strides, its `data` is
+// the start of its storage, and its `byte_offset` leads to its first element. Arguments that are
+// the same tensor pass the same DLTensor*. A GPU with no index means the GPU of the call.
+//
+// Ownership: the framework owns every tensor, in numbered slots. The tensor arguments fill the
+// first slots, in order. Pointers and spans passed to a method are valid until it returns.
+// Threading: a framework serves one call on one thread. A plan runner serves any number at once.
+// Failure: any method may throw. The exception reaches the plan runner's caller unchanged, and the
+// framework frees whatever its slots still hold.
 #ifndef TFF_FRAMEWORK_H_
 #define TFF_FRAMEWORK_H_
 
@@ -22,9 +26,11 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <vector>
 
 namespace tff {
 
+// Everything about a tensor except where its data is. Strides count elements.
 struct Layout {
   DLDataType dtype;
   DLDevice device;
@@ -35,24 +41,25 @@ struct Layout {
 // An argument that is only ever compared: the address of an object, or the number of an enum.
 inline void* Token(int64_t word) { return reinterpret_cast<void*>(word); }
 
-// A list is this Token, and then its items.
+// A list is passed as a ListToken of its size, followed by its items.
 inline constexpr int64_t kListTag = int64_t{1} << 56;
 inline void* ListToken(size_t size) { return Token(kListTag | static_cast<int64_t>(size)); }
 
+// A framework's global settings by name, such as the default dtype.
 using Modes = tvm::ffi::Map<tvm::ffi::String, tvm::ffi::String>;
 
-inline constexpr int64_t kNoPlan = -1;
+inline constexpr int64_t kNoEntry = -1;
 
-// Why a launcher did not run a call. It has had no side effect.
+// Why no plan ran a call. torch_triton_ffi/_native/miss.py mirrors this and describes each field.
 struct Miss {
-  // What a plan for this call must be installed under.
-  std::span<const int64_t> key;
-  // The sizes, strides, offsets and scalars that a plan's expressions read.
-  std::span<const int64_t> inputs;
-  // The plan whose guards hold, if it leaves the call to the host or the host only asked.
-  int64_t plan_id;
-  // What the launcher's stock lacks, if it has one.
-  std::string why;
+  enum Kind { kNoEntryMatches, kFallback, kLookedUp, kUnsupported, kFailed };
+
+  Kind kind;
+  std::string text = {};
+  int64_t entry_id = kNoEntry;
+  std::vector<int64_t> key = {};
+  std::vector<int64_t> registers = {};
+  std::string error_kind = {};
 };
 
 // Calls `body` on ranges that cover [0, count), on as many threads as leave each about `grain` or
@@ -61,42 +68,53 @@ using ParallelFor = void (*)(int64_t count, int64_t grain,
                              void (*body)(int64_t begin, int64_t end, void* context),
                              void* context);
 
-// The part of a host that one launch uses.
+// The part of a framework that one kernel launch uses.
 class LaunchServices {
  public:
+  // The CUstream on which work for `device` is queued, or null for the CPU.
   virtual void* Stream(DLDevice device) = 0;
-  // For CPU kernels. Null runs them on the calling thread.
+  // The threads for CPU kernels. If this is null, they run on the calling thread.
   virtual ParallelFor ThreadPool() = 0;
+  // Puts a new, uninitialised tensor in `slot`.
   virtual void Allocate(int slot, const Layout& layout) = 0;
+  // The address of the first element of the tensor in `slot`. It is null for an empty tensor.
   virtual void* Data(int slot) = 0;
+  // Empties `slot`. The memory stays valid for the work that is already queued on the stream.
   virtual void Release(int slot) = 0;
 
  protected:
   ~LaunchServices() = default;
 };
 
+// Everything that one call of a plan runner needs from its caller.
 class Framework : public LaunchServices {
  public:
-  // Whatever besides the arguments decides which plan is right, such as the host's global modes.
+  // The words that decide which plan is right, besides the arguments. They stand for the
+  // framework's global settings, and have a meaning in this process only.
   virtual std::span<const int64_t> Context() = 0;
-  // The same in words that outlive the process. A plan's other modes are taken to hold.
+  // The same settings by name, which is how a precompiled plan records them.
   virtual Modes NamedModes() = 0;
-  // Where the call's kernels run.
+  // The device on which the call's kernels run.
   virtual DLDevice Device() = 0;
-  // True to learn, through Decline, which plan serves the call without running it.
-  virtual bool OnlyAsking() = 0;
-  virtual void Decline(const Miss& miss) = 0;
+  // If this is true, the plan runner reports the call's cache entry as a Miss and runs nothing.
+  virtual bool OnlyLooksUp() = 0;
+  // Called in place of running a plan. The plan runner has had no side effect.
+  virtual void Decline(Miss miss) = 0;
 
+  // Called once, before the first step, with the number of slots that the plan uses.
   virtual void ReserveSlots(int count) = 0;
-  // `byte_offset` counts from the first element of `base`, whose dtype may be another.
+  // Puts a view of the tensor in `base` into `slot`. `byte_offset` counts from the first element
+  // of that tensor, whose dtype may differ from the view's.
   virtual void View(int slot, int base, const Layout& layout, int64_t byte_offset) = 0;
-  // As View, for a result that the host's caller must know to be a view of `base`.
+  // As View, for a result that autograd must know to be a view of `base`.
   virtual void TrackedView(int slot, int base, const Layout& layout, int64_t byte_offset) = 0;
-  // Tells the host's caller that an argument has been written.
+  // Tells autograd that the plan writes the argument in `slot`.
   virtual void MarkWritten(int slot) = 0;
-  // Gives a tensor that a call produced the strides that later steps assume.
+  // Gives the tensor that an op has left in `slot` the strides that later steps assume, by
+  // copying it if need be. It throws if the sizes, dtype or device differ.
   virtual void Conform(int slot, const Layout& layout) = 0;
 
+  // These two append a value to the call's results.
   virtual void ReturnTensor(int slot) = 0;
   virtual void ReturnScalar(tvm::ffi::AnyView value) = 0;
   // Turns the last `count` returned values into one list.
@@ -108,4 +126,4 @@ class Framework : public LaunchServices {
 
 }  // namespace tff
 
-#endif  // TFF_HOST_H_
+#endif  // TFF_FRAMEWORK_H_

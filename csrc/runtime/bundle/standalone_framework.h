@@ -56,8 +56,8 @@ class StandaloneFramework final : public Framework {
   std::span<const int64_t> Context() override { return {}; }
   Modes NamedModes() override;
   DLDevice Device() override { return device_; }
-  bool OnlyAsking() override { return false; }
-  void Decline(const Miss&) override {}
+  bool OnlyLooksUp() override { return false; }
+  void Decline(Miss) override {}
   void* Stream(DLDevice device) override;
   ParallelFor ThreadPool() override { return nullptr; }
   void ReserveSlots(int count) override;

@@ -2,6 +2,7 @@
 
 namespace tff {
 
+// Counts a reader of the tables, so that forgotten plans are not freed under it.
 class PlanRunner::InUse {
  public:
   explicit InUse(PlanRunner& runner) : runner_(runner) { ++runner.users_; }
@@ -27,20 +28,27 @@ void PlanRunner::Call(ffi::PackedArgs framework_and_arguments) {
   const PrecompiledPlans::Match* match =
       precompiled ? precompiled->Choose(framework, arguments, key, registers) : nullptr;
   const Plan* plan = match ? match->plan : plans_.load()->Find(key, registers, input_count);
-  if (plan == nullptr || !plan->is_native() || framework.OnlyAsking()) [[unlikely]] {
-    int64_t plan_id = plan ? plan->id() : kNoPlan;
-    if (plan == nullptr && !framework.OnlyAsking()) {
-      plan_id = plans_.load()->miss_filter().PlanFor(
-          key.span(), registers.span().first(input_count), native_calls());
+  if (plan == nullptr || !plan->is_native() || framework.OnlyLooksUp()) [[unlikely]] {
+    Miss miss = MissOf(plan, framework, key.span(), registers.span().first(input_count));
+    if (precompiled != nullptr && miss.kind == Miss::kNoEntryMatches) {
+      miss.text = precompiled->Explain(framework, arguments, registers);
     }
-    std::string why = precompiled && plan_id == kNoPlan
-                          ? precompiled->Explain(framework, arguments, registers)
-                          : "";
-    return framework.Decline(
-        {key.span(), registers.span().first(input_count), plan_id, std::move(why)});
+    return framework.Decline(std::move(miss));
   }
   native_calls_.fetch_add(1, std::memory_order_relaxed);
   plan->Run(framework, registers.data());
+}
+
+Miss PlanRunner::MissOf(const Plan* found, Framework& framework, std::span<const int64_t> key,
+                        std::span<const int64_t> inputs) {
+  int64_t id = found ? found->id() : kNoEntry;
+  if (found == nullptr && !framework.OnlyLooksUp()) {
+    id = plans_.load()->miss_filter().FallbackFor(key, inputs, native_calls());
+  }
+  const Miss::Kind kind = id == kNoEntry                ? Miss::kNoEntryMatches
+                          : found && found->is_native() ? Miss::kLookedUp
+                                                        : Miss::kFallback;
+  return {kind, {}, id, {key.begin(), key.end()}, {inputs.begin(), inputs.end()}};
 }
 
 int64_t PlanRunner::native_calls() const { return native_calls_.load(std::memory_order_relaxed); }
@@ -50,14 +58,14 @@ void PlanRunner::Install(std::span<const int64_t> key, const Record& plan) {
   plans_.load()->Insert(key, plan);
 }
 
-void PlanRunner::StopAllMisses(int64_t plan_id) {
+void PlanRunner::StopAllMisses(int64_t entry_id) {
   const InUse in_use(*this);
-  plans_.load()->miss_filter().StopAll(plan_id);
+  plans_.load()->miss_filter().StopAll(entry_id);
 }
 
-void PlanRunner::StopUnrepeatedMisses(int64_t plan_id, int64_t until_native_calls) {
+void PlanRunner::StopUnrepeatedMisses(int64_t entry_id, int64_t until_native_calls) {
   const InUse in_use(*this);
-  plans_.load()->miss_filter().StopUnrepeated(plan_id, until_native_calls);
+  plans_.load()->miss_filter().StopUnrepeated(entry_id, until_native_calls);
 }
 
 void PlanRunner::SetPrecompiled(const ffi::Array<PrecompiledPlanRef>& plans) {
@@ -67,6 +75,7 @@ void PlanRunner::SetPrecompiled(const ffi::Array<PrecompiledPlanRef>& plans) {
 
 void PlanRunner::ForgetPlans() {
   Retire(std::shared_ptr<PlanTable>(plans_.exchange(new PlanTable)));
+  SetPrecompiled({});
 }
 
 void PlanRunner::Retire(std::shared_ptr<void> plans) {
@@ -77,7 +86,7 @@ void PlanRunner::Retire(std::shared_ptr<void> plans) {
 }
 
 void PlanRunner::FreeRetired() {
-  // Plans hold Python callbacks, whose release takes the GIL: free them after unlocking.
+  // Plans hold Python callbacks, whose release takes the GIL, so they are freed after unlocking.
   std::vector<std::shared_ptr<void>> unused;
   const std::lock_guard lock(retired_mutex_);
   if (users_ != 0) return;

@@ -14,7 +14,10 @@
 
 namespace tff {
 
-// The plans of one host function. Every method may be called from any thread.
+// Holds the plans of one host function, and runs the one that serves a call.
+//
+// This is the native half of PlanCache in torch_triton_ffi/runtime/plan_cache.py. Every method may
+// be called from any thread, and a call that finds its plan takes no lock.
 class PlanRunner : public ffi::Object {
  public:
   PlanRunner() : plans_(new PlanTable) {}
@@ -26,12 +29,14 @@ class PlanRunner : public ffi::Object {
   // Runs the plan that serves a call, or declines it. See tff/framework.h for the arguments.
   void Call(ffi::PackedArgs framework_and_arguments);
 
+  // Adds a plan for the calls that have this key, behind those that are there already.
   void Install(std::span<const int64_t> key, const Record& plan);
-  // See MissFilter. Forgetting the plans undoes both.
-  void StopAllMisses(int64_t plan_id);
-  void StopUnrepeatedMisses(int64_t plan_id, int64_t until_native_calls);
+  // See MissFilter. ForgetPlans undoes both.
+  void StopAllMisses(int64_t entry_id);
+  void StopUnrepeatedMisses(int64_t entry_id, int64_t until_native_calls);
+  // Drops every plan, the precompiled ones too.
   void ForgetPlans();
-  // These come before the installed plans, and replace the stock that it had.
+  // Replaces the precompiled plans, which are tried before the installed ones.
   void SetPrecompiled(const ffi::Array<PrecompiledPlanRef>& plans);
   int64_t native_calls() const;
 
@@ -41,6 +46,9 @@ class PlanRunner : public ffi::Object {
  private:
   class InUse;
 
+  // `found` is the entry that the call selects, or null.
+  Miss MissOf(const Plan* found, Framework& framework, std::span<const int64_t> key,
+              std::span<const int64_t> inputs);
   void Retire(std::shared_ptr<void> plans);
   void FreeRetired();
 
@@ -63,4 +71,4 @@ class PlanRunnerRef : public ffi::ObjectRef {
 
 }  // namespace tff
 
-#endif  // TFF_RUNTIME_LAUNCHER_H_
+#endif  // TFF_RUNTIME_PLAN_RUNNER_H_

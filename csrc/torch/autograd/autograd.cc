@@ -112,12 +112,13 @@ class HiddenForward {
     const std::vector<c10::Argument>& returns = op_.schema().returns();
     const size_t count = returns.size() - 3;
     c10::SmallVector<c10::IValue, 4> results;
-    if (TryCall(framework)) {
+    if (framework.Call()) {
       for (size_t i = 0; i < count; ++i)
         results.push_back(framework.TakeResult(*returns[i].type()));
       const Values intermediates = framework.TakeList(), header = framework.TakeList();
       AddNode(inputs, results, intermediates, header, framework.TakeList());
     } else {
+      // The op writes no argument, so it can be called again to report a miss or a failure.
       Stack all{needs};
       all.insert(all.end(), arguments.begin(), arguments.end());
       op_.callBoxed(all);
@@ -130,14 +131,6 @@ class HiddenForward {
   }
 
  private:
-  static bool TryCall(TorchFramework& framework) {
-    try {
-      return framework.Call();
-    } catch (const ffi::Error&) {
-      return false;  // the op writes no argument, so it may run again to report this
-    }
-  }
-
   void AddNode(const Tensors& inputs, Values results, Values intermediates, Values header,
                Values numbers) const {
     Tensors outputs;

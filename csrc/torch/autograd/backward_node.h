@@ -265,14 +265,10 @@ class BackwardNode final : public autograd::Node {
     framework.AddList(numbers_.size());
     for (int64_t number : numbers_) framework.AddInt(number);
     framework.AddText(std::to_string(layout_));
-    try {
-      if (!framework.Call()) {
-        if (formula_->is_launchers()) handoff.emplace(framework);
-        return {};
-      }
-    } catch (const ffi::Error& error) {
-      // An op's plan wrote only its own tensors, so Python may run it again to report this.
-      if (formula_->is_launchers()) handoff.emplace(error);
+    if (!framework.Call()) {
+      // An op's backward is called again through the dispatcher, and misses there. That is safe
+      // even after a failure, because its plan writes only tensors that it has allocated.
+      if (formula_->is_launchers()) handoff.emplace(std::move(framework.miss()));
       return {};
     }
     variable_list results;

@@ -2,7 +2,6 @@
 #include "dispatch/dispatch.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/reflection/registry.h>
 #include <tvm/ffi/string.h>
 
@@ -15,10 +14,10 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using torch::jit::Stack;
 
-thread_local ffi::Array<ffi::Any> handoff;
-
+thread_local const Miss* waiting_miss = nullptr;
 thread_local const ReadOnlyScope* read_only = nullptr;
 
+// The kernel at an op's CUDA or CPU key. It runs the call's plan, or else hands a Miss to Python.
 class BackendKernel final : public c10::OperatorKernel {
  public:
   BackendKernel(const c10::OperatorHandle& op, DispatchKey key, ffi::Function runner)
@@ -32,13 +31,11 @@ class BackendKernel final : public c10::OperatorKernel {
     TorchFramework framework(runner_);
     const size_t first = stack->size() - meanings_.size();
     for (size_t i = 0; i < meanings_.size(); ++i) framework.Add((*stack)[first + i], meanings_[i]);
-    bool served = false;
-    try {
-      served = framework.Call();
-    } catch (const ffi::Error& error) {
-      return CallPython(Handoff(error), op, keys, stack);
+    if (!framework.Call()) {
+      const Handoff handoff(std::move(framework.miss()));
+      const ReadOnlyScope scope(op.schema(), *stack);
+      return python_.callBoxed(op, keys, stack);
     }
-    if (!served) return CallPython(Handoff(framework), op, keys, stack);
     stack->resize(first);
     for (const c10::Argument& result : op.schema().returns()) {
       stack->push_back(framework.TakeResult(*result.type()));
@@ -46,18 +43,12 @@ class BackendKernel final : public c10::OperatorKernel {
   }
 
  private:
-  void CallPython(const Handoff&, const c10::OperatorHandle& op, DispatchKeySet keys,
-                  Stack* stack) {
-    const ReadOnlyScope scope(op.schema(), *stack);
-    python_.callBoxed(op, keys, stack);
-  }
-
   c10::SafeKernelFunction python_;
   ffi::Function runner_;
   std::vector<IntMeaning> meanings_;
 };
 
-// Tells autograd which arguments the op writes.
+// The kernel at the ADInplaceOrView key. It bumps the version counters of the written arguments.
 class VersionKernel final : public c10::OperatorKernel {
  public:
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
@@ -79,7 +70,7 @@ struct IgnoreWarnings final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
-// Each gives a function that removes the kernel again.
+// These two return a function that removes the kernel again.
 ffi::Function AttachKernel(std::string name, std::string key_name, ffi::Function runner) {
   const auto op = FindOp(name);
   const DispatchKey key = c10::parseDispatchKey(key_name);
@@ -91,27 +82,13 @@ ffi::Function AttachVersionKernel(std::string name) {
   return Attach<VersionKernel>(op, DispatchKey::ADInplaceOrView);
 }
 
-// A plan that leaves its calls to Python comes as its bare id, which is quick to convert.
-ffi::Any TakeHandoff(bool wants_details) {
-  ffi::Array<ffi::Any> note = std::exchange(handoff, {});
-  if (!wants_details && note.size() == 5 && note[3].cast<int64_t>() != kNoPlan) return note[3];
-  return note;
-}
-
 }  // namespace
 
-Handoff::Handoff(const TorchFramework& framework) {
-  using Words = ffi::Array<int64_t>;
-  if (const auto& miss = framework.declined()) {
-    handoff = {"miss", Words(miss->key), Words(miss->inputs), miss->plan_id, miss->why};
-  } else {
-    handoff = {"unsupported"};
-  }
-}
+Handoff::Handoff(Miss miss) : miss_(std::move(miss)) { waiting_miss = &miss_; }
 
-Handoff::Handoff(const ffi::Error& error) { handoff = {"error", error.kind(), error.message()}; }
+Handoff::~Handoff() { waiting_miss = nullptr; }
 
-Handoff::~Handoff() { handoff = {}; }
+const Miss* Handoff::Take() { return std::exchange(waiting_miss, nullptr); }
 
 ReadOnlyScope::ReadOnlyScope(const c10::FunctionSchema& schema, const Stack& stack)
     : schema_(schema), outer_(std::exchange(read_only, this)) {
@@ -172,8 +149,7 @@ ffi::Function Register(const c10::OperatorHandle& op, DispatchKey key, c10::Boxe
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
       .def("tff.torch.attach", AttachKernel)
-      .def("tff.torch.attach_versions", AttachVersionKernel)
-      .def("tff.torch.take_handoff", TakeHandoff);
+      .def("tff.torch.attach_versions", AttachVersionKernel);
 }
 
 }  // namespace tff

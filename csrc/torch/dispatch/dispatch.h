@@ -1,7 +1,8 @@
 // Our C++ kernels sit on top of an op's Python kernels in torch's dispatcher.
 //
-// Each keeps the Python kernel that it hides, and hands it whatever it cannot do. A boxed kernel
-// owns only the last N values of the stack.
+// Each C++ kernel keeps the Python kernel that it hides, and passes it the calls that it cannot
+// serve. The kernels are boxed: an op's N arguments are the last N values on the stack, and the
+// values below them belong to the caller.
 #ifndef TFF_TORCH_DISPATCH_H_
 #define TFF_TORCH_DISPATCH_H_
 
@@ -15,7 +16,7 @@ inline c10::OperatorHandle FindOp(const std::string& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
 }
 
-// Gives a function that removes the kernel again.
+// Registers `kernel` over the op's present one, and returns a function that removes it again.
 ffi::Function Register(const c10::OperatorHandle& op, c10::DispatchKey key,
                        c10::BoxedKernel kernel);
 
@@ -26,18 +27,25 @@ ffi::Function Attach(const c10::OperatorHandle& op, c10::DispatchKey key, Args&&
 }
 
 // Note [Handoff]
-// C++ reaches Python only through a Python kernel, which leaves conversions, the GIL and exceptions
-// to torch. That kernel begins by taking this note of why no plan ran.
+// A dispatcher kernel reaches Python by calling the Python kernel beneath it, so that torch does
+// the conversions, takes the GIL and carries exceptions. That call can have only the op's own
+// arguments. So while a Handoff lives, its Miss waits in a thread-local, and the Python kernel
+// takes it from there before it does anything else.
 class Handoff {
  public:
-  explicit Handoff(const TorchFramework& framework);
-  explicit Handoff(const ffi::Error& error);
+  explicit Handoff(Miss miss);
   Handoff(const Handoff&) = delete;
   ~Handoff();
+
+  // The miss that waits on this thread, or null. Each miss is given out once.
+  static const Miss* Take();
+
+ private:
+  Miss miss_;
 };
 
-// While it lives, the launches that no plan makes on this thread must not write the arguments that
-// an op has promised to leave alone.
+// Protects the arguments that are not in an op's `mutates_args` while its host function runs with
+// no plan. Native launches on this thread ask IsReadOnly about each pointer that they write.
 class ReadOnlyScope {
  public:
   ReadOnlyScope(const c10::FunctionSchema& schema, const torch::jit::Stack& stack);
@@ -50,7 +58,7 @@ class ReadOnlyScope {
   friend std::string DescribeReadOnly(const void* address);
 
   const c10::FunctionSchema& schema_;
-  // Each with the position of its argument.
+  // The read-only storages, each with the position of its argument.
   c10::SmallVector<std::pair<const c10::StorageImpl*, size_t>, 8> storages_;
   const ReadOnlyScope* outer_;
 };
@@ -58,7 +66,8 @@ class ReadOnlyScope {
 bool IsReadOnly(const c10::TensorImpl& tensor);
 bool IsReadOnly(const void* address);
 
-// What follows "writes to" in an error, or nothing if `address` may be written.
+// The end of an error message that begins "kernel k writes to", or an empty string if `address`
+// may be written.
 std::string DescribeReadOnly(const void* address);
 
 inline const c10::StorageImpl* StorageOf(const at::Tensor& tensor) {

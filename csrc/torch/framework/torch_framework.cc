@@ -1,3 +1,5 @@
+// PyTorch as the framework of a plan runner: reading a call's arguments, and the steps of a plan
+// that allocate or view tensors.
 #include "framework/torch_framework.h"
 
 #include <ATen/Context.h>
@@ -21,8 +23,9 @@
 namespace tff {
 namespace {
 
-// The launcher whose next call on this thread must report its plan instead of running it.
-thread_local const void* asked_runner = nullptr;
+// The plan runner whose next call on this thread must go through Python, even if it has a plan.
+// See torch_triton_ffi/runtime/observation.py.
+thread_local const void* observed_runner = nullptr;
 std::atomic<bool> has_launch_hooks = false;
 
 constexpr char kTooFewResults[] =
@@ -108,8 +111,8 @@ TVM_FFI_STATIC_INIT_BLOCK() {
       .def("tff.torch.thread_pool", [] { return reinterpret_cast<void*>(OnTorchThreads); })
       .def("tff.torch.modes", AmbientModes)
       .def("tff.torch.set_launch_hooks", [](bool any) { has_launch_hooks = any; })
-      .def("tff.torch.ask", [](ffi::Optional<ffi::Function> runner) {
-        asked_runner = runner.has_value() ? runner.value().get() : nullptr;
+      .def("tff.torch.observe", [](ffi::Optional<ffi::Function> runner) {
+        observed_runner = runner.has_value() ? runner.value().get() : nullptr;
       });
 }
 
@@ -272,7 +275,11 @@ bool TorchFramework::Call() {
     context_.push_back(Word(*device));
     device_ = {kDLCUDA, device->index()};
   }
-  if (!supported_) return false;
+  if (!supported_) {
+    miss_ = {Miss::kUnsupported,
+             "plans take only strided tensors of common dtypes, numbers and strings"};
+    return false;
+  }
   context_.push_back(AmbientState());
   FirstSeen tensors;
   size_t slot = 0;
@@ -280,9 +287,19 @@ bool TorchFramework::Call() {
     if (arguments_[i].type_index() != kTVMFFIDLTensorPtr) continue;
     arguments_[i] = &tensors_[tensors.Add(slots_[slot++].unsafeGetTensorImpl())];
   }
-  ffi::Any ignored;
-  runner_.CallPacked(arguments_.data(), static_cast<int32_t>(arguments_.size()), &ignored);
-  return !declined_;
+  try {
+    ffi::Any ignored;
+    runner_.CallPacked(arguments_.data(), static_cast<int32_t>(arguments_.size()), &ignored);
+  } catch (const ffi::Error& error) {
+    miss_ = {.kind = Miss::kFailed, .text = error.message(), .error_kind = error.kind()};
+  }
+  return !miss_;
+}
+
+Miss& TorchFramework::LookUp() {
+  only_looks_up_ = true;
+  Call();
+  return *miss_;
 }
 
 c10::ArrayRef<c10::IValue> TorchFramework::TakeList() {
@@ -310,14 +327,7 @@ Modes TorchFramework::NamedModes() {
   return modes;
 }
 
-bool TorchFramework::OnlyAsking() { return asked_runner == runner_.get(); }
-
-void TorchFramework::Decline(const Miss& miss) {
-  declined_ = Declined{{miss.key.begin(), miss.key.end()},
-                       {miss.inputs.begin(), miss.inputs.end()},
-                       miss.plan_id,
-                       miss.why};
-}
+bool TorchFramework::OnlyLooksUp() { return only_looks_up_ || observed_runner == runner_.get(); }
 
 void* TorchFramework::Stream(DLDevice device) { return TorchStream(device); }
 

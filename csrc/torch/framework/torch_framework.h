@@ -23,25 +23,19 @@ namespace tff {
 
 namespace ffi = tvm::ffi;
 
-// A Miss that outlives its call.
-struct Declined {
-  std::vector<int64_t> key;
-  std::vector<int64_t> inputs;
-  int64_t plan_id;
-  std::string why;
-};
-
-// The dispatcher boxes a dtype, a layout and a memory format as an int.
+// What a boxed int stands for. The dispatcher boxes dtypes, layouts and memory formats as ints.
 enum class IntMeaning : char { kNumber, kDtype, kEnum };
 
-// Lends one call of a launcher torch's allocator, stream and tensors.
+// Makes one call of a plan runner, and lends it torch's allocator, stream and tensors.
+//
+// A caller adds the arguments, runs Call, and then takes either the results or the miss.
 class TorchFramework final : public Framework {
  public:
   // `is_watched` says that Python must see the call, as for a function mode.
   TorchFramework(const ffi::Function& runner, bool is_watched);
   explicit TorchFramework(const ffi::Function& runner);
 
-  // Each adds the next argument. A list's items are added after it.
+  // Each of these adds the next argument. A list's items are added after it.
   void Add(const c10::IValue& argument, IntMeaning meaning = IntMeaning::kNumber);
   void AddTensor(const at::Tensor& tensor);
   void AddInt(int64_t value) { arguments_.push_back(value); }
@@ -49,17 +43,19 @@ class TorchFramework final : public Framework {
   void AddList(size_t size) { arguments_.push_back(ListToken(size)); }
   void AddToken(int64_t word) { arguments_.push_back(Token(word)); }
 
-  // Makes the arguments' device current for as long as the host lives, and runs their plan. If
-  // there is none it gives false, and declined() is set unless no launcher could take the call.
+  // Runs the plan for the arguments. If there is none, or it fails, this returns false and miss()
+  // says why. The arguments' device stays current for as long as the framework lives.
   bool Call();
-  bool was_served() const { return supported_ && !declined_; }
-  const std::optional<Declined>& declined() const { return declined_; }
+  // Finds the cache entry that Call would use, and reports it as a miss without running it.
+  Miss& LookUp();
+  Miss& miss() { return *miss_; }
 
-  // Each takes the next result. TakeList allocates nothing, and its items live in the host.
+  // These take the next result. TakeList allocates nothing: its items live in the framework.
   c10::IValue TakeResult(const c10::Type& type);
   c10::ArrayRef<c10::IValue> TakeList();
 
-  // For a call step, whose op may keep a tensor or use it on another stream.
+  // Gives a slot's tensor to an op, which may keep it or use it on another stream. From then on
+  // its memory is never reused as the spare.
   at::Tensor& Escape(int slot) {
     is_private_[slot] = false;
     return slots_[slot];
@@ -69,8 +65,8 @@ class TorchFramework final : public Framework {
   std::span<const int64_t> Context() override { return context_.span(); }
   Modes NamedModes() override;
   DLDevice Device() override { return device_; }
-  bool OnlyAsking() override;
-  void Decline(const Miss& miss) override;
+  bool OnlyLooksUp() override;
+  void Decline(Miss miss) override { miss_ = std::move(miss); }
   void* Stream(DLDevice device) override;
   ParallelFor ThreadPool() override;
   void ReserveSlots(int count) override;
@@ -88,6 +84,7 @@ class TorchFramework final : public Framework {
  private:
   const ffi::Function& runner_;
   bool supported_;
+  bool only_looks_up_ = false;
   c10::OptionalDeviceGuard device_guard_;
   std::optional<c10::Device> tensor_device_;
   std::optional<c10::Device> named_device_;
@@ -105,10 +102,11 @@ class TorchFramework final : public Framework {
   SmallVector<int, 8> list_sizes_;
   size_t results_taken_ = 0;
   size_t lists_taken_ = 0;
-  std::optional<Declined> declined_;
+  std::optional<Miss> miss_;
 };
 
-// Any other tensor (sparse, nested, lazily negated, a subclass) is more than its memory says.
+// Whether a tensor is fully described by its memory, sizes and strides. Sparse, nested and lazily
+// negated tensors are not, and nor are subclasses.
 bool IsPlain(const c10::TensorImpl& tensor);
 
 inline bool HasTangent(const at::Tensor& tensor) {
@@ -126,7 +124,7 @@ inline bool HasDispatchModes() {
 // Whether a Triton launch hook may be set, which only launches from Python reach.
 bool HasLaunchHooks();
 
-// One for each argument.
+// The meaning of each argument of the schema.
 std::vector<IntMeaning> IntMeanings(const c10::FunctionSchema& schema);
 
 template <typename Visit>
@@ -150,15 +148,16 @@ inline const c10::impl::DeviceGuardImplInterface& CudaGuards() {
 void OnTorchThreads(int64_t count, int64_t grain, void (*body)(int64_t, int64_t, void*),
                     void* context);
 
-// Torch's current one, or null for the CPU.
+// Torch's current stream on the device, or null for the CPU.
 void* TorchStream(DLDevice device);
 
-// `current_gpu` is the current device, if that is known and CUDA is initialised.
+// Allocates an uninitialised tensor. `current_gpu` is the current device, if that is known and CUDA
+// is initialised.
 at::Tensor NewTensor(const Layout& layout, std::optional<c10::Device> current_gpu);
 
-// None, a bool, an int or a float.
+// Converts None, a bool, an int or a float.
 c10::IValue ToIValue(ffi::AnyView scalar);
 
 }  // namespace tff
 
-#endif  // TFF_TORCH_TORCH_HOST_H_
+#endif  // TFF_TORCH_TORCH_FRAMEWORK_H_

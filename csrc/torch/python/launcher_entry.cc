@@ -1,5 +1,4 @@
-// The entry from Python to a tff.launcher. Its other half is in
-// torch_triton_ffi/library/launcher.
+// The entry from Python to a tff.launcher. Its Python half is in torch_triton_ffi/launchers.
 #include "python/python_call.h"
 
 #include <torch/csrc/Device.h>
@@ -11,7 +10,7 @@
 namespace tff {
 namespace {
 
-// Gives a host the arguments of a call that has no schema. Inputs, in
+// Gives a framework the arguments of a call that has no schema. Inputs, in
 // torch_triton_ffi/trace/inputs.py, reads them in the same order.
 class ArgumentReader {
  public:
@@ -25,8 +24,10 @@ class ArgumentReader {
   }
 
   bool has_cuda_tensor = false;
-  // A subclass or a tangent, which must see each of the function's calls.
+  // Whether there is a tensor subclass or a forward-mode tangent, either of which must see each
+  // torch call that the function makes.
   bool has_special_tensor = false;
+  // The type of an argument that no plan can take, if there is one.
   PyTypeObject* unsupported = nullptr;
 
  private:
@@ -88,7 +89,8 @@ class ArgumentReader {
   py::handle constant_types_;
 };
 
-// `shape` is as torch_triton_ffi/launchers/results.py makes it.
+// Rebuilds what the function returned from the plan's flat results, which it takes from `leaf` on.
+// torch_triton_ffi/launchers/results.py describes `shape`.
 py::object BuildResult(PyObject* shape, const c10::IValue*& leaf) {
   if (shape == Py_None) return Unbox(*leaf++);
   const auto parts = ItemsOf(shape);
@@ -100,12 +102,6 @@ py::object BuildResult(PyObject* shape, const c10::IValue*& leaf) {
   return Steal(PyObject_CallOneArg(parts[0], items.ptr()));
 }
 
-py::tuple ToTuple(const std::vector<int64_t>& words) {
-  py::tuple tuple(words.size());
-  for (size_t i = 0; i < words.size(); ++i) tuple[i] = words[i];
-  return tuple;
-}
-
 std::vector<c10::IValue> ToValues(py::handle tensors_or_ints) {
   std::vector<c10::IValue> values;
   for (PyObject* item : ItemsOf(tensors_or_ints.ptr())) {
@@ -115,19 +111,24 @@ std::vector<c10::IValue> ToValues(py::handle tensors_or_ints) {
   return values;
 }
 
+// Runs a launcher's plan, and leaves any other call to its miss handler or its undecorated
+// function.
+//
+// With `only_looks_up` it runs nothing and returns the call's Miss, or None if the call would never
+// reach the plan runner.
 class LauncherEntry final : public Callable {
  public:
-  explicit LauncherEntry(py::dict fields)
-      : runner_(FromPython(fields["launcher"]).cast<ffi::Function>()),
+  LauncherEntry(py::dict fields, bool only_looks_up)
+      : runner_(FromPython(fields["runner"]).cast<ffi::Function>()),
         on_miss_(fields["on_miss"].ptr()),
-        on_unsupported_(fields["on_unsupported"].ptr()),
         undecorated_(fields["undecorated"].ptr()),
         undecorated_on_cpu_(fields["undecorated_on_cpu"].ptr()),
         constant_types_(fields["constant_types"].ptr()),
-        reported_(fields["reported"].ptr()),
+        reported_types_(fields["reported_types"].ptr()),
         shapes_(fields["shapes"].ptr()),
         python_calls_(fields["python_calls"].ptr()),
-        strict_(fields["strict"].cast<bool>()) {
+        strict_(fields["strict"].cast<bool>()),
+        only_looks_up_(only_looks_up) {
     if (fields.contains("gradient")) {
       graph_.emplace(FromPython(fields["gradient"]).cast<Gradient>());
       names_ = fields["names"].ptr();
@@ -146,7 +147,8 @@ class LauncherEntry final : public Callable {
   }
 
  private:
-  // A Function's arguments are told apart by position. Python binds all but the plain cases.
+  // Turns keywords and defaults into positional arguments, because a Function's backward returns
+  // gradients by position. Python handles the unusual cases and reports the errors.
   py::object Bind(const PythonCall& call) const {
     const auto names = ItemsOf(names_.ptr());
     if (call.positional_count > names.size()) return call.PassTo(bind_);
@@ -170,24 +172,27 @@ class LauncherEntry final : public Callable {
     std::optional<TorchFramework> framework(std::in_place, runner_, /*is_watched=*/false);
     ArgumentReader reader(*framework, constant_types_);
     reader.Read(call);
+    std::optional<c10::AutoGradMode> no_grad;
     const auto undecorated = [&] {
+      no_grad.reset();
       framework.reset();
       CountIn(python_calls_);
       return call.PassTo(reader.has_cuda_tensor ? undecorated_ : undecorated_on_cpu_);
     };
-    const auto unsupported = [&](PyObject* why) {
-      if (!PySet_Contains(reported_.ptr(), why) || framework->OnlyAsking())
-        on_unsupported_(py::handle(why));
-      return undecorated();
-    };
     if (reader.has_special_tensor || HasDispatchModes() || IsWatchedByFunctionMode()) {
+      return only_looks_up_ ? py::none() : undecorated();
+    }
+    if (PyTypeObject* type = reader.unsupported) {
+      if (only_looks_up_) return ToPython(UnsupportedArgument(type));
+      if (!PySet_Contains(reported_types_.ptr(), reinterpret_cast<PyObject*>(type))) {
+        call.PassTo(on_miss_, py::make_tuple(ToPython(UnsupportedArgument(type)), false));
+        PySet_Add(reported_types_.ptr(), reinterpret_cast<PyObject*>(type));
+      }
       return undecorated();
     }
-    if (reader.unsupported) return unsupported(reinterpret_cast<PyObject*>(reader.unsupported));
 
     Tensors inputs;
     bool needs_gradient = false;
-    std::optional<c10::AutoGradMode> no_grad;
     if (graph_) {
       for (PyObject* value : call.all()) {
         if (!THPVariable_CheckExact(value)) continue;
@@ -197,36 +202,29 @@ class LauncherEntry final : public Callable {
       framework->Add(needs_gradient);
       no_grad.emplace(false);
     }
-    py::object note;
-    try {
-      py::gil_scoped_release no_gil;
-      framework->Call();
-    } catch (const ffi::Error& error) {
-      note = py::make_tuple("error", std::string(error.kind()), std::string(error.message()));
-    }
-    if (const auto& miss = framework->declined()) {
-      if (miss->plan_id != kNoPlan && !strict_ && !framework->OnlyAsking()) {
-        no_grad.reset();
-        return undecorated();
-      }
-      note = py::make_tuple("miss", ToTuple(miss->key), ToTuple(miss->inputs), miss->plan_id,
-                            miss->why);
-    } else if (!note && !framework->was_served()) {
-      no_grad.reset();
-      return unsupported(Py_None);
-    }
-    if (!note) return Finish(*framework, inputs, needs_gradient);
+    if (only_looks_up_) return ToPython(framework->LookUp());
+    if (CallWithoutGil(*framework)) return Finish(*framework, inputs, needs_gradient);
 
-    py::object result = call.PassTo(on_miss_, py::make_tuple(note, needs_gradient));
-    if (result.ptr() == Py_NotImplemented) {
-      no_grad.reset();
-      return undecorated();
-    }
+    // Python has reported this fall-back already, so only a strict launcher has more to say.
+    const Miss& miss = framework->miss();
+    if (miss.kind == Miss::kFallback && !strict_) return undecorated();
+    const py::object result = call.PassTo(on_miss_, py::make_tuple(ToPython(miss), needs_gradient));
+    if (result.ptr() == Py_NotImplemented) return undecorated();
     const auto parts = ItemsOf(result.ptr());
     auto output = py::reinterpret_borrow<py::object>(parts[0]);
     if (!graph_) return output;
     return WithGraph(output, inputs, {ToValues(parts[1]), ToValues(parts[2]), ToValues(parts[3])},
                      needs_gradient);
+  }
+
+  static bool CallWithoutGil(TorchFramework& framework) {
+    py::gil_scoped_release no_gil;
+    return framework.Call();
+  }
+
+  static Miss UnsupportedArgument(PyTypeObject* type) {
+    const py::str name = py::handle(reinterpret_cast<PyObject*>(type)).attr("__name__");
+    return {Miss::kUnsupported, "it gets a " + std::string(name) + " that plans cannot take"};
   }
 
   py::object Finish(TorchFramework& framework, const Tensors& inputs, bool needs_gradient) const {
@@ -239,7 +237,8 @@ class LauncherEntry final : public Callable {
                      needs_gradient);
   }
 
-  // As for torch, the outputs are the tensor, or the tensors directly inside a tuple.
+  // Puts a Function's outputs into the autograd graph. As in torch, those are the returned tensor,
+  // or the tensors directly inside a returned tuple.
   py::object WithGraph(const py::object& output, const Tensors& inputs,
                        const PackedContext& context, bool needs_gradient) const {
     PyObject* const only = output.ptr();
@@ -261,9 +260,9 @@ class LauncherEntry final : public Callable {
   }
 
   ffi::Function runner_;
-  py::handle on_miss_, on_unsupported_, undecorated_, undecorated_on_cpu_;
-  py::handle constant_types_, reported_, shapes_, python_calls_;
-  bool strict_;
+  py::handle on_miss_, undecorated_, undecorated_on_cpu_;
+  py::handle constant_types_, reported_types_, shapes_, python_calls_;
+  bool strict_, only_looks_up_;
   // The rest is for an autograd.Function.
   std::optional<FunctionGraph> graph_;
   py::handle names_, defaults_, bind_;
@@ -273,7 +272,11 @@ class LauncherEntry final : public Callable {
 }  // namespace
 
 std::unique_ptr<Callable> MakeLauncherEntry(py::dict fields) {
-  return std::make_unique<LauncherEntry>(fields);
+  return std::make_unique<LauncherEntry>(fields, /*only_looks_up=*/false);
+}
+
+std::unique_ptr<Callable> MakeLauncherLookup(py::dict fields) {
+  return std::make_unique<LauncherEntry>(fields, /*only_looks_up=*/true);
 }
 
 }  // namespace tff

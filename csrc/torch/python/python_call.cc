@@ -48,6 +48,7 @@ PyObject* NewEntry(PyTypeObject* type, PyObject* arguments, PyObject*) {
   const auto [kind, fields] = py::handle(arguments).cast<std::pair<std::string, py::dict>>();
   auto callable = kind == "op"         ? MakeOpEntry(fields)
                   : kind == "launcher" ? MakeLauncherEntry(fields)
+                  : kind == "lookup"   ? MakeLauncherLookup(fields)
                   : kind == "function" ? MakeFunctionEntry(fields)
                                        : MakeKernelEntry(fields);
   auto* entry = reinterpret_cast<Entry*>(type->tp_alloc(type, 0));
@@ -181,6 +182,9 @@ PyMODINIT_FUNC PyInit_tff_torch() {
   if (!module || !entry || PyModule_AddObjectRef(module.ptr(), "Entry", entry.ptr()) < 0) {
     return nullptr;
   }
+  tff::ImportMissClass();
+  module.attr("take_miss") = py::cpp_function(tff::TakeMiss);
+  module.attr("look_up_op_call") = py::cpp_function(tff::LookUpOpCall);
   module.attr("is_inside_gate") = tff::OnGateNamed<&tff::Gate::HasThisThreadInside>();
   module.attr("try_to_close_gate") =
       py::cpp_function([](std::string_view name, bool holds_new_calls) {

@@ -1,10 +1,12 @@
-// What the entries from Python share.
+// What the entries share. An entry is a C++ object that Python calls by vectorcall, so that a warm
+// call of an op, a launcher or a kernel runs no Python frame.
 #ifndef TFF_TORCH_PYTHON_CALL_H_
 #define TFF_TORCH_PYTHON_CALL_H_
 
 #include <torch/csrc/python_headers.h>
 
 #include <ATen/core/ivalue.h>
+#include <tff/framework.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <tvm/ffi/any.h>
@@ -41,10 +43,14 @@ class Callable {
 // the garbage collector sees it, so it should borrow the dict's values.
 std::unique_ptr<Callable> MakeOpEntry(py::dict fields);
 std::unique_ptr<Callable> MakeLauncherEntry(py::dict fields);
+std::unique_ptr<Callable> MakeLauncherLookup(py::dict fields);
 std::unique_ptr<Callable> MakeKernelEntry(py::dict fields);
 std::unique_ptr<Callable> MakeFunctionEntry(py::dict fields);
 
 // The module's other functions.
+py::object TakeMiss();
+py::object LookUpOpCall(py::handle runner, const std::string& op_name, py::tuple args,
+                        py::dict kwargs);
 py::object MakeHostKernel(py::dict fields);
 void WatchCallsOf(py::handle type, py::handle watcher);
 void WatchUndefinedOps(py::object callback);
@@ -108,6 +114,10 @@ inline void CountIn(py::handle counter) {
 inline int64_t AddressOf(const void* object) { return reinterpret_cast<int64_t>(object); }
 
 py::object Unbox(c10::IValue value);
+
+// ImportMissClass must have run, as it does when the module is imported.
+py::object ToPython(const Miss& miss);
+void ImportMissClass();
 
 // As TVM-FFI converts them. These are slow.
 tvm::ffi::Any FromPython(py::handle value);

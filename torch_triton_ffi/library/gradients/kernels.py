@@ -1,6 +1,7 @@
-"""The Python kernels at the Autograd key, for the calls that csrc/torch/autograd/autograd.cc passes on.
+"""The Python kernels at the Autograd key.
 
-Those are calls with subclasses, modes, transforms, tracers or tangents.
+csrc/torch/autograd/autograd.cc passes them the calls that involve tensor subclasses, modes,
+transforms, tracers or tangents.
 """
 
 import dataclasses
@@ -23,6 +24,7 @@ from ...dispatcher.fake import call_without_launching
 from ...dispatcher.op_misses import OpMissHandler
 from ...dispatcher.randomness import Randomness, mentions_random_numbers
 from ...kernel.arguments import tensors_in
+from ...runtime.routes import Route
 from ...trace.inputs import Contract, by_name
 from ...trace.torch_writes import written_by
 from ...user_code.reach import names_in
@@ -106,7 +108,7 @@ class Gradient:
             self.forward_name,
             hidden_forward_schema(schema),
             _compat.tags_to_share(overload),
-            kernel=lambda *args, **kwargs: self.runner(*args, **kwargs),
+            kernel=lambda *args, **kwargs: self.handler(*args, **kwargs),
             autograd_kernel=self._forward_kernel,
             fake=self._forward_fake,
         )
@@ -116,14 +118,19 @@ class Gradient:
         self.formula = formula
         forward = hidden_forward(self._schema, formula, self._host_function, self._call_op)
         contract = Contract(self._schema.name, _compat.schema_of(self._forward), uses_autograd=True)
-        self.runner = OpMissHandler(forward, contract, strict, go_native)
-        self.runner.has_source = not formula.hidden_fakes
-        self.runner.detour = self._under_ambient_autocast
-        self.runner.check_real_run = self._randomness.check_real_run
+        self.handler = OpMissHandler(
+            forward,
+            contract,
+            strict,
+            formula.has_source,
+            go_native=go_native,
+            check_real_run=self._randomness.check_real_run,
+            retry_normalized=self._under_ambient_autocast,
+        )
         self._randomness.add([self._forward], formula.setup_context)
         vars(self).pop("_cannot_be_traced_in_parts", None)
         self.backward.serve(formula, strict)
-        self.backward_runner = self.backward.runner
+        self.backward_handler = self.backward.handler
 
     def _under_ambient_autocast(self, wanted_text: str, /, *args: Any, **kwargs: Any) -> Any:
         """As C++ calls the hidden forward."""
@@ -133,14 +140,20 @@ class Gradient:
         with under_autocast(wanted.autocast):
             return self._forward(str(dataclasses.replace(wanted, autocast=())), *args, **kwargs)
 
+    def look_up(self, args: Any, kwargs: dict[str, Any]) -> "Route | None":
+        """The hidden forward's cached route for a call, with the arguments that C++ would pass."""
+        request = GradRequest(tuple(tensor.requires_grad for tensor in tensors_in((args, kwargs))))
+        with torch.no_grad():
+            return self.handler.look_up((str(request), *args), kwargs)
+
     def native_fields(self) -> dict[str, Any]:
         """The Gradient of csrc/torch/autograd/function_graph.h."""
         if self._returns_views:
             return {}
         return {
             "forward_name": self.forward_name,
-            "forward_plans": self.runner.launcher(),
-            "backward_plans": self.backward_runner.launcher(),
+            "forward_plans": self.handler.cache.runner_function,
+            "backward_plans": self.backward_handler.cache.runner_function,
             "node_name": graph.node_name(self._schema.name),
             "intermediate_error": intermediate_error(self._schema.name),
         }

@@ -1,4 +1,4 @@
-"""Warns when a definition that comes after `tff.load` goes without the bundle's plans."""
+"""Warns when a definition that comes after `tff.load` loses the bundle's plans."""
 
 import contextlib
 import warnings
@@ -9,26 +9,27 @@ from typing import Any
 from .. import _compat
 
 _REMEDY = "Import the modules that define your functions before you call tff.load."
-# The ops and launchers that a bundle has given plans.
-functions: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# The ops and launchers that have been given plans from a bundle.
+loaded_functions: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # The names of the launchers that a bundle has had to define, because nothing else had.
-launcher_names: set[str] = set()
+sourceless_launcher_names: set[str] = set()
 
 
-def _served_passes(function: Any) -> int:
-    """How many of its plain call, its forward and its backward have plans from a bundle."""
+def _passes_with_bundled_plans(function: Any) -> int:
+    """How many of a function's plain call, forward and backward have plans from a bundle."""
     name = _compat.op_name_of(function)
     if name is not None and _compat.find_custom_op(name) is not function:
         return 0
-    return sum(runner.has_bundled_plans for runner in function._runners)
+    return sum(handler.cache.has_bundled_plans() for handler in function._handlers)
 
 
 @contextlib.contextmanager
 def warning_of_dropped_plans(op_name: str) -> Iterator[None]:
-    """For a block that changes an op. It warns at the end, since a warning may be an error."""
-    before = [(function, _served_passes(function)) for function in list(functions)]
+    """Wraps a block that changes an op. The warning comes last, since it may be made an error."""
+    before = {function: _passes_with_bundled_plans(function) for function in list(loaded_functions)}
     yield
-    if names := sorted(f._runners[0].name for f, count in before if _served_passes(f) < count):
+    losers = [f for f, count in before.items() if _passes_with_bundled_plans(f) < count]
+    if names := sorted(function._handler.name for function in losers):
         warnings.warn(
             f"{op_name} was defined or changed after tff.load, which drops the bundle's plans for "
             f"{', '.join(names)}. Their calls will be traced and compiled again. {_REMEDY}",
@@ -38,8 +39,8 @@ def warning_of_dropped_plans(op_name: str) -> Iterator[None]:
 
 
 def warn_if_defined_late(launcher_name: str) -> None:
-    if launcher_name in launcher_names:
-        launcher_names.discard(launcher_name)
+    if launcher_name in sourceless_launcher_names:
+        sourceless_launcher_names.discard(launcher_name)
         warnings.warn(
             f"The launcher {launcher_name} was defined after tff.load, so it lacks the bundle's "
             f"plans for that name. Its calls will be traced and compiled again. {_REMEDY}",

@@ -1,0 +1,54 @@
+// Gives Python a Miss, either from a call that no plan ran or from a lookup.
+#include "python/python_call.h"
+
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include "dispatch/dispatch.h"
+#include "dispatch/undefined_ops.h"
+
+namespace tff {
+namespace {
+
+// From torch_triton_ffi/_native/miss.py. They are never released.
+py::handle miss_class, miss_kinds;
+
+py::tuple ToTuple(const std::vector<int64_t>& words) {
+  py::tuple tuple(words.size());
+  for (size_t i = 0; i < words.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, Steal(PyLong_FromLongLong(words[i])).release().ptr());
+  }
+  return tuple;
+}
+
+}  // namespace
+
+void ImportMissClass() {
+  const py::module_ module = py::module_::import("torch_triton_ffi._native.miss");
+  miss_class = py::object(module.attr("Miss")).release();
+  miss_kinds = py::tuple(module.attr("MissKind")).release();
+}
+
+py::object ToPython(const Miss& miss) {
+  return miss_class(py::handle(PyTuple_GET_ITEM(miss_kinds.ptr(), miss.kind)), miss.text,
+                    miss.entry_id, ToTuple(miss.key), ToTuple(miss.registers), miss.error_kind);
+}
+
+py::object TakeMiss() {
+  const Miss* miss = Handoff::Take();
+  return miss ? ToPython(*miss) : py::none();
+}
+
+py::object LookUpOpCall(py::handle runner, const std::string& op_name, py::tuple args,
+                        py::dict kwargs) {
+  const c10::FunctionSchema& schema = FindOp(op_name).schema();
+  const torch::jit::Stack stack =
+      torch::jit::createStackForSchema(schema, args, py::kwargs(kwargs), std::nullopt);
+  const std::vector<IntMeaning> meanings = IntMeanings(schema);
+  const auto function = FromPython(runner).cast<ffi::Function>();
+  ForgetStalePlans();
+  TorchFramework framework(function);
+  for (size_t i = 0; i < stack.size(); ++i) framework.Add(stack[i], meanings[i]);
+  return ToPython(framework.LookUp());
+}
+
+}  // namespace tff

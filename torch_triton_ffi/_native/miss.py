@@ -1,0 +1,41 @@
+"""The record that C++ hands to Python when no plan has run a call.
+
+It mirrors `Miss` in csrc/include/tff/framework.h, and csrc/torch/python/miss.cc builds it.
+"""
+
+import enum
+from typing import NamedTuple
+
+NO_ENTRY = -1
+
+
+class MissKind(enum.Enum):
+    """Why no plan ran. C++ picks a member by its position."""
+
+    # No cache entry has the call's key and guards that hold.
+    NO_ENTRY_MATCHES = enum.auto()
+    # The call's cache entry says to run the host function as Python.
+    FALLBACK = enum.auto()
+    # The call has a plan, but the caller only wanted to know which.
+    LOOKED_UP = enum.auto()
+    # No plan could take these arguments, or a mode or a launch hook has to see the call.
+    UNSUPPORTED = enum.auto()
+    # A plan started and then raised.
+    FAILED = enum.auto()
+    # The call has not been through the plan runner. Only Python makes a miss of this kind.
+    NOT_TRIED = enum.auto()
+
+
+class Miss(NamedTuple):
+    kind: MissKind
+    # The reason in words, or the message of a failure. For NO_ENTRY_MATCHES it says how the call
+    # differs from the closest precompiled plan, and is empty if the function has none.
+    text: str = ""
+    # The cache entry that a FALLBACK or a LOOKED_UP call selected.
+    entry_id: int = NO_ENTRY
+    # What a new entry for this call must be filed under. See csrc/runtime/plan/call_key.cc.
+    key: tuple[int, ...] = ()
+    # The sizes, strides, offsets and numbers of the call, which an entry's expressions read.
+    registers: tuple[int, ...] = ()
+    # The TVM-FFI error kind of a failure, such as "ValueError".
+    error_kind: str = ""

@@ -1,0 +1,239 @@
+"""Decides which misses are worth a trace, and what the cache keeps of each.
+
+A trace costs as much as thousands of calls, so a function that keeps missing stops being traced.
+docs/reference/limits.md lists these limits for users.
+"""
+
+import collections
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .. import _frozen, _native
+from .._errors import Reason
+from .._native.miss import Miss
+from ..kernel.arguments import float_to_bits
+from ..plan.entry import CacheEntry
+from ..plan.printing import format_expr
+from ..trace import randomness
+from ..trace.inputs import Inputs
+from ..trace.pattern import current_modes, first_difference
+from ..trace.recording import Recording
+from .counters import Counters
+from .plan_cache import Key, PlanCache
+
+if TYPE_CHECKING:
+    from ..plan.loaded import LoadedEntry
+
+MAX_PLANS = 1024
+MAX_PLANS_PER_KEY = 32
+# The most tuning keys that one entry records.
+MAX_TUNED = 65536
+# This many entries are made freely. Each further one needs a native call to pay for it, or else
+# its call must have been seen before.
+PLANS_ON_TRUST = 64
+# After this many calls that were not repeated, C++ takes over the search for repeats.
+UNREPEATED_IN_PYTHON = 64
+# After this many fall-backs under one key for one reason, other sizes are assumed to fail alike.
+FALLBACKS_ALIKE = 4
+# If NumPy's generator moves during this many calls, the function is assumed to be what draws.
+CALLS_TO_BLAME_FOR_DRAWS = 256
+
+_FULL = "it has reached its limit of plans; tff.explain on an earlier call shows their guards"
+_SELDOM_USED = "its plans are seldom used again, so a call is now traced only if it is repeated"
+
+
+@dataclass
+class _History:
+    """What the policy has seen since the cache was last cleared. The cache's lock guards it."""
+
+    native_calls_before: int = 0
+    # Keys whose first fall-back was not cached, because a second trace might succeed.
+    doubted: set[Key] = field(default_factory=set)
+    calls_with_draws: collections.Counter[Key] = field(default_factory=collections.Counter)
+    # The type and bits of each number argument's first value, and the names that have had another.
+    first_scalars: dict[str, tuple[type, int]] = field(default_factory=dict)
+    varying_scalars: set[str] = field(default_factory=set)
+    # Calls that were not traced, by key and registers. The inputs keep a key's constants alive.
+    recent: dict[tuple[Key, Key], Inputs] = field(default_factory=dict)
+    # Tuning keys made of whole sizes, which a stream of new sizes would add without end.
+    tuning_keys_by_size: int = 0
+    # The fall-back that C++ reports for each limit that has been reached.
+    limit_entry_ids: dict[str, int] = field(default_factory=dict)
+
+
+class TracePolicy:
+    """Fills the cache of one host function from its real calls."""
+
+    def __init__(self, fn: Callable[..., Any], cache: PlanCache, counters: Counters) -> None:
+        self._fn = fn
+        self._cache = cache
+        self._counters = counters
+        self._history = _History()
+        # The process in which each key is being traced. A forked child lacks the tracing thread.
+        self._being_traced: dict[Key, int] = {}
+
+    def start_again(self) -> None:
+        """Empties the cache, and forgets which limits were reached."""
+        with self._cache.lock:
+            self._cache.clear()
+            self._history = _History(self._cache.native_calls)
+
+    def limit_reached(self, miss: Miss, inputs: Inputs) -> str | None:
+        """The limit that keeps this miss from being traced, if there is one.
+
+        The plan runner is told of the limit, so that later misses go straight to Python.
+        """
+        cache = self._cache
+        with cache.lock:
+            if len(cache.traced) >= MAX_PLANS:
+                stop = _native.function("plan_runner.stop_all_misses")
+                stop(cache.runner, self._entry_id_for_limit(_FULL))
+                return _FULL
+            alike = cache.entries_for(miss.key)
+            if len(alike) >= MAX_PLANS_PER_KEY or any(len(e.admitted) >= MAX_TUNED for e in alike):
+                if alike[-1].entry.guards or alike[-1].entry.plan:
+                    reason = Reason.of_function(_FULL, self._fn)
+                    cache.add(miss.key, self._unguarded_fallback(reason, miss), inputs)
+                return _FULL
+            return None if self._is_worth_another_entry(miss, inputs) else _SELDOM_USED
+
+    def _is_worth_another_entry(self, miss: Miss, inputs: Inputs) -> bool:
+        cache, history = self._cache, self._history
+        uncached = sum(not cache.entries_for(key) for key in history.doubted)
+        work_done = len(cache.traced) + history.tuning_keys_by_size + uncached
+        calls_needed = history.native_calls_before + work_done
+        if work_done < PLANS_ON_TRUST or cache.native_calls >= calls_needed:
+            return True
+        if self._is_repeated(miss, inputs):
+            return True
+        if len(history.recent) >= UNREPEATED_IN_PYTHON:
+            stop = _native.function("plan_runner.stop_unrepeated_misses")
+            stop(cache.runner, self._entry_id_for_limit(_SELDOM_USED), calls_needed)
+        return False
+
+    def _entry_id_for_limit(self, why: str) -> int:
+        ids = self._history.limit_entry_ids
+        if why not in ids:
+            loaded = self._unguarded_fallback(Reason.of_function(why, self._fn), None)
+            self._cache.add_without_key(loaded)
+            ids[why] = loaded.id
+        return ids[why]
+
+    def _unguarded_fallback(self, reason: Reason | None, miss: Miss | None) -> "LoadedEntry":
+        from ..plan.loaded import LoadedEntry
+
+        entry = CacheEntry(len(miss.registers) if miss else 0, reason=reason)
+        return LoadedEntry(entry, self._counters)
+
+    def _is_repeated(self, miss: Miss, inputs: Inputs) -> bool:
+        recent, call = self._history.recent, (miss.key, miss.registers)
+        if recent.pop(call, None):
+            return True
+        recent[call] = inputs
+        if len(recent) > MAX_PLANS:
+            del recent[next(iter(recent))]
+        return False
+
+    def what_is_new(self, miss: Miss, inputs: Inputs) -> str | None:
+        """How this call differs from the closest entry, or None if it may need no trace."""
+        alike, traced = self._cache.entries_for(miss.key), list(self._cache.traced)
+        if any(loaded.evaluate(miss.registers) for loaded in alike):
+            return None
+        if alike:
+            failures = (loaded.failing_guard(miss.registers) for loaded in alike)
+            _, guard = max(failures, key=lambda failure: failure[0])
+            return (
+                f"the guard `{format_expr(guard)}` fails" if guard else "its arithmetic overflows"
+            )
+        if not traced:
+            return "it has no plan yet"
+        modes = current_modes()
+        return min(first_difference(inputs, modes, old.inputs, old.modes) for old in traced).text
+
+    def entry_for(
+        self, miss: Miss, inputs: Inputs, real: Recording, epoch: object, *, frozen_knows: bool
+    ) -> "LoadedEntry | None":
+        """Finds or traces the entry for a call that has just run, and caches it.
+
+        There is no entry yet if autotuning has disturbed the recording, if another thread is
+        tracing such a call, or if the cache has been cleared since the call began, in `epoch`.
+        `frozen_knows` says that `tff.frozen` has already been told of this trace.
+        """
+        from ..trace.planner import also_serves, make_entry
+
+        cache, on_compile = self._cache, self._counters
+        with self._turn_to_trace(miss.key) as has_turn:
+            if not has_turn or epoch != cache.epoch:
+                return None
+            # Threads that miss together each run the function, but one trace serves them all.
+            for loaded in cache.entries_for(miss.key):
+                if also_serves(loaded, inputs, miss.registers, real, on_compile):
+                    loaded.admit(miss.registers)
+                    self._history.tuning_keys_by_size += not all(t.by_key for t in real.tunings)
+                    return loaded
+            with cache.lock:
+                if real.unsettled and not self._is_repeated(miss, inputs):
+                    return None
+                if self._awaits_call_without_draws(miss.key, real):
+                    return None
+                varying = self._varying_scalars(inputs)
+            if not frozen_knows:
+                _frozen.check(inputs.contract.name, "be traced", "its kernels have other configs")
+            loaded, is_doubtful = make_entry(
+                self._fn, inputs, miss.registers, varying, real, on_compile
+            )
+            self._counters.count("traces")
+            with cache.unchanged_since(epoch) as is_current:
+                return self._keep(miss, inputs, loaded, is_doubtful) if is_current else None
+
+    @contextlib.contextmanager
+    def _turn_to_trace(self, key: Key) -> Iterator[bool]:
+        """Yields False while another thread traces this key.
+
+        Waiting for that thread could deadlock, because its trace may need a lock that this thread's
+        caller holds.
+        """
+        with self._cache.lock:
+            has_turn = self._being_traced.get(key) != os.getpid()
+            self._being_traced[key] = os.getpid()
+        try:
+            yield has_turn
+        finally:
+            if has_turn:
+                with self._cache.lock:
+                    del self._being_traced[key]
+
+    def _awaits_call_without_draws(self, key: Key, real: Recording) -> bool:
+        """Only a call during which NumPy's generator stands still shows that `fn` draws nothing."""
+        if randomness.NUMPY not in real.moved_generators or randomness.is_likely_drawer(self._fn):
+            return False
+        self._history.calls_with_draws[key] += 1
+        return self._history.calls_with_draws[key] < CALLS_TO_BLAME_FOR_DRAWS
+
+    def _varying_scalars(self, inputs: Inputs) -> set[str]:
+        """A number argument is traced as a constant until it is seen with a second value."""
+        history = self._history
+        for scalar in inputs.scalars:
+            value = scalar.value
+            seen = (type(value), float_to_bits(value) if isinstance(value, float) else value)
+            if history.first_scalars.setdefault(scalar.name, seen) != seen:
+                history.varying_scalars.add(scalar.name)
+        return history.varying_scalars & {scalar.name for scalar in inputs.scalars}
+
+    def _keep(
+        self, miss: Miss, inputs: Inputs, loaded: "LoadedEntry", is_doubtful: bool
+    ) -> "LoadedEntry":
+        if is_doubtful and miss.key not in self._history.doubted:
+            self._history.doubted.add(miss.key)
+            return loaded
+        entries = [other.entry for other in (*self._cache.entries_for(miss.key), loaded)]
+        reason = loaded.entry.reason
+        fail_alike = all(entry.plan is None and entry.reason == reason for entry in entries)
+        if fail_alike and len(entries) > FALLBACKS_ALIKE:
+            loaded = self._unguarded_fallback(reason, miss)
+        loaded.admit(miss.registers)
+        self._cache.add(miss.key, loaded, inputs)
+        return loaded
