@@ -116,20 +116,12 @@ class ParameterRule(TypedDict):
     highest: float
 
 
-def _rule(*, is_constexpr: bool, is_specialized: bool) -> ParameterRule:
-    return ParameterRule(
-        is_constexpr=is_constexpr,
-        on_value=is_specialized,
-        on_alignment=is_specialized,
-        lowest=-math.inf,
-        highest=math.inf,
-    )
-
-
-OPTION_RULE = _rule(is_constexpr=True, is_specialized=False)
-_DESCRIPTOR_RULE = _rule(is_constexpr=False, is_specialized=False)
+_PLAIN_RULE = ParameterRule(
+    is_constexpr=False, on_value=False, on_alignment=False, lowest=-math.inf, highest=math.inf
+)
+OPTION_RULE: ParameterRule = _PLAIN_RULE | {"is_constexpr": True}
 # Triton ignores `do_not_specialize` for a tuple's items.
-_TUPLE_ITEM_RULE = _rule(is_constexpr=False, is_specialized=True)
+_TUPLE_ITEM_RULE: ParameterRule = _PLAIN_RULE | {"on_value": True, "on_alignment": True}
 
 
 def rule_of(parameter: Any, is_tuning_key: bool = False) -> ParameterRule:
@@ -149,7 +141,7 @@ def rules_of(parameter: Any, structure: Structure) -> list[ParameterRule]:
     if structure is None:
         return [rule_of(parameter)]
     if isinstance(structure, _Descriptor):
-        return [_DESCRIPTOR_RULE] * (1 + 2 * structure.rank)
+        return [_PLAIN_RULE] * (1 + 2 * structure.rank)
     nested = (rules_of(parameter, item) if item else [_TUPLE_ITEM_RULE] for item in structure.items)
     return [rule for rules in nested for rule in rules]
 
