@@ -129,7 +129,7 @@ def test_variant_choice_is_that_of_tritons_binder():
         position = rng.randrange(len(values))
         values[position] = _generated_arguments(rng)[position]
         theirs = repr(_bind(backend, values)[1])
-        ours = tuple(_native.function("kernel.variant_key")(handle, device, [*map(encode, values)]))
+        ours = tuple(_native.kernel.variant_key(handle, device, [*map(encode, values)]))
         shared += ours in theirs_of
         assert theirs_of.setdefault(ours, theirs) == theirs, values
         assert ours_of.setdefault(theirs, ours) == ours, values

@@ -1,4 +1,8 @@
-"""Loads the native libraries, building them first if need be."""
+"""Loads the native libraries, building them first if need be, and gives access to their functions.
+
+There are two libraries. The runtime, from csrc/runtime, knows only TVM-FFI. The bridge, from
+csrc/torch, connects it to torch and Python. api.py lists everything that Python can call in them.
+"""
 
 import atexit
 import ctypes
@@ -6,22 +10,24 @@ import functools
 import importlib.util
 import os
 import weakref
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .._fork import ForkSafeLock
 from . import build, shutdown
 
+if TYPE_CHECKING:
+    from . import api
+
 _lock = ForkSafeLock()
-_bridge: ModuleType | None = None
+_bridge: "api.Bridge | None" = None
 _failure: build.BuildError | None = None
 
 
 @atexit.register
 def _at_exit() -> None:
     if _bridge is not None:
-        # Torch removes ops in finalizers. The newest runs first, but after other atexit handlers,
-        # which may wait for a daemon thread's calls.
+        # Torch removes ops in finalizers, and the newest finalizer runs first, so this one precedes
+        # those. It still follows other atexit handlers, which may wait for a daemon thread's calls.
         weakref.finalize(_bridge, shutdown.end_other_threads_calls, _bridge)
 
 
@@ -38,9 +44,11 @@ def is_built() -> bool:
     return _bridge is not None or all(library.find() for library in libraries())
 
 
-def bridge() -> ModuleType:
-    """The torch bridge's Python module. Raises BuildError if it cannot be had."""
+def bridge() -> "api.Bridge":
+    """The bridge's Python module. Raises BuildError if it cannot be built or loaded."""
     global _bridge, _failure
+    if _bridge is not None:
+        return _bridge
     with _lock:
         if _failure is not None:
             raise _failure.with_traceback(None)
@@ -54,7 +62,7 @@ def bridge() -> ModuleType:
 
 
 def _import_tvm_ffi() -> None:
-    """Without its patches for older torch, which start CUDA and so spoil it for forked children."""
+    """Imports it without its patches for older torch, which start CUDA and so break forking."""
     switch = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
     is_users = switch in os.environ
     os.environ.setdefault(switch, "1")
@@ -65,22 +73,37 @@ def _import_tvm_ffi() -> None:
             del os.environ[switch]
 
 
-def _load() -> ModuleType:
-    _import_tvm_ffi()  # ours find libtvm_ffi and libtorch only because they are loaded
+def _load() -> "api.Bridge":
+    # Our libraries find libtvm_ffi and libtorch only because those are already loaded.
+    _import_tvm_ffi()
     runtime_path, bridge_path = build.ensure_built(libraries())
     spec = importlib.util.spec_from_file_location("tff_torch", bridge_path)
     assert spec is not None
     try:
         ctypes.CDLL(str(runtime_path))
-        return importlib.util.module_from_spec(spec)
+        return cast("api.Bridge", importlib.util.module_from_spec(spec))
     except (OSError, ImportError) as error:
         raise build.BuildError(f"{error}. Delete that file to have it built again.") from error
 
 
-@functools.cache
-def function(name: str) -> Any:
-    """A native function, by its name in TVM-FFI's registry less the `tff.` prefix."""
-    bridge()
-    import tvm_ffi
+class _FunctionGroup:
+    """The functions "tff.<group>.*" of TVM-FFI's registry, as attributes that load on first use."""
 
-    return tvm_ffi.get_global_func(f"tff.{name}")
+    def __init__(self, group: str) -> None:
+        self._group = group
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        bridge()
+        import tvm_ffi
+
+        function = vars(self)[name] = tvm_ffi.get_global_func(f"tff.{self._group}.{name}")
+        return function
+
+
+bundle: "api.BundleFunctions" = _FunctionGroup("bundle")
+kernel: "api.KernelFunctions" = _FunctionGroup("kernel")
+plan: "api.PlanFunctions" = _FunctionGroup("plan")
+plan_runner: "api.PlanRunnerFunctions" = _FunctionGroup("plan_runner")
+torch: "api.TorchFunctions" = _FunctionGroup("torch")

@@ -6,12 +6,15 @@ its stack, which aborts the process if that stack has C++ frames.
 
 import threading
 import time
-from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .api import Bridge
 
 _LONGEST_WAIT_SECONDS = 5
 
 
-def end_other_threads_calls(bridge: ModuleType) -> None:
+def end_other_threads_calls(bridge: "Bridge") -> None:
     """Makes other threads exit at their next native call, and waits for the calls in progress."""
     if threading.active_count() == 1:
         return

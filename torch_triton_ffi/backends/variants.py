@@ -61,7 +61,7 @@ class NativeKernel:
         pairs = zip(kernel.params, self._structure, strict=True)
         rules = [rule for pair in pairs for rule in rules_of(*pair)]
         self.rules = rules + [OPTION_RULE] * len(self._options)
-        self.handle = _native.function("kernel.create")(self.rules, _pipeline_number(backend))
+        self.handle = _native.kernel.create(self.rules, _pipeline_number(backend))
         # For each device or bundle target, the arguments of one launch of each variant so far.
         self.examples: dict[torch.device | str, list[Arguments]] = {}
         self._exported: dict[tuple[str, tuple[int, ...]], Portable] = {}
@@ -99,9 +99,7 @@ class NativeKernel:
 
     def export(self, target: str, arguments: Arguments, on_compile: Callable[[], None]) -> Portable:
         """Compiles the variant for `arguments` for a bundle's target, at most once."""
-        words = _native.function("kernel.variant_key")(
-            self.handle, to_device(_ANY_DEVICE), arguments
-        )
+        words = _native.kernel.variant_key(self.handle, to_device(_ANY_DEVICE), arguments)
         key = target, tuple(words)
         if key not in self._exported:
             frozen.check_compile(self._kernel.__name__, f"it has no such variant for {target}")
@@ -114,7 +112,7 @@ class NativeKernel:
     ) -> None:
         """Loads the variant for `values` now, so that the next call needs no Python."""
         try:
-            _native.function("kernel.load_variant")(
+            _native.kernel.load_variant(
                 self.handle,
                 to_device(device),
                 [encode(value) for value in values],

@@ -42,5 +42,5 @@ def use_in_this_process(handler: MissHandler, traced: TracedCall, device: torch.
     """Lets a plan from `tff.precompile` serve calls on `device`, with no bundle in between."""
     assert traced.target is not None
     description, loaded = describe(handler, traced, traced.target), traced.loaded
-    handle = _native.function("plan.precompiled")(description, to_device(device), loaded.record)
+    handle = _native.plan.precompiled(description, to_device(device), loaded.record)
     handler.cache.add_precompiled({loaded.id: PrecompiledPlan(handle, description["text"])})

@@ -35,7 +35,7 @@ class _Registers:
     def __init__(self, plan: "BundledPlan", inputs: list[Any]) -> None:
         self.plan = plan
         self._known = dict(enumerate(inputs))
-        evaluate = _native.function("plan.evaluate_until_failure")
+        evaluate = _native.plan.evaluate_until_failure
         self.hints = list(evaluate(plan.program, list(map(_hint, inputs))))
         self.hold = len(self.hints) == len(inputs) + len(plan.instructions)
 

@@ -78,8 +78,8 @@ class OpenBundle:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         os.stat(path)  # for Python's own errors
-        self.handle = _native.function("bundle.open")(os.fsencode(path))
-        text = str(_native.function("bundle.manifest")(self.handle))
+        self.handle = _native.bundle.open(os.fsencode(path))
+        text = str(_native.bundle.manifest(self.handle))
         self.manifest: dict[str, Any] = json.loads(text)
         self.digest = zlib.crc32(text.encode())
 

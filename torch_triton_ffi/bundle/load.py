@@ -51,7 +51,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     A bundle is native code: load only one that you would trust as a shared library.
     """
     bundle = OpenBundle(path)
-    _native.function("bundle.check_targets")(bundle.handle)
+    _native.bundle.check_targets(bundle.handle)
     entries, new_ops = bundle.manifest["functions"], list[Op]()
     with _one_at_a_time:
         try:
@@ -200,7 +200,7 @@ def _prepared(bundle: OpenBundle, position: int, function: Op | Launcher) -> Cal
     bound, handlers, plans = _bindings(entry, function), handlers_of(function), {}
     for role in handlers:
         first = take_entry_ids(len(entry[role]))
-        handles = _native.function("bundle.plans")(bundle.handle, position, role, bound, first)
+        handles = _native.bundle.plans(bundle.handle, position, role, bound, first)
         pairs = enumerate(zip(handles, entry[role], strict=True), first)
         plans[role] = {
             id_: PrecompiledPlan(handle, str(plan["text"])) for id_, (handle, plan) in pairs

@@ -32,7 +32,7 @@ def is_gpu(target: str) -> bool:
 
 def target_of(device: torch.device) -> str:
     if device.type == "cpu":
-        return str(_native.function("bundle.cpu_target")())
+        return str(_native.bundle.cpu_target())
     major, minor = torch.cuda.get_device_capability(device)
     return f"sm_{major}{minor}"
 

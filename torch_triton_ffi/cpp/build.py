@@ -129,7 +129,7 @@ def load_host(
     with _loading, _replacing_earlier_names():
         module = _open_copy(name, library, [build.cache_dir() / "hosts", None])
         try:
-            module["tff_initialize"](_native.function("torch.allocate"), list(kernels.values()))
+            module["tff_initialize"](_native.torch.allocate, list(kernels.values()))
         except Exception as error:
             raise RuntimeError(f"{name}: a static init block of its C++ failed: {error}") from None
         finally:

@@ -3,9 +3,10 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import IO, Any, ParamSpec, Protocol, TypeVar, overload
+from typing import IO, Any, Protocol, overload
 
 from .. import _compat
+from .._signatures import P, R
 from ..direct.function import NativeFunction
 from ..direct.jit import direct_kernel_of, jit
 from .build import load_host
@@ -15,8 +16,6 @@ from .source import read_source
 
 Code = str | os.PathLike[str] | IO[str]
 Words = Sequence[str | os.PathLike[str]] | None
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class Decorator(Protocol):

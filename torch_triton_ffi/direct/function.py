@@ -78,7 +78,7 @@ class NativeFunction:
 
     @functools.cached_property
     def _counted(self) -> Any:
-        function, self._count_calls, _ = _native.function("torch.load_on_first_use")(self.loaded)
+        function, self._count_calls, _ = _native.torch.load_on_first_use(self.loaded)
         return function
 
     def _make_entry(self, in_python: Callable[..., Any] | None) -> Any:

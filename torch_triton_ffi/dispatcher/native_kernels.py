@@ -40,9 +40,9 @@ class NativeKernels:
         self._removers += map(handler.attach_kernel, keys)
         writes = any(map(_compat.is_written, schema.arguments))
         if writes and not any(result.alias_info for result in schema.returns):
-            self._removers.append(_native.function("torch.attach_versions")(schema.name))
+            self._removers.append(_native.torch.attach_versions(schema.name))
         for key in _DISPATCH_KEYS.values():
-            attach = _native.function("torch.attach_autograd")
+            attach = _native.torch.attach_autograd
             self._removers.append(attach(schema.name, f"Autograd{key}", gradient or {}))
 
     def detach_all(self) -> None:

@@ -54,8 +54,8 @@ class OpMissHandler(MissHandler):
 
     def attach_kernel(self, dispatch_key: str) -> Callable[[], None]:
         """Registers the op's native kernel, and returns a function that removes it again."""
-        attach = _native.function("torch.attach")
-        return attach(self.contract.schema.name, dispatch_key, self.cache.runner_function)  # type: ignore[no-any-return]
+        attach = _native.torch.attach
+        return attach(self.contract.schema.name, dispatch_key, self.cache.runner_function)
 
     def look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Route | None":
         """The cached route for exactly these arguments, if there is one. Nothing runs."""

@@ -100,7 +100,7 @@ def _read_settings() -> bool:
     global _settings
     while True:
         any_hook, settings = current = _compat.has_launch_hooks(), _compat.variant_settings()
-        _native.function("torch.set_launch_hooks")(any_hook)
+        _native.torch.set_launch_hooks(any_hook)
         if settings != _settings:
             _settings = settings
             _forget_variants_and_plans()

@@ -70,7 +70,7 @@ class _AllocatorWatch:
 
     def _ask(self, is_asking: bool) -> None:
         self._is_asking = is_asking
-        _native.function("kernel.ask_allocators")(is_asking)
+        _native.kernel.ask_allocators(is_asking)
 
 
 allocator_watch = _AllocatorWatch()

@@ -6,7 +6,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, Generic, Protocol, overload
 
 import torch
 
@@ -15,6 +15,7 @@ from .._errors import Reason
 from .._fork import ForkSafeLock
 from .._native.build import BuildError
 from .._native.miss import Miss, MissKind
+from .._signatures import P, R
 from ..autograd.cpu_nodes import differentiable_on_cpu, on_cpu
 from ..autograd.formula import base_for_subclass, is_function_class, members_of_class
 from ..dispatcher.undefined_ops import watch_undefined_ops
@@ -31,7 +32,7 @@ _lock = ForkSafeLock()
 launchers: "weakref.WeakSet[Launcher]" = weakref.WeakSet()
 
 
-class Launcher:
+class Launcher(Generic[P, R]):
     """A function, or an autograd.Function's `apply`, whose warm calls run in C++.
 
     `_entry` is what a call goes to. The first call replaces it by the native entry, which is in
@@ -48,7 +49,7 @@ class Launcher:
         self._name = name = getattr(fn, "__name__", type(fn).__name__)
         self._is_class = is_function_class(fn)
         self._backward: BackwardMissHandler | None = None
-        self._entry: Callable[..., Any] = self._first_call
+        self._entry: Callable[..., R] = self._first_call
         shapes = Shapes()
         if self._is_class:
             self._take_members_of(fn)
@@ -72,11 +73,16 @@ class Launcher:
         self.__class__ = type("Launcher", (Launcher,), methods)
         vars(self).update(item for item in members.items() if item[0] not in methods)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Dynamo traces this. Once a launcher has been called, Python's calls skip it.
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        # Only Dynamo and first calls come here. Later calls go from Python straight to `_entry`.
         if torch.compiler.is_compiling():
-            return (self._definition.apply if self._is_class else self._definition)(*args, **kwargs)
+            fn: Callable[P, R] = self._definition.apply if self._is_class else self._definition
+            return fn(*args, **kwargs)
         return self._entry(*args, **kwargs)
+
+    if TYPE_CHECKING:
+        # A launcher of a Function has `apply`, and the other members of that class.
+        def __getattr__(self, name: str) -> Any: ...
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return types.MethodType(self, instance) if self._binds and instance is not None else self
@@ -152,7 +158,7 @@ class Launcher:
         if self._backward:
             fields |= function.binding_fields(self._name, self._definition)
         with _lock:
-            if isinstance(self._entry, bridge.Entry):
+            if type(self._entry) is bridge.Entry:
                 return
             fields |= self._handler.entry_fields()
             if self._backward:
@@ -162,17 +168,20 @@ class Launcher:
             bridge.route_calls_to_entry(type(self))
 
 
-@overload
-def launcher(fn: None = None, /, *, strict: bool = False) -> Callable[[Any], Launcher]: ...
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, fn: type) -> Launcher: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, fn: Callable[P, R]) -> Launcher[P, R]: ...
 
 
 @overload
-def launcher(fn: Callable[..., Any], /, *, strict: bool = False) -> Launcher: ...
-
-
-def launcher(
-    fn: Callable[..., Any] | None = None, /, *, strict: bool = False
-) -> Launcher | Callable[[Any], Launcher]:
+def launcher(fn: None = None, /, *, strict: bool = False) -> _Decorator: ...
+@overload
+def launcher(fn: type, /, *, strict: bool = False) -> Launcher: ...  # type: ignore[overload-overlap]
+@overload
+def launcher(fn: Callable[P, R], /, *, strict: bool = False) -> Launcher[P, R]: ...
+def launcher(fn: Any = None, /, *, strict: bool = False) -> Any:
     """Runs a Triton host function from C++, with no annotations and no op.
 
     The function must depend only on its arguments: on a call that no plan serves yet, its body

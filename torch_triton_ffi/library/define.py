@@ -4,10 +4,12 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, overload
+from typing import Any, Protocol, TypedDict, overload
 
 import torch
+from typing_extensions import Unpack
 
+from .._signatures import P, R
 from ..autograd.formula import (
     formula_of_class,
     host_function_of_class,
@@ -27,34 +29,35 @@ QUALIFIED_NAME = re.compile(r"[A-Za-z_]\w*::[A-Za-z_]\w*", re.ASCII)
 extend_compile_cache_keys()
 
 
-@overload
-def op(
-    name: str,
-    fn: None = None,
-    /,
-    *,
-    mutates_args: str | Iterable[str],
-    device_types: DeviceTypes = None,
-    schema: str | None = None,
-    tags: Sequence[torch.Tag] | None = None,
-    strict: bool = False,
-) -> Callable[[Callable[..., Any]], Op]: ...
+class _Options(TypedDict, total=False):
+    device_types: DeviceTypes
+    schema: str | None
+    tags: Sequence[torch.Tag] | None
+    strict: bool
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, fn: type) -> Op: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, fn: Callable[P, R]) -> Op[P, R]: ...
+
+
+Names = str | Iterable[str]
 
 
 @overload
 def op(
-    name: str,
-    fn: Callable[..., Any],
-    /,
-    *,
-    mutates_args: str | Iterable[str],
-    device_types: DeviceTypes = None,
-    schema: str | None = None,
-    tags: Sequence[torch.Tag] | None = None,
-    strict: bool = False,
+    name: str, fn: None = None, /, *, mutates_args: Names, **options: Unpack[_Options]
+) -> _Decorator: ...
+@overload
+def op(  # type: ignore[overload-overlap]
+    name: str, fn: type, /, *, mutates_args: Names, **options: Unpack[_Options]
 ) -> Op: ...
-
-
+@overload
+def op(
+    name: str, fn: Callable[P, R], /, *, mutates_args: Names, **options: Unpack[_Options]
+) -> Op[P, R]: ...
 def op(
     name: str,
     fn: Callable[..., Any] | None = None,
@@ -65,7 +68,7 @@ def op(
     schema: str | None = None,
     tags: Sequence[torch.Tag] | None = None,
     strict: bool = False,
-) -> Op | Callable[[Callable[..., Any]], Op]:
+) -> Any:
     """Registers a Triton host function as `torch.ops.<namespace>.<name>`, launched from C++.
 
     The function must depend only on its arguments: on a call that no plan serves yet, its body

@@ -30,9 +30,9 @@ class _FunctionHandler(OpMissHandler):
 
     def attach_kernel(self, dispatch_key: str) -> Callable[[], None]:
         if self._lazy_function is None:
-            self._lazy_function = _native.function("torch.load_on_first_use")(self.fn.loaded)
-        attach = _native.function("torch.attach_function")
-        return attach(self.contract.schema.name, dispatch_key, self._lazy_function)  # type: ignore[no-any-return]
+            self._lazy_function = _native.torch.load_on_first_use(self.fn.loaded)
+        attach = _native.torch.attach_function
+        return attach(self.contract.schema.name, dispatch_key, self._lazy_function)
 
     def _why_python_is_expected(self, call: MissedCall) -> str | None:
         return None

@@ -6,7 +6,7 @@ import functools
 import importlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic
 
 import torch
 
@@ -14,6 +14,7 @@ from .. import _compat, _native
 from .._fork import ForkSafeLock
 from .._imports import when_imported
 from .._native.build import BuildError
+from .._signatures import P, R
 from ..autograd.formula import Formula, base_for_subclass, members_of_class
 from ..autograd.opaque import is_differentiated
 from ..dispatcher.fake import call_without_launching
@@ -44,19 +45,20 @@ def as_list(device_types: DeviceTypes) -> list[str | None]:
 
 
 def _device_types_of(args: Any) -> set[str]:
-    """Those that the dispatcher goes by."""
+    """The device types that decide a call's dispatch key. CPU tensors count only on their own."""
     kinds = {tensor.device.type for tensor in tensors_in(args)}
     return kinds - {"cpu"} or kinds
 
 
-class Op(_compat.CustomOp):
+class Op(_compat.CustomOp, Generic[P, R]):
     """A registered host function. Its `register_*` methods are those of a torch custom op.
 
-    Torch's class registers Python kernels for everything. The native ones go on top of those, as
-    soon as the native libraries are there: now if they are built, or else on the first call.
+    Torch's class registers a Python kernel at each dispatch key. Our C++ kernels go on top of those
+    as soon as the native libraries are there: at once if they are built, or else on the first call.
+    Calling an Op goes to `_entry`, which from then on is csrc/torch/python/op_entry.cc.
     """
 
-    __slots__ = ("_entry",)  # read on every call
+    __slots__ = ("_entry",)  # C++ reads this slot on every call.
     _handler_class = OpMissHandler
 
     def __init__(
@@ -113,7 +115,7 @@ class Op(_compat.CustomOp):
 
         for device_type in self._host_device_types:
             super().register_kernel(device_type, python_kernel)
-        if self._contract.schema.returns:  # torch supplies the fake of any other op
+        if self._contract.schema.returns:  # Torch supplies the fake of any other op.
             super().register_fake(
                 randomness.watching(functools.partial(call_without_launching, fn))
             )
@@ -125,11 +127,15 @@ class Op(_compat.CustomOp):
         self._when_undefined(self._retire)
         defined_ops.add(self)
         if _native.is_built():
-            with contextlib.suppress(BuildError):  # the first call reports it
+            with contextlib.suppress(BuildError):  # The first call reports the error.
                 self._go_native()
 
-    def apply(self, /, *args: Any, **kwargs: Any) -> Any:
-        """As a Function is called."""
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    def apply(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Calls the op, so that it can replace the autograd.Function that it was made from."""
         return self(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -211,7 +217,7 @@ class Op(_compat.CustomOp):
         self._forget_compiled_code()
 
     def _checking_device(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """The hidden forward has a kernel for every device, so the dispatcher refuses none."""
+        """Enforces `device_types`, which the hidden forward's kernels for all devices do not."""
 
         def checked(*args: Any, **kwargs: Any) -> Any:
             served = {"meta", *self._host_device_types, *self._user_device_types}
@@ -252,7 +258,7 @@ class Op(_compat.CustomOp):
 
     @property
     def _overloads(self) -> list[_compat.OpOverload]:
-        """Its own, and those of the hidden ops that are undefined with it."""
+        """The op's own overload, and those of the hidden ops that are removed with it."""
         twin = [self._twin.overload] if hasattr(self, "_twin") else []
         return [
             self._overload,
@@ -272,7 +278,7 @@ class Op(_compat.CustomOp):
         return False
 
     def _call_body(self, /, *args: Any, **kwargs: Any) -> Any:
-        """What the dispatcher would run for these arguments."""
+        """Calls the host function, or the op if `register_kernel` serves this device."""
         served = all(map(self._is_served_by_host_function, _device_types_of(args)))
         return (self._host_function if served else self._overload)(*args, **kwargs)
 
@@ -294,11 +300,12 @@ class Op(_compat.CustomOp):
         return kernels.without_formula(self._overload, error, below, args, kwargs)
 
     def _try_to_go_native(self) -> bool:
-        with contextlib.suppress(BuildError):  # the handler reports it
+        with contextlib.suppress(BuildError):  # The miss handler reports the error.
             self._go_native()
         return self._is_native
 
     def _go_native(self) -> None:
+        """Loads the native libraries and routes calls to C++. Raises BuildError."""
         bridge = _native.bridge()
         watch_undefined_ops()
         with self._lock:
@@ -310,6 +317,7 @@ class Op(_compat.CustomOp):
             bridge.route_calls_to_entry(type(self))
 
     def _attach(self) -> None:
+        """Registers the C++ kernels for the op as it is now. The caller holds the lock."""
         if not self._is_native:
             return
         schema, gradient = self._contract.schema, {}
@@ -320,7 +328,7 @@ class Op(_compat.CustomOp):
         elif not any(formal.alias_info for formal in schema.arguments):
             gradient = {"error": kernels.no_formula_error(schema)}
         served = [kind for kind in ("cuda", "cpu") if self._is_served_by_host_function(kind)]
-        # With no tensor there is no backend key, so the call is caught on its way down.
+        # A call with no tensor has no CUDA or CPU key, so it is caught at BackendSelect.
         selects = not self._takes_tensors and "cuda" in served and not self._user_device_types
         self._kernels.attach(self._handler, served, gradient, selects)
 
@@ -344,13 +352,13 @@ class Op(_compat.CustomOp):
             self._is_native = False
             for overload in self._overloads:
                 note_undefined(overload)
-            if self._entry is self._overload:  # a native entry sees to this itself
+            if self._entry is self._overload:  # A native entry forwards calls itself.
                 self._entry = lambda *args, **kwargs: successor_of(name)(*args, **kwargs)
             defined_ops.discard(self)
             self._randomness.release()
 
     def _code(self) -> list[Any]:
-        """Whatever can change what a compiler makes of a call."""
+        """Everything that can change how a call compiles. It goes into compile-cache keys."""
         formula = vars(self._gradient.formula) if self._gradient else None
         rules = (self._sharding_rule, *_compat.rules_of(self))
         return [str(self._contract.schema), self._host_function, formula, *rules]
@@ -372,13 +380,14 @@ def find_op(name: str, module: str) -> Op:
 
 @contextlib.contextmanager
 def replacing(name: str) -> Iterator[None]:
-    """For the block that defines an op. Other threads see the old one, or the whole new one."""
+    """Wraps the definition of an op, so that other threads see the old op or the whole new one."""
     old = _compat.find_custom_op(name)
     try:
         with calls_paused(name):
             yield
     finally:
-        # Only now, because a thread that traces or compiles may be waiting at the gate.
+        # This waits until the gate is open, because a thread that traces or compiles may be
+        # waiting there.
         if _compat.find_custom_op(name) is not old:
             forget_plans_after_defining(name)
             if isinstance(old, Op):

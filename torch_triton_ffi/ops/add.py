@@ -168,7 +168,7 @@ def _vmap(info: VmapInfo, in_dims: InDims, x: Tensor, y: Tensor, *rest: Any) -> 
         else operand.movedim(dim, 0)[(slice(None),) + (None,) * (max(ranks) - rank)]
         for (operand, dim), rank in zip(operands, ranks, strict=True)
     ]
-    return add(*(operand.to(dtype) for operand in aligned), *rest), 0
+    return add(aligned[0].to(dtype), aligned[1].to(dtype), *rest), 0
 
 
 def _sharding(x: Any, y: Any, *rest: Any) -> ShardingStrategies:

@@ -151,7 +151,9 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         ctx.options = (ignore_index, reduction, label_smoothing)
         dtype = losses.loss_dtype(_NAME, logits.dtype, logits.device, out_dtype)
-        loss, *saved = _forward(logits, target, *ctx.options, dtype, ctx.needs_input_grad[0])
+        loss, *saved = _forward(
+            logits, target, ignore_index, reduction, label_smoothing, dtype, ctx.needs_input_grad[0]
+        )
         ctx.save_for_backward(logits, target, *saved)
         return loss
 

@@ -89,7 +89,7 @@ def register_rules(gated: Op, name: str, reference: Callable[..., Tensor], gelu:
         inputs = saved_inputs(ctx)
         if torch.is_grad_enabled():
             return differentiable_gradients(reference, inputs, ctx.needs_input_grad, grad)
-        return gate_backward(grad, *inputs, gelu, False)
+        return list(gate_backward(grad, inputs[0], inputs[1], gelu, False))
 
     gated.register_fake(functools.partial(empty_result, name))
     gated.register_autograd(backward, setup_context=setup_context)

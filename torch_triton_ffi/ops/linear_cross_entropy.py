@@ -250,9 +250,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             for tensor, need in zip((hidden, weight), ctx.needs_input_grad, strict=False)
         )
         needs = [need and reduction != "none" for need in ctx.needs_input_grad[:2]]
-        loss, *saved = _through_chunks(
-            hidden, weight, target, None, *ctx.options, *ctx.dtypes, needs
-        )
+        settings = (*ctx.options, *ctx.dtypes, needs)
+        loss, *saved = _through_chunks(hidden, weight, target, None, *settings)
         ctx.save_for_backward(hidden, weight, target, *saved)
         return loss
 
@@ -271,11 +270,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
             return [*differentiable_gradients(formula, operands, needs, grad), None]
         if saved:
             divisor, *gradients = saved
-            unscaled = [gradients.pop(0) if need else None for need in needs]
-            options = (ctx.options[0], logits_dtype)
-            gradients = list(_rescaled(grad, *inputs, target, divisor, *unscaled, *options))
+            by_hidden, by_weight = (gradients.pop(0) if need else None for need in needs)
+            unscaled = (divisor, by_hidden, by_weight)
+            gradients = _rescaled(grad, *inputs, target, *unscaled, ctx.options[0], logits_dtype)
         else:
-            _, *gradients = _through_chunks(*inputs, target, grad, *ctx.options, *ctx.dtypes, needs)
+            settings = (*ctx.options, *ctx.dtypes, needs)
+            _, *gradients = _through_chunks(*inputs, target, grad, *settings)
         return [gradients.pop(0) if need else None for need in (*needs, False)]
 
 

@@ -128,7 +128,8 @@ def _backward(ctx: Any, *grads: Tensor, transposed: bool) -> tuple[Tensor | None
         x, grad = (widened(torch.cat(pair, -3)[..., : cos.shape[-1]]) for pair in (inputs, grads))
         by_cos = (grad * x).sum(-3)
         by_sin = (x * _rotate_half(grad) if transposed else grad * _rotate_half(x)).sum(-3)
-    return *(rope if transposed else _rope_transposed)(*grads, cos, sin), by_cos, by_sin
+    rotate_back = rope if transposed else _rope_transposed
+    return *rotate_back(grads[0], grads[1], cos, sin), by_cos, by_sin
 
 
 def _vmap(rotation: Op, info: VmapInfo, in_dims: InDims, *args: Tensor) -> Any:

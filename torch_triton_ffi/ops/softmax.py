@@ -97,7 +97,8 @@ def _save_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    return _softmax_backward(grad, *ctx.saved_tensors, ctx.dim), None
+    (probs,) = ctx.saved_tensors
+    return _softmax_backward(grad, probs, ctx.dim), None
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -43,7 +43,7 @@ class LoadedEntry(Assembler):
         self._on_compile = on_compile
         super().__init__(entry)
         self.id = take_entry_ids(1)
-        self._tuned_for = _native.function("plan.key_set")() if entry.tuning_key else None
+        self._tuned_for = _native.plan.key_set() if entry.tuning_key else None
         # The tuning keys that the entry serves.
         self.admitted: set[tuple[int, ...]] = set()
         self.record = tvm_ffi.convert(
@@ -59,7 +59,7 @@ class LoadedEntry(Assembler):
 
     def evaluate(self, inputs: Sequence[int]) -> Evaluator | None:
         """The values that C++ computes for the expressions, or None if a guard fails."""
-        registers = _native.function("plan.evaluate")(self.record, inputs)
+        registers = _native.plan.evaluate(self.record, inputs)
         if registers is None:
             return None
 
@@ -70,7 +70,7 @@ class LoadedEntry(Assembler):
         return value_of
 
     def _key_of(self, inputs: Sequence[int]) -> tuple[int, ...] | None:
-        registers = _native.function("plan.evaluate")(self.record, inputs)
+        registers = _native.plan.evaluate(self.record, inputs)
         return None if registers is None else tuple(registers[i] for i in self._tuning_key)
 
     def is_tuned_for(self, inputs: Sequence[int]) -> bool:
@@ -85,20 +85,20 @@ class LoadedEntry(Assembler):
         Python. If Triton chooses the same configs, the key is admitted with no new trace.
         """
         key = self._key_of(inputs)
-        if key and key not in self.admitted:
+        if self._tuned_for and key and key not in self.admitted:
             self.admitted.add(key)
-            _native.function("plan.admit")(self._tuned_for, key)
+            _native.plan.admit(self._tuned_for, key)
 
     def failing_guard(self, inputs: Sequence[int]) -> tuple[int, Expr | None]:
         """How many registers are computed before a failure, and the guard that fails, if any."""
-        reached = len(_native.function("plan.evaluate_until_failure")(self.record, inputs))
+        reached = len(_native.plan.evaluate_until_failure(self.record, inputs))
         return reached, self._guards.get(reached)
 
     def _device(self, device: torch.device) -> Any:
         return dlpack.to_device(device)
 
     def _op_fields(self, name: str, overload: str, recipes: list[Any]) -> Record:
-        return {"function": _native.function("torch.bind_op")(name, overload, recipes)}
+        return {"function": _native.torch.bind_op(name, overload, recipes)}
 
     def _kernel_fields(self, step: Launch) -> Record:
         kernel = native_kernel(step.kernel, step.form, step.device)
@@ -118,7 +118,7 @@ class LoadedEntry(Assembler):
         recipes = list(map(recipe, step.arguments))
         operands.append(self._operand(step.result))
         is_loaded = isinstance(step.function, tvm_ffi.Function)
-        function = _native.function("torch.bind_function")(
+        function = _native.torch.bind_function(
             step.function if is_loaded else step.function.loaded(),
             step.name,
             step.gives_none,

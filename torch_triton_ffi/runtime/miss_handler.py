@@ -32,7 +32,8 @@ def take_miss() -> Miss:
 
     See Note [Handoff] in csrc/torch/dispatch/dispatch.h.
     """
-    return (_native.is_loaded() and _native.bridge().take_miss()) or _NOT_TRIED
+    miss = _native.bridge().take_miss() if _native.is_loaded() else None
+    return miss or _NOT_TRIED
 
 
 def under_default_device(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -48,7 +48,7 @@ _called_ops: set[str] = set()
 def _set(observation: Observation | None) -> None:
     _thread.observation = observation
     if _native.is_loaded():
-        _native.function("torch.observe")(observation and observation.cache.runner_function)
+        _native.torch.observe(observation and observation.cache.runner_function)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .. import _native
 from .._fork import ForkSafeLock
@@ -13,6 +13,7 @@ from ..trace.inputs import Inputs
 from ..trace.pattern import current_modes
 
 if TYPE_CHECKING:
+    from .._native import api
     from ..plan.loaded import LoadedEntry
 
 Key = tuple[int, ...]
@@ -42,7 +43,7 @@ class TracedCall:
 class PrecompiledPlan:
     """A plan that was made ahead of any call. See csrc/runtime/plan/precompiled.h."""
 
-    handle: Any
+    handle: "api.PrecompiledPlan"
     # What `tff.explain` says of it. A bundle holds no Python form of the plan to print.
     text: str
 
@@ -57,8 +58,8 @@ class PlanCache:
     def __init__(self) -> None:
         # It guards every change. It is never held during a trace, which runs the user's code.
         self.lock = ForkSafeLock()
-        self._runner: Any = None
-        self._runner_function: Any = None
+        self._runner: api.PlanRunner | None = None
+        self._runner_function: api.Function = None
         self._by_key: dict[Key, list[LoadedEntry]] = {}
         self._by_id: dict[int, LoadedEntry] = {}
         self._precompiled: dict[int, PrecompiledPlan] = {}
@@ -67,18 +68,18 @@ class PlanCache:
         self._times_cleared = 0
 
     @property
-    def runner(self) -> Any:
+    def runner(self) -> "api.PlanRunner":
         """The PlanRunner. It is made on first use, because that needs the native libraries."""
         if self._runner is None:
-            runner = _native.function("plan_runner.create")()
-            function = _native.function("plan_runner.as_function")(runner)
+            runner = _native.plan_runner.create()
+            function = _native.plan_runner.as_function(runner)
             with self.lock:
                 if self._runner is None:
                     self._runner_function, self._runner = function, runner
         return self._runner
 
     @property
-    def runner_function(self) -> Any:
+    def runner_function(self) -> "api.Function":
         """The runner as the TVM-FFI function that native kernels and entries call."""
         return self.runner and self._runner_function
 
@@ -86,7 +87,7 @@ class PlanCache:
     def native_calls(self) -> int:
         if self._runner is None:
             return 0
-        return int(_native.function("plan_runner.native_calls")(self._runner))
+        return _native.plan_runner.native_calls(self._runner)
 
     @property
     def epoch(self) -> object:
@@ -120,7 +121,7 @@ class PlanCache:
         self._by_key.setdefault(key, []).append(loaded)
         self.add_without_key(loaded)
         self.traced.append(TracedCall(loaded, inputs, current_modes()))
-        _native.function("plan_runner.install")(self.runner, key, loaded.record)
+        _native.plan_runner.install(self.runner, key, loaded.record)
 
     def add_without_key(self, loaded: "LoadedEntry") -> None:
         """Adds a fall-back that the runner's MissFilter reports. The caller holds the lock."""
@@ -130,7 +131,7 @@ class PlanCache:
         """The caller holds the lock."""
         self._precompiled = self._precompiled | plans_by_id
         handles = [plan.handle for plan in self._precompiled.values()]
-        _native.function("plan_runner.set_precompiled")(self.runner, handles)
+        _native.plan_runner.set_precompiled(self.runner, handles)
 
     def clear(self) -> None:
         with self.lock:
@@ -138,4 +139,4 @@ class PlanCache:
             self._by_key, self._by_id, self._precompiled = {}, {}, {}
             self.traced, self.traced_ahead = [], []
             if self._runner is not None:
-                _native.function("plan_runner.forget_plans")(self._runner)
+                _native.plan_runner.forget_plans(self._runner)

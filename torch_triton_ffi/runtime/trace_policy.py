@@ -89,8 +89,7 @@ class TracePolicy:
         cache = self._cache
         with cache.lock:
             if len(cache.traced) >= MAX_PLANS:
-                stop = _native.function("plan_runner.stop_all_misses")
-                stop(cache.runner, self._entry_id_for_limit(_FULL))
+                _native.plan_runner.stop_all_misses(cache.runner, self._entry_id_for_limit(_FULL))
                 return _FULL
             alike = cache.entries_for(miss.key)
             if len(alike) >= MAX_PLANS_PER_KEY or any(len(e.admitted) >= MAX_TUNED for e in alike):
@@ -110,8 +109,8 @@ class TracePolicy:
         if self._is_repeated(miss, inputs):
             return True
         if len(history.recent) >= UNREPEATED_IN_PYTHON:
-            stop = _native.function("plan_runner.stop_unrepeated_misses")
-            stop(cache.runner, self._entry_id_for_limit(_SELDOM_USED), calls_needed)
+            entry_id = self._entry_id_for_limit(_SELDOM_USED)
+            _native.plan_runner.stop_unrepeated_misses(cache.runner, entry_id, calls_needed)
         return False
 
     def _entry_id_for_limit(self, why: str) -> int:

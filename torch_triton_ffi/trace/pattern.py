@@ -75,7 +75,7 @@ class Difference(NamedTuple):
 
 def current_modes() -> dict[str, str]:
     """The state of each of torch's global settings that is part of a call's key, by name."""
-    return {str(name): str(value) for name, value in _native.function("torch.modes")().items()}
+    return {str(name): str(value) for name, value in _native.torch.modes().items()}
 
 
 def _schema_leaves(formal: torch.Argument, name: str, value: Any) -> Iterator[Leaf]:

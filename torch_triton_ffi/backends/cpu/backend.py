@@ -96,7 +96,7 @@ def _build(kernel: Any, lower: Callable[[], Any], request: LaunchRequest | None)
         _native.bridge()
         function = toolchain.load(source)[ENTRY]
     record["cpu_entry"] = ctypes.cast(function, ctypes.c_void_p).value
-    launch = _native.function("kernel.cpu_launcher")(record)
+    launch = _native.kernel.cpu_launcher(record)
     written = frozenset(record["written"])
     return CpuKernel(kernel, kernel.__name__, signature, written, record, launch)
 
@@ -177,7 +177,7 @@ class CpuBackend(Backend):
             ]
             grid = list(map(operator.index, bound.grid(request.grid)))
         if min(grid) > 0:
-            pool = _native.function("torch.thread_pool")()
+            pool = _native.torch.thread_pool()
             try:
                 compiled.launch(pool, grid, words)
             except RuntimeError as error:
