@@ -250,7 +250,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             for tensor, need in zip((hidden, weight), ctx.needs_input_grad, strict=False)
         )
         needs = [need and reduction != "none" for need in ctx.needs_input_grad[:2]]
-        settings = (*ctx.options, *ctx.dtypes, needs)
+        settings: tuple[Any, ...] = (*ctx.options, *ctx.dtypes, needs)
         loss, *saved = _through_chunks(hidden, weight, target, None, *settings)
         ctx.save_for_backward(hidden, weight, target, *saved)
         return loss
@@ -271,8 +271,17 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if saved:
             divisor, *gradients = saved
             by_hidden, by_weight = (gradients.pop(0) if need else None for need in needs)
-            unscaled = (divisor, by_hidden, by_weight)
-            gradients = _rescaled(grad, *inputs, target, *unscaled, ctx.options[0], logits_dtype)
+            gradients = _rescaled(
+                grad,
+                hidden,
+                weight,
+                target,
+                divisor,
+                by_hidden,
+                by_weight,
+                ctx.options[0],
+                logits_dtype,
+            )
         else:
             settings = (*ctx.options, *ctx.dtypes, needs)
             _, *gradients = _through_chunks(*inputs, target, grad, *settings)
