@@ -33,7 +33,8 @@ from helpers import CHECKOUT_PATH, ROOT, run_python
 
 README, API = ROOT / "README.md", ROOT / "docs/reference/api.md"
 TROUBLESHOOTING = ROOT / "docs/guide/troubleshooting.md"
-PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+CONTRIBUTING, ARCHITECTURE = ROOT / "CONTRIBUTING.md", ROOT / "docs/internals/architecture.md"
+PAGES = [README, CONTRIBUTING, *sorted((ROOT / "docs").rglob("*.md"))]
 CONTINUES = "continues the [README's example]"
 FENCE = re.compile(r"^```(.*)\n((?:.*\n)*?)```$", re.MULTILINE)
 
@@ -189,6 +190,24 @@ def test_links_resolve(page):
         if not target.exists() or (anchor and anchor not in anchors_of(target))
     ]
     assert not broken
+
+
+def source_named(path):
+    return next((p for p in (ROOT / path, ROOT / "torch_triton_ffi" / path) if p.is_file()), None)
+
+
+@pytest.mark.parametrize("page", [CONTRIBUTING, ARCHITECTURE], ids=lambda page: page.stem)
+def test_the_code_that_a_page_points_to_is_there(page):
+    source_path = r"`([\w/]+/\w+\.(?:py|cc|h))`"
+    paths = re.findall(source_path, prose_of(page))
+    assert paths and [path for path in paths if not source_named(path)] == []
+    places = re.findall(rf"`(\w+)`\s+in\s+{source_path}", prose_of(page))
+    missing = [
+        (name, path)
+        for name, path in places
+        if not re.search(rf"(class |def |^){name}\b", source_named(path).read_text(), re.M)
+    ]
+    assert places and missing == []
 
 
 def test_the_readme_links_to_every_page():

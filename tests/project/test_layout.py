@@ -1,4 +1,4 @@
-"""The rules of the layout in docs/internals/development.md, checked on the sources' text."""
+"""The rules of the layout in docs/internals/architecture.md, checked on the sources' text."""
 
 import ast
 import graphlib
@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGE = "torch_triton_ffi"
 # From the top down. The package's own `_` modules lie beneath them all.
 LAYERS = re.findall(
-    rf"^\| `{PACKAGE}/([a-z]\w*)/?`", (ROOT / "docs/internals/development.md").read_text(), re.M
+    rf"^\| `{PACKAGE}/([a-z]\w*)/?`", (ROOT / "docs/internals/architecture.md").read_text(), re.M
 )
 # This module only keeps a path that pickles name, and nothing in the package imports it.
 PICKLE_PATHS = {("library/introspect.py", "inspection.stats.Stats")}

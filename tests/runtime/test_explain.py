@@ -1,0 +1,79 @@
+"""`tff.explain` looks a plan up, and runs the function only if it finds none."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import Tensor
+
+import torch_triton_ffi as tff
+
+from helpers import assert_identical, define, randn
+from sample_kernels import affine
+
+
+def assert_explains_without_running(fn, *args, **kwargs):
+    before = tff.stats(fn)
+    text = tff.explain(fn, *args, **kwargs)
+    assert tff.stats(fn) == before
+    return text
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_an_op_with_a_plan_is_not_run(requires_grad):
+    @define
+    def scaled(
+        xs: list[Tensor], factor: float = 2.0, *, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return affine(xs[0], factor).to(dtype)
+
+    scaled.register_autograd(lambda ctx, grad: ([grad * 3], None))
+    xs = [randn(5).requires_grad_(requires_grad)]
+    first = tff.explain(scaled, xs, 3, dtype=torch.float64)
+    assert "runs natively" in first and tff.stats(scaled).traces == 1
+    assert assert_explains_without_running(scaled, xs, 3, dtype=torch.float64) == first
+
+
+def test_a_launcher_with_a_plan_is_not_run():
+    launcher, x = tff.launcher(lambda x, factor: affine(x, factor)), randn(5)
+    launcher(x, factor=2.0)
+    assert "runs natively" in assert_explains_without_running(launcher, x, factor=2.0)
+
+
+def test_a_cached_fallback_is_not_run_and_neither_warns_nor_raises():
+    strict = tff.launcher(lambda x: affine(x, x.max().item()), strict=True)
+    x = randn(5)
+    first = tff.explain(strict, x)
+    assert "runs as Python: it reads a tensor's data" in first
+    assert assert_explains_without_running(strict, x) == first
+    with pytest.raises(RuntimeError, match="strict=True"):
+        strict(x)
+
+
+def test_a_tensor_inside_an_unsupported_argument_is_not_written():
+    @dataclasses.dataclass
+    class Holder:
+        tensor: Tensor
+
+    launcher, x = tff.launcher(lambda holder: holder.tensor.zero_()), randn(5)
+    holder = Holder(x.clone())
+    assert "it gets a Holder" in assert_explains_without_running(launcher, holder)
+    assert_identical(holder.tensor, x)
+
+
+def test_arguments_that_an_autocast_rule_converts_get_the_plan_of_the_converted_call():
+    @define
+    def doubled(x: Tensor) -> Tensor:
+        return affine(x, 2.0)
+
+    x = randn(5)
+    doubled.register_autocast(x.device.type, torch.bfloat16)
+    doubled(x)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert "bfloat16" in tff.explain(doubled, x)
+    assert "float32" in tff.explain(doubled, x)
+
+
+def test_wrong_arguments_raise_as_the_call_would():
+    with pytest.raises(RuntimeError, match="tff::softmax.* expected at most 2"):
+        tff.explain(tff.softmax, randn(5), -1, 7)
