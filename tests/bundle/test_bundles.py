@@ -332,7 +332,7 @@ def test_a_function_sees_the_gpu_that_it_is_precompiled_for(path):
 
 def test_threads_precompile_for_different_gpus_at_once():
     """Neither waits for the other's host function, which may need a lock that it holds."""
-    real_function, both_inside = torch.cuda.get_device_capability, threading.Barrier(2, timeout=60)
+    real_function, both_inside = torch.cuda.get_device_properties, threading.Barrier(2, timeout=60)
 
     def capability_seen_for(target):
         with targets.answering_for(target):
@@ -343,7 +343,7 @@ def test_threads_precompile_for_different_gpus_at_once():
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(capability_seen_for, ["sm_75", "sm_86"])) == [(7, 5), (8, 6)]
-    assert torch.cuda.get_device_capability is real_function
+    assert torch.cuda.get_device_properties is real_function
 
 
 def test_one_file_holds_several_targets(path):

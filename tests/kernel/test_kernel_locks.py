@@ -86,9 +86,9 @@ def test_a_grid_function_sees_the_config_that_its_autotuner_chose(driver):
 _FORK = """
     import os, signal, threading, torch, triton
     import torch_triton_ffi as tff
-    from torch_triton_ffi import _native
+    from torch_triton_ffi import _native, _patches
     from torch_triton_ffi._native import build
-    from torch_triton_ffi.kernel import hooks, intercept
+    from torch_triton_ffi.kernel import hooks
     from torch_triton_ffi.dispatcher import gate
     from helpers import define, natively
     from test_kernel_locks import increment
@@ -119,7 +119,7 @@ _FORK = """
     lock_file = build.cache_dir().joinpath(f"test-{os.getpid()}.lock")
     holders = [
         pausing_in(_native._lock),
-        pausing_in(intercept._hook_lock),
+        pausing_in(_patches.in_triton.kernel_run.lock),
         lambda: op(torch.zeros(2)),
         pausing_in(hooks.sweeps.running()),
         pausing_in(gate.calls_paused(op._qualname)),

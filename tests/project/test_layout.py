@@ -14,6 +14,8 @@ PACKAGE = "torch_triton_ffi"
 LAYERS = re.findall(
     rf"^\| `{PACKAGE}/([a-z]\w*)/?`", (ROOT / "docs/internals/architecture.md").read_text(), re.M
 )
+# Those modules, in turn, may import `_patches`, which imports only this one of them.
+BENEATH_PATCHES = "_fork"
 # This module only keeps a path that pickles name, and nothing in the package imports it.
 PICKLE_PATHS = {("library/introspect.py", "inspection.stats.Stats")}
 # Those of Python and of transformers.
@@ -69,6 +71,8 @@ def upward_imports(sources):
         layer = layer_of(name)
         if layer in LAYERS:
             return LAYERS.index(layer)
+        if layer in ("_patches", BENEATH_PATCHES):
+            return len(LAYERS) + 1 + (layer == BENEATH_PATCHES)
         return len(LAYERS) if is_private(layer) else -1
 
     return {
@@ -120,7 +124,7 @@ def private_names_outside_compat(sources):
     known = OTHERS_PRIVATE_NAMES.union(*map(names_defined_in, sources.values()))
     found = set()
     for path, tree in sources.items():
-        if layer_of(path) == "_compat":
+        if layer_of(path) in ("_compat", "_patches"):
             continue
         theirs = [
             pair for pair in imports_in(path, tree) if layer_of(pair[0]) in ("torch", "triton")
@@ -152,7 +156,7 @@ def test_built_in_ops_use_only_the_public_api(sources):
     assert private_imports_of_ops(sources) == set()
 
 
-def test_private_names_stay_in_compat(sources):
+def test_private_names_stay_in_compat_and_patches(sources):
     assert private_names_outside_compat(sources) == set()
 
 
@@ -180,6 +184,9 @@ def test_a_frameworks_header_is_noticed(header):
         (upward_imports, "plan/new.py", "import_module('..trace.inputs', __package__)"),
         (upward_imports, "library/autograd/new.py", "from ... import op"),
         (upward_imports, "_new.py", "from .cpp import flags"),
+        (upward_imports, "_patches/new.py", "from .. import _compat"),
+        (upward_imports, "_patches/new.py", "from ..kernel import hooks"),
+        (upward_imports, "_fork.py", "from . import _patches"),
         (import_cycle, "plan/expr.py", "def f():\n    from .steps import Plan"),
         (private_imports_of_ops, "ops/new.py", "from ..trace.current import refuse_tracing"),
         (private_imports_of_ops, "ops/kernels/new.py", "from ... import _native"),

@@ -15,6 +15,7 @@ from .dispatch import *
 from .effects import *
 from .flops import *
 from .library import *
+from .op_entries import *
 from .symbolic import *
 from .tensors import *
 from .triton_compiler import *

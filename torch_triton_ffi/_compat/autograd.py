@@ -26,10 +26,6 @@ def beneath_this_level() -> Iterator[None]:
         yield
 
 
-def redispatch(op: OpOverload, keys: Any, args: Any, kwargs: Any) -> Any:
-    return op.redispatch(keys, *args, **kwargs)
-
-
 def redispatch_below_autograd(op: OpOverload, keys: Any, args: Any, kwargs: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)

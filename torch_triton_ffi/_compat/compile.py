@@ -1,6 +1,5 @@
 """Dynamo, the caches of torch.compile, and DTensor."""
 
-import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -14,35 +13,12 @@ from .. import _interrupts
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-COMPILE_CACHE_MODULE = "torch._inductor.codecache"
 DTENSOR_MODULE = "torch.distributed.tensor"
 
 
 def forget_compiled_code() -> None:
     if dynamo := sys.modules.get("torch._dynamo"):
         dynamo.reset_code_caches()
-
-
-def add_to_compile_cache_keys(digest: Callable[[Any], str]) -> None:
-    """`digest` takes the GraphModule. AOTAutograd and Inductor key on this class's attributes."""
-    details = sys.modules[COMPILE_CACHE_MODULE].FxGraphHashDetails
-    init = details.__init__
-
-    @functools.wraps(init)
-    def with_digest(self: Any, /, gm: Any, *args: Any, **kwargs: Any) -> None:
-        self.torch_triton_ffi_ops = digest(gm)
-        init(self, gm, *args, **kwargs)
-
-    details.__init__ = with_digest
-
-
-def graph_mentions_op(graph: Any, name: str) -> bool:
-    """Whether a GraphModule, or one inside it, calls the op or one of its hidden ops."""
-    modules = graph.modules() if graph is not None else ()
-    call = f"torch.ops.{name.replace('::', '.')}"
-    return any(
-        call in module.code for module in modules if isinstance(module, torch.fx.GraphModule)
-    )
 
 
 def has_own_data_dependent_number(numbers: list[Any], others: list[Any]) -> bool:

@@ -140,11 +140,6 @@ def files_that_use_cuda_state() -> list[str]:
     return [torch.cuda.__file__, torch.accelerator.__file__]
 
 
-def device_switch_points() -> list[tuple[Any, str]]:
-    """The functions behind `torch.cuda.device`, which give the index of the device before."""
-    return [(torch.cuda, "_exchange_device"), (torch.cuda, "_maybe_exchange_device")]
-
-
 def random_state_accesses() -> list[CodeType]:
     """The functions through which Python reads or sets a generator of torch's."""
     names = [

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._imports import when_imported
+from .._patches import when_imported
 
 
 def count_flops_with(op_name: str, formula: Callable[..., int]) -> None:

@@ -1,7 +1,6 @@
 """Ops, their schemas and their registration."""
 
 import functools
-import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -10,24 +9,10 @@ from torch._library import custom_ops, utils
 from torch._ops import OpOverload, OpOverloadPacket
 
 from .compile import importing_dynamo_first, without_dynamo
+from .op_entries import supersede_namesakes
 
-# Torch 2.16 has none.
-HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 # Collecting one makes torch 2.14 drop the overload of whatever op then has its name.
 _destroyed_libraries: list[torch.library.Library] = []
-_overloads_by_name: dict[str, list[OpOverload]] = {}
-
-
-def _supersede_namesakes(overload: OpOverload) -> OpOverload:
-    """The dispatcher hands modes the first overload that had a name, by a bare pointer."""
-    earlier = _overloads_by_name.setdefault(overload._name, [])
-    for old in earlier:
-        # Until the new one has a native entry, only the old entry holds other threads' calls.
-        if isinstance(overload._op, _Rerouted) or not isinstance(old._op, _Rerouted):
-            old.__dict__ = vars(overload)
-    if overload not in earlier:
-        earlier.append(overload)
-    return overload
 
 
 class CustomOp(custom_ops.CustomOpDef):
@@ -46,7 +31,7 @@ class CustomOp(custom_ops.CustomOpDef):
         self._autograd_kernel = without_dynamo(autograd_kernel)
         self._before_fake = before_fake
         super().__init__(namespace, short_name, schema, fn, tags)
-        _supersede_namesakes(self._opoverload)
+        supersede_namesakes(self._opoverload)
         self._when_undefined(functools.partial(_destroyed_libraries.append, self._lib))
 
     def _register_to_dispatcher(self, tags: Sequence[torch.Tag]) -> None:
@@ -93,77 +78,6 @@ class CustomOp(custom_ops.CustomOpDef):
     def _when_undefined(self, callback: Callable[[], None]) -> None:
         """Runs `callback` when the op is defined again, or at exit."""
         self._lib._registration_handles.append(utils.RegistrationHandle(callback))
-
-
-class _Rerouted:
-    """Takes the place of the function behind a `torch.ops` entry, and differs only in its calls."""
-
-    __slots__ = ("__weakref__", "_entry", "_original")
-
-    def __init__(self, original: Any, entry: Callable[..., Any]) -> None:
-        self._original, self._entry = original, entry
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._entry(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-    def __hash__(self) -> int:
-        return hash(self._original)
-
-    def __copy__(self, *_: Any) -> "_Rerouted":
-        return self
-
-    __deepcopy__ = __copy__
-
-
-def reroute(overload: OpOverload, make_entry: Callable[[Any, bool], Any]) -> Any:
-    """Sends the calls of an overload, and of its packet, to `make_entry(torchs_entry, is_packet)`.
-
-    Gives what the overload now calls. Torch undoes it for a packet that gains another overload.
-    """
-    packet = overload._overloadpacket
-    for target in (overload, packet) if packet.overloads() == ["default"] else (overload,):
-        if not isinstance(target._op, _Rerouted):
-            rerouted = _Rerouted(target._op, make_entry(target._op, target is packet))
-            if target is packet and HAS_TORCHSCRIPT:  # it knows an op by this function's identity
-                torch.jit._builtins._register_builtin(rerouted, overload._name)
-            target._op = rerouted
-    return _supersede_namesakes(overload)._op
-
-
-class OpChange:
-    """Holds the `torch.ops` entries that one thread makes, until others may call them."""
-
-    def __init__(self, namespace: str) -> None:
-        self.thread = threading.get_ident()
-        self.done = threading.Event()
-        self.namespace = torch._ops._OpNamespace(namespace)
-
-    def publish(self) -> None:
-        public = getattr(torch.ops, self.namespace.name)
-        for name in self.namespace:
-            setattr(public, name, getattr(self.namespace, name))
-            public._dir.append(name)
-
-
-def on_missing_op(namespace: str, change_of: Callable[[str], OpChange | None]) -> None:
-    """Has `torch.ops.<namespace>` wait for an op that it lacks because that is being changed."""
-    members = vars(getattr(torch.ops, namespace))
-
-    def look_up(name: str) -> Any:
-        while (found := members.get(name)) is None:
-            change = change_of(f"{namespace}::{name}")
-            if change is None and name not in members:
-                raise AttributeError(name)  # on which the namespace's own lookup runs
-            if change and change.thread == threading.get_ident():
-                return getattr(change.namespace, name)
-            if change:
-                change.done.wait()
-        return found
-
-    members.setdefault("__getattr__", look_up)
 
 
 def op_name_of(op: object) -> str | None:
@@ -258,7 +172,7 @@ def define_op(
     library.impl(short_name, without_dynamo(kernel), "CompositeExplicitAutograd")
     library.impl(short_name, without_dynamo(autograd_kernel), "Autograd", with_keyset=True)
     library._register_fake(short_name, fake)
-    return _supersede_namesakes(lookup_overload(name))
+    return supersede_namesakes(lookup_overload(name))
 
 
 def lookup_overload(name: str) -> OpOverload:

@@ -18,11 +18,6 @@ DATA_DEPENDENT_ERRORS = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
-LOGGERS_OF_SYMBOLIC_ERRORS = (
-    "torch._subclasses.fake_tensor",
-    "torch.fx.experimental.sym_node",
-    "torch.fx.experimental.symbolic_shapes",
-)
 
 # Torch 2.11's fake of these takes the dtype for `beta`.
 _ADDMM_WITH_DTYPE = (torch.ops.aten.addmm.dtype, torch.ops.aten.addmm.dtype_out)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from .triton_runtime import gpu_target, variant_choice
-from .triton_settings import triton_debugs
 
 
 @contextlib.contextmanager
@@ -153,7 +152,7 @@ def compile_for_architecture(
 
     attributes = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
     source = _source_class(kernel)(kernel, signature, constants, attributes)
-    options = options | {"debug": bool(kernel.debug or triton_debugs())}
+    options = options | {"debug": bool(kernel.debug or triton.knobs.runtime.debug)}
     return triton.compile(source, gpu_target(architecture), options)
 
 

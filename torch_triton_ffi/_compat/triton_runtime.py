@@ -108,18 +108,15 @@ def innermost_kernel(kernel: Any) -> Any:
     return kernel
 
 
-def wrap_autotuner_benchmark(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Wraps the method that times one config."""
-    from triton.runtime import Autotuner
+def reporting_compiles(
+    notify: Callable[[str, dict[str, str], list[dict[str, str]]], None],
+    compile_: Callable[..., Any],
+) -> Callable[..., Any]:
+    """Wraps `JITFunction._do_compile`, so that it first calls `notify`.
 
-    Autotuner._bench = wrap(Autotuner._bench)
-
-
-def before_compiles(notify: Callable[[str, dict[str, str], list[dict[str, str]]], None]) -> None:
-    """Tells the kernel's name, the choices of the new variant and those of the ones that it has."""
-    import triton
-
-    compile_ = triton.JITFunction._do_compile
+    `notify` gets the kernel's name, the specialisation of the new variant, and those of the
+    variants that the kernel already has.
+    """
 
     def choices(types: Any, constants: Any, attributes: Any, options: Any) -> Any:
         found = {name: str(getattr(options, name)) for name in ("num_warps", "num_stages")}
@@ -138,18 +135,11 @@ def before_compiles(notify: Callable[[str, dict[str, str], list[dict[str, str]]]
         )
         return compile_(kernel, key, types, device, constants, options, *rest)
 
-    triton.JITFunction._do_compile = notifying
+    return notifying
 
 
 def variant_choice(type_: Any, value: Any, is_aligned: bool) -> str:
     return str(value) if type_ == "constexpr" else f"{type_}{':16' * is_aligned}"
-
-
-def active_driver_point() -> tuple[Any, str]:
-    """The property through which Triton and host functions ask about the GPU."""
-    from triton.runtime import driver
-
-    return type(driver), "active"
 
 
 def gpu_target(architecture: int) -> Any:
@@ -216,11 +206,11 @@ def takes_varargs(kernel: Any) -> bool:
     return any(p.kind is p.VAR_POSITIONAL for p in kernel.signature.parameters.values())
 
 
-def compiled_launch_point() -> tuple[Any, str]:
+def compiled_launch_code() -> types.CodeType:
     """The attribute that a launch of a compiled kernel goes through, whatever its route."""
     from triton.backends.nvidia.driver import CudaLauncher
 
-    return CudaLauncher, "__call__"
+    return CudaLauncher.__call__.__code__  # type: ignore[no-any-return]
 
 
 def triton_device_index() -> int:

@@ -8,11 +8,11 @@ import atexit
 import ctypes
 import functools
 import importlib.util
-import os
 import weakref
 from typing import TYPE_CHECKING, Any, cast
 
 from .._fork import ForkSafeLock
+from .._patches import in_tvm_ffi
 from . import build, shutdown
 
 if TYPE_CHECKING:
@@ -61,21 +61,10 @@ def bridge() -> "api.Bridge":
         return _bridge
 
 
-def _import_tvm_ffi() -> None:
-    """Imports it without its patches for older torch, which start CUDA and so break forking."""
-    switch = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
-    is_users = switch in os.environ
-    os.environ.setdefault(switch, "1")
-    try:
-        import tvm_ffi  # noqa: F401
-    finally:
-        if not is_users:
-            del os.environ[switch]
-
-
 def _load() -> "api.Bridge":
     # Our libraries find libtvm_ffi and libtorch only because those are already loaded.
-    _import_tvm_ffi()
+    with in_tvm_ffi.no_torch_addon.applied():
+        import tvm_ffi  # noqa: F401
     runtime_path, bridge_path = build.ensure_built(libraries())
     spec = importlib.util.spec_from_file_location("tff_torch", bridge_path)
     assert spec is not None

@@ -1,19 +1,25 @@
-"""The kinds of device that a bundle is built for."""
+"""Targets: the kinds of device that a bundle is built for, such as "sm_90" or "x86-64".
+
+A host function may choose its launch by the GPU that it runs on. `answering_for` lets it run for a
+GPU that this machine does not have.
+"""
 
 import contextlib
 import re
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import _compat, _native
-from .._fork import ForkSafeLock
+from .._patches import in_torch, in_triton
+from .._patches.registry import Wrap
 
 _GPU = re.compile(r"sm_([1-9]\d{1,2})a?")
-# The multiprocessors, and a block's shared memory, of the largest common GPU of each.
+# For the largest common GPU of each architecture: its number of multiprocessors, and the most bytes
+# of shared memory that a block can have.
 _GPUS = {
     75: (40, 65536),
     80: (108, 166912),
@@ -38,6 +44,7 @@ def target_of(device: torch.device) -> str:
 
 
 def parse(target: object) -> str:
+    """The canonical name of a target that a user gave. For example, "sm_90a" becomes "sm_90"."""
     if target == "cpu":
         return target_of(torch.device("cpu"))
     if target == "x86-64" and target_of(torch.device("cpu")).startswith("x86-64"):
@@ -52,7 +59,7 @@ def parse(target: object) -> str:
 
 
 def local_device(target: str) -> torch.device | None:
-    """A device of this machine that has the target: the current GPU, if that will do."""
+    """A device of this machine that matches the target, preferably the current GPU, or None."""
     if not is_gpu(target):
         return torch.device("cpu")
     indices = (
@@ -65,11 +72,12 @@ def local_device(target: str) -> torch.device | None:
 
 
 def most_shared_bytes(target: str) -> int | None:
+    """The most shared memory that a block can have on the target, or None if that is unknown."""
     return _GPUS.get(int(target.removeprefix("sm_")), (None, None))[1] if is_gpu(target) else None
 
 
 class _Properties:
-    """As torch.cuda.get_device_properties gives them."""
+    """Stands in for the result of `torch.cuda.get_device_properties`."""
 
     def __init__(self, architecture: int) -> None:
         self.name = f"sm_{architecture}"
@@ -91,67 +99,35 @@ class _Properties:
         }
 
 
-class _Pretence(threading.local):
-    """The answers that this thread gets, by the attribute through which it asks."""
+class _Answers(NamedTuple):
+    """What a thread that precompiles for another GPU gets when it asks about the current one."""
 
-    answers: dict[tuple[Any, str], Any] | None = None
-
-
-class _Questions:
-    """Replaces the functions that tell of the GPU, for as long as any thread has a pretence.
-
-    The lock is not held meanwhile, because a host function may wait for a lock of the user's.
-    """
-
-    def __init__(self) -> None:
-        self._lock = ForkSafeLock()
-        self._users = 0
-        self._patches = contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if self._users == 0:
-                self._patches = self._replace()
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._patches.close()
-
-    def _replace(self) -> contextlib.ExitStack:
-        from unittest import mock
-
-        def answering(point: tuple[Any, str], real: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda *args, **kwargs: (
-                _pretence.answers[point] if _pretence.answers else real(*args, **kwargs)
-            )
-
-        points = [(torch.cuda, "get_device_properties"), (torch.cuda, "get_device_capability")]
-        with contextlib.ExitStack() as stack:
-            if not torch.cuda.is_available():
-                points += _device_index_points()
-                was_pretending = _native.bridge().pretend_gpu(True)
-                stack.callback(_native.bridge().pretend_gpu, was_pretending)
-            for point in points:
-                stack.enter_context(mock.patch.object(*point, answering(point, getattr(*point))))
-            point = _compat.active_driver_point()
-            active = property(answering(point, getattr(*point).fget))
-            stack.enter_context(mock.patch.object(*point, active))
-            return stack.pop_all()
+    properties: _Properties
+    driver: types.SimpleNamespace
+    device_index: int = 0
 
 
-_pretence, _questions = _Pretence(), _Questions()
+class _Thread(threading.local):
+    answers: _Answers | None = None
 
 
-def _device_index_points() -> list[tuple[Any, str]]:
-    return [(torch.cuda, "current_device"), *_compat.device_switch_points()]
+_thread = _Thread()
+
+
+def _answering(question: str) -> Wrap:
+    """Gives a precompiling thread that field of its answers, and any other the real answer."""
+
+    def wrap(real: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (
+            getattr(_thread.answers, question) if _thread.answers else real(*args, **kwargs)
+        )
+
+    return wrap
 
 
 @contextlib.contextmanager
 def answering_for(target: str) -> Iterator[None]:
-    """Has this thread's questions about the GPU answered for a target other than the current."""
+    """Makes torch and Triton tell this thread that its GPU is a `target`, if it is not one."""
     if not is_gpu(target) or (
         torch.cuda.is_available() and target_of(torch.device("cuda")) == target
     ):
@@ -165,15 +141,14 @@ def answering_for(target: str) -> Iterator[None]:
         get_active_torch_device=lambda: torch.device("cuda", 0),
         utils=types.SimpleNamespace(get_device_properties=properties.for_triton),
     )
-    answers: dict[tuple[Any, str], Any] = {
-        (torch.cuda, "get_device_properties"): properties,
-        (torch.cuda, "get_device_capability"): (properties.major, properties.minor),
-        _compat.active_driver_point(): driver,
-        **dict.fromkeys(_device_index_points(), 0),
-    }
-    with _questions:
-        outer, _pretence.answers = _pretence.answers, answers
+    with contextlib.ExitStack() as patches:
+        if not torch.cuda.is_available():
+            index, pretend_gpu = _answering("device_index"), _native.bridge().pretend_gpu
+            patches.enter_context(in_torch.current_device.applied(index, pretend_gpu))
+        patches.enter_context(in_torch.device_properties.applied(_answering("properties")))
+        patches.enter_context(in_triton.active_driver.applied(_answering("driver")))
+        outer, _thread.answers = _thread.answers, _Answers(properties, driver)
         try:
             yield
         finally:
-            _pretence.answers = outer
+            _thread.answers = outer

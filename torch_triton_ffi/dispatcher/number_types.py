@@ -6,7 +6,6 @@ A trace needs no such shadows, because it has numbers of its own: see trace/type
 """
 
 import builtins
-import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
@@ -14,14 +13,11 @@ from typing import Any
 
 import torch
 
-from .._fork import ForkSafeLock
+from .._patches import in_python
 from ..user_code.comparisons import compares_number_types
 from ..user_code.reach import user_functions
 
 _PLAIN_OF = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-_lock = ForkSafeLock()
-# Maps the id of a module's globals and a name to the number of open blocks that need that shadow.
-_users: collections.Counter[tuple[int, str]] = collections.Counter()
 
 
 class _State(threading.local):
@@ -47,7 +43,7 @@ class _TypeShadow(type):
 
 
 class _Type(type, metaclass=_TypeShadow):
-    pass
+    """The shadow of `type`. Calling it on a SymInt gives `int`."""
 
 
 @contextlib.contextmanager
@@ -56,24 +52,15 @@ def plain_isinstance(fn: Callable[..., Any]) -> Iterator[None]:
 
     On other threads, the shadows give the same answers as the builtins.
     """
-    shadows: dict[str, Any] = {"isinstance": _isinstance}
-    if compares_number_types(fn):
-        shadows["type"] = _Type
-    with _lock:
-        places = {
-            (id(function.__globals__), name): function.__globals__
-            for function in user_functions(fn)
-            for name, shadow in shadows.items()
-            if function.__globals__.setdefault(name, shadow) is shadow
-        }
-        _users.update(places.keys())
-    previous, _state.is_shadowing = _state.is_shadowing, True
-    try:
-        yield
-    finally:
-        _state.is_shadowing = previous
-        with _lock:
-            for place, namespace in places.items():
-                _users[place] -= 1
-                if _users[place] == 0:
-                    del _users[place], namespace[place[1]]
+    namespaces = {id(each.__globals__): each.__globals__ for each in user_functions(fn)}
+    shadows_type = compares_number_types(fn)
+    with contextlib.ExitStack() as shadows:
+        for namespace in namespaces.values():
+            shadows.enter_context(in_python.global_isinstance.applied(namespace, _isinstance))
+            if shadows_type:
+                shadows.enter_context(in_python.global_type.applied(namespace, _Type))
+        previous, _state.is_shadowing = _state.is_shadowing, True
+        try:
+            yield
+        finally:
+            _state.is_shadowing = previous

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import _compat, _frozen
-from .._imports import when_imported
+from .._patches import in_triton, when_imported
 
 
 class _Caller(threading.local):
@@ -75,14 +75,8 @@ def _watching(benchmark: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _watch_triton() -> None:
-    _compat.before_compiles(check_variant)
-    _compat.wrap_autotuner_benchmark(_watching)
-
-
-@functools.cache
-def _watch_once() -> None:
-    with contextlib.suppress(ImportError):  # the program has blocked Triton's import
-        when_imported("triton", _watch_triton)
+    in_triton.kernel_compile.install(functools.partial(_compat.reporting_compiles, check_variant))
+    in_triton.autotuner_benchmark.install(_watching)
 
 
 @contextlib.contextmanager
@@ -92,7 +86,8 @@ def frozen(*, warn: bool = False) -> Iterator[None]:
     Args:
         warn: Log a warning to the logger "torch_triton_ffi" instead, and do the work.
     """
-    _watch_once()
+    with contextlib.suppress(ImportError):  # the program has blocked Triton's import
+        when_imported("triton", _watch_triton)
     _frozen.open_blocks.append(bool(warn))
     try:
         yield

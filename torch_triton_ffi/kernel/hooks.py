@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from .. import _compat, _native
-from .._fork import ForkSafeLock
+from .._patches import in_triton
 from .intercept import current_handler
 from .scratch import allocator_watch
 
@@ -28,7 +28,6 @@ class LearnsLaunches(Protocol):
 learners: "weakref.WeakSet[LearnsLaunches]" = weakref.WeakSet()
 # The NativeKernels of backends/variants.py. They are kept here so that a sweep can drop them.
 native_kernels: dict[tuple[Any, ...], Any] = {}
-_watch_lock = ForkSafeLock()
 # The last result of `_compat.variant_settings`, or None before the first `watch_triton`.
 _settings: tuple[Any, ...] | None = None
 
@@ -110,7 +109,9 @@ def _read_settings() -> bool:
             return any_hook
 
 
-def _tell_handler_of_knob(name: str) -> None:
+def _on_knob_assignment(name: str) -> None:
+    if name in _compat.KNOBS_READ_BY_LAUNCHES:
+        _read_settings()
     if handler := current_handler():
         handler.sets_knob(name)
 
@@ -118,14 +119,12 @@ def _tell_handler_of_knob(name: str) -> None:
 def watch_triton() -> None:
     """Starts watching for new launch hooks and changed settings. Later calls do nothing."""
     global _settings
-    if _settings is not None:
+    if in_triton.knobs.is_installed():
         return
     _native.bridge()  # so that a failed build raises here, and not in a user's assignment
-    with _watch_lock:
-        if _settings is None:
-            _compat.watch_knobs(_read_settings, _tell_handler_of_knob)
-            _compat.watch_kernel_settings(_forget_variants_and_plans)
-            _settings = _compat.variant_settings()
+    _settings = _settings or _compat.variant_settings()
+    in_triton.kernel_settings.install(_forget_variants_and_plans)
+    in_triton.knobs.install(_on_knob_assignment, _read_settings)
     _read_settings()
 
 

@@ -16,8 +16,8 @@ import torch
 
 from .. import _compat, _native
 from .._errors import KernelError, is_user_file
-from .._fork import ForkSafeLock
 from .._native.build import BuildError
+from .._patches import in_triton, in_tvm_ffi
 from .arguments import BoundLaunch, leaves, tensors_in
 
 
@@ -99,8 +99,6 @@ class _State(threading.local):
 
 
 _state = _State()
-_hook_lock = ForkSafeLock()
-_hooked: set[type] = set()
 
 
 def current_handler() -> LaunchHandler | None:
@@ -220,14 +218,6 @@ def _on_foreign_call(function: Any, args: tuple[Any, ...]) -> Any:
     return result
 
 
-@functools.cache
-def _hook_foreign_calls() -> None:
-    """Hooks tvm_ffi.Function. Outside a host function, a call only pays for a check in C++."""
-    import tvm_ffi
-
-    _native.bridge().watch_calls_of(tvm_ffi.Function, _on_foreign_call)
-
-
 def _subclasses(cls: type) -> list[type]:
     direct: list[type] = cls.__subclasses__()
     return [cls, *(found for inner in direct for found in _subclasses(inner))]
@@ -237,23 +227,18 @@ def _install_hooks() -> None:
     """Hooks the kernel and autotuner classes that have been defined since the last call."""
     if not _compat.has_triton():  # an op from a bundle runs without Triton
         return
-    from triton.runtime import Autotuner, KernelInterface
+    from triton.runtime import Autotuner
 
-    with _hook_lock:
-        if not _hooked:
-            # Libraries write kernel wrappers of their own, so `kernel[grid]` is hooked too.
-            KernelInterface.__getitem__ = _hook_wrapper(KernelInterface.__getitem__, _skip)
-            _compat.wrap_autotuner_benchmark(_hook_benchmark)
-        for cls in set(_compat.launchable_classes()) - _hooked:
-            cls.run = _hook_launch(cls.run)  # type: ignore[attr-defined]
-            _hooked.add(cls)
-        for cls in set(_subclasses(Autotuner)) - _hooked:
-            if "run" in vars(cls) and "_tff_direct" not in vars(cls):
-                cls.run = _hook_wrapper(_hook_tuning(cls.run), None)  # type: ignore[attr-defined]
-                _hooked.add(cls)
-    if "tvm_ffi" in sys.modules:
+    in_triton.kernel_grid.install(lambda getitem: _hook_wrapper(getitem, _skip))
+    in_triton.autotuner_benchmark.install(_hook_benchmark)
+    for cls in _compat.launchable_classes():
+        in_triton.kernel_run.install(cls, _hook_launch)
+    for cls in _subclasses(Autotuner):
+        if "run" in vars(cls) and "_tff_direct" not in vars(cls):
+            in_triton.autotuner_run.install(cls, lambda run: _hook_wrapper(_hook_tuning(run), None))
+    if "tvm_ffi" in sys.modules and not in_tvm_ffi.function_calls.is_installed():
         with contextlib.suppress(BuildError):  # the first real call reports a failed build
-            _hook_foreign_calls()
+            in_tvm_ffi.function_calls.install(_native.bridge().watch_calls_of, _on_foreign_call)
 
 
 class intercept:

@@ -8,6 +8,7 @@ import torch
 
 from .. import _compat, _native
 from .._fork import ForkSafeLock
+from .._patches import in_triton
 
 # Holds each thread's latest buffer, which must stay alive until its kernel has been queued.
 _thread = threading.local()
@@ -43,30 +44,25 @@ class _AllocatorWatch:
 
     def __init__(self) -> None:
         self._lock = ForkSafeLock()
-        self._has_started = False
         self._is_asking = False
 
     def start(self) -> None:
         """Starts watching. Call it before the first native launch that needs scratch memory."""
-        with self._lock:
-            if not self._has_started:
-                _compat.watch_allocator(self._note_new_allocator)
-                self._look_for_allocators()
-                self._has_started = True
+        in_triton.allocator.install(self._note_new_allocator, self._look_for_allocators)
 
     def reset(self) -> None:
         """Stops the calls into Python, if no context has an allocator any more."""
         if self._is_asking:
-            with self._lock:
-                self._look_for_allocators()
+            self._look_for_allocators()
 
     def _note_new_allocator(self) -> None:
         with self._lock:
             self._ask(True)
 
     def _look_for_allocators(self) -> None:
-        found = [_compat.users_allocator(), *_compat.allocators_in_any_context()]
-        self._ask(any(one is not None and one is not _from_torch for one in found))
+        with self._lock:
+            found = [_compat.users_allocator(), *_compat.allocators_in_any_context()]
+            self._ask(any(one is not None and one is not _from_torch for one in found))
 
     def _ask(self, is_asking: bool) -> None:
         self._is_asking = is_asking

@@ -1,24 +1,37 @@
-"""Puts what torch.compile cannot see of our ops into the keys of its caches."""
+"""Adds our ops' code to the keys of torch.compile's caches.
 
-import functools
-from typing import Any
+A graph names an op but does not hold its code. Without this, a graph that was cached before an op's
+fake or backward was edited would still be used afterwards.
+"""
 
-from .. import _compat
-from .._imports import when_imported
+import torch
+
+from .._patches import in_torch, when_imported
 from ..user_code.fingerprint import fingerprint
 from .op import defined_ops
 
 
-def _digest_for_graph(graph: Any) -> str:
-    """Of all ops, since a graph does not show which ones a backward or a subclass will call."""
+def _calls_op(graph: torch.fx.GraphModule | None, name: str) -> bool:
+    """Whether the graph, or one inside it, calls the op or one of its hidden ops."""
+    modules = graph.modules() if graph is not None else ()
+    call = f"torch.ops.{name.replace('::', '.')}"
+    return any(
+        call in module.code for module in modules if isinstance(module, torch.fx.GraphModule)
+    )
+
+
+def _digest_for_graph(graph: torch.fx.GraphModule | None) -> str:
+    """Covers every op, since a graph does not show which ops a backward or a subclass will call."""
     ops = sorted(defined_ops, key=repr)
     # A graph names a formula by its position among those that the op has had.
     positions = [len(op._gradient.backward.formulas) for op in ops if op._gradient]
     overlooked = [op._contract.name for op in ops if op._has_overlooked_draws]
-    called = [name for name in overlooked if _compat.graph_mentions_op(graph, name)]
+    called = [name for name in overlooked if _calls_op(graph, name)]
     return fingerprint([*positions, *called, *(op._code() for op in ops)])
 
 
 def extend_compile_cache_keys() -> None:
-    add_digest = functools.partial(_compat.add_to_compile_cache_keys, _digest_for_graph)
-    when_imported(_compat.COMPILE_CACHE_MODULE, add_digest)
+    when_imported(
+        in_torch.COMPILE_CACHE_MODULE,
+        lambda: in_torch.compile_cache_keys.install(_digest_for_graph),
+    )

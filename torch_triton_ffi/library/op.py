@@ -12,8 +12,8 @@ import torch
 
 from .. import _compat, _native
 from .._fork import ForkSafeLock
-from .._imports import when_imported
 from .._native.build import BuildError
+from .._patches import when_imported
 from .._signatures import P, R
 from ..autograd.formula import Formula, base_for_subclass, members_of_class
 from ..autograd.opaque import is_differentiated
@@ -293,7 +293,7 @@ class Op(_compat.CustomOp, Generic[P, R]):
         if not is_differentiated(tensors_in(args)):
             return below()
         if not self._is_native and not _compat.has_dispatch_modes() and self._try_to_go_native():
-            return _compat.redispatch(self._overload, keys, args, kwargs)
+            return self._overload.redispatch(keys, *args, **kwargs)
         if self._gradient:
             return self._gradient.call(keys, below, args, kwargs)
         error = kernels.no_formula_error(self._contract.schema)

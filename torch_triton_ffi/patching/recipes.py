@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._patches.in_transformers import ROPE_NAME, rope_global
 from ..nn import GatedMLP, LayerNorm, RMSNorm
 from ..nn.eligibility import are_ordinary
 from ..nn.gated_mlp import gate_for
@@ -145,9 +146,8 @@ class _Attention(Recipe):
                 return rope.rope(q, k, cos, sin)
             return module.apply_rotary_pos_emb(q, k, cos, sin, *more, **named)
 
-        # This adds a global to transformers' module. Only the copied forward reads that global.
-        globals_of(original.forward)["_tff_rope"] = rotate
-        return {"forward": with_name_replaced(original.forward, self._ROTATE, "_tff_rope")}
+        rope_global.install(globals_of(original.forward), rotate)
+        return {"forward": with_name_replaced(original.forward, self._ROTATE, ROPE_NAME)}
 
 
 class _CausalLM(Recipe):

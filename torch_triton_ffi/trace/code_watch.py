@@ -48,8 +48,7 @@ def _refused_functions() -> dict[Any, str]:
     """
     reasons = dict.fromkeys(_compat.cuda_synchronisations(), _SYNCHRONISES)
     reasons |= dict.fromkeys(_compat.random_state_accesses(), randomness.REASON)
-    launch = getattr(*_compat.compiled_launch_point())
-    return reasons | {launch.__code__: "it launches a compiled kernel directly"}
+    return reasons | {_compat.compiled_launch_code(): "it launches a compiled kernel directly"}
 
 
 class _WatchedFiles(dict[str, bool]):

@@ -8,11 +8,10 @@ import contextlib
 import logging
 import re
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _compat
+from .._patches import in_python, in_torch
 
 _ANYTHING = re.compile("").match
 _NOTHING = re.compile("(?!)").match
@@ -31,22 +30,17 @@ class _ThisThreadsMessages(threading.local):
 
 
 _messages = _ThisThreadsMessages()
-_IGNORE: Any = ("ignore", _messages, Warning, None, 0)
-
-for _name in _compat.LOGGERS_OF_SYMBOLIC_ERRORS:
-    logging.getLogger(_name).addFilter(_messages)
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    # `warnings.catch_warnings` would replace every thread's filters, and restore stale ones.
-    filters: Any = warnings.filters
+    """Silences this thread for the block."""
+    in_torch.log_filter.install(_messages)
     previous = _messages.match
-    try:
-        filters.insert(0, _IGNORE)
-        _messages.match = _ANYTHING
-        yield
-    finally:
-        _messages.match = previous
-        with contextlib.suppress(ValueError):  # The function may have reset the filters.
-            filters.remove(_IGNORE)
+    # Each block adds an entry of its own, so that it precedes any filter added since the last one.
+    with in_python.warning_filter.applied(("ignore", _messages, Warning, None, 0)):
+        try:
+            _messages.match = _ANYTHING
+            yield
+        finally:
+            _messages.match = previous

@@ -1,4 +1,4 @@
-"""Runs code once a module has been imported, for modules too slow to import ourselves."""
+"""Runs a callback once a module has been imported, for modules too slow for us to import."""
 
 import importlib.abc
 import importlib.util
@@ -9,12 +9,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .in_python import import_finder
+
 
 class _Watcher(importlib.abc.MetaPathFinder):
-    """Leaves the finding and loading to the other finders."""
+    """Lets the other finders find a watched module, and wraps the loader that they choose."""
 
     def __init__(self) -> None:
-        self.waiting: dict[str, list[Callable[[], None]]] = {}
+        # By module, the callbacks as an ordered set.
+        self.waiting: dict[str, dict[Callable[[], None], None]] = {}
         self._finding = threading.local()
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
@@ -35,6 +38,8 @@ class _Watcher(importlib.abc.MetaPathFinder):
 
 
 class _Loader(importlib.abc.Loader):
+    """Runs a module with its real loader, which the module keeps, and then calls `when_done`."""
+
     def __init__(self, loader: Any, when_done: Callable[[], None]) -> None:
         self._loader = loader
         self._when_done = when_done
@@ -53,9 +58,11 @@ _watcher = _Watcher()
 
 
 def when_imported(name: str, callback: Callable[[], None]) -> None:
+    """Calls `callback` now if the module is imported, and else once, when its import ends."""
     if name in sys.modules:
         importlib.import_module(name)  # waits for another thread's import
         return callback()
     if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
-    _watcher.waiting.setdefault(name, []).append(callback)
+        import_finder.undo()  # The program may have reset `sys.meta_path`.
+    import_finder.install(_watcher)
+    _watcher.waiting.setdefault(name, {})[callback] = None

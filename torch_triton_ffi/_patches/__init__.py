@@ -1,0 +1,25 @@
+"""Everything that this package changes in Python and in other libraries.
+
+Each `in_<library>.py` declares the patches to one library, and registry.py installs, lists and
+undoes them. Declaring a patch changes nothing and imports nothing slow. The code that needs a patch
+installs it, and passes in whatever the patch should call, because this package is at the bottom of
+the import order.
+
+To add a patch, declare it here and add its row to docs/reference/patches.md.
+"""
+
+from . import in_python, in_torch, in_transformers, in_triton, in_tvm_ffi
+from .imports import when_imported
+from .registry import declarations, installed, undo_all
+
+__all__ = [
+    "declarations",
+    "in_python",
+    "in_torch",
+    "in_transformers",
+    "in_triton",
+    "in_tvm_ffi",
+    "installed",
+    "undo_all",
+    "when_imported",
+]

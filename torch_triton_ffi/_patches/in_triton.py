@@ -1,0 +1,173 @@
+"""Patches to Triton. Each one calls the original, so Triton behaves as it always does.
+
+Triton reads its settings at every launch. A native launch cannot, so the patches from `knobs` on
+report each change instead.
+"""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from .registry import Lifetime, Wrap, patch, wrap_attribute
+
+_FIRST_RUN = "The first host function to run"
+_FIRST_FROZEN = "The first `tff.frozen`, once Triton is imported"
+_FIRST_MISS = "The first miss"
+
+
+@patch(
+    "`JITFunction.run`, `InterpretedFunction.run`", _FIRST_RUN, Lifetime.PROCESS, per_object=True
+)
+def kernel_run(undo: ExitStack, cls: type, wrap: Wrap) -> None:
+    """Lets us record, skip or redirect the launches of a thread that is running a host function."""
+    wrap_attribute(undo, cls, "run", wrap)
+
+
+@patch("`run` of `Autotuner` and of its subclasses", _FIRST_RUN, Lifetime.PROCESS, per_object=True)
+def autotuner_run(undo: ExitStack, cls: type, wrap: Wrap) -> None:
+    """Tells a trace which config was chosen, and by which autotuner."""
+    wrap_attribute(undo, cls, "run", wrap)
+
+
+@patch("`KernelInterface.__getitem__`", _FIRST_RUN, Lifetime.PROCESS)
+def kernel_grid(undo: ExitStack, wrap: Wrap) -> None:
+    """Lets an op's fake skip the whole launch of a wrapper, such as one that a library defines."""
+    from triton.runtime import KernelInterface
+
+    wrap_attribute(undo, KernelInterface, "__getitem__", wrap)
+
+
+@patch(
+    "`Autotuner._bench`",
+    f"{_FIRST_RUN}, and again at the first `tff.frozen`",
+    Lifetime.PROCESS,
+    per_object=True,
+)
+def autotuner_benchmark(undo: ExitStack, wrap: Wrap) -> None:
+    """Keeps our checks out of the times that an autotuner measures, and reports tuning to
+    `tff.frozen`.
+    """
+    from triton.runtime import Autotuner
+
+    wrap_attribute(undo, Autotuner, "_bench", wrap)
+
+
+@patch("`JITFunction._do_compile`", _FIRST_FROZEN, Lifetime.PROCESS)
+def kernel_compile(undo: ExitStack, wrap: Wrap) -> None:
+    """Reports each compile to `tff.frozen`."""
+    from triton.runtime import JITFunction
+
+    wrap_attribute(undo, JITFunction, "_do_compile", wrap)
+
+
+@patch("`triton.runtime.driver.active`", "While precompiling for another GPU", Lifetime.BLOCK)
+def active_driver(undo: ExitStack, wrap: Wrap) -> None:
+    """Describes the target GPU to that thread.
+
+    `wrap` is given the getter of that property.
+    """
+    from triton.runtime import driver
+
+    wrap_attribute(undo, type(driver), "active", lambda active: property(wrap(active.fget)))
+
+
+def _then_calling(notify: Callable[..., object]) -> Wrap:
+    """A wrap that calls `notify` after the method, with the method's positional arguments."""
+
+    def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def notifying(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            notify(*args)
+            return result
+
+        return notifying
+
+    return wrap
+
+
+@patch(
+    "`__setattr__`, `__delattr__` and `scope` of the groups in `triton.knobs`, and `HookChain.add` "
+    "and `remove`",
+    _FIRST_MISS,
+    Lifetime.PROCESS,
+)
+def knobs(
+    undo: ExitStack, on_assignment: Callable[[str], object], on_change: Callable[[], object]
+) -> None:
+    """Keeps native launches in step with Triton's launch hooks and settings, such as `debug`.
+
+    `on_assignment` gets the name of each knob that is set or deleted. `on_change` hears of the
+    changes that involve no assignment. The classes are patched in place, because a group finds its
+    knobs in the dictionary of its own class: a subclass would break its `scope()` and `reset()`.
+    """
+    from triton import knobs
+
+    # A scope ends by replacing the group's dictionary.
+    def wrap_scope(tritons_scope: Any) -> Any:
+        @contextlib.contextmanager
+        def scope(group: Any) -> Iterator[Any]:
+            try:
+                with tritons_scope(group) as value:
+                    yield value
+            finally:
+                on_change()
+
+        return scope
+
+    read_by_launches = (knobs.runtime_knobs, knobs.compilation_knobs)
+    for cls in read_by_launches:
+        wrap_attribute(undo, cls, "scope", wrap_scope)
+    wrap_assignment = _then_calling(lambda group, name, *value: on_assignment(name))
+    for cls in (*read_by_launches, knobs.language_knobs, knobs.nvidia_knobs):
+        for method in ("__setattr__", "__delattr__"):
+            wrap_attribute(undo, cls, method, wrap_assignment)
+    for method in ("add", "remove"):
+        wrap_attribute(undo, knobs.HookChain, method, _then_calling(lambda *args: on_change()))
+
+
+@patch("`JITFunction.__setattr__` and `add_pre_run_hook`", _FIRST_MISS, Lifetime.PROCESS)
+def kernel_settings(undo: ExitStack, on_change: Callable[[], object]) -> None:
+    """Drops cached variants when a kernel gets a pre-run hook, or its `debug` is switched."""
+    from triton.runtime import JITFunction
+
+    def wrap(assign: Any) -> Any:
+        def assign_and_notify(kernel: Any, name: str, value: Any) -> None:
+            earlier = vars(kernel).get(name, value)
+            assign(kernel, name, value)
+            if name in ("debug", "pre_run_hooks") and bool(earlier) != bool(value):
+                on_change()
+
+        return assign_and_notify
+
+    wrap_attribute(undo, JITFunction, "__setattr__", wrap)
+    wrap_attribute(undo, JITFunction, "add_pre_run_hook", _then_calling(lambda *args: on_change()))
+
+
+@patch(
+    "The `ContextVar` behind `triton.set_allocator`",
+    "The first kernel that needs scratch memory",
+    Lifetime.PROCESS,
+)
+def allocator(
+    undo: ExitStack, on_set: Callable[[], object], find_earlier: Callable[[], object]
+) -> None:
+    """Tells us that an allocator has been set. Until then, native launches take scratch memory
+    from torch, with no Python.
+
+    Wrapping `set_allocator` would miss the callers that have already imported it by name.
+    `find_earlier` is called once, to look for the allocators that were set before this patch.
+    """
+    from triton.runtime import _allocation
+
+    def wrap(variable: Any) -> Any:
+        notifying_set = _then_calling(lambda allocator: on_set())(variable.set)
+        return types.SimpleNamespace(
+            get=variable.get, set=notifying_set, reset=variable.reset, original=variable
+        )
+
+    wrap_attribute(undo, _allocation, "_allocator", wrap)
+    find_earlier()
