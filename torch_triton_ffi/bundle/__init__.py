@@ -1,1 +1,16 @@
-"""Plans and kernels ahead of time: `tff.precompile`, `tff.save` and `tff.load`."""
+"""Makes plans and kernels ahead of time, and moves them between processes in a bundle file.
+
+`tff.precompile` starts in `precompile`. `examples` turns the user's arguments into fake tensors,
+and `passes` lists the calls that they stand for, forward and backward. `dry_run` traces each call
+and compiles its kernels for one of the `targets`. `describing` says which calls the plan serves.
+
+`tff.save` starts in `save`. `manifest` collects each function's plans through `stored_plan`, their
+kernel variants through `kernels`, and digests of the source through `sources`. `file` writes them.
+
+`tff.load` starts in `load`, once the C++ runtime has checked the file. A function that is already
+defined from the same source gains the bundle's plans. `sourceless` defines the missing functions,
+and `fakes` gives those ops their fake implementations.
+
+`listing` and `sdk` serve the `inspect` and `sdk` commands. docs/reference/bundle-format.md
+describes the file.
+"""

@@ -21,9 +21,10 @@ def describe(
     target: str,
     spell: Callable[[int, Any], list[str] | None] = lambda position, value: None,
 ) -> dict[str, Any]:
-    """The pattern of calls that a plan serves, with its guards and its text for messages.
+    """Returns the pattern of the calls that a plan serves, and its guards and steps as text.
 
-    `spell` may give the names by which a bundle knows an argument, in place of its value.
+    `spell` gets each argument's position and value. It may return the names under which a bundle
+    knows that argument, and these then replace the value in the pattern.
     """
     entry, provenance = traced.loaded.entry, traced.plan.provenance
     inlined = map(_compat.find_custom_op, sorted(provenance.inlined_ops))

@@ -1,4 +1,9 @@
-"""Makes a plan with no real call: the function runs on fake tensors, and launches nothing."""
+"""Makes a plan without a real call, for `tff.precompile`.
+
+An ordinary trace is checked against a run of the host function on real tensors. Here a dry run
+takes the place of that run. The function gets fake tensors, and each kernel is compiled for the
+target but not launched, so the target's device need not be present.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -33,10 +38,16 @@ _TRIES = 3
 
 
 class NeedsTuning(Exception):
-    """Its argument is the kernel's name."""
+    """Raised when a dry run reaches an autotuner that would have to time its configs."""
+
+    def __init__(self, kernel_name: str) -> None:
+        super().__init__(kernel_name)
+        self.kernel_name = kernel_name
 
 
 class Unplannable(RuntimeError):
+    """Raised for an example call that would run as Python."""
+
     def __init__(self, name: str, reason: Reason | str | None) -> None:
         super().__init__(
             f"{name}: expected a call that a plan can serve, but {reason}\nChange that, or leave "
@@ -46,13 +57,17 @@ class Unplannable(RuntimeError):
 
 @dataclass(frozen=True)
 class Job:
+    """The options of one call of `tff.precompile`."""
+
     target: str
     device: torch.device
-    # Whether this process can run the result on `device`.
+    # Whether `device` exists in this process, so that the plans can also be used here.
     is_local: bool
-    # A triton.Config for every autotuner, or one for each by its kernel or its kernel's name.
+    # One triton.Config for all autotuners, a mapping from kernels or their names to configs, or
+    # None.
     config: Any
-    # The key of `config` for each autotuned kernel that has run, or None.
+    # For each autotuned kernel that has run, the key under which the mapping has its config, or
+    # None if it has none. This is used to warn of misspelt names.
     keys_by_kernel: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def config_for(self, tuner: Any) -> Any:
@@ -65,6 +80,8 @@ class Job:
 
 
 class _DryBackend(LaunchBackend):
+    """Compiles each kernel for the job's target, and launches nothing."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
 
@@ -81,11 +98,12 @@ class _DryBackend(LaunchBackend):
             portable = native.export(job.target, arguments, on_compile)
             if job.is_local:
                 native.load(job.device, values, lambda: None)
-        needed, most = portable.record.get("shared_bytes", 0), targets.most_shared_bytes(job.target)
-        if most and needed > most:
+        needed = portable.record.get("shared_bytes", 0)
+        limit = targets.most_shared_bytes(job.target)
+        if limit and needed > limit:
             raise KernelError(
                 RuntimeError,
-                f"expected kernel {kernel.__name__} to fit the {most} bytes of shared memory of "
+                f"expected kernel {kernel.__name__} to fit the {limit} bytes of shared memory of "
                 f"{job.target}, but it needs {needed}. Use smaller blocks or fewer stages.",
             )
         if arguments not in (examples := native.examples.setdefault(job.target, [])):
@@ -99,18 +117,22 @@ class _DryBackend(LaunchBackend):
         return None
 
     def autotuner(self, autotuner: Any) -> Any:
+        """Returns a copy of the autotuner that uses known configs, and raises instead of timing."""
+
         def refuse(*args: Any, **kwargs: Any) -> Any:
             raise NeedsTuning(autotuner.base_fn.__name__)
 
         tuned = backend_for(self._job.device).autotuner(autotuner)
-        twin = _compat.copy_autotuner(autotuner, dict(tuned.cache), refuse)
-        twin.cache_results = tuned.cache_results  # Triton's results on disk count as tuned
+        dry_tuner = _compat.copy_autotuner(autotuner, dict(tuned.cache), refuse)
+        dry_tuner.cache_results = tuned.cache_results  # Triton's results on disk count as tuned
         if config := self._job.config_for(autotuner):
-            twin.configs = [config]
-        return twin
+            dry_tuner.configs = [config]
+        return dry_tuner
 
 
 class _DryRun(RealRun):
+    """Records a call as RealRun does, but on fake tensors."""
+
     def __init__(self, handler: MissHandler, inputs: Inputs, job: Job) -> None:
         super().__init__(inputs.contract, lambda: inputs, handler.counters)
         self._backend = _DryBackend(job)
@@ -119,33 +141,38 @@ class _DryRun(RealRun):
         return self._backend
 
     def _read_random_state(self) -> dict[str, Any]:
-        return {}  # the trace refuses a draw
+        return {}  # The trace that follows refuses a function that draws random numbers.
 
     def launch(self, request: LaunchRequest) -> Any:
         if request.warmup or request.kernel.pre_run_hooks:
-            return None  # and these
+            return None  # The trace that follows refuses these too.
         return super().launch(request)
 
     def call_foreign(self, request: ForeignCall) -> Any:
-        raise Unplannable(self._op_name, f"it calls {request.name}, which is no Triton kernel")
+        raise Unplannable(self._op_name, f"it calls {request.name}, which is not a Triton kernel")
 
 
-def _fakes_of(inputs: Inputs) -> tuple[Any, list[Any], dict[str, Any]]:
+def _fake_arguments(inputs: Inputs) -> tuple[Any, list[Any], dict[str, Any]]:
+    """Returns a new fake mode, and the call's `args` and `kwargs` as fake tensors of that mode."""
     mode = _compat.new_fake_mode(_compat.new_shape_env())
-    made: dict[int, torch.Tensor] = {}
+    fakes: dict[int, torch.Tensor] = {}
 
     def fake(leaf: TensorInput | ScalarInput) -> Any:
         if isinstance(leaf, ScalarInput):
             return leaf.value
-        if leaf.identity not in made:
+        if leaf.identity not in fakes:
             layout = leaf.sizes, leaf.strides, leaf.offset, leaf.dtype, leaf.device
-            made[leaf.identity] = _compat.new_fake_tensor(mode, *layout, leaf.requires_grad)
-        return made[leaf.identity]
+            fakes[leaf.identity] = _compat.new_fake_tensor(mode, *layout, leaf.requires_grad)
+        return fakes[leaf.identity]
 
     return mode, *inputs.rebuild(fake)
 
 
-def _record(handler: MissHandler, example: Inputs, job: Job) -> tuple[Inputs, Any, Recording]:
+def _record_dry_run(
+    handler: MissHandler, example: Inputs, job: Job
+) -> tuple[Inputs, Any, Recording]:
+    """Runs the host function on fakes, and returns its inputs, its result and the recording."""
+
     def observe(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, InnerCall | None]:
         if function is torch.Tensor.data_ptr:
             return address_of(args[0]), None
@@ -156,7 +183,7 @@ def _record(handler: MissHandler, example: Inputs, job: Job) -> tuple[Inputs, An
                 inner = _plan_inner_call(name, args, kwargs, job)
         return function(*args, **kwargs), inner
 
-    mode, args, kwargs = _fakes_of(example)
+    mode, args, kwargs = _fake_arguments(example)
     inputs = Inputs(example.contract, tuple(args), kwargs)
     try:
         with mode:
@@ -175,23 +202,31 @@ def _record(handler: MissHandler, example: Inputs, job: Job) -> tuple[Inputs, An
 def plan_ahead(
     handler: MissHandler, example: Inputs, job: Job, is_inner: bool = False
 ) -> tuple[TracedCall, Any]:
-    """The plan for a call, which the handler keeps, and the call's fake results."""
+    """Returns the plan for an example call, and the call's fake results.
+
+    The plan is also kept in the handler's cache, where `tff.save` finds it. `is_inner` says that
+    the plan is wanted only because another host function calls this one.
+    """
     for _ in range(_TRIES):
-        if kept := _plan_and_keep(handler, example, job, is_inner):
+        if kept := _try_to_plan(handler, example, job, is_inner):
             return kept
     raise RuntimeError(
-        f"{handler.name}: expected plans to last while it is precompiled, but they were forgotten "
-        f"{_TRIES} times. Precompile while nothing calls tff.reset() or defines an op again."
+        f"{handler.name}: its plans were forgotten {_TRIES} times while it was being precompiled. "
+        "Precompile while nothing calls tff.reset() or defines an op again."
     )
 
 
-def _plan_and_keep(
+def _try_to_plan(
     handler: MissHandler, example: Inputs, job: Job, is_inner: bool
 ) -> tuple[TracedCall, Any] | None:
-    """None if plans were forgotten meanwhile, as this one may have inlined a stale one."""
+    """Makes one attempt for `plan_ahead`, reusing an earlier plan if that serves the call too.
+
+    Returns None if the function's plans were forgotten meanwhile, because the new plan may then
+    have inlined a stale one.
+    """
     modes, epoch = current_modes(), handler.cache.epoch
     with _compat.below_autograd():
-        inputs, result, recording = _record(handler, example, job)
+        inputs, result, recording = _record_dry_run(handler, example, job)
         registers, on_compile = inputs.registers, handler.counters
         for position, known in enumerate(earlier := handler.cache.traced_ahead):
             is_alike = (
@@ -207,16 +242,16 @@ def _plan_and_keep(
                 _check_same_configs(handler.name, known, recording)
         _frozen.check(handler.name, "be traced", "tff.precompile was called")
         varying = [scalar.name for scalar in inputs.scalars]
-        made, _ = make_entry(handler.fn, inputs, registers, varying, recording, on_compile)
+        new_entry, _ = make_entry(handler.fn, inputs, registers, varying, recording, on_compile)
     handler.counters.count("traces")
     with handler.cache.unchanged_since(epoch) as is_current:
         if not is_current:
             return None
-        if made.entry.plan is None:
-            raise Unplannable(handler.name, made.entry.reason)
-        made.admit(registers)
+        if new_entry.entry.plan is None:
+            raise Unplannable(handler.name, new_entry.entry.reason)
+        new_entry.admit(registers)
         handler.cache.traced_ahead.append(
-            traced := TracedCall(made, inputs, modes, job.target, is_inner)
+            traced := TracedCall(new_entry, inputs, modes, job.target, is_inner)
         )
         if job.is_local:
             use_in_this_process(handler, traced, job.device)
@@ -224,6 +259,7 @@ def _plan_and_keep(
 
 
 def _check_same_configs(name: str, known: TracedCall, recording: Recording) -> None:
+    """Raises if a call that is already precompiled is now given different autotuner configs."""
     if known.loaded.entry.choices != recording.choices:
         configs = "; ".join(dict.fromkeys(known.plan.provenance.configs))
         raise ValueError(
@@ -233,6 +269,7 @@ def _check_same_configs(name: str, known: TracedCall, recording: Recording) -> N
 
 
 def _plan_inner_call(name: str, args: Any, kwargs: dict[str, Any], job: Job) -> InnerCall:
+    """Precompiles a call that the host function makes of another op, so that it can be inlined."""
     op = _compat.find_custom_op(name)
     check_has_plans(op, job.device)
     assert isinstance(op, Op)

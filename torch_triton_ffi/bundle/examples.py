@@ -1,4 +1,8 @@
-"""A user's example arguments, as the function would get them on the target."""
+"""Turns the example arguments of `tff.precompile` into those that the function would get.
+
+An example may be on the meta device or on another GPU, and an op's arguments are converted by the
+dispatcher and by autocast before they reach its host function.
+"""
 
 import contextlib
 import inspect
@@ -14,7 +18,10 @@ from ..library.op import Op
 
 
 def mapped(value: Any, change: Callable[[Any], Any], share: bool = True) -> Any:
-    """With `share`, a tensor that occurs twice is changed once."""
+    """Applies `change` to each tensor and device in nested lists, tuples and dicts.
+
+    With `share`, a tensor that occurs twice is changed once, so that it is still one tensor.
+    """
     changed: dict[int, Any] = {}
 
     def visit(item: Any) -> Any:
@@ -36,19 +43,25 @@ def devices_in(value: Any) -> list[torch.device]:
     return [device for device in found if isinstance(device, torch.device)]
 
 
-def _mover(example: Any, device: torch.device) -> Callable[[torch.device], torch.device]:
-    """CPU tensors stay where they are if others are elsewhere, as a CPU scalar does."""
+def _device_mapping(example: Any, device: torch.device) -> Callable[[torch.device], torch.device]:
+    """Returns a function that maps each device of the example to `device`.
+
+    If the example mixes the CPU with another device, its CPU tensors stay on the CPU, because they
+    are meant as CPU scalars.
+    """
     is_mixed = any(found.type != "cpu" for found in devices_in(example))
     return lambda found: found if is_mixed and found.type == "cpu" else device
 
 
 def as_fakes(example: Any, device: torch.device, share: bool) -> Any:
-    mode, place = _compat.new_fake_mode(_compat.new_shape_env()), _mover(example, device)
+    """Returns the example with fake tensors on `device`. `share` is as for `mapped`."""
+    mode, place = _compat.new_fake_mode(_compat.new_shape_env()), _device_mapping(example, device)
 
     def fake(value: Any) -> Any:
         if isinstance(value, torch.device):
             return place(value)
-        # Only its alignment matters, which a view of foreign memory has in its address alone.
+        # A fake tensor has no address, so its storage offset must carry the alignment. The real
+        # offset may not, because the storage of foreign memory can start at any address.
         start = value.storage_offset() if value.is_meta else value.data_ptr() % 16 // value.itemsize
         offset = value.storage_offset() + (start - value.storage_offset()) % (16 // value.itemsize)
         layout = value.shape, value.stride(), offset, value.dtype, place(value.device)
@@ -58,8 +71,11 @@ def as_fakes(example: Any, device: torch.device, share: bool) -> Any:
 
 
 def as_real(example: Any, device: torch.device, written: list[torch.Tensor]) -> Any:
-    """Tensors that a real call may use as it likes. Those with no data are filled with zeros."""
-    place = _mover(example, device)
+    """Returns the example with tensors on `device` that a real call can safely use.
+
+    The tensors in `written` are copied. Those on another device, such as meta, become zeros.
+    """
+    place = _device_mapping(example, device)
 
     def real(value: Any) -> Any:
         if isinstance(value, torch.device):
@@ -76,7 +92,10 @@ def as_real(example: Any, device: torch.device, written: list[torch.Tensor]) -> 
 
 
 def _with_defaults(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The dispatcher drops them, and a plan that is traced without one serves only that value."""
+    """Puts back the default values that the dispatcher drops from a call.
+
+    A plan that was traced without an argument would serve only that argument's default.
+    """
     parameters = inspect.signature(op._host_function).parameters
     for position, formal in enumerate(op._contract.schema.arguments):
         if formal.name in kwargs or formal.name not in parameters or position < len(args):
@@ -91,32 +110,43 @@ def _with_defaults(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict
     return args, kwargs
 
 
-class _Dispatched(BaseException):
-    pass
+class _CallStopped(Exception):
+    """Ends a call inside _ArgumentCapture, which has no results of the op's types to return."""
 
 
-class _Catch(_compat.TorchDispatchMode):
+class _ArgumentCapture(_compat.TorchDispatchMode):
+    """Notes the arguments with which the dispatcher calls an op, and does not run the op."""
+
+    arguments: tuple[Any, dict[str, Any]]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
             return func(*args)
-        raise _Dispatched(args, kwargs or {})
+        self.arguments = args, kwargs or {}
+        raise _CallStopped
 
 
 @contextlib.contextmanager
 def as_dispatched(
     op: Op, args: Any, kwargs: Any, device: torch.device
 ) -> Iterator[tuple[Any, Any]]:
-    """The fake arguments after the dispatcher's conversions, and after the op's autocast rule."""
-    try:
-        with _compat.below_autograd(), _compat.without_autocast(), _Catch():
-            op._overload(*args, **kwargs)
-    except _Dispatched as dispatched:
-        args, kwargs = mapped(
-            _with_defaults(op, *dispatched.args),
-            lambda value: (
-                device if isinstance(value, torch.device) and value.type == "meta" else value
-            ),
-        )
+    """Yields the fake arguments as the op's host function would get them.
+
+    They have been through the dispatcher's conversions and the op's autocast rule. If that rule
+    applies, autocast is off inside the block, as it is inside the op.
+    """
+    capture = _ArgumentCapture()
+    with (
+        _compat.below_autograd(),
+        _compat.without_autocast(),
+        capture,
+        contextlib.suppress(_CallStopped),
+    ):
+        op._overload(*args, **kwargs)
+    args, kwargs = mapped(
+        _with_defaults(op, *capture.arguments),
+        lambda value: device if isinstance(value, torch.device) and value.type == "meta" else value,
+    )
     dtype = _compat.autocast_rules_of(op).get(device.type)
     if dtype is None or not torch.is_autocast_enabled(device.type):
         yield args, kwargs

@@ -1,4 +1,8 @@
-"""The fake implementation of an op from a bundle, which is read off its plans."""
+"""The fake implementation of an op that was loaded from a bundle without its source.
+
+With no host function to run on fake tensors, the results' layouts are read from the op's plans. A
+plan's size arithmetic is repeated on the call's SymInts, so that dynamic shapes stay dynamic.
+"""
 
 import functools
 import operator
@@ -20,24 +24,30 @@ _ARITHMETIC = {
     **{"min": torch.sym_min, "max": torch.sym_max},
 }
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le")}
-# Those that can change a result's dtype.
-_TYPING_MODES = ("CUDA autocast", "CPU autocast", "the default dtype")
+# The global settings that can change a result's dtype.
+_DTYPE_MODES = ("CUDA autocast", "CPU autocast", "the default dtype")
 
 
 def _hint(number: Any) -> int:
+    """Returns a number's value in this call. A size that depends on data has none, and gives 2."""
     hint = _compat.hint_of(number) if isinstance(number, torch.SymInt) else number
     return 2 if hint is None else int(hint)
 
 
 class _Registers:
-    """A plan's registers for one call. Reading one adds the guards that its value needs."""
+    """A plan's registers for one call on fake tensors, each computed when it is first read.
+
+    Arithmetic on SymInts stays symbolic. Any other operation gives a plain value, and makes torch
+    guard the compiled code on whatever that value depends on.
+    """
 
     def __init__(self, plan: "BundledPlan", inputs: list[Any]) -> None:
         self.plan = plan
         self._known = dict(enumerate(inputs))
         evaluate = _native.plan.evaluate_until_failure
+        # The plain value of each register, up to the first instruction that fails.
         self.hints = list(evaluate(plan.program, list(map(_hint, inputs))))
-        self.hold = len(self.hints) == len(inputs) + len(plan.instructions)
+        self.guards_hold = len(self.hints) == len(inputs) + len(plan.instructions)
 
     def __getitem__(self, index: int) -> Any:
         if index not in self._known:
@@ -57,18 +67,23 @@ class _Registers:
         if op == "select":
             return values[1] if values[0] != 0 else values[2]
         if not (op == "next_power_of_2" and hint // 2 < values[0] <= hint):
-            list(map(int, values))
+            list(map(int, values))  # Converting a SymInt guards on its value.
         return hint
 
     def guard_outcome(self) -> None:
-        """Keeps compiled code to the sizes for which the plan holds, or fails, as it does now."""
-        if not self.hold:
+        """Guards compiled code so that the plan keeps passing, or failing, as in this call."""
+        if not self.guards_hold:
             self[len(self.hints)]
-        for guard in self.plan.record["guards"] if self.hold else ():
+        for guard in self.plan.record["guards"] if self.guards_hold else ():
             self[guard["register"]]
 
 
 class BundledPlan:
+    """A plan's record in a bundle's manifest, read for the layouts of its results.
+
+    `bindings` gives this process's values for the names in the record. See bindings.py.
+    """
+
     def __init__(self, record: Record, bindings: dict[str, Any]) -> None:
         self.record, self._bindings = record, bindings
 
@@ -95,7 +110,11 @@ class BundledPlan:
         return found["op"], found["operands"]
 
     def mismatch(self, spelled: list[str]) -> str | None:
-        """As a Pattern, except that a meta tensor stands for one on any device."""
+        """Says how a call's arguments differ from the plan's, or returns None if they match.
+
+        This mirrors Pattern in csrc/runtime/plan/pattern.cc, except that a meta tensor matches a
+        tensor on any device.
+        """
         for argument, given in zip(self.record["arguments"], spelled, strict=False):
             wanted = self._bindings.get(argument["is"][0], argument["is"])
             if given.endswith((" on meta", "device meta")):
@@ -107,7 +126,8 @@ class BundledPlan:
                 given == w or (w.endswith("*") and given.startswith(w[:-1])) for w in wanted
             ):
                 return f"expected '{argument['name']}' to be {wanted[0]}, but got {given}"
-        return None if len(spelled) == len(self.record["arguments"]) else "expected other lists"
+        is_same_length = len(spelled) == len(self.record["arguments"])
+        return None if is_same_length else "expected other lists as arguments"
 
     def _layouts(self) -> dict[int, Record]:
         return {step["slot"]: step for step in self.record["steps"] if "sizes" in step}
@@ -116,8 +136,8 @@ class BundledPlan:
         return (step for step in self.record["steps"] if step["step"] in ("return", "group"))
 
     @functools.cached_property
-    def formulas(self) -> int:
-        """The same for plans whose results are alike at every size."""
+    def result_digest(self) -> int:
+        """A hash that two plans share if their results have the same layouts at every size."""
         digests = list(range(self.record["input_count"]))
         for one in self.instructions:
             operands = (
@@ -142,6 +162,7 @@ class BundledPlan:
     def results(
         self, registers: _Registers, tensors: list[torch.Tensor], device: torch.device
     ) -> list[Any]:
+        """Makes the fake results of a call whose tensor arguments are `tensors`."""
         layouts = self._layouts()
 
         def tensor(slot: int) -> torch.Tensor:
@@ -159,7 +180,7 @@ class BundledPlan:
             new = torch.empty_strided(sizes, strides, dtype=dtype, device=place)
             if "base" not in layout:
                 return new
-            if layout["base"] < len(tensors):  # the caller gets a copy of such a view
+            if layout["base"] < len(tensors):  # A view of an argument is returned as a copy.
                 return new.clone()
             start = registers[layout["byte_offset"]] // dtype.itemsize
             if isinstance(start, int) and start == 0:
@@ -185,11 +206,13 @@ class BundledPlan:
 
 
 class BundledFake:
+    """The function that is registered as a loaded op's fake implementation."""
+
     def __init__(self, name: str, schema: torch.FunctionSchema) -> None:
         self.__name__ = name
         self._contract = Contract(name, schema)
         self.plans: list[BundledPlan] = []
-        # What a compile cache is keyed by.
+        # The digests of the bundles that the plans came from, which key torch's compile caches.
         self.value: list[int] = []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -201,23 +224,25 @@ class BundledFake:
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def _choose(self, spelled: list[str], inputs: list[Any]) -> _Registers:
+        """Returns the registers of the plan that serves the call, or raises if none does."""
         mismatches = [plan.mismatch(spelled) for plan in self.plans]
         fitting = [plan for plan, why in zip(self.plans, mismatches, strict=True) if not why]
         if not fitting:
             raise self._unserved(next(iter(mismatches), None) or "expected a plan, but it has none")
         modes = current_modes()
-        alike = [p for p in fitting if all(p.record["modes"][m] == modes[m] for m in _TYPING_MODES)]
+        alike = [p for p in fitting if all(p.record["modes"][m] == modes[m] for m in _DTYPE_MODES)]
         rivals = [_Registers(plan, inputs) for plan in alike or fitting]
-        chosen = next((registers for registers in rivals if registers.hold), None)
+        chosen = next((registers for registers in rivals if registers.guards_hold), None)
         if chosen is None:
             closest = max(rivals, key=lambda registers: len(registers.hints))
             guards = {guard["register"]: guard["text"] for guard in closest.plan.record["guards"]}
             text = guards.get(len(closest.hints), "its arithmetic is in range")
             raise self._unserved(f"expected the guard `{text}` to hold")
-        # At other sizes no plan may serve the call, which then raises, but none with other results.
+        # Compiled code may later run at other sizes. It may then find no plan, and raise, but it
+        # must not reach a plan whose results have other layouts.
         for rival in rivals:
-            if rival.plan.formulas != chosen.plan.formulas:
-                (chosen if rival.hold else rival).guard_outcome()
+            if rival.plan.result_digest != chosen.plan.result_digest:
+                (chosen if rival.guards_hold else rival).guard_outcome()
         return chosen
 
     def _unserved(self, miss_reason: str) -> RuntimeError:
@@ -227,7 +252,7 @@ class BundledFake:
 
 
 def _inputs_of(values: list[Any]) -> Iterator[Any]:
-    """As csrc/runtime/plan/call_key.cc reads them."""
+    """Yields the call's input registers, in the order of csrc/runtime/plan/call_key.cc."""
     for value in values:
         if isinstance(value, torch.Tensor):
             yield from (*value.shape, *value.stride(), value.storage_offset() * value.itemsize)

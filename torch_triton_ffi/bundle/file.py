@@ -1,4 +1,4 @@
-"""A bundle's bytes. csrc/runtime/bundle/bundle_file.cc reads them."""
+"""Writes and opens bundle files. csrc/runtime/bundle/bundle_file.cc does the reading."""
 
 import contextlib
 import errno
@@ -20,6 +20,7 @@ _HEADER = struct.Struct("<8sIIQQ")
 
 
 def packed(manifest: dict[str, Any], code: bytes) -> bytes:
+    """Returns the bytes of a bundle: the header, the manifest as JSON, and the kernels' code."""
     text = json.dumps(manifest, separators=(",", ":")).encode()
     return (
         _HEADER.pack(_MAGIC, FORMAT, zlib.crc32(code, zlib.crc32(text)), len(text), len(code))
@@ -29,7 +30,7 @@ def packed(manifest: dict[str, Any], code: bytes) -> bytes:
 
 
 def _check_replaceable(path: str | os.PathLike[str], final: Path) -> None:
-    """A rename would put a regular file in the place of a pipe, a socket or a device."""
+    """Raises if `path` is a pipe, a socket or a device, which the final rename would replace."""
     try:
         found = os.stat(path)
     except FileNotFoundError:
@@ -45,7 +46,7 @@ def _check_replaceable(path: str | os.PathLike[str], final: Path) -> None:
 
 
 def write(path: str | os.PathLike[str], manifest: dict[str, Any], code: bytes) -> None:
-    """The file appears whole, or stays as it was. A symbolic link is followed, and kept."""
+    """Writes a bundle atomically. If `path` is a symbolic link, its target is replaced."""
     final = Path(os.path.realpath(path))
     draft = final.with_name(f".tff-{secrets.token_hex(8)}")
     try:
@@ -57,7 +58,7 @@ def write(path: str | os.PathLike[str], manifest: dict[str, Any], code: bytes) -
             file.flush()
             os.fsync(file.fileno())
         try:
-            OpenBundle(draft)  # such as one that is too large
+            OpenBundle(draft)  # This refuses what tff.load would, such as too large a file.
         except ValueError as error:
             raise ValueError(f"tff.save: {str(error).replace(str(draft), str(path))}") from None
         draft.replace(final)
@@ -69,15 +70,15 @@ def write(path: str | os.PathLike[str], manifest: dict[str, Any], code: bytes) -
 
 
 class Refusal(ValueError):
-    """A bundle that is sound, but does not fit this process."""
+    """Raised for a bundle that is undamaged, but conflicts with what this process has defined."""
 
 
 class OpenBundle:
-    """One that the runtime has read and checked."""
+    """A bundle that the C++ runtime has read and checked."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
-        os.stat(path)  # for Python's own errors
+        os.stat(path)  # This raises Python's own error, such as FileNotFoundError.
         self.handle = _native.bundle.open(os.fsencode(path))
         text = str(_native.bundle.manifest(self.handle))
         self.manifest: dict[str, Any] = json.loads(text)

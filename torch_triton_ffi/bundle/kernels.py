@@ -1,7 +1,13 @@
-"""Chooses and compiles the variants that a bundle holds of each kernel."""
+"""Chooses and compiles the variants of each kernel that go into a bundle.
+
+Triton specialises a kernel on its arguments, for example on a size that is a multiple of 16. A
+process that loads a bundle may be unable to compile. So besides the variants that the examples
+used, a bundle gets variants that assume nothing of sizes and addresses.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .._frozen import FrozenError
 from ..backends.base import Portable
@@ -15,8 +21,19 @@ from . import targets
 
 # Values on which Triton does not specialise.
 _ANY_INT32, _ANY_INT64, _ANY_ADDRESS = 3, 2**32 + 3, 1
-# The position of an argument, a test of csrc/runtime/bundle/bundled_kernel.cc, and its value.
-Assumptions = tuple[tuple[int, str, int], ...]
+
+
+class Assumption(NamedTuple):
+    """Something that a variant assumes of the kernel's argument at a position."""
+
+    argument: int
+    # One of the tests in csrc/runtime/bundle/bundled_kernel.cc, such as "multiple of 16".
+    test: str
+    # What "equals" and "equals float" compare with.
+    value: int = 0
+
+
+Assumptions = tuple[Assumption, ...]
 
 
 def _is_wide(number: int) -> bool:
@@ -24,23 +41,30 @@ def _is_wide(number: int) -> bool:
 
 
 def _assumptions(kernel: NativeKernel, arguments: Arguments) -> Assumptions:
-    """As ParameterRule in csrc/include/tff/detail/variant_cache.h."""
+    """Returns what the variant for `arguments` assumes.
+
+    This mirrors ParameterRule in csrc/include/tff/detail/variant_cache.h.
+    """
     found = []
     for i, (rule, (kind, _, bits)) in enumerate(zip(kernel.rules, arguments, strict=True)):
         if rule["is_constexpr"] and kind != ArgumentKind.CONSTANT:
-            found.append((i, "equals float" if kind == ArgumentKind.FLOAT else "equals", bits))
+            test = "equals float" if kind == ArgumentKind.FLOAT else "equals"
+            found.append(Assumption(i, test, bits))
         elif kind in (ArgumentKind.INT, ArgumentKind.POINTER):
             if kind == ArgumentKind.INT:
-                found.append((i, "64 bits" if _is_wide(bits) else "32 bits", 0))
+                found.append(Assumption(i, "64 bits" if _is_wide(bits) else "32 bits"))
             if kind == ArgumentKind.INT and rule["on_value"] and bits == 1:
-                found.append((i, "one", 0))
+                found.append(Assumption(i, "one"))
             if rule["on_value"] and rule["on_alignment"] and bits % 16 == 0:
-                found.append((i, "multiple of 16", 0))
+                found.append(Assumption(i, "multiple of 16"))
     return tuple(found)
 
 
 def _types_of(step: Launch) -> Arguments:
-    """What no call of the step changes, and the runtime therefore does not compare."""
+    """Returns the step's argument types and constants.
+
+    They are the same in every call of the step, so the runtime does not compare them.
+    """
     return tuple(
         (
             *map(int, kind_of(value)),
@@ -51,10 +75,12 @@ def _types_of(step: Launch) -> Arguments:
 
 
 def _types_in(arguments: Arguments) -> Arguments:
+    """Reduces a launch's arguments to the form that `_types_of` gives."""
     return tuple((k, t, bits if k == ArgumentKind.CONSTANT else 0) for k, t, bits in arguments)
 
 
 def _examples(kernel: NativeKernel, target: str) -> Iterator[Arguments]:
+    """Yields the arguments of each real or dry launch that was compiled for `target`."""
     for place, examples in list(kernel.examples.items()):
         if target == (place if isinstance(place, str) else targets.target_of(place)):
             yield from examples
@@ -67,7 +93,11 @@ def _unaligned(arguments: Arguments) -> Arguments:
 
 
 def _unspecialised(kernel: NativeKernel, step: Launch, example: Arguments) -> Iterator[Arguments]:
-    """With the example's constexprs: at its integers' widths, and then at the other usual ones."""
+    """Yields arguments that have the example's constexprs, and on which Triton assumes nothing.
+
+    An integer's width is part of its type. The first result keeps the example's widths, the second
+    has only 32-bit integers, and an elementwise kernel gets a third with 64-bit ones.
+    """
     values = list(step.arguments.values())
     varying = [
         i
@@ -77,10 +107,10 @@ def _unspecialised(kernel: NativeKernel, step: Launch, example: Arguments) -> It
         and value.op != "const"
         and not rule["is_constexpr"]
     ]
-    # A kernel that takes one size is elementwise, and the kind to be given 2^31 or more.
-    is_flat = len({values[i] for i in varying}) == 1
-    own = {i for i in varying if _is_wide(example[i][2])}
-    for wide in (own, set(), *[set(varying)] * is_flat):
+    # A kernel that takes a single size is elementwise, and may well get 2^31 elements or more.
+    is_elementwise = len({values[i] for i in varying}) == 1
+    wide_in_example = {i for i in varying if _is_wide(example[i][2])}
+    for wide in (wide_in_example, set(), *[set(varying)] * is_elementwise):
         arguments = list(example)
         for i in varying:
             arguments[i] = encode(_ANY_INT64 if i in wide else _ANY_INT32)
@@ -89,6 +119,8 @@ def _unspecialised(kernel: NativeKernel, step: Launch, example: Arguments) -> It
 
 @dataclass
 class _Kernel:
+    """A kernel with fixed argument types, for one target. Its fields go into the manifest."""
+
     name: str
     target: str
     arguments: list[str]
@@ -96,13 +128,13 @@ class _Kernel:
 
 
 class Kernels:
-    """The manifest's list of kernels, and the code that follows it."""
+    """Collects the kernels that a bundle's plans launch, and their compiled variants."""
 
     def __init__(self) -> None:
         self._kernels: dict[tuple[NativeKernel, str, Arguments], _Kernel] = {}
 
     def add(self, step: Launch, target: str) -> int:
-        """Compiles what the step needs, and gives its kernel's position."""
+        """Compiles the variants that the step needs, and returns its kernel's index in the list."""
         native, types = native_kernel(step.kernel, step.form, step.device), _types_of(step)
         key = native, target, types
         kernel = self._kernels.setdefault(
@@ -124,9 +156,10 @@ class Kernels:
             pairs = zip(native.rules, example, seen, strict=True)
             if any(rule["is_constexpr"] and ours != theirs for rule, ours, theirs in pairs):
                 continue
-            # Otherwise it is another step's, and lends only its constexprs.
-            is_own = _assumptions(native, example) == _assumptions(native, seen)
-            if is_own:
+            # A launch that disagrees with this step's constant arguments came from another step.
+            # Only its constexprs are of use.
+            is_this_step = _assumptions(native, example) == _assumptions(native, seen)
+            if is_this_step:
                 include(seen)
             for arguments in _unspecialised(native, step, example):
                 try:
@@ -134,12 +167,13 @@ class Kernels:
                 except FrozenError:
                     raise
                 except Exception:
-                    # A kernel may need an integer to be 1, or to have 32 bits.
-                    if is_own:
+                    # Some kernels compile only if an integer is 1, or has 32 bits.
+                    if is_this_step:
                         include(_unaligned(seen))
         return list(self._kernels).index(key)
 
     def stored(self) -> tuple[list[Record], bytes]:
+        """Returns the manifest's `kernels`, and the code that follows the manifest in the file."""
         code, places = bytearray(), dict[bytes, list[int]]()
 
         def store(assumptions: Assumptions, variant: Portable) -> Record:
@@ -161,7 +195,10 @@ class Kernels:
 
 
 def _best_first(variants: dict[Assumptions, Portable]) -> list[tuple[Assumptions, Portable]]:
-    """Less those that assume more than another with the same code, as on the CPU most do."""
+    """Sorts the variants from the most specialised to the least, and drops needless ones.
+
+    A variant is needless if another has the same code and assumes less. On the CPU most are.
+    """
     needed = [
         (assumed, variant)
         for assumed, variant in variants.items()

@@ -1,4 +1,4 @@
-"""What `python -m torch_triton_ffi inspect` prints."""
+"""Lists a bundle's functions, plans and kernels, for `python -m torch_triton_ffi inspect`."""
 
 import os
 import textwrap
@@ -31,6 +31,7 @@ def _plan_lines(title: str, plan: dict[str, Any], with_steps: bool) -> Iterator[
 
 
 def _variant_text(names: list[str], variant: dict[str, Any]) -> str:
+    """Describes a kernel variant: its parameter types, its constexprs and what it assumes."""
     constants, special = [], []
     for assumed in variant["assumes"]:
         name, test = names[assumed["argument"]], assumed["test"]
@@ -45,6 +46,7 @@ def _variant_text(names: list[str], variant: dict[str, Any]) -> str:
 
 
 def listing(path: str, with_steps: bool) -> Iterator[str]:
+    """Yields the lines to print. `with_steps` adds each plan's guards and steps."""
     manifest = OpenBundle(path).manifest
     yield f"{path}: format {FORMAT}, {os.path.getsize(path):,} bytes"
     yield "made by " + ", ".join(

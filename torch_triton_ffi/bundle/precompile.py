@@ -1,4 +1,4 @@
-"""`tff.precompile`."""
+"""`tff.precompile`, which makes the plans and kernels for an example call ahead of time."""
 
 import contextlib
 import warnings
@@ -33,7 +33,7 @@ def precompile(
         config: A `triton.Config` in place of tuning, or a dict that has one for each autotuned
             kernel, by that kernel or its name.
     """
-    from .dry_run import Job, NeedsTuning  # they import Triton
+    from .dry_run import Job, NeedsTuning  # Imported late, because they import Triton.
     from .passes import plan_all_passes
 
     function, example = resolve("precompile", fn), (args, kwargs)
@@ -41,23 +41,26 @@ def precompile(
     _check_example(name, example, config)
     function._go_native()
     devices = devices_in(example)
-    own = _own_device(devices)
-    chosen = targets.target_of(own) if target is None else targets.parse(target)
-    local = own if targets.target_of(own) == chosen else targets.local_device(chosen)
+    example_device = _example_device(devices)
+    example_target = targets.target_of(example_device)
+    chosen = example_target if target is None else targets.parse(target)
+    local = example_device if example_target == chosen else targets.local_device(chosen)
     job = Job(chosen, local or torch.device("cuda", 0), local is not None, config)
     check_has_plans(function, job.device)
 
     def plan() -> None:
         tensors = tensors_in(example)
+        has_repeats = len(set(map(id, tensors))) < len(tensors)
         with targets.answering_for(chosen):
-            # A plan for one tensor given twice serves no other call.
-            for share in (True, False)[len(set(map(id, tensors))) == len(tensors) :]:
+            # The plan for `f(x, x)` does not serve `f(x, y)`, so such an example gets both.
+            for share in (True, False) if has_repeats else (False,):
                 fake_args, fake_kwargs = as_fakes(example, job.device, share)
                 plan_all_passes(function, fake_args, fake_kwargs, job)
         if isinstance(config, Mapping):
             _warn_of_misspelt_kernels(name, config, job.keys_by_kernel)
 
-    # A real call comes first where it can, so that no cache of the function's keeps a fake tensor.
+    # Where possible a real call comes first, so that any cache which the host function fills holds
+    # real tensors and not fake ones.
     has_data = local is not None and all(d.type != "meta" for d in devices) and local in devices
     try:
         if local and not (has_data and config is None):
@@ -68,13 +71,14 @@ def precompile(
         plan()
     except NeedsTuning as needs:
         raise RuntimeError(
-            f"{name}: expected a config for the autotuned kernel {needs.args[0]}, which is not "
+            f"{name}: expected a config for the autotuned kernel {needs.kernel_name}, which is not "
             f"tuned for this call, and cannot be without an {chosen} device. Pass "
             "config=triton.Config(...), or precompile on that device."
         ) from None
 
 
 def _check_example(name: str, example: Any, config: Any) -> None:
+    """Raises if the example, the config or this process's Triton cannot be precompiled with."""
     for tensor in tensors_in(example):
         if tensor.layout != torch.strided or tensor.is_nested or not _compat.is_plain(tensor):
             raise TypeError(
@@ -94,23 +98,27 @@ def _check_example(name: str, example: Any, config: Any) -> None:
 
 
 def _warn_of_misspelt_kernels(name: str, config: Mapping[Any, Any], used: dict[str, Any]) -> None:
-    """No error, because one dict may serve examples that launch different kernels."""
+    """Warns if `config` has an unused key while some kernel found no config in it.
+
+    This is not an error, because one dict may serve examples that launch different kernels.
+    """
     unused = [key for key in config if key not in used.values()]
     if unused and (tuned := [kernel for kernel, key in used.items() if key is None]):
         warnings.warn(
             f"{name}: 'config' has {unused}, which this call does not launch, and lacks {tuned}, "
-            "which took a tuned config. If that is a slip, correct it after tff.reset().",
+            "which took a tuned config. If a name is misspelt, call tff.reset() and correct it.",
             RuntimeWarning,
             stacklevel=4,
         )
 
 
-def _own_device(devices: list[torch.device]) -> torch.device:
+def _example_device(devices: list[torch.device]) -> torch.device:
+    """Returns the device that the example is for. Meta tensors mean the current GPU, if any."""
     gpu = next((device for device in devices if device.type == "cuda"), None)
     if gpu is not None and gpu.index is not None:
         return gpu
-    is_open = not devices or any(device.type != "cpu" for device in devices)
-    if is_open and torch.cuda.is_available():
+    may_be_gpu = not devices or any(device.type != "cpu" for device in devices)
+    if may_be_gpu and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 

@@ -1,4 +1,4 @@
-"""`tff.save`."""
+"""`tff.save`, which chooses the functions to save and writes their bundle."""
 
 import os
 import warnings
@@ -24,9 +24,9 @@ def save(path: str | os.PathLike[str], fns: object | Iterable[object] | None = N
         fns: Ops and launchers, or one of them. By default all that have a plan, such as those that
             a patched model has run.
     """
-    from .manifest import manifest_of  # it imports TVM-FFI
+    from .manifest import manifest_of  # Imported late, because it imports TVM-FFI.
 
-    os.fspath(path)
+    os.fspath(path)  # A path of the wrong type raises here, before any kernel is compiled.
     functions = _all_with_plans() if fns is None else _listed(fns)
     manifest, code = manifest_of(functions)
     for function in functions:

@@ -1,4 +1,4 @@
-"""The headers and libraries with which a C++ program loads a bundle."""
+"""Copies out the headers and libraries that a C++ program needs to load a bundle."""
 
 import shutil
 from pathlib import Path
@@ -7,7 +7,10 @@ from .._native import build
 
 
 def copy_into(folder: Path, with_torch: bool) -> list[str]:
-    """Gives the compiler's flags. The program then needs only the folder's `lib`, and libtorch."""
+    """Fills `folder`, and returns the compiler flags that use it.
+
+    At run time the program needs only the folder's `lib`, and libtorch if `with_torch` is set.
+    """
     runtime = build.runtime_library()
     libraries = {"libtff.so": runtime}
     if with_torch:
@@ -16,7 +19,7 @@ def copy_into(folder: Path, with_torch: bool) -> list[str]:
     include, lib = folder.absolute() / "include", folder.absolute() / "lib"
     lib.mkdir(parents=True, exist_ok=True)
     for name, path in (built | {path.name: path for path in runtime.link_with}).items():
-        (lib / name).unlink(missing_ok=True)  # a running program may have it mapped
+        (lib / name).unlink(missing_ok=True)  # A running program may have it mapped.
         shutil.copy(path, lib / name)
     for headers in (build.INCLUDE_DIR, *runtime.include_dirs):
         shutil.copytree(headers, include, dirs_exist_ok=True)

@@ -1,4 +1,4 @@
-"""A plan as a bundle holds it, with nothing in it that belongs to this process."""
+"""Converts a plan to the record that a bundle stores, which refers to no live object."""
 
 import dataclasses
 from typing import Any
@@ -16,16 +16,21 @@ from .kernels import Kernels
 
 
 class StoredPlan(Assembler):
-    """`bound` has names for the results whose values the loading process chooses."""
+    """Assembles a plan's record with names for ops and devices, and indices for kernels.
+
+    Some results hold a number that has a meaning in one process only, such as that of a `ctx`
+    layout. `bound` maps each such result's position to a name, for which the loading process
+    supplies its own number. See bindings.py.
+    """
 
     def __init__(
         self, traced: TracedCall, target: str, kernels: Kernels, bound: dict[int, str]
     ) -> None:
-        self._name, self._own_device = traced.inputs.contract.name, traced.inputs.device
+        self._name, self._call_device = traced.inputs.contract.name, traced.inputs.device
         self._target, self._kernels = target, kernels
         entry, plan = traced.loaded.entry, traced.plan
         results = list(plan.results)
-        for position in bound:  # each is the first item of a list
+        for position in bound:  # Each such result is a list, and the number is its first item.
             results[position] = [Expr("bound", int, (const(position),)), *results[position][1:]]
         plan = dataclasses.replace(plan, results=tuple(results))
         super().__init__(dataclasses.replace(entry, plan=plan))
@@ -45,21 +50,22 @@ class StoredPlan(Assembler):
                 "configs": list(dict.fromkeys(plan.provenance.configs)),
             }
 
-    def _refusal(self, what: str) -> ValueError:
+    def _unsavable(self, what: str) -> ValueError:
         return ValueError(
-            f"{self._name}: expected a plan that a bundle can hold, but it {what}. Leave it out."
+            f"{self._name}: expected a plan that a bundle can hold, but it {what}. Leave this "
+            "function out of tff.save's 'fns'."
         )
 
     def _device(self, device: torch.device) -> str:
-        if device.type == "cuda" and device.index is not None and device != self._own_device:
-            raise self._refusal("uses two GPUs")
+        if device.type == "cuda" and device.index is not None and device != self._call_device:
+            raise self._unsavable("uses two GPUs")
         return device.type
 
     def _device_text(self, device: torch.device) -> str:
         return self._device(device)
 
     def _constant_number(self, value: Any) -> int:
-        return 0  # the step's kernel has this value compiled in
+        return 0  # The value is compiled into the step's kernel.
 
     def _op_fields(self, name: str, overload: str, recipes: list[Any]) -> Record:
         return {"op": name, "overload": overload, "recipes": recipes}
@@ -68,10 +74,11 @@ class StoredPlan(Assembler):
         return {"kernel": self._kernels.add(step, self._target)}
 
     def _foreign(self, step: Foreign) -> Record:
-        raise self._refusal(f"calls {step.name}, which is no Triton kernel")
+        raise self._unsavable(f"calls {step.name}, which is not a Triton kernel")
 
 
 def returns_new_tensors(plan: Plan, argument_count: int) -> bool:
+    """Whether each result has memory of its own, shared with no argument or other result."""
     bases = {step.slot: step.base for step in plan.steps if isinstance(step, View)}
     roots = []
     for slot in leaves(plan.results):

@@ -1,4 +1,7 @@
-"""`torch.vmap` for the hidden ops, whose lists torch's own loop does not take."""
+"""Makes hidden ops work under `torch.vmap`, by calling them once for each sample.
+
+Torch has such a loop of its own, but it does not take ops with lists in their schemas.
+"""
 
 from typing import Any
 
@@ -9,6 +12,7 @@ from ..kernel.arguments import tensors_in, with_tensors
 
 
 def loop_over_batch(library: torch.library.Library, op: _compat.OpOverload) -> None:
+    """Registers a vmap rule that calls `op` on each sample and stacks the results."""
     name = _compat.schema_of(op).name
 
     def rule(info: Any, in_dims: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -21,7 +25,10 @@ def loop_over_batch(library: torch.library.Library, op: _compat.OpOverload) -> N
 
 
 def call_under_legacy_vmap(op: _compat.OpOverload, *args: Any) -> list[Any]:
-    """For an op that returns one list. That vmap takes no rules from Python."""
+    """Loops over a batch of torch's legacy vmap, which takes no rules from Python.
+
+    `op` must return one list.
+    """
     tensors = tensors_in(args)
     batches = {id(t): _compat.legacy_batch_of(t) for t in tensors if _compat.is_legacy_batched(t)}
     first, level = next(iter(batches.values()))
@@ -34,6 +41,7 @@ def call_under_legacy_vmap(op: _compat.OpOverload, *args: Any) -> list[Any]:
 
 
 def _sample(value: Any, dim: Any, index: int | None) -> Any:
+    """Selects one sample of an argument. For an empty batch, `index` is None and it is zeros."""
     if dim is None:
         return value
     if isinstance(value, list | tuple):
@@ -42,7 +50,7 @@ def _sample(value: Any, dim: Any, index: int | None) -> Any:
 
 
 def _stacked(name: str, samples: list[Any], count: int) -> tuple[Any, Any]:
-    """The batch of results, and its dimensions."""
+    """Stacks the samples' results, and returns them with their batch dimensions."""
     first = samples[0]
     if isinstance(first, torch.Tensor) and not _holds_objects(first):
         return torch.stack(samples)[:count], 0
@@ -58,4 +66,5 @@ def _stacked(name: str, samples: list[Any], count: int) -> tuple[Any, Any]:
 
 
 def _holds_objects(tensor: torch.Tensor) -> bool:
+    """Whether the tensor only carries Python objects from a `ctx`, and so cannot be stacked."""
     return _compat.is_plain(tensor) and "objects" in vars(tensor.untyped_storage())

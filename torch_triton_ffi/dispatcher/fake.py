@@ -1,4 +1,4 @@
-"""The fake implementation that an op gets from its host function."""
+"""An op's default fake implementation: its host function, with the launches skipped."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,9 @@ from ..runtime.miss_handler import under_default_device
 from .number_types import plain_isinstance
 
 
-class _Skipping(LaunchHandler):
+class _SkipLaunches(LaunchHandler):
+    """Skips kernel launches and calls of TVM-FFI functions. Using such a call's result raises."""
+
     def call_foreign(self, request: ForeignCall) -> Any:
         def refuse() -> None:
             raise RuntimeError(
@@ -26,7 +28,7 @@ class _Skipping(LaunchHandler):
 
 
 def call_without_launching(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Runs `fn` on fake tensors. Every guard that it takes is kept."""
+    """Runs `fn` on fake tensors. Each branch that it takes on a size becomes a guard in torch."""
     with _compat.only_returned_symbols(tensors_in((args, kwargs))) as returned:
         returned.append(_call_until_hashable(fn, args, kwargs))
     refuse_unknown(returned)
@@ -34,13 +36,13 @@ def call_without_launching(fn: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 
 def _call_until_hashable(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """A symbolic size cannot be hashed, as in `assert head_dim in {64, 128}`.
+    """Calls `fn`, and fixes symbolic sizes if it tries to hash one.
 
-    If `fn` tries, it is run again with more sizes fixed, from the last dimension on, as those vary
-    least.
+    A SymInt cannot be hashed, so `assert head_dim in {64, 128}` raises. Each retry fixes one more
+    dimension of every tensor, starting with the last, because the last dimensions vary least.
     """
     rank = max((tensor.dim() for tensor in tensors_in((args, kwargs))), default=0)
-    with intercept(_Skipping()), plain_isinstance(fn):
+    with intercept(_SkipLaunches()), plain_isinstance(fn):
         for fixed_dims in range(1, rank + 2):
             try:
                 return under_default_device(fn)(*args, **kwargs)
@@ -52,7 +54,7 @@ def _call_until_hashable(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _fixed(value: Any, dims: int, copies: dict[int, torch.Tensor]) -> Any:
-    """`value` with plain numbers for its scalars, and for the last `dims` of each tensor."""
+    """Returns `value` with plain ints for its SymInts and each tensor's last `dims` dimensions."""
     if isinstance(value, tuple | list):
         return type(value)(_fixed(item, dims, copies) for item in value)
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The native entries of ops, and the gate that holds their calls while an op changes.
+"""Gives each op a C++ entry from Python, and pauses its calls while it is being changed.
 
 See Note [Gate] in csrc/torch/dispatch/gate.h.
 """
@@ -15,13 +15,14 @@ from .. import _compat, _native
 
 _POLL_SECONDS = 0.0002
 
+# The changes in progress, by op name.
 _changing: dict[str, _compat.OpChange] = {}
-# By op, the byte that its entries read.
+# By op name, a one-byte flag that the op's C++ entries read on every call.
 _is_undefined: dict[str, bytearray] = {}
 
 
 def enter_natively(overload: _compat.OpOverload) -> Callable[..., Any]:
-    """The op's entry, which from now on serves `torch.ops` too."""
+    """Makes the op's C++ entry and returns it. Calls through `torch.ops` then use it too."""
     bridge, name = _native.bridge(), _compat.schema_of(overload).name
 
     def make_entry(torchs_entry: Any, is_packet: bool) -> Any:
@@ -40,6 +41,7 @@ def enter_natively(overload: _compat.OpOverload) -> Callable[..., Any]:
 
 
 def note_undefined(overload: _compat.OpOverload) -> None:
+    """Tells the op's C++ entries to pass their calls on to whichever op has the name next."""
     name = _compat.schema_of(overload).name
     if flag := _is_undefined.pop(name, None):
         flag[0] = True
@@ -47,7 +49,7 @@ def note_undefined(overload: _compat.OpOverload) -> None:
 
 
 def successor_of(name: str, is_packet: bool = False) -> Any:
-    """What a call of an op that has been undefined goes to."""
+    """Returns the op that now has this name, for a call through an entry of the removed one."""
     if _compat.schema_named(name) is None:
         raise RuntimeError(
             f"{name}: expected the op to be defined, but it has been removed, as all are when the "
@@ -57,12 +59,15 @@ def successor_of(name: str, is_packet: bool = False) -> Any:
 
 
 def _change_of(name: str) -> _compat.OpChange | None:
-    """A hidden op changes with its op."""
+    """Returns the change in progress for an op. A hidden op changes together with its op."""
     return _changing.get(name) or _changing.get(name.rpartition("__")[0])
 
 
 def _end_other_threads_changes() -> None:
-    """In a forked child, nobody else will end them. The gates have been opened by gate.cc."""
+    """Ends the changes that other threads began, since a forked child has no such threads.
+
+    gate.cc has already opened their gates.
+    """
     for name, change in list(_changing.items()):
         if change.thread != threading.get_ident():
             change.publish()
@@ -73,8 +78,12 @@ os.register_at_fork(after_in_child=_end_other_threads_changes)
 
 
 def _close_gate(name: str) -> None:
-    """Long calls that overlap end only if new ones are held, but a call may be waiting for one of
-    those. So holding and admitting take turns, each twice as long as the last."""
+    """Waits until no call is inside the op's gate, and closes it.
+
+    If calls overlap, the gate empties only when new calls are held back. But a running call may be
+    waiting for one of those, which would deadlock. So after one second new calls are let through,
+    and from then on holding and admitting alternate, each turn twice as long as the last.
+    """
     start = time.monotonic()
     while True:
         turn = int(1 + time.monotonic() - start).bit_length()
@@ -85,7 +94,7 @@ def _close_gate(name: str) -> None:
 
 @contextlib.contextmanager
 def calls_paused(name: str) -> Iterator[None]:
-    """Waits for other threads' calls of the op to end, and holds their next ones for the block.
+    """Waits for other threads' calls of the op to end, and holds new ones until the block ends.
 
     The block must take no lock that such a thread may hold.
     """
@@ -99,7 +108,7 @@ def calls_paused(name: str) -> Iterator[None]:
             f"{name}: expected no change to the op from inside its own call, which is using its "
             "kernels. Make the change before or after the call."
         )
-    if _compat.find_custom_op(name) is not None:  # for a moment, torch.ops will not have it
+    if _compat.find_custom_op(name) is not None:  # The op will briefly be missing from torch.ops.
         _compat.on_missing_op(namespace, _change_of)
     ours = _compat.OpChange(namespace)
     try:

@@ -16,11 +16,14 @@ def _forget_plans(qualified_names: list[str]) -> None:
 
 
 def watch_undefined_ops() -> None:
-    """Must be called before the first plan is made. Later calls do nothing."""
+    """Starts listening, which must happen before the first plan is made. A repeat does nothing."""
     _native.bridge().watch_undefined_ops(_forget_plans)
 
 
 def forget_plans_after_defining(name: str) -> None:
-    """Does now what the next call would do, so that the plans loaded before that call are kept."""
+    """Forgets the plans that use the op `name`, or any op that has been undefined.
+
+    The next call would do this anyway, but would then also drop plans that were loaded in between.
+    """
     undefined = _native.bridge().take_undefined_ops() if _native.is_loaded() else []
     _forget_plans([name, *undefined])

@@ -1,7 +1,7 @@
 """Lets an op write to a conjugated or negated view, such as `z.conj()` or `z.conj().imag`.
 
-Torch's fallback for these views takes every op that writes for an ATen in-place op, which returns
-the written tensor. With any other schema it reads past the end of the stack.
+Torch's fallback for these views assumes that any op which writes is like an ATen in-place op, and
+returns the written tensor. With any other schema the fallback reads past the end of the stack.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from ..trace.torch_writes import written_by
 
 
 def resolve_written_views(library: torch.library.Library, op: _compat.OpOverload) -> None:
-    """Has `op` work on plain copies of such views, and copies back those that it writes."""
+    """Registers kernels that give `op` plain copies of such views, and copy written ones back."""
     schema = _compat.schema_of(op)
     if not any(map(_compat.is_written, schema.arguments)):
         return
@@ -43,7 +43,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def _identity(tensor: torch.Tensor) -> object:
-    """Equal for two tensors that read the same memory in the same way."""
+    """Returns a key that is equal for two tensors that read the same memory in the same way."""
     if not _has_memory(tensor):
         return id(tensor)
     place = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
@@ -51,7 +51,7 @@ def _identity(tensor: torch.Tensor) -> object:
 
 
 def _refuse_overlaps(name: str, views: list[torch.Tensor], written: list[torch.Tensor]) -> None:
-    """Copying a view back would undo what the op wrote to that memory through another argument."""
+    """Raises if copying a view back would undo a write that the op makes to another argument."""
     for view in filter(_has_memory, views):
         others = (t for t in written if t is not view and _compat.shares_memory(t, view))
         if any(_overlap(view, other) for other in others):
@@ -62,7 +62,11 @@ def _refuse_overlaps(name: str, views: list[torch.Tensor], written: list[torch.T
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Exact, because interleaved views such as `z.real` and `z.conj().imag` share no byte."""
+    """Whether two views of one storage share a byte.
+
+    Comparing address ranges would wrongly refuse interleaved views such as `z.real` and
+    `z.conj().imag`.
+    """
     marks = torch.zeros(first.untyped_storage().nbytes(), dtype=torch.bool, device="cpu")
 
     def bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""An op's schema: inferred, checked, and applied to calls."""
+"""Infers and checks an op's schema, and fits a call's arguments and results to it."""
 
 import inspect
 import re
@@ -10,14 +10,17 @@ import torch
 from .. import _compat
 from ..trace.inputs import by_name
 
-# Torch's dispatcher takes 64, and a hidden op adds one.
+# Torch's dispatcher allows 64 arguments, and a hidden op has one more than its op.
 MAX_ARGUMENTS = 63
 
 
 def checked_schema(
     name: str, fn: Callable[..., Any], mutates_args: str | tuple[str, ...], schema: str | None
 ) -> str:
-    """Fails before anything is registered, so that an earlier definition stays usable."""
+    """Returns the schema's text, inferred from `fn` if none is given, or raises if it is invalid.
+
+    This runs before anything is registered, so that a failure leaves an earlier definition usable.
+    """
     if isinstance(mutates_args, str) and mutates_args != "unknown":
         raise ValueError(
             f"{name}: expected mutates_args to be a sequence of names or 'unknown', but got "
@@ -49,6 +52,7 @@ def checked_schema(
 
 
 def check_differentiable(name: str, text: str) -> None:
+    """Raises unless an op with the schema `text` can have a backward."""
     schema = _compat.parse_schema(name + text)
     if written := [formal.name for formal in schema.arguments if _compat.is_written(formal)]:
         raise RuntimeError(
@@ -64,7 +68,7 @@ def check_differentiable(name: str, text: str) -> None:
 
 
 def split_schema(schema: torch.FunctionSchema) -> tuple[str, str]:
-    """The text of its arguments and that of its results, without parentheses."""
+    """Returns the text of the schema's arguments and of its results, without parentheses."""
     # Torch prints a written list of optional tensors in a form that it cannot parse.
     text = re.sub(r"Tensor\?(\(\w+!\))", r"Tensor\1?", str(schema))
     head, _, results = text.rpartition(") -> ")
@@ -76,7 +80,10 @@ def split_schema(schema: torch.FunctionSchema) -> tuple[str, str]:
 def complete_arguments(
     schema: torch.FunctionSchema, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The positional and keyword-only arguments, with the defaults that the dispatcher drops."""
+    """Returns a call's positional and keyword-only arguments, with the defaults filled in.
+
+    The dispatcher drops arguments that equal their defaults.
+    """
     values = by_name(schema, args, kwargs)
     for formal in schema.arguments:
         # A schema holds a default dtype as an int.
@@ -87,7 +94,7 @@ def complete_arguments(
 
 
 def as_results(schema: torch.FunctionSchema, output: Any) -> tuple[Any, ...]:
-    """One value for each result of the schema."""
+    """Turns what a function returned into a tuple with one value for each result of the schema."""
     count = len(schema.returns)
     if count == 1:
         return (output,)
@@ -100,4 +107,5 @@ def as_results(schema: torch.FunctionSchema, output: Any) -> tuple[Any, ...]:
 
 
 def as_output(results: tuple[Any, ...]) -> Any:
+    """The inverse of `as_results`."""
     return results[0] if len(results) == 1 else results

@@ -34,7 +34,7 @@ _NONE = {"type": "none", "index": 0}
 
 
 def kind_of(value: Pointer | Expr | Constant) -> tuple[ArgumentKind, int]:
-    """The kind of a launch's argument, and for a pointer the number of its element type."""
+    """Returns the kind of a launch's argument, and for a pointer the index of its element type."""
     if isinstance(value, Pointer):
         return ArgumentKind.POINTER, dlpack.DTYPES.index(value.dtype)
     return ArgumentKind.CONSTANT if isinstance(value, Constant) else _KINDS[value.type], 0
@@ -49,11 +49,13 @@ class _Program:
         self.registers: dict[Expr, int] = {}
 
     def emit(self, op: str, *operands: int) -> int:
+        """Returns the register of an instruction, which is appended unless it is already there."""
         instruction = (op, tuple(sorted(operands)) if op in _COMMUTATIVE else operands)
         fresh = self._input_count + len(self._by_instruction)
         return self._by_instruction.setdefault(instruction, fresh)
 
     def register(self, root: Expr) -> int:
+        """Returns the register that holds an expression, after emitting what it needs."""
         for expr in operands_first(root, done=self.registers):
             operands = [self.registers[operand] for operand in expr.operands]
             if expr.op == "input":
@@ -102,6 +104,7 @@ class Assembler(abc.ABC):
         }
 
     def guard_texts(self) -> list[Record]:
+        """Returns each guard's register and text, for error messages about a guard that failed."""
         return [{"register": r, "text": format_expr(guard)} for r, guard in self._guards.items()]
 
     @abc.abstractmethod
@@ -138,6 +141,7 @@ class Assembler(abc.ABC):
         return _NONE if value is None else {"type": "tensor", "index": value.index}
 
     def _step(self, step: Step) -> Iterator[Record]:
+        """Yields the records for one step, which Plan's constructor in plan.cc reads."""
         match step:
             case Allocate():
                 yield self._layout("allocate", step.slot, step.layout)
@@ -174,7 +178,7 @@ class Assembler(abc.ABC):
         return {"step": "call", "operands": operands} | op
 
     def _recipe(self, argument: Any, operands: list[Record]) -> list[Any]:
-        """An ArgumentRecipe of csrc/torch/framework/op_call.cc.
+        """Says how to build one argument of an op, for ArgumentRecipe in op_call.cc.
 
         The operands that the recipe consumes are appended to `operands`.
         """

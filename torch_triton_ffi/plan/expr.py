@@ -1,6 +1,7 @@
-"""Expressions over a call's sizes and scalars, with Python's meaning.
+"""Expressions over a call's sizes and scalars, which give the values that Python would.
 
-The operations are those of csrc/runtime/plan/program.cc.
+A plan's guards, layouts, grids and kernel arguments are all expressions. The operations are those
+of csrc/runtime/plan/program.cc.
 """
 
 from collections.abc import Callable, Container, Iterator
@@ -16,6 +17,8 @@ _GIVE_FLOAT = {"float", "fadd", "fsub", "fmul", "fdiv", "fpow", "fneg", "fabs"}
 # Compared by identity: expressions share operands, so a deep comparison can take exponential time.
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
+    """A constant, an input of the call, or an operation on other expressions."""
+
     op: str
     type: type
     operands: tuple["Expr", ...] = ()
@@ -35,6 +38,7 @@ def input_(register: int, name: str, type_: type = int) -> Expr:
 
 
 def apply(op: str, *operands: Expr | Number) -> Expr:
+    """Builds the expression `op(*operands)`, and infers its type."""
     exprs = tuple(item if isinstance(item, Expr) else const(item) for item in operands)
     if op in _GIVE_BOOL:
         return Expr(op, bool, exprs)
@@ -56,9 +60,10 @@ def negation(condition: Expr) -> Expr:
 def operands_first(
     root: Expr, done: Container[Expr] = (), descends: Callable[[Expr], bool] = lambda expr: True
 ) -> Iterator[Expr]:
-    """Each expression under `root` that is not `done`, once, and after all of its operands.
+    """Yields each expression under `root` once, after its operands, except those in `done`.
 
-    It does not recurse, because a loop in a host function can chain thousands of operations.
+    The operands of an expression are skipped if `descends` is false for it. The walk does not
+    recurse, because a loop in a host function can chain thousands of operations.
     """
     seen = set()
     pending = [(root, False)]
@@ -78,7 +83,7 @@ def fold(op: str, operands: list[Expr]) -> Expr:
 
 
 def reinterpreted(expr: Expr) -> Expr:
-    """A float's bits as an int, or the reverse. It needs no instruction."""
+    """Reads a float's bits as an int, or the reverse. Registers hold bits, so this is free."""
     return Expr("bits", int if expr.type is float else float, (expr,))
 
 

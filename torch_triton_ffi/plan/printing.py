@@ -30,6 +30,7 @@ _LEVELS = (
     {"pow": "**", "fpow": "**"},
 )
 _INFIX = {op: (sign, level) for level, signs in enumerate(_LEVELS) for op, sign in signs.items()}
+# The levels of + and *, at which `(a - b) - c` needs no parentheses.
 _CHAINS_TO_THE_LEFT = (2, 3)
 _FUNCTIONS = {"fneg": "-", "fabs": "abs", "not": "not "}
 _ATOM = len(_LEVELS)
@@ -37,12 +38,15 @@ _LONGEST_INLINE = 70
 
 
 class _Printer:
+    """Formats the expressions and steps of one plan."""
+
     def __init__(self) -> None:
         self._printed: dict[Expr, tuple[str, int]] = {}
         # Long expressions get a name, or shared operands would be repeated without bound.
         self.names: dict[str, str] = {}
 
     def _expr(self, root: Expr) -> tuple[str, int]:
+        """Returns an expression's text, and the precedence level of its outermost operator."""
         for expr in operands_first(root, done=self._printed):
             text, level = self._compose(expr)
             if len(text) > _LONGEST_INLINE and expr.type is not bool:
@@ -123,6 +127,7 @@ def format_expr(expr: Expr) -> str:
 
 
 def format_entry(name: str, entry: CacheEntry) -> str:
+    """Returns the text that `tff.explain` shows for an entry of the function `name`."""
     plan = entry.plan
     if plan is None:
         return f"{name} runs as Python: {entry.reason}"

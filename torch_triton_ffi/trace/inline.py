@@ -1,4 +1,8 @@
-"""Splices the plan that served a call of another op into the plan being traced."""
+"""Inlines one op into another.
+
+When a host function calls another op, the plan that served the inner call is copied into the plan
+being traced. The outer call then runs one plan, with no trip through the dispatcher.
+"""
 
 import dataclasses
 import operator
@@ -82,7 +86,7 @@ def inline(builder: PlanBuilder, inner: InnerCall, args: Any, kwargs: dict[str, 
 
 
 def _fits(inner: InnerCall, tensors: list[Any], scalars: list[Any]) -> bool:
-    """Whether the op got these very arguments, with none converted by dispatch or autocast."""
+    """Whether the inner op got these arguments unconverted by the dispatcher or autocast."""
     first_with_identity: dict[int, Any] = {}
     for real, fake in zip(inner.inputs.tensors, tensors, strict=True):
         if not isinstance(fake, torch.Tensor):
@@ -99,7 +103,11 @@ def _fits(inner: InnerCall, tensors: list[Any], scalars: list[Any]) -> bool:
 
 
 class _Splice:
-    """Rewrites the inner plan's expressions and slots in terms of the outer one's."""
+    """Copies the inner plan into the builder, rewritten in the outer plan's expressions and slots.
+
+    `tensors` are the inner call's fake arguments, and `numbers` the outer values of its input
+    registers. `value_of` gives an inner expression's value in this call.
+    """
 
     def __init__(
         self,
@@ -145,11 +153,13 @@ class _Splice:
         return self._exprs[root]
 
     def _define(self, slot: Slot, layout: Layout) -> tuple[Slot, Layout]:
+        """Makes an outer slot for a tensor that the inner plan creates."""
         self._slots[slot], self._layouts[slot] = self._builder.new_slot(), layout
         sizes, strides = (tuple(map(self._expr, n)) for n in (layout.sizes, layout.strides))
         return self._slots[slot], dataclasses.replace(layout, sizes=sizes, strides=strides)
 
     def _place(self, base: Slot, byte_offset: Expr) -> tuple[Slot, Expr]:
+        """Translates a slot and an offset. An inner argument may be a view of an outer tensor."""
         offset = self._expr(byte_offset)
         if base in self._slots:
             return self._slots[base], offset
@@ -197,7 +207,10 @@ class _Splice:
                 )
 
     def _number(self, expr: Expr, is_size: bool = False, depth: int = 0) -> Any:
-        """Sums and products keep their symbols, so that torch can see which sizes are equal."""
+        """Returns an inner expression as a number for the outer host function to use.
+
+        Sums and products keep their symbols, so that torch can see which sizes are equal.
+        """
         if expr.op == "const":
             return expr.value
         if expr.op == "input" and expr.type is int:
@@ -214,6 +227,7 @@ class _Splice:
         return self._builder.number(self._expr(expr), value, is_size)
 
     def _result(self, value: Any) -> Any:
+        """Returns one of the inner plan's results as a fake tensor or a number."""
         if not isinstance(value, Slot):
             if isinstance(value, list):
                 return list(map(self._result, value))
@@ -234,6 +248,7 @@ class _Splice:
 
 
 def _is_trivial(guard: Expr) -> bool:
+    """Whether a guard only compares a value with itself."""
     if guard.op != "eq":
         return False
     left, right = guard.operands

@@ -1,4 +1,8 @@
-"""Runs a host function for real, checking its launches and noting what it does."""
+"""Runs a host function on real tensors, which is what a call does when it has no plan.
+
+Each launch is checked first, for example for a write outside `mutates_args`. If the call is to be
+traced, the run is also recorded, and the trace is later verified against that recording.
+"""
 
 import contextlib
 import functools
@@ -34,7 +38,9 @@ from .recording import (
 )
 
 
-def _unlogged(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _unrecorded(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `fn` so that its torch calls stay out of the recording."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         with _compat.no_torch_function():
             return fn(*args, **kwargs)
@@ -43,7 +49,10 @@ def _unlogged(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _WarmLaunches(LaunchHandler):
-    """Launches kernels from C++. A new variant or a write to an argument goes to `checks`."""
+    """Launches kernels straight from C++, for a call that is known to run as Python.
+
+    A launch that needs a new variant, or that writes a read-only argument, goes to `checks`.
+    """
 
     def __init__(self, checks: "RealRun") -> None:
         self._checks = checks
@@ -99,13 +108,14 @@ class RealRun(LaunchRouter):
         return self._inputs.device
 
     def call(self, fn: Callable[..., Any], args: Any, kwargs: Any, is_warm: bool = False) -> Any:
-        """Calls `fn`.
+        """Calls `fn`, and checks that its results do not alias unless the contract allows it.
 
         `is_warm` is for a call whose cache entry is a fall-back. The op's native kernel then guards
         the read-only arguments, so launches can go straight to C++.
         """
         contract = self._contract
-        # A weight's cast made here has no gradient, so the caller's ops must not reuse it.
+        # Autocast caches the casts of weights. One made inside an op has no gradient, so the
+        # caller's ops must not find it in the cache.
         caches_casts = not contract.is_launcher and torch.is_autocast_cache_enabled()
         try:
             if caches_casts:
@@ -136,7 +146,10 @@ class RealRun(LaunchRouter):
         return result
 
     def _call_backward(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Every run is watched, because a run as Python may write what no earlier one did."""
+        """Calls a backward, and watches for writes to its gradients and saved tensors.
+
+        Every run is watched, because a run as Python may write a tensor that no earlier run wrote.
+        """
         addresses = self.addresses = self.addresses or self._watch_addresses(args)
         assert addresses is not None
         watch = (
@@ -160,6 +173,7 @@ class RealRun(LaunchRouter):
     def record(
         self, fn: Callable[..., Any], args: Any, kwargs: Any, observe: Observer
     ) -> tuple[Any, Recording]:
+        """Calls `fn`, and returns its result with a recording of its torch calls and launches."""
         self._recording = recording = Recording()
         self._random_state = self._read_random_state()
         tensors = tensors_in((args, kwargs)) if self._contract.is_launcher else []
@@ -178,7 +192,11 @@ class RealRun(LaunchRouter):
         return result, recording
 
     def _made_in_another_inference_mode(self, results: list[torch.Tensor]) -> bool:
-        """A plan's new tensors are inference tensors exactly if its caller is in that mode."""
+        """Whether the function switched inference mode to make a result.
+
+        A plan cannot do that: its new tensors are inference tensors exactly if its caller is in
+        that mode.
+        """
         arguments = {tensor.storage for tensor in self._inputs.tensors}
         return any(
             result.is_inference() != torch.is_inference_mode_enabled()
@@ -187,6 +205,7 @@ class RealRun(LaunchRouter):
         )
 
     def _note_moved_generators(self, recording: Recording) -> None:
+        """Records the random generators that have advanced since their state was last read."""
         before, now = self._random_state, self._read_random_state()
         recording.moved_generators |= {name for name in now if now[name] != before.get(name)}
 
@@ -209,7 +228,7 @@ class RealRun(LaunchRouter):
             reset, declared = stand_in.pre_hook, declarations_of(stand_in)
             self._reached_base = None
             if uses_tritons_run(tuner):  # Triton resets the arguments once more after the timing.
-                stand_in.pre_hook = _unlogged(reset)
+                stand_in.pre_hook = _unrecorded(reset)
             try:
                 result = run(stand_in, *args, **kwargs)
             finally:
@@ -258,6 +277,7 @@ class RealRun(LaunchRouter):
         return result
 
     def _checked_launch(self, request: LaunchRequest) -> Any:
+        """Compiles the kernel, checks its devices, writes and grid, and then launches it."""
         kernel = request.kernel
         if request.warmup:
             return super().launch(request)
@@ -285,7 +305,11 @@ class RealRun(LaunchRouter):
         return backend.run(replace(request, grid=grid))
 
     def _interpreted_launch(self, request: LaunchRequest) -> Any:
-        """The kernel has no IR, so an undeclared write is found afterwards, and undone."""
+        """Launches in Triton's interpreter.
+
+        There is no IR in which to find stores, so an undeclared write is detected after the launch,
+        and undone.
+        """
         with _compat.no_torch_function():
             tensors = launched_tensors(request.args, request.kwargs)
             watched = [t for t in tensors if self._inputs.read_only_names(_compat.storage_id(t))]
@@ -294,6 +318,7 @@ class RealRun(LaunchRouter):
             return super().launch(request)
 
     def _name_on(self, device: torch.device) -> str:
+        """Names a tensor on `device`, for an error message."""
         name = next((t.name for t in self._inputs.tensors if t.device == device), None)
         return f"argument '{name}'" if name else "a tensor that the function made"
 
@@ -315,6 +340,7 @@ class RealRun(LaunchRouter):
             )
 
     def _check_write(self, writer: str, target: Any) -> None:
+        """Raises if `target` shares memory with a read-only argument."""
         for written in tensors_in(target):
             storage = _compat.storage_id(written) if written.layout == torch.strided else None
             if names := self._inputs.read_only_names(storage):

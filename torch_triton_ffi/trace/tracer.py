@@ -1,4 +1,8 @@
-"""Runs a host function on fake tensors, and makes a cache entry of what it does."""
+"""Runs a host function on fake tensors, and turns what it does into a cache entry.
+
+Launches and calls of TVM-FFI functions come to the Tracer. Torch calls go to `torch_calls`. Both
+append steps to one PlanBuilder.
+"""
 
 import collections
 import contextlib
@@ -75,8 +79,9 @@ class Tracer(LaunchHandler):
         # If the arguments name no device, the plan is only a preview for `tff.explain`.
         self._device = inputs.device or torch.device("cpu")
         self._has_streams = self._device.type == "cuda" and torch.cuda.is_available()
-        self._is_ahead = False
-        # This makes the exception anew, because a traceback would keep the call's tensors alive.
+        self._is_precompiling = False
+        # A function that makes the exception. Keeping the exception itself would keep its
+        # traceback, and with that the call's tensors, alive.
         self._first_error: Callable[[], Exception] | None = None
         self.calls: list[SeenCall] = []
         self._real_results: list[Any] = []
@@ -89,7 +94,7 @@ class Tracer(LaunchHandler):
         self._tunings = iter(real.tunings)
         self._foreign_calls = iter(real.foreign_calls)
         self._real_results = real.results
-        self._is_ahead = real.is_dry
+        self._is_precompiling = real.is_dry
         with contextlib.suppress(Exception), self.guarded(), _compat.below_autograd():
             results = self._results(self._run(fn, real))
             guards = builder.symbols.guards()
@@ -122,7 +127,7 @@ class Tracer(LaunchHandler):
         return self._builder.symbols.needed_constants
 
     def fallback_entry(self, reason: Reason) -> CacheEntry:
-        """An entry that leaves to Python the calls which take the path traced so far."""
+        """Returns an entry that runs as Python every call that takes the path traced so far."""
         try:
             guards = self._builder.symbols.guards()
         except TraceError:
@@ -141,13 +146,14 @@ class Tracer(LaunchHandler):
 
     def note(self, error: Exception) -> None:
         """Fails the trace with this error when the function ends, unless another came first."""
-        self._first_error = self._first_error or _recipe_for(error)
+        self._first_error = self._first_error or _error_factory(error)
 
     def refuse(self, text: str) -> NoReturn:
         with self.guarded():
             raise Untraceable(text)
 
     def _run(self, fn: Callable[..., Any], real: Recording) -> Any:
+        """Calls `fn` on fake arguments, with everything that observes a trace switched on."""
         builder = self._builder
         self._code_watch = CodeWatch(builder)
         args, kwargs = builder.fake_arguments()
@@ -155,7 +161,8 @@ class Tracer(LaunchHandler):
         self.calls = watch.calls
         with contextlib.ExitStack() as stack:
             if self._has_streams:
-                # On a stream of our own, a switch to any other shows, even to the caller's.
+                # The trace runs on a new stream, so that any switch of streams is noticed, even one
+                # to the stream that the caller happens to be on.
                 stack.enter_context(torch.cuda.Stream(self._device))
             self._entry_state = self._state()
             stack.enter_context(intercept(self))
@@ -171,6 +178,7 @@ class Tracer(LaunchHandler):
         return stream, _numerics_settings()
 
     def _before_step(self) -> None:
+        """Ends the trace if the function has changed state that a plan's steps cannot reproduce."""
         self._code_watch.before_step()
         stream, settings = self._state()
         if stream != self._entry_state[0]:
@@ -209,7 +217,7 @@ class Tracer(LaunchHandler):
         """Whether `config` survives the tuner's pruning wherever the plan's guards hold."""
         if not tuner.early_config_prune or len(tuner.configs) == 1:
             return True
-        if not self._is_ahead:  # Triton itself prunes on a key's first call.
+        if not self._is_precompiling:  # Triton itself prunes on a key's first call.
             return False
         named = dict(zip(tuner.arg_names, args, strict=False))
         with contextlib.suppress(Exception):
@@ -258,6 +266,7 @@ class Tracer(LaunchHandler):
         return traced(symbols, self._builder.number(reinterpreted(symbols.lower(value)), hint))
 
     def _results(self, returned: Any) -> tuple[Any, ...]:
+        """Converts what the host function returned to the plan's results."""
         builder, contract = self._builder, self._builder.inputs.contract
         if contract.names is not None or contract.results_may_alias:
             refuse_unknown(returned)
@@ -272,6 +281,7 @@ class Tracer(LaunchHandler):
         return tuple(self._result(value, type_) for value, type_ in zip(values, types, strict=True))
 
     def _launcher_results(self, returned: list[Any], *context: list[Any]) -> tuple[Any, ...]:
+        """Converts a launcher's results and the values on its `ctx`, which may alias anything."""
         builder = self._builder
         tensors = {id(t): t for t in tensors_in(returned)}
         pairs = zip(leaves((returned, context)), self._real_results, strict=False)
@@ -300,6 +310,7 @@ class Tracer(LaunchHandler):
         return tuple(list(map(lower, values)) for values in (returned, *context))
 
     def _result(self, value: Any, type_: str) -> Any:
+        """Converts one result of an op, whose type in the schema is `type_`."""
         if type_ in ("Tensor", "Optional[Tensor]") and isinstance(value, torch.Tensor):
             return self._builder.slot_of(value)
         if type(value) is UnknownResult:
@@ -319,7 +330,8 @@ class Tracer(LaunchHandler):
         raise Untraceable(f"it returns a {type(value).__name__} where its schema has {type_}")
 
 
-def _recipe_for(error: Exception) -> Callable[[], Exception]:
+def _error_factory(error: Exception) -> Callable[[], Exception]:
+    """Returns a function that makes the error with which the trace fails, with no traceback."""
     if isinstance(error, SchemaViolation):
         return functools.partial(SchemaViolation, str(error))
     if isinstance(error, TraceError):
