@@ -13,8 +13,8 @@ namespace {
 void ReadTensor(const DLTensor& tensor, CallKey& key, Registers& inputs) {
   key.push_back(std::bit_cast<int32_t>(tensor.dtype) | int64_t{tensor.ndim} << 32);
   key.push_back(std::bit_cast<int64_t>(tensor.device));
-  // Tracing treats 0 and 1 as constants. Guards check them; keying on them as well keeps the
-  // plans for different broadcasts and layouts out of each other's way.
+  // Tracing treats sizes and strides of 0 and 1 as constants, and guards check them. They are in
+  // the key as well, so that a lookup does not try the plans for other broadcasts and layouts.
   uint64_t zeros_and_ones = 0;
   for (const int64_t* values : {tensor.shape, tensor.strides}) {
     for (int dim = 0; dim < tensor.ndim; ++dim) {

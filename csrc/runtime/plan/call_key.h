@@ -1,3 +1,4 @@
+// Reads a call's arguments into the two forms that a plan runner works with.
 #ifndef TFF_RUNTIME_CALL_KEY_H_
 #define TFF_RUNTIME_CALL_KEY_H_
 
@@ -10,9 +11,12 @@ namespace tff {
 
 using CallKey = SmallVector<int64_t, 64>;
 
-// Splits a call into what a plan is made for (the key) and what it computes with (the inputs).
+// Splits a call into its key and its inputs. The key has what a plan is specialised on, such as
+// dtypes, ranks and global settings. The inputs are the sizes, strides, offsets and numbers that a
+// plan computes with.
 void ReadCall(Framework& framework, ffi::PackedArgs arguments, CallKey& key, Registers& inputs);
 
+// Appends a string's length and bytes to a key.
 void ReadText(std::string_view text, CallKey& key);
 
 }  // namespace tff

@@ -124,7 +124,7 @@ std::optional<Pattern::Difference> Pattern::Compare(const SpelledCall& call) con
            std::to_string(call.arguments.size());
   });
   if (!difference.text.empty()) return difference;
-  difference.agreed += 1000;  // closer than any whose arguments differ
+  difference.agreed += 1000;  // Closer than any pattern whose arguments differ.
   for (const auto& mode : modes_) {
     const auto given = call.modes.Get(mode.first);
     expect(!given || *given == mode.second, [&] {

@@ -1,3 +1,5 @@
+// Matches calls against precompiled plans. A call's key holds addresses and numbers that differ
+// between processes, so a precompiled plan describes its calls in words instead.
 #ifndef TFF_RUNTIME_PATTERN_H_
 #define TFF_RUNTIME_PATTERN_H_
 
@@ -11,13 +13,13 @@
 
 namespace tff {
 
-// A call's key in words that mean the same in every process. Bundles store them, and
-// torch_triton_ffi/trace/pattern.py writes them.
+// A call's key in words, such as "a 2-D float16 tensor on cuda". Bundles store these spellings, and
+// torch_triton_ffi/trace/pattern.py must write the same ones.
 struct SpelledCall {
   SpelledCall(Framework& framework, ffi::PackedArgs arguments);
 
   std::vector<std::string> arguments;
-  // For each argument, the first that is the same tensor.
+  // For each argument, the position of the first argument that is the same tensor.
   std::vector<size_t> first_same;
   Modes modes;
 };
@@ -29,17 +31,18 @@ class Pattern {
 
   struct Difference {
     std::string text;
-    size_t agreed;  // how much of the call matches, to find the closest pattern by
+    size_t agreed;  // How many checks passed. The closest pattern has the most.
   };
+  // Returns the first way in which the call differs, or nothing if it matches.
   std::optional<Difference> Compare(const SpelledCall& call) const;
 
-  // The sizes, strides and numbers of a call that matches.
+  // Lists the sizes, strides and numbers of a matching call, for an error message.
   std::string Values(ffi::PackedArgs arguments) const;
 
  private:
   struct Argument {
     std::string name;
-    // Any of them will do. One that ends in * is a prefix.
+    // The argument must match one of these. A spelling that ends in * matches as a prefix.
     std::vector<std::string> spellings;
     size_t first_same;
   };

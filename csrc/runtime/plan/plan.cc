@@ -1,3 +1,4 @@
+// The kinds of step, and how a plan is built from its record and run.
 #include "plan/plan.h"
 
 #include <bit>
@@ -10,7 +11,7 @@
 namespace tff {
 namespace {
 
-// A tensor's slot or a scalar's register, as a call or the result sees it.
+// An argument of a call step, or a result: a tensor's slot, a scalar's register, or None.
 struct Operand {
   enum Kind { kNone, kTensor, kInt, kFloat, kBool };
 
@@ -42,7 +43,7 @@ struct Operand {
   int index;
 };
 
-// Allocates a slot's tensor, or conforms the one that a call left there.
+// Allocates a slot's tensor, or gives the one that an op left there the expected strides.
 template <auto kMethod>
 class LayoutStep final : public Step {
  public:
@@ -57,6 +58,7 @@ class LayoutStep final : public Step {
   LayoutTemplate layout_;
 };
 
+// Puts a view of one slot's tensor into another slot.
 template <void (Framework::*kMethod)(int, int, const Layout&, int64_t)>
 class ViewStep final : public Step {
  public:
@@ -77,7 +79,8 @@ class ViewStep final : public Step {
   LayoutTemplate layout_;
 };
 
-// Calls `function(host, operands...)`. A tensor is passed as the number of its slot.
+// Calls `function(framework, operands...)`, which runs a torch op or a TVM-FFI function. A tensor
+// is passed as the number of its slot.
 class CallStep final : public Step {
  public:
   explicit CallStep(const Record& record) : function_(Field<ffi::Function>(record, "function")) {
@@ -99,6 +102,7 @@ class CallStep final : public Step {
   std::vector<Operand> operands_;
 };
 
+// Launches a Triton kernel. The variant is chosen on each call, from the arguments' values.
 class LaunchStep final : public Step {
  public:
   explicit LaunchStep(const Record& record)
@@ -121,7 +125,7 @@ class LaunchStep final : public Step {
 
   bool HasVariant(const int64_t* registers, std::string* miss_reason) const override {
     if (!bundled_.defined()) return true;
-    // No address is known yet, so the variant must take any.
+    // No tensor has been allocated yet, so the variant must accept an unaligned address.
     const auto bits_of = [&](int index) -> int64_t {
       const Source& source = sources_[index];
       return source.kind == KernelArgument::kPointer ? 1 : registers[source.value];
@@ -143,6 +147,8 @@ class LaunchStep final : public Step {
   }
 
  private:
+  // Computes the arguments and the grid, finds the variant, and passes them to `use`. An empty grid
+  // launches nothing.
   template <typename Use>
   void WithCall(Framework& framework, const int64_t* registers, Use&& use) const {
     SmallVector<KernelArgument, 48> arguments;
@@ -155,7 +161,8 @@ class LaunchStep final : public Step {
       }
       arguments.push_back({source.kind, source.element_type, bits});
     }
-    // A missing variant is compiled here, where Triton would, so no earlier step is repeated.
+    // A missing variant is compiled here, in mid-plan as Triton would do it, so that no earlier
+    // step has to be repeated.
     const Variant& variant = bundled_.defined()
                                  ? bundled_->Resolve(device_, arguments.span())
                                  : kernel_->Resolve(device_, arguments.span(), compile_);
@@ -170,15 +177,16 @@ class LaunchStep final : public Step {
     use(variant, KernelCall{framework, grid, arguments.span(), scratch_slot_});
   }
 
+  // Where one of the kernel's arguments comes from.
   struct Source {
     KernelArgument::Kind kind;
     int32_t element_type;
     int slot;
-    int value;  // the register of a scalar, or of a pointer's distance in bytes from its slot's
+    int value;  // The register of a scalar, or of a pointer's byte offset in its slot's tensor.
     std::string error_if_written;
   };
 
-  // It has either the first two or the third.
+  // A traced plan has `kernel_` and `compile_`. A plan from a bundle has `bundled_` instead.
   KernelRef kernel_{ffi::UnsafeInit{}};
   ffi::Function compile_;
   BundledKernelRef bundled_{ffi::UnsafeInit{}};
@@ -188,7 +196,7 @@ class LaunchStep final : public Step {
   std::vector<Source> sources_;
 };
 
-// Releases or marks a slot, or groups returned tensors.
+// A step with one integer operand: it releases a slot, marks one as written, or groups results.
 template <auto kMethod>
 class CountStep final : public Step {
  public:
@@ -200,6 +208,7 @@ class CountStep final : public Step {
   int value_;
 };
 
+// Appends a tensor, a scalar or None to the call's results.
 class ReturnStep final : public Step {
  public:
   explicit ReturnStep(const Record& record) : operand_(record) {}

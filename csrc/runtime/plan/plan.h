@@ -1,3 +1,4 @@
+// A plan as the runtime executes it: a Program of guards and size arithmetic, and a list of Steps.
 #ifndef TFF_RUNTIME_PLAN_H_
 #define TFF_RUNTIME_PLAN_H_
 
@@ -27,6 +28,7 @@ class LayoutTemplate {
     for (int stride : ListField<int>(record, "strides")) sizes_then_strides_.push_back(stride);
   }
 
+  // Calls `use` with the Layout that these registers give.
   template <typename Use>
   void With(const int64_t* registers, Use&& use) const {
     SmallVector<int64_t, 16> values;
@@ -43,14 +45,18 @@ class LayoutTemplate {
 
 class Replay;
 
+// One action of a plan, such as an allocation or a launch. plan.cc has a subclass for each kind.
 class Step {
  public:
   virtual ~Step() = default;
   virtual void Run(Framework& framework, const int64_t* registers) const = 0;
+  // Only a launch overrides these two. See Plan::HasVariants and Plan::AddLaunchesTo.
   virtual bool HasVariant(const int64_t*, std::string*) const { return true; }
   virtual void AddTo(Replay&, Framework&, const int64_t*) const {}
 };
 
+// The tuning keys for which the autotuners chose a plan's configs. Python adds to the set. See Note
+// [Tuned plans] in torch_triton_ffi/plan/loaded.py.
 struct KeySet : ffi::Object {
   Table<bool> keys;
 
@@ -64,22 +70,26 @@ class KeySetRef : public ffi::ObjectRef {
   TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(KeySetRef, ffi::ObjectRef, KeySet);
 };
 
-// What a host function does, for every call on which its program's guards hold. Immutable. The
-// record's format is set by torch_triton_ffi/plan/assemble.py.
+// What a host function does, for every call on which the program's guards hold. A plan is
+// immutable. torch_triton_ffi/plan/assemble.py writes the record that it is built from.
 class Plan {
  public:
   explicit Plan(const Record& record);
 
   int64_t id() const { return id_; }
-  // False for a plan that only marks calls which the host must run itself.
+  // False for a fall-back entry, which has guards but no steps: Python must run its calls.
   bool is_native() const { return is_native_; }
 
-  // Computes the registers after the inputs.
+  // Whether the guards hold and the tuning key is known. `registers` starts with the call's inputs,
+  // and this computes the rest.
   bool Serves(Registers& registers) const;
-  // Whether each kernel from a bundle has a variant for these values. `lack` may be null.
+  // Whether each kernel from a bundle has a variant for these values. If not, `miss_reason` says
+  // why, unless it is null.
   bool HasVariants(const int64_t* registers, std::string* miss_reason) const;
+  // Executes the steps, with registers that Serves has computed.
   void Run(Framework& framework, const int64_t* registers) const;
-  // After a run whose host has kept the address of every slot.
+  // Records the launches of a run that has just ended. The framework must still know the address of
+  // every slot.
   void AddLaunchesTo(Replay& replay, Framework& framework, const int64_t* registers) const;
 
   const Program& program() const { return program_; }
@@ -89,7 +99,8 @@ class Plan {
   bool is_native_;
   int slot_count_;
   Program program_;
-  // The registers that decide an autotuner's choice, and their values for which it is this plan's.
+  // The registers that decide the autotuners' choice, and the values of those registers for which
+  // this plan has the right configs.
   std::vector<int> tuning_key_;
   ffi::Optional<KeySetRef> tuned_for_;
   std::vector<std::unique_ptr<const Step>> steps_;

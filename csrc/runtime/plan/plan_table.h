@@ -16,7 +16,8 @@ class PlanTable {
  public:
   void Insert(std::span<const int64_t> key, const Record& plan) { by_key_.Insert(key, Plan(plan)); }
 
-  // The oldest plan that serves the call, whose values it leaves in `registers`, or null.
+  // Returns the oldest plan that serves the call, or null. That plan's values are left in
+  // `registers`.
   const Plan* Find(const CallKey& key, Registers& registers, size_t input_count) {
     int tried = 0;
     const Plan* plan = by_key_.Find(key.span(), [&](const Plan& candidate) {
@@ -30,7 +31,8 @@ class PlanTable {
  private:
   static constexpr int kTriedInTurn = 3, kMostRemembered = 4096;
 
-  // Plans that share a key mostly serve one size each, so the same calls come again.
+  // Looks up a call whose key has many plans. Such plans mostly serve one size each, so the same
+  // calls recur, and remembering each call's plan saves trying them all in turn.
   [[gnu::noinline]] const Plan* FindAmongMany(const CallKey& key, Registers& registers,
                                               size_t input_count) {
     CallKey call;

@@ -7,7 +7,7 @@
 namespace tff {
 namespace {
 
-// Bad calls must not fill memory.
+// Bounds the memory that calls with no matching plan can take up.
 constexpr int kMostKeysWithoutMatch = 4096;
 
 }  // namespace
@@ -38,7 +38,7 @@ const Plan* PrecompiledPlan::On(DLDevice device) {
   return *plan ? &**plan : nullptr;
 }
 
-// Sizes are near by their ratio: 4096 is as far from 2048 as from 8192.
+// One part of a tuning key on a log scale, so that 4096 is as far from 2048 as from 8192.
 double PrecompiledPlan::Magnitude(size_t part, int64_t bits) const {
   const double value = is_float_.at(part) ? std::bit_cast<double>(bits) : static_cast<double>(bits);
   return std::isfinite(value) ? std::copysign(std::log2(1 + std::fabs(value)), value) : 1024;
@@ -53,7 +53,7 @@ double PrecompiledPlan::Distance(const int64_t* registers) const {
   for (size_t part = 0; part < key.size(); ++part) own.push_back(Magnitude(part, key[part]));
   double nearest = INFINITY;
   for (size_t start = 0; start < magnitudes_.size(); start += key.size()) {
-    double distance = 1;  // behind every plan that has the very key
+    double distance = 1;  // So that a plan tuned for this exact key always wins.
     for (size_t i = 0; i < key.size(); ++i) distance += std::fabs(own[i] - magnitudes_[start + i]);
     nearest = std::min(nearest, distance);
   }
@@ -113,6 +113,7 @@ const PrecompiledPlans::Match* PrecompiledPlans::Choose(Framework& framework,
     nearest = &match;
     least = distance;
   }
+  // The plans that were tried later have overwritten the chosen one's registers.
   if (nearest != nullptr && nearest != &matches->back()) nearest->plan->Serves(registers);
   return nearest;
 }
@@ -120,7 +121,8 @@ const PrecompiledPlans::Match* PrecompiledPlans::Choose(Framework& framework,
 std::string PrecompiledPlans::Explain(Framework& framework, ffi::PackedArgs arguments,
                                       Registers& registers) const {
   const SpelledCall call(framework, arguments);
-  // Of the plan that comes closest: the stage at which it fails, and how far it gets in that.
+  // The stage at which the closest plan fails (0: pattern, 1: device, 2: guards), and how far it
+  // gets in that stage.
   std::pair<int, size_t> closest{-1, 0};
   std::string why = "expected a plan for such a call, but there is none";
   const auto consider = [&](int stage, size_t progress, std::string text) {

@@ -1,3 +1,4 @@
+// Plans from tff.precompile or from a bundle, and the choice among them for a call.
 #ifndef TFF_RUNTIME_PRECOMPILED_H_
 #define TFF_RUNTIME_PRECOMPILED_H_
 
@@ -12,22 +13,23 @@
 
 namespace tff {
 
-// A plan that was made ahead of any call, and so has a Pattern where others have a key.
+// A plan that was made ahead of any call. A Pattern says which calls it is for, in place of a key.
 class PrecompiledPlan : public ffi::Object {
  public:
-  // Gives the plan's record for a device, if it runs there.
+  // Returns the plan's record for a device, or nothing if the plan cannot run on that device.
   using Link = std::function<std::optional<Record>(DLDevice)>;
 
   PrecompiledPlan(const Record& description, Link link);
 
   const Record& description() const { return description_; }
   const Pattern& pattern() const { return pattern_; }
-  // Null if it does not run there.
+  // Returns the plan for a device, linking it on first use, or null if it cannot run there.
   const Plan* On(DLDevice device);
 
-  // From the call's tuning key to the nearest that the plan's configs were tuned for.
+  // How far the call's tuning key is from the nearest key that the plan's configs were tuned for.
+  // It is 0 for one of those keys, and infinite if the configs may not be used for the call.
   double Distance(const int64_t* registers) const;
-  // Why a call that fits the pattern is not served, and how far it got.
+  // Says why a call that matches the pattern is not served, and how many guards it passed.
   std::pair<std::string, size_t> MissReason(const Plan& plan, Registers& registers) const;
 
   static constexpr bool _type_mutable = true;
@@ -44,7 +46,7 @@ class PrecompiledPlan : public ffi::Object {
   std::vector<int64_t> tuning_key_;
   std::vector<bool> is_float_;
   Table<bool, 32> tuned_for_;
-  // Of each part of each of those keys. There are none if no other key may take its configs.
+  // The Magnitude of each part of each tuned key. It is empty if the configs serve no other key.
   std::vector<double> magnitudes_;
 };
 
@@ -55,7 +57,8 @@ class PrecompiledPlanRef : public ffi::ObjectRef {
                                                 PrecompiledPlan);
 };
 
-// The stocked plans of one function. Its choice depends on the call alone, and on no earlier one.
+// The precompiled plans of one function. The choice among them depends only on the call, and never
+// on earlier calls.
 class PrecompiledPlans {
  public:
   struct Match {
@@ -66,13 +69,15 @@ class PrecompiledPlans {
   explicit PrecompiledPlans(const ffi::Array<PrecompiledPlanRef>& plans)
       : plans_(plans.begin(), plans.end()) {}
 
-  // Leaves the chosen plan's values in `registers`. Null if none serves the call.
+  // Returns the plan that serves the call with the nearest tuning key, or null if none serves it.
+  // That plan's values are left in `registers`.
   const Match* Choose(Framework& framework, ffi::PackedArgs arguments, const CallKey& key,
                       Registers& registers);
-  // For a call that it does not serve.
+  // Says how a call that no plan serves differs from the closest plan.
   std::string Explain(Framework& framework, ffi::PackedArgs arguments, Registers& registers) const;
 
  private:
+  // Finds the plans whose patterns match the call, and caches them under its key.
   const std::vector<Match>* FindMatches(Framework& framework, ffi::PackedArgs arguments,
                                         const CallKey& key);
 
@@ -83,4 +88,4 @@ class PrecompiledPlans {
 
 }  // namespace tff
 
-#endif  // TFF_RUNTIME_STOCK_H_
+#endif  // TFF_RUNTIME_PRECOMPILED_H_

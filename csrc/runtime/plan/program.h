@@ -13,15 +13,17 @@ namespace tff {
 // Floats are held as their bits. A call's inputs fill the first registers.
 using Registers = SmallVector<int64_t, 512>;
 
-// A plan's guards and arithmetic: straight-line code that writes one register an instruction.
+// A plan's guards and size arithmetic, as straight-line code. Each instruction writes the next
+// register. torch_triton_ffi/plan/expr.py builds the expressions that it computes.
 class Program {
  public:
   explicit Program(const Record& plan);
 
-  // False if a guard fails, or if Python would give a result that this cannot: an overflow, a
-  // division by zero, a complex power. The call is then left to Python, which knows the answer.
+  // Computes every register. Returns false if a guard fails, or if 64-bit arithmetic cannot give
+  // Python's answer, as for an overflow, a division by zero or a complex power. The call is then
+  // left to Python.
   bool Run(Registers& registers) const { return RunUntilFailure(registers) == register_count(); }
-  // The register of the first instruction that fails, or register_count().
+  // Returns the register of the first instruction that fails, or register_count() if none does.
   size_t RunUntilFailure(Registers& registers) const;
 
   size_t register_count() const { return input_count_ + instructions_.size(); }

@@ -10,22 +10,24 @@
 
 namespace tff {
 
-// The launches of a call that allocated nothing, ready for a call that differs only in addresses.
-// That skips the guards, the layouts and the choice of variants, which are most of our time.
+// The recorded launches of a call that allocated nothing, for a bundle that is called without
+// torch. A later call that differs only in its addresses repeats them. That skips the guards, the
+// layouts and the choice of variants, which take most of a call's time.
 class Replay {
  public:
-  // Of the call's tensors: the arguments, and then the outputs.
+  // The addresses of a call's tensors: the arguments, and then the outputs.
   using Addresses = SmallVector<uint64_t, 16>;
 
-  // Gives all that a call says but its addresses, of which only the alignment counts. False if it
-  // has a list or an object.
+  // Splits a call into its addresses and a key that has everything else, including their alignment.
+  // Returns false if the call cannot be replayed, because it has a list, an object or an empty
+  // tensor.
   static bool Read(ffi::PackedArgs values, CallKey& key, Addresses& addresses);
 
-  // `roots` has the tensor that each slot is a view of.
+  // `roots` gives, for each slot, the index in `addresses` of the tensor that it is a view of.
   Replay(std::span<const uint64_t> addresses, std::span<const int> roots)
       : addresses_(addresses.begin(), addresses.end()), roots_(roots.begin(), roots.end()) {}
 
-  // `slots` has one for each argument, which counts only for a pointer.
+  // Records a launch. `slots` gives each kernel argument's slot, which matters only for pointers.
   void Add(const Variant& variant, const KernelCall& call, std::span<const int> slots);
   void Run(LaunchServices& framework, std::span<const uint64_t> addresses) const;
 
@@ -37,7 +39,7 @@ class Replay {
   struct Launch {
     const Variant* variant;
     Grid grid;
-    // A pointer has its distance from its tensor's address.
+    // A pointer is stored as its byte offset from its tensor's address.
     std::vector<KernelArgument> arguments;
     std::vector<Pointer> pointers;
   };

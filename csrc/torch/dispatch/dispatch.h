@@ -20,6 +20,7 @@ inline c10::OperatorHandle FindOp(const std::string& name) {
 ffi::Function Register(const c10::OperatorHandle& op, c10::DispatchKey key,
                        c10::BoxedKernel kernel);
 
+// Constructs a `Kernel` from `args`, and registers it as Register does.
 template <typename Kernel, typename... Args>
 ffi::Function Attach(const c10::OperatorHandle& op, c10::DispatchKey key, Args&&... args) {
   auto kernel = std::make_unique<Kernel>(std::forward<Args>(args)...);

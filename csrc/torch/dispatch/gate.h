@@ -1,7 +1,8 @@
 // Note [Gate]
-// Torch's dispatcher frees an op's kernels and schema when they are replaced, whoever is running
-// them. So every call that we make of an op passes its gate, and a thread that changes the op first
-// closes the gate and waits for the calls inside. An op shares its gate with its hidden ops.
+// Torch's dispatcher frees an op's kernels and schema when they are replaced, even if another
+// thread is running them. So each call that we make of an op passes through that op's gate, and a
+// thread that changes the op first closes the gate and waits for the calls inside to leave. An op
+// shares its gate with its hidden ops.
 #ifndef TFF_TORCH_GATE_H_
 #define TFF_TORCH_GATE_H_
 
@@ -14,13 +15,14 @@ namespace tff {
 
 class Gate {
  public:
-  // It is never freed.
+  // Returns the gate of an op. Gates are never freed.
   static Gate& Of(std::string_view op_name);
 
-  // A call's stay inside the gate.
+  // Keeps the current call inside the gate for as long as it lives.
   class Pass {
    public:
-    // `without_gil(wait)` calls `wait`, because the thread that changes the op needs the GIL.
+    // `without_gil(wait)` must call `wait` with the GIL released, because the thread that changes
+    // the op needs the GIL.
     template <typename WithoutGil>
     Pass(Gate& gate, WithoutGil&& without_gil) : gate_(gate), top_(innermost_), outer_(top_) {
       if (gate.state_.fetch_add(1, std::memory_order_acquire) >= kDraining) [[unlikely]] {
@@ -41,13 +43,14 @@ class Gate {
     const Pass* outer_;
   };
 
-  // It changes when the op is undefined. It holds still inside the gate.
+  // Counts the times that the op has been undefined. It does not change during a Pass.
   int64_t generation() const { return generation_.load(std::memory_order_relaxed); }
   void NoteUndefined() { ++generation_; }
 
   bool HasThisThreadInside() const { return PassesOfThisThread() != 0; }
-  // One thread at a time repeats TryToClose until it gives true, and in any case calls Open.
-  // `holds_new_calls` lasts until the next try.
+  // Closes the gate if no call is inside. One thread at a time repeats this until it returns true,
+  // and calls Open afterwards even if it gives up. With `holds_new_calls`, new calls wait until the
+  // next try.
   bool TryToClose(bool holds_new_calls);
   void Open() { state_.fetch_and(kDraining - 1, std::memory_order_release); }
 
@@ -58,7 +61,7 @@ class Gate {
   int64_t PassesOfThisThread() const;
 
   static inline thread_local const Pass* innermost_ = nullptr;
-  // Those two flags, over the number of calls inside.
+  // The low 32 bits count the calls inside. Above them are the flags kDraining and kClosed.
   std::atomic<int64_t> state_ = 0;
   std::atomic<int64_t> generation_ = 0;
   std::atomic<std::thread::id> closer_;

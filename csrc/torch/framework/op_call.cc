@@ -71,8 +71,9 @@ class ArgumentRecipe {
   std::vector<ArgumentRecipe> items_;
 };
 
-// Keeps handles of the op valid if it is undefined. In that case the name is kept for good, because
-// the host function runs next, and may call the op through a `torch.ops` entry that it still holds.
+// Registers the op's name, so that handles of the op stay valid if it is undefined. If that does
+// happen, the registration is never released: the host function runs next, and may call the op
+// through a `torch.ops` entry that it still holds.
 std::shared_ptr<c10::RegistrationHandleRAII> KeepName(const c10::OperatorName& name, Gate* gate) {
   const int64_t generation = gate ? gate->generation() : 0;
   return {new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerName(name)),
@@ -81,8 +82,8 @@ std::shared_ptr<c10::RegistrationHandleRAII> KeepName(const c10::OperatorName& n
           }};
 }
 
-// The operands are the host, the leaves of the arguments, and for each tensor among the results
-// its slot, or None to drop it.
+// Calls one dispatcher op for a plan. The operands are the framework, then the leaves of the op's
+// arguments, and then for each tensor among the results its slot, or None to drop it.
 class OpCall {
  public:
   OpCall(const c10::OperatorName& name, const ffi::Array<ffi::Array<ffi::Any>>& specs)
@@ -95,7 +96,7 @@ class OpCall {
     for (size_t i = 0; i < specs.size(); ++i) {
       arguments_.emplace_back(specs[i], op_.schema().arguments().at(i).type());
     }
-    // A bundle may come from a torch in which the op had fewer.
+    // A bundle may come from an older torch, in which the op had fewer arguments.
     for (const c10::Argument& later : c10::ArrayRef(op_.schema().arguments()).slice(specs.size())) {
       TORCH_CHECK(later.default_value(), name, " now takes '", later.name(),
                   "' too. Save the bundle again with this torch.");

@@ -79,7 +79,8 @@ IntMeaning MeaningOf(const c10::Type& type) {
   return type.containedTypes().empty() ? IntMeaning::kNumber : MeaningOf(*type.containedType(0));
 }
 
-// The stride of a dimension of size 1 addresses nothing.
+// Whether the tensor's strides reach the same elements as the layout's. The stride of a dimension
+// of size 1 does not matter.
 bool AddressesAlike(const at::Tensor& tensor, const Layout& layout) {
   const at::IntArrayRef strides = tensor.strides();
   for (size_t dim = 0; dim < strides.size(); ++dim) {
@@ -88,7 +89,7 @@ bool AddressesAlike(const at::Tensor& tensor, const Layout& layout) {
   return true;
 }
 
-// Faulting a large result in by small pages takes longer than computing it.
+// Asks for huge pages, because the page faults of a large CPU result take longer than computing it.
 void PreferHugePages(const c10::Storage& storage) {
   constexpr uintptr_t kHugePage = 2 << 20;
   if (storage.nbytes() < 2 * kHugePage) return;

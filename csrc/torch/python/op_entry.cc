@@ -20,6 +20,7 @@ namespace {
 
 using torch::jit::Stack;
 
+// The argument types that Box converts itself. A call with a kOther argument goes to torch's entry.
 enum class Kind { kTensor, kInt, kFloat, kBool, kDtype, kDevice, kString, kIntList, kOther };
 
 Kind KindOf(const c10::Type& type) {
@@ -57,7 +58,7 @@ std::optional<int64_t> ReadSymInt(PyObject* object) {
   return value && c10::SymInt::check_range(*value) ? value : std::nullopt;
 }
 
-// Pushes `object` if it is plainly of this kind.
+// Pushes `object` on the stack if it has exactly the expected type, and returns whether it did.
 bool Box(Kind kind, PyObject* object, Stack& stack) {
   const auto push = [&](auto&& value) {
     stack.emplace_back(std::forward<decltype(value)>(value));
@@ -111,12 +112,14 @@ Unboxes WhenUnboxes(const c10::Type& type) {
     case c10::TypeKind::SymIntType:
     case c10::TypeKind::FloatType:
     case c10::TypeKind::BoolType:
-      return Unboxes::kWithoutModes;  // under one, a number could come back symbolic
+      return Unboxes::kWithoutModes;  // Under a dispatch mode it could be a SymInt.
     default:
       return Unboxes::kNever;
   }
 }
 
+// What Python calls for an op object or its `torch.ops` entry. It passes the op's gate, boxes the
+// arguments, and calls the dispatcher without the GIL.
 class OpEntry final : public Callable {
  public:
   OpEntry(const char* name, py::dict fields)
@@ -155,7 +158,8 @@ class OpEntry final : public Callable {
     }
     {
       // When C++ drops its last reference to a tensor, torch takes the GIL to release the Python
-      // object. These make that happen here, with the GIL held, rather than inside the kernel.
+      // object. Holding references makes that happen after the call, when we have the GIL anyway,
+      // rather than inside the kernel.
       c10::SmallVector<at::Tensor, 8> held;
       for (const c10::IValue& argument : stack) {
         if (argument.isTensor()) held.push_back(argument.toTensor());
@@ -178,6 +182,7 @@ class OpEntry final : public Callable {
     std::optional<c10::IValue> default_value;
   };
 
+  // Matches a call's arguments to the schema and boxes them. Returns false if it cannot.
   bool Bind(PyObject* const* arguments, size_t count, PyObject* keywords, Stack& stack) const {
     if (count > positional_count_) return false;
     const size_t keyword_count = keywords == nullptr ? 0 : PyTuple_GET_SIZE(keywords);
@@ -203,11 +208,11 @@ class OpEntry final : public Callable {
   }
 
   c10::OperatorHandle op_;
-  c10::RegistrationHandleRAII name_;  // keeps `op_` valid if the op is defined again
+  c10::RegistrationHandleRAII name_;  // Keeps `op_` valid if the op is defined again.
   Gate& gate_;
   py::handle torchs_entry_;
   const char* is_undefined_;
-  py::handle find_successor_;  // gives what has the op's name now
+  py::handle find_successor_;  // Returns the op that has this name now.
   size_t result_count_;
   std::vector<Parameter> parameters_;
   size_t positional_count_ = 0;
