@@ -197,6 +197,28 @@ def test_a_detached_argument_stays_detached():
     assert tff.stats(op).native_calls == 1
 
 
+@pytest.mark.parametrize("falls_back", [False, True])
+@pytest.mark.filterwarnings("ignore:.*runs as Python")
+def test_a_tensor_that_is_detached_under_another_name_stays_detached(falls_back):
+    stop_gradient = torch.detach
+
+    class Detaches(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x: Tensor) -> Tensor:
+            ctx.save_for_backward(x, stop_gradient(x))
+            return x**3 + (0 * x.sum().item() if falls_back else 0)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 3 * ctx.saved_tensors[0] * ctx.saved_tensors[1]
+
+    op, x = define(Detaches), leaf(3)
+    for _ in range(3):
+        (first,) = torch.autograd.grad(op(x).sum(), x, create_graph=True)
+        assert_identical(torch.autograd.grad(first.sum(), x), (3 * x,))
+    assert tff.stats(op).native_calls == (0 if falls_back else 2)
+
+
 def test_a_backward_may_reuse_an_argument_s_memory_but_not_update_it():
     class Reuses(torch.autograd.Function):
         @staticmethod

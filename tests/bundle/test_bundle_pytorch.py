@@ -265,6 +265,27 @@ def test_a_built_in_op_of_another_release_keeps_its_own_backward(path):
         torch.testing.assert_close(gradients(tff.softmax, x), gradients(lambda x: x.softmax(-1), x))
 
 
+def test_a_graph_never_mixes_another_release_s_passes_with_ours(path):
+    op, reference = tff.cross_entropy, torch.nn.functional.cross_entropy
+    tff.precompile(op, meta(4, 8, requires_grad=True), meta(4, dtype=torch.long))
+    tff.save(path, op)
+    rewrite(path, lambda manifest: manifest["functions"][0].update(sources={BUILT_IN: "older"}))
+    tff.reset()
+    tff.load(path)
+    args = leaf(4, 8), torch.arange(4, device=DEVICE)
+    frozen = torch.compile(lambda *a: op(*a), backend="aot_eager", fullgraph=True)
+    with tff.frozen():
+        torch.testing.assert_close(gradients(frozen, *args), gradients(reference, *args))
+    assert tff.stats(op).python_calls == 0
+
+    thawed = torch.compile(lambda *b: op(*b), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(gradients(thawed, *args), gradients(reference, *args))
+    assert tff.stats(op).traces == 1
+    tff.reset()
+    with pytest.raises(RuntimeError, match="another release's bundle.*compile it again"):
+        frozen(*args)
+
+
 def test_a_process_with_no_triton_and_no_compiler(tmp_path, path):
     op, launcher = tff.op("shipped::norm", Norm, mutates_args=()), tff.launcher(row_sum)
     tff.precompile(op, meta(4, 8, requires_grad=True), meta(8, requires_grad=True))

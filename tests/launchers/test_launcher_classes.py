@@ -291,6 +291,37 @@ def test_a_backward_that_changes_ctx_runs_once():
             out.backward()
 
 
+@pytest.mark.parametrize("has", [hasattr, lambda ctx, name: hasattr(ctx, name)])
+def test_a_backward_that_looks_for_an_attribute_and_then_adds_it_runs_once(has):
+    class Remembers(Exp):
+        @staticmethod
+        def backward(ctx, grad):
+            factor = 2 if has(ctx, "has_run") else 1
+            ctx.has_run = True
+            return grad * factor
+
+    launcher, x = tff.launcher(Remembers), leaf(3)
+    for _ in ("cold", "warm"):
+        out = launcher(x).sum()
+        assert torch.autograd.grad(out, x, retain_graph=True)[0].tolist() == [1] * 3
+        with pytest.raises(RuntimeError, match="Remembers.*changes its ctx"):
+            out.backward()
+
+
+def test_an_attribute_that_a_backward_adds_without_looking_for_it_is_no_change():
+    class Notes(Exp):
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.scratch = grad * getattr(ctx, "factor", 3)
+            return ctx.scratch
+
+    launcher, x = tff.launcher(Notes), leaf(3)
+    for _ in ("cold", "warm"):
+        out = launcher(x).sum()
+        for _ in range(2):
+            assert torch.autograd.grad(out, x, retain_graph=True)[0].tolist() == [3] * 3
+
+
 @tff.launcher
 class NamesItself(Function):
     FACTOR = 3.0

@@ -11,9 +11,6 @@ import torch_triton_ffi as tff
 from training_calls import CALLS, leaf
 
 LAUNCHERS = {"Product", "ScaleInPlace", "containers"}
-# A compiled graph expects the `ctx` of today's forward, which an older release's plans for these
-# built-in ops do not promise. Compiled calls are therefore traced anew, which needs Triton.
-TRACED_WHEN_COMPILED = {"cross_entropy", "linear_cross_entropy"}
 
 
 def _tensors_needing_gradients(tree):
@@ -97,8 +94,7 @@ def check(path, *, has_source):
     functions = tff.load(path)
     names = {name.rpartition("::")[2] for name in functions}
     assert names == {call.function for call in CALLS.values()}
-    left_out = LAUNCHERS | TRACED_WHEN_COMPILED
-    compiled = [name for name, call in CALLS.items() if call.function not in left_out]
+    compiled = [name for name, call in CALLS.items() if call.function not in LAUNCHERS]
     if not has_source:
         # This backward returns one tensor twice, which only its source can show to a compiler.
         compiled.remove("a list")
@@ -108,5 +104,6 @@ def check(path, *, has_source):
         check_compiled(functions, compiled)
     assert not any(tff.stats(function).python_calls for function in functions.values())
     if has_source:
-        check_compiled(functions, sorted(TRACED_WHEN_COMPILED))
+        # Where tracing is allowed, a graph gets today's forward and backward of a built-in op.
+        check_compiled(functions, ["cross_entropy", "linear_cross_entropy"])
     return functions

@@ -102,6 +102,12 @@ def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None
             torch._C._push_on_torch_function_stack(other)
 
 
+def has_function_modes() -> bool:
+    """Whether a TorchFunctionMode is on, other than the one that sets a default device."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return any(not isinstance(mode, _device.DeviceContext) for mode in modes)
+
+
 def callers_default_device() -> torch.device | None:
     """The default device where the op was called. Its mode steps aside while the op runs."""
     for index in range(torch._C._len_torch_function_stack()):

@@ -1,8 +1,9 @@
-"""Chooses how to run a formula that no C++ node's plan serves.
+"""Chooses how to run an op's backward or jvp when a C++ node has not run a plan for it.
 
-Whoever is watching, be it autograd, a compiler, a transform or a mode, gets to see the formula's
-own calls. If these would not tell the whole story, it sees the hidden backward instead, which
-raises when it is differentiated.
+If nothing is watching, the hidden backward runs. Autograd with `create_graph=True`, a compiler, a
+transform or a mode gets to see the formula's own torch calls instead, which is to run it "in view".
+If those calls would not tell the whole story, as when the formula launches a kernel itself, the
+watcher sees one call of the hidden backward, which raises if it is differentiated.
 """
 
 from collections.abc import Sequence
@@ -17,15 +18,20 @@ from ..kernel.arguments import tensors_in
 from ..kernel.intercept import LaunchRequest, intercept
 from ..trace.addresses import is_from_compiled_kernel
 from ..trace.torch_writes import written_by
-from . import layout as layouts
+from .aliases import aliases_of
+from .backward_arguments import Grads, grad_name, saved_name
 from .cpu_nodes import send_nodes_to_cpu
 from .hidden_backward import hidden_backward_of
 from .layout import ContextLayout
-from .run_formula import Grads, aliases_of, run_formula, separated
+from .run_formula import run_formula, separated
+from .values import Kind
 
 
 class _Opaque(BaseException):
-    """Stops a formula, whatever errors it catches, before it does what no watcher would see."""
+    """Stops a formula before it does something that no watcher would see.
+
+    It is a BaseException so that the formula's own `except Exception` does not catch it.
+    """
 
 
 class _WouldWrite(BaseException):
@@ -36,17 +42,19 @@ class _WouldWrite(BaseException):
 
 
 class _Watch(TorchFunctionMode):
+    """Checks each torch call of a formula that runs in view, and raises if the run must stop."""
+
     def __init__(self, layout: ContextLayout, grads: Grads, saved: Sequence[torch.Tensor]) -> None:
         self._layout = layout
         self._builds_graph = torch.is_grad_enabled()
         self._arguments = {
-            f"{name}[{i}]": tensor
-            for name, tensors in (("grads", grads), ("saved", saved))
+            name(i): tensor
+            for name, tensors in ((grad_name, grads), (saved_name, saved))
             for i, tensor in enumerate(tensors)
             if tensor is not None
         }
         self.in_torch_call = False
-        self.has_stopped_launcher = False
+        self.has_stopped_compiled_kernel = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -55,7 +63,7 @@ class _Watch(TorchFunctionMode):
             if names - self._layout.written:
                 raise _WouldWrite(names)
         if is_from_compiled_kernel(func) and not _compat.is_in_function_forward():
-            self.has_stopped_launcher = True
+            self.has_stopped_compiled_kernel = True
             raise _Opaque
         self.in_torch_call = True
         try:
@@ -67,14 +75,14 @@ class _Watch(TorchFunctionMode):
         return result
 
     def _hides_dependence(self, args: Any, kwargs: Any, result: Any) -> bool:
-        """As under `once_differentiable` or `no_grad`."""
+        """Whether autograd missed this call, as under `once_differentiable` or `no_grad`."""
         if not self._builds_graph or torch.is_grad_enabled() or _compat.is_in_function_forward():
             return False
         return bool(tensors_in(result)) and any(t.requires_grad for t in tensors_in((args, kwargs)))
 
 
 class _Launches(LaunchRouter):
-    """Allows a launch only inside an op or a Function, which answers for its own gradient."""
+    """Allows a launch only inside an op or a Function, which has a gradient of its own."""
 
     def __init__(self, watch: _Watch) -> None:
         super().__init__(torch.device("cpu"))
@@ -101,6 +109,7 @@ class _Launches(LaunchRouter):
 
 
 def _run_in_view(layout: ContextLayout, grads: Grads, saved: Any, numbers: Any) -> Any:
+    """Runs the formula in view. It starts again, on a copy, whenever it would write an argument."""
     if _compat.is_building_graph():
         grads = aliases_of(grads)
     first_node = _compat.next_node_number()
@@ -115,8 +124,8 @@ def _run_in_view(layout: ContextLayout, grads: Grads, saved: Any, numbers: Any) 
             else:
                 layout.written.update(write.names)
             continue
-        except TypeError:  # what Triton's launcher makes of any error from `data_ptr()`
-            if watch.has_stopped_launcher:
+        except TypeError:  # Triton turns any error from `data_ptr()` into this.
+            if watch.has_stopped_compiled_kernel:
                 raise _Opaque from None
             raise
         send_nodes_to_cpu(first_node, results)
@@ -126,7 +135,7 @@ def _run_in_view(layout: ContextLayout, grads: Grads, saved: Any, numbers: Any) 
 def differentiate(
     layout: ContextLayout, grads: Grads, saved: Sequence[torch.Tensor], numbers: Sequence[Any]
 ) -> list[torch.Tensor | None]:
-    """A gradient for each input tensor, or for a jvp a tangent for each output tensor."""
+    """Returns a gradient for each input tensor, or for a jvp a tangent for each output tensor."""
     hidden = hidden_backward_of(layout.op_name)
     with _compat.no_torch_function():
         tensors = tensors_in((grads, saved))
@@ -135,27 +144,28 @@ def differentiate(
         watched = not plain or _compat.has_dispatch_modes() or _compat.is_forward_mode_on()
         if not (watched or torch.is_grad_enabled()):
             return hidden.call(layout, grads, saved, numbers, visibly=False)
-        # Tracers and transforms mistreat as_strided, and wrap the tensor that holds the objects.
+        # Tracers and transforms mishandle as_strided, and wrap the tensor that holds the objects.
         in_view = plain or not (
-            "strided" in layout.kinds
-            or ("object" in layout.kinds and not _compat.is_plain(saved[-1]))
+            Kind.STRIDED in layout.kinds or (layout.has_objects and not _compat.is_plain(saved[-1]))
         )
     # A graph of the formula's own calls would hold a number from Python's `random` as a constant.
     if _compat.is_building_graph() and hidden.randomness.check_before_compiling():
         in_view = False
     try:
-        if in_view and not layout.formula.hidden_fakes and "holding tensors" not in layout.kinds:
+        if in_view and layout.formula.has_source and Kind.HOLDING_TENSORS not in layout.kinds:
             return _run_in_view(layout, grads, saved, numbers)  # type: ignore[no-any-return]
     except _Opaque:
         pass
     except Exception:
-        # Such as data_ptr() on a transform's tensor. A fault of the formula's own will recur.
+        # The cause may be a call such as `data_ptr()` on a transform's tensor. If it is a bug in
+        # the formula, the hidden backward raises it again.
         if plain:
             raise
     return hidden.call(layout, grads, saved, numbers, visibly=True)
 
 
 def _check_forward_over_reverse(layout: ContextLayout, saved: Sequence[torch.Tensor]) -> None:
+    """Raises if a tangent would have to pass through an intermediate, which has none."""
     if layout.method == "jvp" or not (layout.has_tangents and _compat.is_forward_mode_on()):
         return
     for source, tensor in zip(layout.sources, saved, strict=False):
@@ -168,20 +178,3 @@ def intermediate_error(op_name: str) -> str:
         f"{op_name}: expected a differentiable backward, for a second derivative, but it uses a "
         "saved tensor that is neither an input nor an output. Compute that in the backward instead."
     )
-
-
-def _for_native_node(grads: Grads, saved: Any, numbers: Any, layout: int) -> Any:
-    found = layouts.from_number(layout)
-    if found.formula.run_backward:
-        return found.formula.run_backward(grads, saved, numbers, layout)
-    return differentiate(found, grads, saved, numbers)
-
-
-# How csrc/torch/autograd/backward_node.h reaches Python. It calls the kernel directly, with
-# no dispatching.
-_library = torch.library.Library("tff", "FRAGMENT")
-_library.define(
-    "_backward_in_python(Tensor?[] grads, Tensor[] saved, SymInt[] numbers, int layout)"
-    " -> Tensor?[]"
-)
-_library.impl("_backward_in_python", _compat.without_dynamo(_for_native_node), "CPU")

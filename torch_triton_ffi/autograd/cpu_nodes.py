@@ -17,7 +17,7 @@ from .formula import overridden
 
 
 def differentiable_on_cpu(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, whose kernels take CPU tensors, as do those of the Functions that it applies."""
+    """Wraps `fn` so that its kernels take CPU tensors, as do those of the backwards it sets up."""
     launching = launching_on_cpu(fn)
 
     @functools.wraps(fn)
@@ -41,7 +41,7 @@ def on_cpu(cls: Any) -> Any:
 
 
 class _BackwardOnCpu:
-    """Stands for a Function in one node. It is much quicker to make than a subclass."""
+    """Stands in for a Function class in one node. It is much quicker to make than a subclass."""
 
     def __init__(self, cls: type) -> None:
         self._cls = cls
@@ -52,9 +52,9 @@ class _BackwardOnCpu:
 
 
 def send_nodes_to_cpu(first_node: int, values: Any) -> None:
-    """Visits the nodes behind the CPU tensors in `values` that this thread has made lately.
+    """Makes the new Function nodes behind the CPU tensors in `values` launch on the CPU back end.
 
-    `first_node` is what `_compat.next_node_number` gave before they were made.
+    A node is new if this thread made it after `_compat.next_node_number` returned `first_node`.
     """
     recent = range(first_node, _compat.next_node_number())
     with _compat.no_torch_function():

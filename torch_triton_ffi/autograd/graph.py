@@ -1,4 +1,7 @@
-"""Puts a call into the autograd graph from Python, at one level of torch.func's transforms."""
+"""Gives an op's call an autograd node from Python, where the C++ node cannot serve.
+
+The node covers one level of torch.func's transforms, so a call gets a node for each level.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,14 +11,11 @@ import torch
 from .. import _compat
 from ..kernel.arguments import tensors_in, with_tensors
 from .backward import differentiate, intermediate_error
-from .layout import PackedContext, tensor_flags
+from .context import tensor_flags
+from .layout import PackedContext
 from .opaque import function_named
 
 Results = tuple[Any, ...]
-
-
-def node_name(op_name: str) -> str:
-    return f"{op_name}Backward"
 
 
 def _metadata(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, torch.dtype, torch.device]]:
@@ -23,6 +23,7 @@ def _metadata(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, torch.dtype, t
 
 
 def _materialized(ctx: Any, tensors: Sequence[Any], metadata: list[Any]) -> list[Any]:
+    """Replaces each None by zeros, unless the formula has called `set_materialize_grads(False)`."""
     return [
         torch.zeros(shape, dtype=dtype, device=device)
         if tensor is None and ctx.layout.materializes_grads
@@ -32,7 +33,10 @@ def _materialized(ctx: Any, tensors: Sequence[Any], metadata: list[Any]) -> list
 
 
 class _WithFormula:
-    """Its outputs include the intermediates, so that a gradient which reaches one is noticed."""
+    """The methods of a Function that runs a formula on a packed context.
+
+    Its outputs include the intermediates, so that a gradient which reaches one is noticed.
+    """
 
     @staticmethod
     def forward(ctx: Any, run: Callable[[], Any], *inputs: torch.Tensor) -> Any:
@@ -41,7 +45,7 @@ class _WithFormula:
         ctx.layout = layout = packed.layout
         ctx.numbers = packed.numbers
         intermediates = list(packed.intermediates)
-        ctx.object_holder = [intermediates.pop()] if "object" in layout.kinds else []
+        ctx.object_holder = [intermediates.pop()] if layout.has_objects else []
         ctx.inputs, ctx.outputs = _metadata(inputs), _metadata(outputs)
         ctx.intermediate_count = len(intermediates)
         tensors = [*inputs, *outputs, *intermediates]
@@ -75,7 +79,7 @@ class _WithFormula:
 def with_formula(
     op_name: str, inputs: list[torch.Tensor], run: Callable[[], tuple[Results, PackedContext]]
 ) -> tuple[Results, PackedContext]:
-    """What `run` gives, with its tensors in the graph."""
+    """Returns `run()`, with its tensors attached to a node whose inputs are `inputs`."""
     done = []
 
     def flat_run() -> Any:

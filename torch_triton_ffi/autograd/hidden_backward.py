@@ -1,4 +1,7 @@
-"""The op that runs a backward formula on a packed context, out of sight of tracers and modes."""
+"""The op `name__backward`, which runs a formula on a packed context and has the backward's plans.
+
+Tracers and modes see it as one call, and nothing of what the formula does inside.
+"""
 
 import functools
 import operator
@@ -14,22 +17,27 @@ from ..dispatcher.native_kernels import NativeKernels
 from ..dispatcher.op_misses import OpMissHandler
 from ..dispatcher.randomness import Randomness
 from ..kernel.arguments import tensors_in
-from ..trace.addresses import BackwardContract
+from ..trace.addresses import BackwardContract, Copyable
 from ..trace.inputs import PendingWrite
 from ..user_code.reach import standing_for
-from . import layout as layouts
-from .formula import Formula, presented
-from .layout import ContextLayout, tensor_flags
+from .aliases import aliases_of, presented
+from .backward_arguments import (
+    SCHEMA,
+    Grads,
+    LayoutArgument,
+    encode_for_graph,
+    formulas_of,
+    grad_name,
+    saved_name,
+)
+from .formula import Formula
+from .layout import ContextLayout
 from .opaque import is_differentiated, without_formula
-from .run_formula import Grads, aliases_of, run_formula, separated
-
-# `layout` is a ContextLayout's number, or its formula's position and its text. Only with a bare
-# number may the results alias the arguments, which no op that torch can see is allowed.
-SCHEMA = "(Tensor?[] grads, Tensor[] saved, SymInt[] numbers, str layout) -> Tensor?[]"
-_NEW_RESULTS = "+"
+from .run_formula import run_formula, separated
 
 
 def _as_new_tensors(results: Grads, arguments: list[torch.Tensor]) -> list[torch.Tensor | None]:
+    """Clones each result that shares memory with an argument or with an earlier result."""
     new: list[torch.Tensor | None] = []
     with _compat.no_torch_function():
         for result in results:
@@ -39,19 +47,22 @@ def _as_new_tensors(results: Grads, arguments: list[torch.Tensor]) -> list[torch
     return new
 
 
-def with_plain_strides(tensor: torch.Tensor) -> torch.Tensor:
-    """Unlike `contiguous`, it also corrects the strides of dimensions of size 1."""
+def _with_plain_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """Like `contiguous`, but it also corrects the strides of dimensions of size 1."""
     plain = tensor.new_empty(tensor.shape)
     return tensor if plain.stride() == tensor.stride() else plain.copy_(tensor)
 
 
 class HiddenBackward:
-    """There is one for each name. It outlives every definition, as their graphs may."""
+    """The hidden backward of the op with one name. backward_arguments.py describes its arguments.
+
+    It is never undefined, because an autograd graph may outlive the definition that built it. Each
+    call's layout says which formula to run.
+    """
 
     def __init__(self, op_name: str) -> None:
         self.op_name = op_name
         self._lock = ForkSafeLock()
-        self.formulas: list[Formula] = []
         self._kernels = NativeKernels()
         self.randomness = Randomness(op_name)
         self._library = torch.library.Library(op_name.partition("::")[0], "FRAGMENT")
@@ -67,17 +78,18 @@ class HiddenBackward:
         loop_over_batch(self._library, self.overload)
 
     def serve(self, formula: Formula, strict: bool) -> None:
+        """Starts again with no plans, for an op that has just been given `formula`."""
+
         def backward(grads: Grads, saved: list[Any], numbers: list[Any], layout: str) -> Any:
-            found = self.find(layout)
-            needs = tensor_flags(found.inputs)
-            shown = [source < len(needs) and needs[source] for source in found.sources]
-            saved[: len(shown)] = presented(saved[: len(shown)], shown)
-            if layout.isdigit():
+            found, results_are_new = LayoutArgument.decode(self.op_name, layout)
+            needs = list(map(bool, found.input_needs))
+            saved[: len(needs)] = presented(saved[: len(needs)], needs)
+            if not results_are_new:
                 return run_formula(found, grads, saved, numbers)
             results = run_formula(found, aliases_of(grads), saved, numbers)
             return _as_new_tensors(results, tensors_in((grads, saved)))
 
-        self.formulas.append(formula)
+        formulas_of(self.op_name).append(formula)
         self._host_function = standing_for(backward, formula.backward, formula.jvp)
         contract = BackwardContract(
             f"the backward of {self.op_name}",
@@ -98,35 +110,31 @@ class HiddenBackward:
                 formula.has_source,
                 go_native=self.go_native,
                 check_real_run=self.randomness.check_real_run,
-                retry_normalized=self._in_plainest_form,
+                retry_normalized=self._retry_normalized,
             )
 
-    def _copyable(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> set[str]:
-        """An argument that needs no gradient is left out, because it may be the formula's state."""
-        found = self.find(layout)
-        needs = tensor_flags(found.inputs)
-        names = {f"grads[{i}]" for i in range(len(grads))}
-        for i, source in enumerate(found.sources):
-            if source >= len(needs) or needs[source]:
-                names.add(f"saved[{i}]")
-        return names - found.written
+    def _layout(self, text: str) -> ContextLayout:
+        return LayoutArgument.decode(self.op_name, text).layout
 
-    def _in_plainest_form(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Any:
-        """As a precompiled backward is called: by a bare number, with contiguous gradients."""
-        number = str(self.find(layout).number)
+    def _copyable(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Copyable:
+        """An input that needs no gradient is left out, because it may be the formula's state."""
+        found = self._layout(layout)
+        sources = [i for i, needs in enumerate(found.input_needs) if needs is not False]
+        return Copyable(
+            grads=set(map(grad_name, range(len(grads)))) - found.written,
+            saved=set(map(saved_name, sources)) - found.written,
+        )
+
+    def _retry_normalized(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Any:
+        """Calls the op as `tff.precompile` does, with a bare number and contiguous gradients."""
+        number = LayoutArgument(self._layout(layout)).encode()
         if layout != number:
             results = self.overload(grads, saved, numbers, number)
             return _as_new_tensors(results, tensors_in((grads, saved)))
-        packed = [None if grad is None else with_plain_strides(grad) for grad in grads]
+        packed = [None if grad is None else _with_plain_strides(grad) for grad in grads]
         if all(map(operator.is_, packed, grads)):
             return NotImplemented
         return self.overload(packed, saved, numbers, layout)
-
-    def names_of(self, layout: ContextLayout) -> list[str]:
-        """Its bare number, and then the names under which its results must be new."""
-        positions = (i for i, formula in enumerate(self.formulas) if formula is layout.formula)
-        in_graphs = (f"{position} {layout.text}" for position in positions)
-        return [str(layout.number), f"{layout.number}{_NEW_RESULTS}", *in_graphs]
 
     def go_native(self) -> None:
         with self._lock:
@@ -136,31 +144,26 @@ class HiddenBackward:
     def call(
         self, layout: ContextLayout, grads: Grads, saved: Any, numbers: Any, *, visibly: bool
     ) -> list[torch.Tensor | None]:
-        """`visibly` is for calls that a mode, a transform, a tracer or autograd will see."""
-        name = f"{layout.number}{_NEW_RESULTS * visibly}"
+        """Calls the op. `visibly` says that a mode, a transform, a tracer or autograd sees it."""
+        name = LayoutArgument(layout, results_are_new=visibly).encode()
         if _compat.is_building_graph():
-            if "object" in layout.kinds:
+            if layout.has_objects:
                 raise RuntimeError(
                     f"{self.op_name}: expected ctx to hold only tensors, numbers, strings, dtypes, "
                     "importable names and containers of them, which a compiled graph can carry, "
                     "but it holds another object. Keep on ctx what that object is made from."
                 )
-            name = self.names_of(layout)[2]
+            name = encode_for_graph(layout)
             if _compat.is_recording_calls() and not self.randomness.check_before_compiling():
-                # The fake must have shown any draws before the call is recorded.
+                # Any random draw must be known before the call is recorded, and the fake shows it.
                 with _compat.trial_call(tensors_in((grads, saved))):
                     self.overload(grads, saved, numbers, name)
         if visibly and any(map(_compat.is_legacy_batched, tensors_in(grads))):
             return call_under_legacy_vmap(self.overload, grads, saved, numbers, name)
         return list(self.overload(grads, saved, numbers, name))
 
-    def find(self, name: str) -> ContextLayout:
-        if name.removesuffix(_NEW_RESULTS).isdigit():
-            return layouts.from_number(int(name.removesuffix(_NEW_RESULTS)))
-        position, _, text = name.partition(" ")
-        return layouts.from_text(self.op_name, self.formulas[int(position)], text)
-
     def _autograd_kernel(self, keys: Any, /, *args: Any) -> Any:
+        """Makes a second derivative raise, because this op has no formula of its own."""
         below = functools.partial(_compat.redispatch_below_autograd, self.overload, keys, args, {})
         tensors = tensors_in(args)
         if not is_differentiated(tensors):
@@ -170,7 +173,7 @@ class HiddenBackward:
             "launches a kernel itself, runs under no_grad or takes a tensor from an object on ctx. "
             "Move each launch into an op that has a backward, and use ctx.save_for_backward."
         )
-        if self.find(args[-1]).formula.hidden_fakes:
+        if not self._layout(args[-1]).formula.has_source:
             error = (
                 f"{self.op_name}: expected the op's source, for a second derivative, but it comes "
                 "from a bundle. Import the module that defines it before tff.load."
@@ -182,9 +185,9 @@ class HiddenBackward:
     def _fake(self, *args: Any) -> Any:
         self.randomness.before_fake()
         try:
-            fakes = self.find(args[-1]).formula.hidden_fakes
+            stand_in = self._layout(args[-1]).formula.backward_stand_in
             fake = self.randomness.watching(call_without_launching)
-            return fake(fakes[1] if fakes else self._host_function, *args)
+            return fake(stand_in or self._host_function, *args)
         except Exception as error:
             if not _compat.is_data_dependent(error):
                 raise
@@ -194,20 +197,25 @@ class HiddenBackward:
             ) from error
 
     def _kernel(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Any:
-        """Learns which arguments the formula writes, by stopping it each time it is about to."""
-        written = self.find(layout).written
+        """Serves a miss, and finds out which arguments the formula writes.
+
+        The formula is stopped just before such a write. The layout notes the argument, and the call
+        is made again, this time on a copy.
+        """
+        written = self._layout(layout).written
         known = set(written)
         try:
             return self.handler(grads, saved, numbers, layout)
         except PendingWrite as write:
-            if not write.arguments:  # a new variant of a kernel, in mid-plan
+            if not write.arguments:  # A new variant of a kernel was found in mid-plan.
                 self.handler.forget_plans()
             elif write.op_name != self.handler.name or known.issuperset(write.arguments):
                 raise
             names = write.arguments
         if len(names) > 1:
             results = self.overload(*separated(names, grads, saved), numbers, layout)
-            # Unless that taught nothing, the call is made again, so that it gets its own plan.
+            # If that showed which argument is written, the original call is made again, so that it
+            # gets a plan of its own.
             if written == known:
                 return results
         else:

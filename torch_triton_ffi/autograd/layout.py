@@ -1,76 +1,90 @@
-"""A `ctx` between the forward and the backward.
+"""The form in which a `ctx` travels from the forward to the backward.
 
 Note [Packed context]
-A context travels as tensors, integers and a ContextLayout, which holds whatever is the same for
-calls of every size. So a plan can make one, a C++ node can keep it, and a compiled graph can pass
-it on. Floats travel as their bits. Python objects that no layout describes ride on an empty
-tensor, the last, and keep their call in Python.
+A packed context is some tensors, some integers and a ContextLayout, which holds whatever is the
+same for calls of every size. So a plan can make one, a C++ node can keep it, and a compiled graph
+can pass it on. A float travels as its bits. Python objects that no layout can describe are attached
+to an empty tensor, which comes last, and they make their call run as Python.
+
+An intermediate is a tensor on `ctx` that is neither an input nor an output of the call.
 """
 
-import contextlib
 import dataclasses
 import functools
-import itertools
 import json
-import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from .. import _compat
 from .._fork import ForkSafeLock
-from ..kernel.arguments import leaves, tensors_in
 from ..trace.current import refuse_tracing
-from ..user_code.reach import names_in
-from .formula import Context, Flags, Formula, flags_of
-from .values import Dropped, Packer, Recipe, kinds_in, unpack
+from .context import Context, Flags, tensor_flags
+from .formula import Formula
+from .values import Dropped, Kind, Recipe, kinds_in, unpack
 
-_REFLECTION = {"vars", "dir", "__dict__"}
+# The bits of an output's word in the header.
+_DIFFERENTIABLE, _DIRTY = 1, 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ContextLayout:
-    # Its fields up to `method` are its text, which means the same in every process.
-    inputs: Flags  # whether each needs a gradient
-    outputs: Flags  # whether each is differentiable
+class LayoutFields:
+    """The part of a layout that means the same in every process.
+
+    Bundles and compiled graphs store its `text`, so the fields and their order must not change.
+    """
+
+    inputs: Flags  # Whether each input needs a gradient.
+    outputs: Flags  # Whether each output is differentiable.
     materializes_grads: bool
-    # The saved tensors, as positions among the inputs, then outputs, then intermediates.
+    # The tensors on `ctx`, as positions among the inputs, then the outputs, then the intermediates.
     sources: list[int]
-    # Of the tensors for the backward, those for the jvp if there are tangents, and the attributes.
+    # Rebuilds a tuple of the tensors for the backward, the tensors for the jvp, and the attributes.
     recipe: Recipe
     has_tangents: bool
-    # For a launcher: which output tensors are written inputs, and how many of the sources were
-    # saved rather than only made attributes.
+    # For each output tensor, whether it is an input that was passed to `ctx.mark_dirty`.
     dirty: list[bool]
+    # How many of the sources count as saved for backward. See `Policy.saves_attributes`.
     saved_count: int
-    method: str  # "backward" or "jvp"
-
-    op_name: str
-    formula: Formula
-    number: int  # in this process
-    # The arguments of the hidden backward that the formula writes, and so gets copies of.
-    written: set[str] = dataclasses.field(default_factory=set)
-    # Those of them in which it has been seen to return a result.
-    reused: set[str] = dataclasses.field(default_factory=set)
+    method: Literal["backward", "jvp"]  # The formula's method that reads the context.
 
     @functools.cached_property
     def text(self) -> str:
-        return _text([getattr(self, field.name) for field in dataclasses.fields(self)[:9]])
+        values = [getattr(self, field.name) for field in dataclasses.fields(LayoutFields)]
+        return json.dumps(values, separators=(",", ":"))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class ContextLayout(LayoutFields):
+    """Says how to rebuild a formula's `ctx` from tensors and integers. `layout_with` makes one."""
+
+    op_name: str
+    formula: Formula
+    number: int  # It identifies the layout in this process only.
+    # The arguments of the hidden backward that the formula writes, and so gets copies of.
+    written: set[str] = dataclasses.field(default_factory=set)
+    # The written arguments whose memory the formula has been seen to return as a result.
+    reused: set[str] = dataclasses.field(default_factory=set)
 
     @functools.cached_property
-    def kinds(self) -> set[str]:
+    def kinds(self) -> set[Kind]:
         return kinds_in(self.recipe)
 
     @property
+    def has_objects(self) -> bool:
+        """Whether the last tensor of the packed context carries Python objects."""
+        return Kind.OBJECT in self.kinds
+
+    @property
     def header(self) -> list[int]:
-        """What csrc/torch/autograd/autograd.cc needs in order to build a node."""
+        """What C++ needs in order to build a node. Header in autograd.cc reads it."""
         outputs = zip(tensor_flags(self.outputs), self.dirty, strict=True)
         return [
             self.number,
             int(self.materializes_grads),
-            int("object" in self.kinds),
-            *(differentiable + 2 * dirty for differentiable, dirty in outputs),
+            int(self.has_objects),
+            *(_DIFFERENTIABLE * flag + _DIRTY * dirty for flag, dirty in outputs),
             *self.sources[: self.saved_count],
             *(~source for source in self.sources[self.saved_count :]),
         ]
@@ -79,121 +93,66 @@ class ContextLayout:
     def first_intermediate(self) -> int:
         return len(tensor_flags([self.inputs, self.outputs]))
 
+    @functools.cached_property
+    def input_needs(self) -> list[bool | None]:
+        """For each source that is an input, whether it needs a gradient. None for the others."""
+        needs = tensor_flags(self.inputs)
+        return [needs[source] if source < len(needs) else None for source in self.sources]
+
     def for_jvp(self) -> "ContextLayout":
-        return from_text(self.op_name, self.formula, _text([*json.loads(self.text)[:-1], "jvp"]))
+        return layout_with(self.op_name, self.formula, dataclasses.replace(self, method="jvp").text)
 
     def context(self, saved: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Context:
+        """Rebuilds `ctx`. `saved` has a tensor for each source, and then any that has objects."""
         objects = ()
-        if "object" in self.kinds:
+        if self.has_objects:
             refuse_tracing("its forward keeps a Python object on ctx")
             objects = vars(saved[-1].untyped_storage())["objects"]
         with _compat.no_torch_function():
             for_backward, for_jvp, attributes = unpack(
                 self.recipe, saved, iter(numbers), iter(objects)
             )
-        context = Context(self.op_name, self.inputs)
+        context = Context(self.op_name, self.formula.policy, self.inputs)
         context.saved_tensors = for_jvp if self.method == "jvp" else for_backward
         vars(context).update(item for item in attributes.items() if item[1] is not Dropped)
         context._dropped = [name for name, value in attributes.items() if value is Dropped]
         return context
 
 
-@dataclasses.dataclass(frozen=True)
-class PackedContext:
+class PackedContext(NamedTuple):
+    """What one call's forward left on `ctx`, apart from the call's own inputs and outputs."""
+
     layout: ContextLayout
     intermediates: list[torch.Tensor]
     numbers: list[Any]
 
-
-def tensor_flags(flags: Flags) -> list[bool]:
-    return [flag for flag in leaves(flags) if flag is not None]
-
-
-def _text(fields: list[Any]) -> str:
-    return json.dumps(fields, separators=(",", ":"))
+    def after(self, results: Sequence[Any]) -> tuple[Any, ...]:
+        """What a forward's plan returns: its own results, and then three lists for the context."""
+        return *results, self.intermediates, self.layout.header, self.numbers
 
 
-# Nodes and plans name a layout by its number, so none is ever dropped.
+def split_results(returned: Sequence[Any]) -> tuple[tuple[Any, ...], PackedContext]:
+    """The inverse of `PackedContext.after`."""
+    *results, intermediates, (number, *_), numbers = returned
+    return tuple(results), PackedContext(layout_numbered(number), intermediates, numbers)
+
+
+# Nodes and plans name a layout by its number, so no layout is ever dropped.
 _by_number: list[ContextLayout] = []
 _by_text: dict[tuple[int, str], ContextLayout] = {}
 _lock = ForkSafeLock()
 
 
-def from_number(number: int) -> ContextLayout:
+def layout_numbered(number: int) -> ContextLayout:
     return _by_number[number]
 
 
-def from_text(op_name: str, formula: Formula, text: str) -> ContextLayout:
+def layout_with(op_name: str, formula: Formula, text: str) -> ContextLayout:
+    """The one layout of `formula` that has this `LayoutFields.text`."""
     with _lock:
         if (key := (id(formula), text)) not in _by_text:
-            _by_text[key] = ContextLayout(*json.loads(text), op_name, formula, len(_by_number))  # type: ignore[call-arg]
+            _by_text[key] = ContextLayout(
+                *json.loads(text), op_name=op_name, formula=formula, number=len(_by_number)
+            )
             _by_number.append(_by_text[key])
         return _by_text[key]
-
-
-def pack(
-    formula: Formula,
-    context: Context,
-    inputs: Sequence[Any],
-    needs: Sequence[bool],
-    outputs: Sequence[Any],
-    *,
-    has_tangents: bool,
-    hidden: bool,
-) -> PackedContext:
-    """`hidden` is for the inside of the hidden forward, where tensors are plain or fake."""
-    known = tensors_in((inputs, outputs))
-    is_op = formula.run_backward is None
-    sees_memory = is_op and (hidden or all(map(_compat.is_plain, known)))
-    aliased = _aliased_positions(tensors_in(inputs), hidden) if sees_memory else ()
-    packer = Packer(known, sees_memory, context, aliased)
-    attributes = {
-        name: value if packer.is_describable(value) or _may_read(formula, name) else Dropped
-        for name, value in vars(context).items()
-    }
-    for_jvp = context._saved_for_forward if has_tangents else ()
-    packer.add_bases(tensors_in((context.saved_tensors, for_jvp, attributes)))
-    saved = [packer.pack(context.saved_tensors), packer.pack(for_jvp)]
-    saved_count = len(packer.sources)
-    recipe = ["tuple", *saved, packer.pack(attributes)]
-    if packer.objects:
-        refuse_tracing(f"it keeps a {type(packer.objects[0]).__name__} on ctx")
-    if "holding tensors" in kinds_in(recipe):
-        packer.add_stand_in()
-    intermediates = packer.tensors[len(known) :]
-    if packer.objects:
-        with contextlib.nullcontext() if hidden else _compat.unobserved():
-            intermediates.append(torch.empty(0, device=known[0].device))
-        vars(intermediates[-1].untyped_storage())["objects"] = packer.objects
-    differentiable = (
-        (output.is_floating_point() or output.is_complex())
-        and not any(output is marked for marked in context._non_differentiable)
-        for output in tensors_in(outputs)
-    )
-    fields = [
-        flags_of(inputs, needs),
-        flags_of(outputs, differentiable),
-        context._materializes_grads,
-        packer.sources,
-        recipe,
-        has_tangents,
-        [any(output is written for written in context._dirty) for output in tensors_in(outputs)],
-        len(packer.sources) if is_op else saved_count,
-        "backward",
-    ]
-    layout = from_text(context._op_name, formula, _text(fields))
-    return PackedContext(layout, intermediates, packer.numbers)
-
-
-def _aliased_positions(inputs: list[torch.Tensor], hidden: bool) -> set[int]:
-    """The hidden forward has told apart the arguments that are not the very same tensor."""
-    is_alias = operator.is_ if hidden else _compat.shares_memory
-    pairs = itertools.combinations(range(len(inputs)), 2)
-    return {i for pair in pairs if is_alias(inputs[pair[0]], inputs[pair[1]]) for i in pair}
-
-
-def _may_read(formula: Formula, attribute: str) -> bool:
-    """A forward often leaves a grid function on `ctx` that nothing reads."""
-    readers = [reader for reader in (formula.backward, formula.jvp) if reader]
-    mentioned = [names_in(reader) for reader in readers]
-    return not all(mentioned) or any(names & {attribute, *_REFLECTION} for names in mentioned)

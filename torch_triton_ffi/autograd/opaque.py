@@ -1,4 +1,4 @@
-"""Puts a call with no derivative into the autograd graph, so that no gradient passes it over."""
+"""Gives a call that has no derivative a node that raises, so that no gradient is silently lost."""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from ..kernel.arguments import tensors_in, with_tensors
 
 
 def is_differentiated(tensors: list[torch.Tensor]) -> bool:
+    """Whether a call on these tensors needs a gradient or has a forward-mode tangent."""
     with _compat.no_torch_function():
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return True
@@ -19,12 +20,14 @@ def is_differentiated(tensors: list[torch.Tensor]) -> bool:
 
 @functools.cache
 def function_named(op_name: str, methods: type) -> Any:
-    """Torch names a node after its Function."""
+    """A Function with the given methods and the op's name, after which torch names its nodes."""
     members = {name: vars(methods)[name] for name in ("forward", "backward", "jvp")}
     return type(op_name, (_compat.SingleLevelFunction,), members)
 
 
 class _WithoutFormula:
+    """The methods of a Function whose backward and jvp raise."""
+
     @staticmethod
     def forward(ctx: Any, run: Callable[[], Any], *inputs: torch.Tensor) -> Any:
         with _compat.beneath_this_level():
@@ -47,7 +50,7 @@ def without_formula(
     error: str,
     run: Callable[[], Any],
 ) -> Any:
-    """What `run` gives. Differentiating that, or a tensor that it writes, raises `error`."""
+    """Returns `run()`. Differentiating a result, or a tensor in `written`, raises `error`."""
     done = []
 
     def flat_run() -> Any:

@@ -8,21 +8,24 @@ import torch
 
 from .. import _compat
 from ..kernel.arguments import tensors_in
-from .formula import Context, Flags
-from .layout import ContextLayout, tensor_flags
-from .values import copy_with_strides
-
-Grads = Sequence[torch.Tensor | None]
+from .aliases import copy_with_strides
+from .backward_arguments import Grads, grad_name, saved_name
+from .context import Context, Flags, tensor_flags
+from .layout import ContextLayout
 
 
 def _spread(flag: Any, tensors: Iterator[torch.Tensor | None]) -> Any:
+    """Takes the argument that `flag` describes from the flat `tensors`."""
     if isinstance(flag, list):
         return [_spread(item, tensors) for item in flag]
     return None if flag is None else next(tensors)
 
 
 def _gathered(layout: ContextLayout, flags: Flags, returned: Any) -> list[torch.Tensor | None]:
-    """One for each tensor among `flags`, and None where it is not wanted."""
+    """Flattens what a formula returned to one item for each tensor in `flags`, and checks it.
+
+    A result that is not wanted becomes None.
+    """
     kind, per = ("gradient", "argument") if layout.method == "backward" else ("tangent", "result")
     intro = f"{layout.op_name}: expected its {layout.method} to return"
     is_bare_list = isinstance(returned, list) and not isinstance(flags[0], list)
@@ -62,7 +65,7 @@ def _described(value: Any) -> str:
 def run_formula(
     layout: ContextLayout, grads: Grads, saved: Sequence[Any], numbers: Sequence[Any]
 ) -> list[torch.Tensor | None]:
-    """The formula's results. It gets a copy of each tensor that it is known to write."""
+    """Runs an op's formula on a packed context, with a copy of each tensor that it writes."""
     grads, saved = _with_copies(layout.written, grads, saved)
     check = functools.partial(_refuse_lost_writes, layout, saved)
     return call_formula(layout, layout.context(saved, numbers), grads, check)
@@ -74,6 +77,7 @@ def call_formula(
     grads: Grads,
     check: Callable[[list[torch.Tensor]], None] = lambda returned: None,
 ) -> list[torch.Tensor | None]:
+    """Calls the user's method. `check` sees every tensor that it returns, wanted or not."""
     given, wanted = layout.outputs, layout.inputs
     if layout.method == "jvp":
         given, wanted = wanted, given
@@ -87,8 +91,8 @@ def _with_copies(names: Collection[str], grads: Grads, saved: Any) -> tuple[list
         return copy(tensor) if tensor is not None and name in names else tensor
 
     return (
-        [own(f"grads[{i}]", grad, torch.clone) for i, grad in enumerate(grads)],
-        [own(f"saved[{i}]", tensor, copy_with_strides) for i, tensor in enumerate(saved)],
+        [own(grad_name(i), grad, torch.clone) for i, grad in enumerate(grads)],
+        [own(saved_name(i), tensor, copy_with_strides) for i, tensor in enumerate(saved)],
     )
 
 
@@ -100,17 +104,14 @@ def separated(names: Collection[str], grads: Grads, saved: Any) -> tuple[list[An
     return _with_copies(sorted(names)[1:], grads, saved)
 
 
-def aliases_of(tensors: Grads) -> list[Any]:
-    """Neither a graph nor an op in one may change the shape of its input, as `grad.t_()` does."""
-    return [None if tensor is None else torch.ops.aten.alias(tensor) for tensor in tensors]
-
-
 def _refuse_lost_writes(layout: ContextLayout, saved: list[Any], returned: list[Any]) -> None:
-    """An argument that is written and then left, such as a running maximum, is meant as state."""
-    needs = tensor_flags(layout.inputs)
+    """Raises if the formula wrote an input that needs no gradient, and did not return its memory.
+
+    Such a write is meant to update state, such as a running maximum, but it went to a copy.
+    """
     for i, source in enumerate(layout.sources):
-        name = f"saved[{i}]"
-        if source >= len(needs) or needs[source] or name not in layout.written - layout.reused:
+        name = saved_name(i)
+        if layout.input_needs[i] is not False or name not in layout.written - layout.reused:
             continue
         if not any(_compat.shares_memory(saved[i], result) for result in returned):
             raise RuntimeError(

@@ -1,6 +1,8 @@
 """Splits the values on a `ctx` into tensors, numbers and a recipe that puts them together again.
 
-A recipe is JSON: a list that starts with its kind.
+A recipe is a JSON list that starts with its Kind. For example, `(x, 3, "mean")` becomes the tensor
+`x`, the number 3, and `["tuple", ["tensor", 0], ["int"], ["constant", "mean"]]`. Bundles and
+compiled graphs store recipes, so their form must not change.
 """
 
 import collections
@@ -21,18 +23,45 @@ from .. import _compat
 from ..kernel.arguments import is_number
 from ..kernel.dlpack import TORCH_CONSTANTS
 from ..trace.current import bits_of, float_of
-from .formula import Context
+from .aliases import copy_with_strides
+from .context import Context
 
 Recipe = list[Any]
 
-_SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list, "Size": torch.Size}
+
+class Kind(str, enum.Enum):
+    """The first item of a recipe. Each comment gives the items that follow it."""
+
+    TENSOR = "tensor"  # The index of a source.
+    DETACHED = "detached"  # The recipe of the tensor to detach.
+    RESHAPE = "reshape"  # The index of a source, and the recipe of a shape.
+    STRIDED = "strided"  # The index of a source, and the recipe of a view's geometry.
+    INT = "int"  # Nothing. The value is the next number.
+    FLOAT = "float"  # Nothing. The next number is the value's bits.
+    CONSTANT = "constant"  # The value.
+    TUPLE = "tuple"  # The recipe of each item, as for the next four.
+    LIST = "list"
+    SIZE = "Size"
+    DICT = "dict"
+    SLICE = "slice"
+    DEVICE = "device"  # The device's name.
+    NAMED = "named"  # A module, and a dotted path in it.
+    NAMEDTUPLE = "namedtuple"  # The module and path of a class, and the recipe of the items.
+    DATACLASS = "dataclass"  # The module and path of a class, and the recipe of the attributes.
+    OBJECT = "object"  # `[HOLDING_TENSORS]` if that applies. The value is the next Python object.
+    HOLDING_TENSORS = "holding tensors"
+
+
+_SEQUENCES: dict[Kind, type] = {Kind.TUPLE: tuple, Kind.LIST: list, Kind.SIZE: torch.Size}
+_SEQUENCE_KINDS = {cls: kind for kind, cls in _SEQUENCES.items()}
 _TRITON_CONFIG = ["triton.runtime.autotuner", "Config"]
 _SCOPES = ("__globals__", "__builtins__")
-# Recipes are never dropped, so a new string on every call's ctx must not make a new one for ever.
+# Recipes are never freed. After this many constants an op's new ones count as Python objects, so
+# that a new string on every call's ctx does not make a new recipe every time.
 MAX_CONSTANTS = 1024
 _constants_by_op: dict[str, set[int | str]] = collections.defaultdict(set)
 # Bundles store this recipe for `Dropped`, so it must not change, although no such module exists.
-_DROPPED_RECIPE = ["named", "torch_triton_ffi.library.autograd.layout", "_Dropped"]
+_DROPPED_RECIPE = [Kind.NAMED, "torch_triton_ffi.library.autograd.layout", "_Dropped"]
 
 
 class Dropped:
@@ -46,7 +75,7 @@ def _lookup(module: str, path: str) -> Any:
 
 
 def _name_of(value: Any) -> list[str] | None:
-    """Where any process that runs this program finds `value`."""
+    """The module and path at which any process that runs this program finds `value`, if any."""
     if isinstance(value, enum.Enum):
         cls = type(value)
         place = [cls.__module__, f"{cls.__qualname__}.{value.name}"]
@@ -63,6 +92,7 @@ def _name_of(value: Any) -> list[str] | None:
 
 
 def _holds_tensors(value: Any) -> bool:
+    """Whether a tensor can be reached from `value`, other than through a class or a module."""
     seen, pending = {}, [value]
     while pending:
         item = pending.pop()
@@ -75,26 +105,19 @@ def _holds_tensors(value: Any) -> bool:
     return False
 
 
-def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
-    """A kernel may be given strides that were taken from the original."""
-    if _compat.is_dense(tensor):
-        return tensor.clone()
-    distinct = tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
-    copy = tensor.new_empty_strided(distinct.shape, distinct.stride()).copy_(distinct)
-    return copy.expand(tensor.shape)
-
-
 def _span(tensor: torch.Tensor) -> Any:
+    """The number of elements from the tensor's first to its last, gaps included."""
     return 1 + sum(
         (n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
 
 
 class Packer:
-    """`tensors` starts as the op's inputs and outputs, and gains each intermediate.
+    """Makes the recipes for one `ctx`, and collects the tensors, numbers and objects that they use.
 
-    A view is kept as its base and its geometry, because no op may return an alias. That takes
-    `sees_memory`, which only plain and fake tensors can have.
+    `tensors` starts as the call's inputs and outputs, and gains each intermediate. With
+    `finds_views`, a view is kept as its base and its geometry, because no op may return an alias.
+    That takes plain or fake tensors, whose storage can be compared.
 
     A backward gets a copy of each source that it writes. So the views that a forward takes of a
     tensor share its source, and go on aliasing it, while a tensor that is saved twice has two.
@@ -105,7 +128,7 @@ class Packer:
     def __init__(
         self,
         tensors: Sequence[torch.Tensor],
-        sees_memory: bool,
+        finds_views: bool,
         context: Context,
         aliased_inputs: Collection[int] = (),
     ) -> None:
@@ -113,12 +136,13 @@ class Packer:
         self._aliased_inputs = aliased_inputs
         self._saved_whole: set[int] = set()
         self.tensors = list(tensors)
-        self._sees_memory = sees_memory
-        self.sources: list[int] = []  # the positions in `tensors` of those that must be saved
+        self._finds_views = finds_views
+        self.sources: list[int] = []  # The positions in `tensors` of those that must be saved.
         self.numbers: list[Any] = []
-        self.objects: list[Any] = []  # whatever no recipe describes
+        self.objects: list[Any] = []  # The values that no recipe can describe.
 
     def is_describable(self, value: Any) -> bool:
+        """Whether `value` can be packed with no Python object left over."""
         trial = Packer(self.tensors, False, self._context)
         trial.pack(value)
         return not trial.objects
@@ -132,41 +156,41 @@ class Packer:
             value = bool(value)
         if isinstance(value, torch.SymInt) or (type(value) is int and is_number(value)):
             self.numbers.append(value)
-            return ["int"]
+            return [Kind.INT]
         if isinstance(value, float | torch.SymFloat) and not isinstance(value, enum.Enum):
             self.numbers.append(bits_of(value))
-            return ["float"]
+            return [Kind.FLOAT]
         if type(value) in (bool, type(None)):
-            return ["constant", value]
+            return [Kind.CONSTANT, value]
         if type(value) in (int, str):
             known = _constants_by_op[self._context._op_name]
             if value not in known and len(known) >= MAX_CONSTANTS:
                 return self._object(value)
             known.add(value)
-            return ["constant", value]
+            return [Kind.CONSTANT, value]
         if any(value is shared for shared in self._context._shared):
             return self._object(value)
-        if type(value) in _SEQUENCES.values():
-            return [type(value).__name__, *map(self.pack, value)]
+        if type(value) in _SEQUENCE_KINDS:
+            return [_SEQUENCE_KINDS[type(value)], *map(self.pack, value)]
         if type(value) is dict:
-            return ["dict", *map(self.pack, value.items())]
+            return [Kind.DICT, *map(self.pack, value.items())]
         if type(value) is slice:
-            return ["slice", *map(self.pack, (value.start, value.stop, value.step))]
+            return [Kind.SLICE, *map(self.pack, (value.start, value.stop, value.step))]
         if type(value) is torch.device:
-            return ["device", str(value)]
+            return [Kind.DEVICE, str(value)]
         if name := _name_of(value):
-            return ["named", *name]
+            return [Kind.NAMED, *name]
         if name := _name_of(type(value)):
             if isinstance(value, tuple) and hasattr(value, "_make"):
-                return ["namedtuple", *name, self.pack(tuple(value))]
+                return [Kind.NAMEDTUPLE, *name, self.pack(tuple(value))]
             is_record = dataclasses.is_dataclass(value) or name == _TRITON_CONFIG
             if is_record and hasattr(value, "__dict__"):
-                return ["dataclass", *name, self.pack(vars(value))]
+                return [Kind.DATACLASS, *name, self.pack(vars(value))]
         return self._object(value)
 
     def add_bases(self, saved: Sequence[torch.Tensor]) -> None:
-        """Adds each intermediate that an earlier one is a part of, so that the part is its view."""
-        for position, tensor in enumerate(saved if self._sees_memory else ()):
+        """Of intermediates that share memory, adds the largest, so that the rest are its views."""
+        for position, tensor in enumerate(saved if self._finds_views else ()):
             if not any(_compat.shares_memory(tensor, known) for known in self.tensors):
                 aliases = [t for t in saved[position:] if _compat.shares_memory(t, tensor)]
                 if (widest := max(aliases, key=torch.Tensor.numel)) is not tensor:
@@ -174,13 +198,17 @@ class Packer:
 
     def _object(self, value: Any) -> Recipe:
         self.objects.append(value)
-        return ["object", *[["holding tensors"]] * _holds_tensors(value)]
+        return [Kind.OBJECT, *[[Kind.HOLDING_TENSORS]] * _holds_tensors(value)]
 
     def add_stand_in(self) -> None:
-        """An intermediate for the tensors inside objects, so that none passes for a constant."""
+        """Adds an empty intermediate that stands for the tensors inside Python objects.
+
+        A second derivative then raises, instead of treating those tensors as constants.
+        """
         self._tensor(torch.empty(0, device=self.tensors[0].device))
 
     def _source(self, index: int, *, of_view: bool = False) -> int:
+        """The index in `sources` for `tensors[index]`, which is added if it needs a new one."""
         is_repeated = not of_view and index in self._saved_whole
         if not of_view:
             self._saved_whole.add(index)
@@ -192,8 +220,8 @@ class Packer:
     def _tensor(self, tensor: torch.Tensor) -> Recipe:
         for index, known in enumerate(self.tensors):
             if known is tensor:
-                return ["tensor", self._source(index)]
-        if self._sees_memory:
+                return [Kind.TENSOR, self._source(index)]
+        if self._finds_views:
             bases = [i for i, t in enumerate(self.tensors) if _compat.shares_memory(t, tensor)]
             # Arguments may share memory, so the one that the tensor was taken from comes first.
             is_detached = id(tensor) in self._context._detached
@@ -202,12 +230,13 @@ class Packer:
             for index in own or bases:
                 if view := self._view(tensor, self.tensors[index]):
                     recipe = [view[0], self._source(index, of_view=True), *view[1:]]
-                    return ["detached", recipe] if is_detached else recipe
+                    return [Kind.DETACHED, recipe] if is_detached else recipe
             tensor = copy_with_strides(tensor) if bases else tensor
         self.tensors.append(tensor)
-        return ["tensor", self._source(len(self.tensors) - 1)]
+        return [Kind.TENSOR, self._source(len(self.tensors) - 1)]
 
     def _view(self, view: torch.Tensor, base: torch.Tensor) -> Recipe | None:
+        """The recipe that makes `view` from `base`, without the base's index. None if none can."""
         if any(t.is_conj() or t.is_neg() or t.dtype != base.dtype for t in (view, base)):
             return None
         start = view.storage_offset() - base.storage_offset()
@@ -219,62 +248,64 @@ class Packer:
                 and view.shape == base.shape
                 and (packed or view.stride() == base.stride())
             ):
-                return ["tensor"]
+                return [Kind.TENSOR]
             if packed and view.numel() == base.numel():
-                return ["reshape", self.pack(view.shape)]
+                return [Kind.RESHAPE, self.pack(view.shape)]
         if (
             _compat.is_dense(base)
             and view.numel() != 0
             and 0 <= start <= base.numel() - _span(view)
         ):
-            return ["strided", self.pack((base.stride(), view.shape, view.stride(), start))]
+            return [Kind.STRIDED, self.pack((base.stride(), view.shape, view.stride(), start))]
         return None
 
 
 def unpack(
     recipe: Recipe, tensors: Sequence[torch.Tensor], numbers: Iterator[Any], objects: Iterator[Any]
 ) -> Any:
+    """Builds the value that `recipe` describes. `tensors` has one item for each source."""
+
     def part(inner: Recipe) -> Any:
         return unpack(inner, tensors, numbers, objects)
 
     match recipe:
-        case ["tensor", source]:
+        case [Kind.TENSOR, source]:
             return tensors[source]
-        case ["detached", inner]:
+        case [Kind.DETACHED, inner]:
             return part(inner).detach()
-        case ["reshape", source, shape]:
+        case [Kind.RESHAPE, source, shape]:
             return tensors[source].reshape(part(shape))
-        case ["strided", source, geometry]:
+        case [Kind.STRIDED, source, geometry]:
             base_strides, shape, strides, start = part(geometry)
             base = tensors[source]
-            if base.stride() != base_strides:  # a saved-tensor hook or the compiler changed them
+            if base.stride() != base_strides:  # A saved-tensor hook or a compiler changed them.
                 base = base.new_empty_strided(base.shape, base_strides).copy_(base)
             return base.as_strided(shape, strides, base.storage_offset() + start)
-        case ["int"]:
+        case [Kind.INT]:
             return next(numbers)
-        case ["float"]:
+        case [Kind.FLOAT]:
             return float_of(next(numbers))
-        case ["constant", value]:
+        case [Kind.CONSTANT, value]:
             return value
-        case ["dict", *items]:
+        case [Kind.DICT, *items]:
             return dict(map(part, items))
-        case ["slice", *bounds]:
+        case [Kind.SLICE, *bounds]:
             return slice(*map(part, bounds))
-        case ["device", name]:
+        case [Kind.DEVICE, name]:
             return torch.device(name)
-        case ["named", module, path]:
+        case [Kind.NAMED, module, path]:
             return Dropped if recipe == _DROPPED_RECIPE else _lookup(module, path)
-        case ["namedtuple", module, path, items]:
+        case [Kind.NAMEDTUPLE, module, path, items]:
             return _lookup(module, path)._make(part(items))
-        case ["dataclass", module, path, fields]:
+        case [Kind.DATACLASS, module, path, fields]:
             instance = object.__new__(_lookup(module, path))
             vars(instance).update(part(fields))
             return instance
-        case ["object", *_]:
+        case [Kind.OBJECT, *_]:
             return next(objects)
     return _SEQUENCES[recipe[0]](map(part, recipe[1:]))
 
 
-def kinds_in(recipe: Recipe) -> set[str]:
+def kinds_in(recipe: Recipe) -> set[Kind]:
     parts = (kinds_in(item) for item in recipe if isinstance(item, list))
-    return {recipe[0], *itertools.chain(*parts)}
+    return {Kind(recipe[0]), *itertools.chain(*parts)}

@@ -1,6 +1,9 @@
-"""Names, in a bundle, for what each process numbers in its own way.
+"""Names that a bundle uses for values which differ from one process to the next.
 
-A name that begins with @ stands for the spellings of an argument, and any other for a number.
+A plan may depend on the number of a context's layout, the number of a result's shape, or the
+address of a constant. The bundle stores a name in its place, and `tff.load` binds that name to this
+process's value. A name that begins with @ is bound to the spellings that an argument may have (see
+trace/pattern.py), and any other name to a number.
 """
 
 import functools
@@ -16,29 +19,34 @@ _CLASSES = {"list": list, "tuple": tuple, "dict": dict, "Size": torch.Size}
 
 
 def context_number(index: int) -> str:
+    """Names the number of the layout at this index of a function's `contexts`."""
     return f"context {index}"
 
 
 def context_argument(index: int, returns_new_tensors: bool) -> str:
+    """Names the `layout` strings that a backward's plan for that layout serves."""
     return f"@context {index}" + ", with new results" * returns_new_tensors
 
 
-def needs_argument(digits: str) -> str:
-    return f"@needs {digits}"
+def needs_argument(request: str) -> str:
+    """Names the spellings of an encoded GradRequest, whatever it expects of `ctx`."""
+    return f"@needs {request}"
 
 
 def shape_number(index: int) -> str:
+    """Names the number of the shape at this index of a launcher's `shapes`."""
     return f"shape {index}"
 
 
 def object_name(value: Any) -> str | None:
-    """Of a constant that a launcher takes or returns, if every process has it."""
+    """Names a constant that a launcher takes or returns. None unless every process has it."""
     if isinstance(value, TORCH_CONSTANTS):
         return f"@{value}"
     return next((f"@{name}" for name, cls in _CLASSES.items() if cls is value), None)
 
 
 def object_named(name: str) -> Any:
+    """The inverse of `object_name`. It raises KeyError for any other name."""
     found = _CLASSES.get(name[1:]) or vars(torch).get(name.removeprefix("@torch."))
     if object_name(found) is None:
         raise KeyError(name)
@@ -62,6 +70,7 @@ def stored_shape(shape: Any) -> Any:
 
 
 def _loaded_shape(stored: Any) -> Any:
+    """The inverse of `stored_shape`."""
     if stored is None:
         return None
     if "items" not in stored:

@@ -1,16 +1,20 @@
-"""`tff.load`."""
+"""`tff.load`, which gives a bundle's plans to its functions, and defines any that are missing."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
 
 from .. import _compat, _native
 from .._fork import ForkSafeLock
-from ..autograd import layout as layouts
+from ..autograd.backward_arguments import encodings_served, formulas_of
 from ..autograd.formula import Formula
+from ..autograd.layout import layout_with
 from ..kernel.parameters import Record
 from ..launchers.define import Launcher, launchers
 from ..library.define import QUALIFIED_NAME
+from ..library.gradients.kernels import OtherRelease
+from ..library.gradients.request import GradRequest
 from ..library.op import Op
 from ..runtime import late_definitions
 from ..runtime.observation import note_call_of
@@ -18,14 +22,14 @@ from ..runtime.plan_cache import PrecompiledPlan
 from . import bindings, sourceless
 from .fakes import BundledPlan
 from .file import OpenBundle, Refusal
-from .functions import ROLES, handlers_of
+from .functions import FORWARD_PLANS, ROLES, handlers_of, has_source
 from .sources import BUILT_IN, first_change, sources_of
 
 _one_at_a_time = ForkSafeLock()
 
 
 class Functions(dict[str, Any]):
-    """An op is also found by what follows its ::, if no other has that."""
+    """A bundle's functions by name. "scale" also finds "mylib::scale", unless that is ambiguous."""
 
     def _ending_in(self, key: object) -> list[Any]:
         return [function for name, function in self.items() if name.endswith(f"::{key}")]
@@ -43,10 +47,11 @@ class Functions(dict[str, Any]):
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The functions of a bundle by name. Its ops are registered, with fakes and gradients.
+    """Loads a bundle, and returns its functions by name.
 
-    It needs neither Triton nor their source. A function that is defined already gains the bundle's
-    plans, if they were made from the same source. If it raises, nothing has changed.
+    Its ops are registered, with their fakes and gradients. That needs neither Triton nor their
+    source. A function that is defined already gains the bundle's plans, if they were made from the
+    same source. If `load` raises, nothing has changed.
 
     A bundle is native code: load only one that you would trust as a shared library.
     """
@@ -79,6 +84,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _already_defined(bundle: OpenBundle, entry: Record) -> Op | Launcher | None:
+    """This process's function for `entry`, if it has one. Raises if its source differs."""
     name = entry["name"]
     if "schema" not in entry:
         return _launcher_for(bundle, entry)
@@ -90,9 +96,8 @@ def _already_defined(bundle: OpenBundle, entry: Record) -> Op | Launcher | None:
     op = _compat.find_custom_op(name)
     if not isinstance(op, Op):
         raise bundle.refusal(f"{name} is defined already, and not by tff.op. Rename one of them.")
-    ours = (
-        sourceless.defined[op][0] if op in sourceless.defined else sources_of(op, entry["inlined"])
-    )
+    origin = sourceless.defined.get(op)
+    ours = origin.sources if origin else sources_of(op, entry["inlined"])
     # A built-in op means the same in every release.
     change = None if BUILT_IN in ours else first_change(entry["sources"], ours)
     if str(existing) != str(schema):
@@ -108,7 +113,7 @@ def _launcher_for(bundle: OpenBundle, entry: Record) -> Launcher | None:
     """Launchers may share a name, so one with the bundle's source is enough."""
     change = None
     for launcher in list(launchers):
-        if launcher._name == entry["name"] and launcher._handler.has_source:
+        if launcher._name == entry["name"] and has_source(launcher):
             change = first_change(entry["sources"], sources_of(launcher, entry["inlined"]))
             if change is None:
                 return launcher
@@ -125,13 +130,15 @@ def _other_source(bundle: OpenBundle, name: str, change: str) -> Refusal:
 
 
 def _has_same_callees(entry: Record, function: Op | Launcher) -> bool:
-    if not (entry["inlined"] and function._handler.has_source):
+    """Whether the ops that are inlined in the bundle's plans still have the bundle's source."""
+    if not (entry["inlined"] and has_source(function)):
         return True
     ours = sources_of(function, entry["inlined"])
     return BUILT_IN in ours or first_change(entry["sources"], ours) is None
 
 
 def _check_calls(bundle: OpenBundle) -> None:
+    """Raises if a plan calls an op that is neither in the bundle nor defined."""
     entries = bundle.manifest["functions"]
     own = {entry["name"] for entry in entries}
     if len(own) != len(entries):
@@ -146,36 +153,28 @@ def _check_calls(bundle: OpenBundle) -> None:
                 )
 
 
-def _formula_for(entry: Record, function: Op | Launcher) -> tuple[Formula | None, bool]:
-    """What the bundle's contexts belong to, and whether that is the function's own."""
-    if isinstance(function, Launcher):
-        return function._backward.formula if function._backward else None, True
-    if function._gradient is None:
-        return None, True
-    if (
-        BUILT_IN in entry["sources"]
-        and entry["sources"] != sources_of(function)
-        and function._handler.has_source
-    ):
-        # Another release's forward may keep other things than our backward reads.
-        fakes = sourceless.fakes_for(entry["name"], entry["schema"])
-        return sourceless.formula_without_source(entry["name"], fakes), False
-    return function._gradient.formula, True
+def _is_from_other_release(entry: Record, function: Op | Launcher) -> bool:
+    """Whether `function` is a built-in op with a formula, and the bundle's has other source."""
+    is_built_in = BUILT_IN in entry["sources"] and has_source(function)
+    return is_built_in and entry["has_gradient"] and entry["sources"] != sources_of(function)
 
 
-def _bindings(entry: Record, function: Op | Launcher) -> Record:
-    formula, is_own = _formula_for(entry, function)
-    gradient = getattr(function, "_gradient", None)
+def _own_formula(function: Op | Launcher) -> Formula | None:
+    owner = function._backward if isinstance(function, Launcher) else function._gradient
+    return owner.formula if owner else None
+
+
+def _bindings(entry: Record, function: Op | Launcher, other: OtherRelease | None) -> Record:
+    """This process's value for each name in the entry's plans. See bindings.py."""
+    formula = other.formula if other else _own_formula(function)
     found: Record = {}
     for index, text in enumerate(entry["contexts"]):
         assert formula is not None
-        layout = layouts.from_text(entry["name"], formula, text)
-        names = gradient.backward.names_of(layout) if gradient else [layout.number]
+        layout = layout_with(entry["name"], formula, text)
         found[bindings.context_number(index)] = layout.number
         for is_new in (False, True):
-            found[bindings.context_argument(index, is_new)] = [
-                f"'{name}'" for name in names[: None if is_new else 1]
-            ]
+            spellings = [f"'{name}'" for name in encodings_served(layout, is_new)]
+            found[bindings.context_argument(index, is_new)] = spellings
     if isinstance(function, Launcher):
         for index, shape in enumerate(entry["shapes"]):
             found[bindings.shape_number(index)] = bindings.number_of_shape(
@@ -183,21 +182,37 @@ def _bindings(entry: Record, function: Op | Launcher) -> Record:
             )
     for name in {a["is"][0] for role in ROLES for plan in entry[role] for a in plan["arguments"]}:
         if name.startswith(prefix := bindings.needs_argument("")):
-            # Compiled code adds what it expects of ctx, which a plan's guards see to.
-            head = name.removeprefix(prefix)
-            found[name] = [f"'{head}'", f"'{head}|*"][: 1 + is_own]
+            found[name] = _request_spellings(GradRequest.decode(name.removeprefix(prefix)), other)
         elif name.startswith("@") and name not in found:
             found[name] = [f"constant {id(bindings.object_named(name))}"]
     return found
 
 
+def _request_spellings(request: GradRequest, other: OtherRelease | None) -> list[str]:
+    """The spellings under which eager and compiled calls may use a forward plan for `request`."""
+    if other:
+        compiled = f"'{dataclasses.replace(request, bundle=other.digest).encode()}'"
+    else:
+        # The * matches whatever a graph expects of `ctx`, because the plan's guards see to that.
+        compiled = f"'{dataclasses.replace(request, expected='*').encode()}"
+    return [f"'{request.encode()}'", compiled]
+
+
 def _prepared(bundle: OpenBundle, position: int, function: Op | Launcher) -> Callable[[], None]:
-    """A function that gives `function` its plans, and cannot fail."""
+    """Does all that may fail, and returns a function that then gives `function` its plans."""
     from ..plan.loaded import take_entry_ids
 
     entry = bundle.manifest["functions"][position]
     function._go_native()
-    bound, handlers, plans = _bindings(entry, function), handlers_of(function), {}
+    origin = sourceless.defined.get(function)
+    fakes, other = origin.fakes if origin else {}, None
+    if _is_from_other_release(entry, function):
+        # See Note [Another release's ctx] in library/gradients/kernels.py.
+        fakes = sourceless.fakes_for(entry["name"], entry["schema"])
+        formula = sourceless.formula_without_source(entry["name"], fakes)
+        formulas_of(entry["name"]).append(formula)
+        other = OtherRelease(str(bundle.digest), formula, [])
+    bound, handlers, plans = _bindings(entry, function, other), handlers_of(function), {}
     for role in handlers:
         first = take_entry_ids(len(entry[role]))
         handles = _native.bundle.plans(bundle.handle, position, role, bound, first)
@@ -210,19 +225,23 @@ def _prepared(bundle: OpenBundle, position: int, function: Op | Launcher) -> Cal
     def add() -> None:
         for name in inlined:
             note_call_of(name)
-        # Another thread may have redefined one of those since the check. From here on, that shows.
+        # Another thread may have redefined an inlined op since the sources were compared. So they
+        # are compared again, and from here on a redefinition changes the epoch.
         epochs = {role: handler.cache.epoch for role, handler in handlers.items()}
         if not _has_same_callees(entry, function):
             return
         late_definitions.loaded_functions.add(function)
-        if isinstance(function, Launcher) and not function._handler.has_source:
+        if isinstance(function, Launcher) and not has_source(function):
             late_definitions.sourceless_launcher_names.add(entry["name"])
         for role, handler in handlers.items():
             with handler.cache.unchanged_since(epochs[role]) as is_current:
                 if is_current or not handler.has_source:
                     handler.cache.add_precompiled(plans[role])
-            if fake := sourceless.defined.get(function, ({}, {}))[1].get(role):
+            if fake := fakes.get(role):
                 fake.plans += (BundledPlan(plan, bound) for plan in entry[role])
                 fake.value.append(bundle.digest)
+        if other and isinstance(function, Op) and function._gradient:
+            other.plan_ids.extend(plans[FORWARD_PLANS])
+            function._gradient.other_releases[other.digest] = other
 
     return add

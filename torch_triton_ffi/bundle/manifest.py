@@ -1,17 +1,19 @@
 """Builds a bundle's manifest. docs/reference/bundle-format.md describes it."""
 
+import dataclasses
 import importlib.metadata
 from typing import Any
 
 import torch
 
 from .. import _compat
-from ..autograd import layout as layouts
+from ..autograd.backward_arguments import LayoutArgument
+from ..autograd.layout import ContextLayout, layout_numbered
 from ..kernel import dlpack, frozen
 from ..kernel.parameters import Record
 from ..launchers.define import Launcher
 from ..library.function_op import FunctionOp
-from ..library.gradients.hidden_forward import GradRequest
+from ..library.gradients.request import GradRequest
 from ..library.op import Op
 from ..plan.steps import Call
 from ..runtime.miss_handler import MissHandler
@@ -19,7 +21,15 @@ from ..runtime.plan_cache import TracedCall
 from ..trace.pattern import Token, first_difference, leaves_of_inputs
 from . import bindings, targets
 from .describing import describe
-from .functions import BACKWARD_PLANS, FORWARD_PLANS, ROLES, check_has_plans, handlers_of, name_of
+from .functions import (
+    BACKWARD_PLANS,
+    FORWARD_PLANS,
+    ROLES,
+    check_has_plans,
+    handlers_of,
+    has_source,
+    name_of,
+)
 from .kernels import Kernels
 from .signatures import stored_signature
 from .sources import sources_of
@@ -27,7 +37,10 @@ from .stored_plan import StoredPlan, returns_new_tensors
 
 
 def _plans_of(handler: MissHandler) -> list[tuple[TracedCall, str]]:
-    """Each with its target. That of a real call is left out if a precompiled one serves it."""
+    """The plans to save, each with its target.
+
+    A plan from a real call is left out if one from `tff.precompile` serves the same call.
+    """
     plans = [(traced, traced.target or "") for traced in handler.cache.traced_ahead]
     for traced in list(handler.cache.traced):
         made, inputs = traced.loaded, traced.inputs
@@ -51,21 +64,22 @@ def _ops_called_by(traced: TracedCall) -> set[str]:
 
 
 def _with_callees(functions: list[Op | Launcher]) -> tuple[list[Op | Launcher], set[str]]:
-    """Each function once, and then our ops that their plans call. With all the names called."""
+    """Adds our ops that the functions' plans call. It also returns the name of every op called."""
     found, called = list(dict.fromkeys(functions)), set()
-    for function in found:  # it grows
+    for function in found:  # The list grows during the loop.
         check_has_plans(function)
         for traced, _ in (pair for handler in function._handlers for pair in _plans_of(handler)):
             called |= (names := _ops_called_by(traced))
             ops = map(_compat.find_custom_op, sorted(names))
-            found += [
-                o for o in ops if isinstance(o, Op) and o._handler.has_source and o not in found
-            ]
+            found += [o for o in ops if isinstance(o, Op) and has_source(o) and o not in found]
     return found, called
 
 
 def _inlined_in_backward(functions: list[Op | Launcher]) -> list[Op | Launcher]:
-    """torch.compile traces a backward that has its source, and then calls these ops themselves."""
+    """The ops that are inlined in these ops' backward plans, and have plans of their own.
+
+    torch.compile traces a backward that has its source, so a compiled graph calls them directly.
+    """
     backwards = (handlers_of(f).get(BACKWARD_PLANS) for f in functions if isinstance(f, Op))
     plans = (pair[0].plan for handler in filter(None, backwards) for pair in _plans_of(handler))
     names = {name for plan in plans for name in plan.provenance.inlined_ops}
@@ -78,7 +92,10 @@ def has_plans(function: Op | Launcher) -> bool:
 
 
 class _Entry:
-    """One of the manifest's functions."""
+    """Builds `record`, the manifest's entry for one function.
+
+    `is_called` says that another plan or a compiled backward calls the function.
+    """
 
     def __init__(self, function: Op | Launcher, kernels: Kernels, is_called: bool) -> None:
         self._function, self._kernels = function, kernels
@@ -89,7 +106,7 @@ class _Entry:
         inlined: set[str] = set()
         for role, handler in handlers_of(function).items():
             for traced, target in _plans_of(handler):
-                # A plan that nobody asked for must not make the op need the torch host.
+                # A plan that was made only to be inlined must not make the op depend on torch.
                 if traced.is_inner and not is_called and _ops_called_by(traced):
                     continue
                 inlined |= traced.plan.provenance.inlined_ops
@@ -103,44 +120,40 @@ class _Entry:
         else:
             self.record |= {"shapes": self._shapes} | stored_signature(function)
 
-    def _context(self, layout: layouts.ContextLayout) -> int:
+    def _context(self, layout: ContextLayout) -> int:
+        """The index of `layout` in the entry's `contexts`, to which it is added if it is new."""
         return self._contexts.setdefault(layout.text, len(self._contexts))
 
-    def _refusal(self, what: str) -> ValueError:
+    def _unstorable(self, what: str) -> ValueError:
         return ValueError(
             f"{self.record['name']}: expected tensors, numbers, strings, dtypes and plain "
             f"containers, which any process has, but it {what}. Call it from a function that has "
-            "none."
+            "only such arguments and results."
         )
 
     def _stored(self, role: str, handler: MissHandler, traced: TracedCall, target: str) -> Record:
+        """One plan, with a name from bindings.py in place of each value of this process's own."""
         plan, inputs = traced.plan, traced.inputs
         last = len(leaves_of_inputs(inputs)) - 1
 
         def spell(position: int, value: Any) -> list[str] | None:
             if role == FORWARD_PLANS and position == 0:
-                head = value.partition("|")[0]
-                return (
-                    [bindings.needs_argument(head)]
-                    if not GradRequest.parse(value).has_tangents
-                    else None
-                )
+                request = dataclasses.replace(GradRequest.decode(value), expected="")
+                return None if request.has_tangents else [bindings.needs_argument(request.encode())]
             if role == BACKWARD_PLANS and position == last:
-                gradient = getattr(self._function, "_gradient", None)
-                layout = (
-                    gradient.backward.find(value) if gradient else layouts.from_number(int(value))
-                )
+                layout = LayoutArgument.decode(self.record["name"], value).layout
                 is_new = returns_new_tensors(plan, len(inputs.tensors))
                 return [bindings.context_argument(self._context(layout), is_new)]
             if isinstance(value, Token) and type(value.value) is not int:
                 if (name := bindings.object_name(value.value)) is None:
-                    raise self._refusal(f"takes {value.value!r}")
+                    raise self._unstorable(f"takes {value.value!r}")
                 return [name]
             return None
 
         bound = {}
         if role == FORWARD_PLANS or inputs.contract.is_class:
-            layout = layouts.from_number(plan.results[-2][0].value)
+            # The next to last result is the context's header, which starts with its layout.
+            layout = layout_numbered(plan.results[-2][0].value)
             bound[len(plan.results) - 2] = bindings.context_number(self._context(layout))
         if isinstance(self._function, Launcher) and role != BACKWARD_PLANS:
             bound[0] = bindings.shape_number(self._shape(self._function, plan.results[0][0].value))
@@ -151,16 +164,17 @@ class _Entry:
         return description | stored.fields
 
     def _shape(self, launcher: Launcher, number: int) -> int:
+        """The index of a result's shape in the entry's `shapes`, to which it is added if new."""
         try:
             shape = bindings.stored_shape(launcher._handler.shapes.by_number[number])
         except LookupError as error:
-            raise self._refusal(f"returns {error.args[0]!r}") from None
+            raise self._unstorable(f"returns {error.args[0]!r}") from None
         self._shapes += [shape] * (shape not in self._shapes)
         return self._shapes.index(shape)
 
 
 def _parameter(formal: Any) -> Record:
-    """For a caller that has no parser of schemas."""
+    """Describes one argument of an op, for a C++ caller that cannot parse a schema."""
     record = {"name": formal.name, "is_float": "float" in str(formal.type)}
     default = formal.default_value
     if _compat.is_dtype(formal) and type(default) is int:
@@ -181,7 +195,7 @@ def _op_fields(op: Op) -> Record:
 
 
 def manifest_of(functions: list[Op | Launcher]) -> tuple[Record, bytes]:
-    """With the code that follows it. Our ops that the plans call come too."""
+    """The manifest, and the kernels' code that follows it. Our ops that plans call are included."""
     from .. import __version__
 
     direct = _with_callees(functions)[0]

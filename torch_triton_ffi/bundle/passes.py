@@ -1,4 +1,4 @@
-"""Plans each of the calls that one example stands for: with no gradient, forward and backward."""
+"""Plans every pass of one `tff.precompile` example: with no gradient, forward and backward."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 import torch
 
 from .. import _compat
-from ..autograd import layout as layouts
+from ..autograd.backward_arguments import LayoutArgument
+from ..autograd.context import tensor_flags
+from ..autograd.layout import ContextLayout, PackedContext, split_results
 from ..kernel.arguments import tensors_in
 from ..launchers import function as function_class
 from ..launchers.define import Launcher
-from ..library.gradients.hidden_forward import GradRequest
+from ..library.gradients.request import GradRequest
 from ..library.op import Op
 from ..runtime.miss_handler import MissHandler
 from ..trace.inputs import Inputs, PendingWrite
@@ -19,7 +21,7 @@ from .examples import as_dispatched
 
 
 def plan_all_passes(function: Op | Launcher, args: Any, kwargs: Any, job: Job) -> None:
-    """The tensors are fake."""
+    """Plans the calls that an example stands for. Its tensors must be fake."""
     if isinstance(function, Launcher):
         return _plan_launcher(function, args, kwargs, job)
     with as_dispatched(function, args, kwargs, job.device) as (args, kwargs):
@@ -29,10 +31,10 @@ def plan_all_passes(function: Op | Launcher, args: Any, kwargs: Any, job: Job) -
         if not (gradient and any(needs) and torch.is_grad_enabled()):
             return
         with torch.no_grad():
-            inputs = Inputs(gradient.handler.contract, (str(GradRequest(needs)), *args), kwargs)
-            *results, intermediates, header, numbers = plan_ahead(gradient.handler, inputs, job)[1]
-    tensors = tensors_in(args), tensors_in(results), intermediates
-    _plan_backward(gradient.backward_handler, *tensors, header[0], numbers, job)
+            request = GradRequest(needs).encode()
+            example = Inputs(gradient.handler.contract, (request, *args), kwargs)
+            results, packed = split_results(plan_ahead(gradient.handler, example, job)[1])
+    _plan_backward(gradient.backward_handler, tensors_in(args), tensors_in(results), packed, job)
 
 
 def _plan_launcher(launcher: Launcher, args: Any, kwargs: Any, job: Job) -> None:
@@ -46,20 +48,22 @@ def _plan_launcher(launcher: Launcher, args: Any, kwargs: Any, job: Job) -> None
     inputs = [value for value in args if isinstance(value, torch.Tensor)]
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     with torch.no_grad():
-        for needs in range(needs_gradient + 1):
-            example = Inputs(forward.contract, (bool(needs), *args), {})
-            flat, intermediates, header, numbers = plan_ahead(forward, example, job)[1]
+        for needs in (False, True) if needs_gradient else (False,):
+            example = Inputs(forward.contract, (needs, *args), {})
+            (flat,), packed = split_results(plan_ahead(forward, example, job)[1])
     if needs_gradient:
         results = flat.original if isinstance(flat.original, tuple) else [flat.original]
         outputs = [value for value in results if isinstance(value, torch.Tensor)]
-        _plan_backward(launcher._backward, inputs, outputs, intermediates, header[0], numbers, job)
+        _plan_backward(launcher._backward, inputs, outputs, packed, job)
 
 
-def _usual_gradients(
-    outputs: list[torch.Tensor], layout: layouts.ContextLayout
-) -> Iterator[list[Any]]:
-    """Contiguous ones, those of a sum, and for each output a call in which it alone has one."""
-    flags = layouts.tensor_flags(layout.outputs)
+def _usual_gradients(outputs: list[torch.Tensor], layout: ContextLayout) -> Iterator[list[Any]]:
+    """Yields the lists of incoming gradients that a backward is planned for.
+
+    Gradients are contiguous, or expanded from one number as those of a `sum()` are. They are given
+    for all outputs, and for each output alone.
+    """
+    flags = tensor_flags(layout.outputs)
 
     def gradients(used: list[bool], is_expanded: bool) -> list[Any]:
         return [
@@ -80,31 +84,30 @@ def _plan_backward(
     handler: MissHandler,
     inputs: list[torch.Tensor],
     outputs: list[torch.Tensor],
-    intermediates: list[torch.Tensor],
-    number: int,
-    numbers: list[int],
+    packed: PackedContext,
     job: Job,
 ) -> None:
-    layout = layouts.from_number(number)
+    layout, intermediates, numbers = packed
+    layout_text = LayoutArgument(layout).encode()
     with torch.no_grad(), _compat.without_autocast():
-        flags = layouts.tensor_flags(layout.outputs)
+        flags = tensor_flags(layout.outputs)
         outputs = [
             out.detach().requires_grad_(flag) for out, flag in zip(outputs, flags, strict=True)
         ]
         saved = [[*inputs, *outputs, *intermediates][source] for source in layout.sources]
         for position, grads in enumerate(_usual_gradients(outputs, layout)):
-            example = Inputs(handler.contract, (grads, saved, numbers, str(number)), {})
+            example = Inputs(handler.contract, (grads, saved, numbers, layout_text), {})
             try:
                 _plan_until_writes_are_known(handler, example, layout, job)
             except Exception:
-                if position == 0:  # a formula may well refuse the others
+                if position == 0:  # A formula may well reject the less usual gradients.
                     raise
 
 
 def _plan_until_writes_are_known(
-    handler: MissHandler, example: Inputs, layout: layouts.ContextLayout, job: Job
+    handler: MissHandler, example: Inputs, layout: ContextLayout, job: Job
 ) -> None:
-    """As HiddenBackward learns them."""
+    """Plans a backward, and starts again whenever it is found to write another argument."""
     while True:
         try:
             plan_ahead(handler, example, job)

@@ -1,4 +1,4 @@
-"""What a launcher for a Function needs in order to bind its arguments without the class."""
+"""Stores a launcher's signature, so that it can bind its arguments without its source."""
 
 import inspect
 from collections.abc import Callable
@@ -10,10 +10,12 @@ from ..autograd.formula import overridden
 from ..launchers.define import Launcher
 from ..launchers.function import signature_of
 
+# The types of the defaults that are stored.
 _PLAIN = (bool, int, float, str, type(None))
 
 
 def stored_signature(launcher: Launcher) -> dict[str, Any]:
+    """The manifest's fields that `stand_in_for` reads. Only a Function's signature is needed."""
     if launcher._backward is None:
         return {"has_gradient": False}
     parameters = [
@@ -26,7 +28,7 @@ def stored_signature(launcher: Launcher) -> dict[str, Any]:
 
 
 def stand_in_for(entry: dict[str, Any], refuse: Callable[..., Any]) -> Any:
-    """A function or a Function with the entry's name and signature, whose every method refuses."""
+    """A function or a Function with the entry's name and signature, which only calls `refuse`."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
         return refuse()

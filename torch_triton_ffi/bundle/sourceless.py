@@ -1,48 +1,62 @@
 """Defines the functions of a bundle in a process that lacks their source."""
 
 import weakref
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from .. import _compat
+from ..autograd.backward_arguments import SCHEMA
 from ..autograd.formula import Formula
-from ..autograd.hidden_backward import SCHEMA
 from ..launchers.define import Launcher
 from ..library.gradients.hidden_forward import hidden_forward_schema
 from ..library.op import Op
 from .fakes import BundledFake
-from .functions import BACKWARD_PLANS, FORWARD_PLANS, PLANS, ROLES
+from .functions import BACKWARD_PLANS, FORWARD_PLANS, PLANS
 from .signatures import stand_in_for
 
-# The digests of the source that each was made from, and its fakes by role.
-defined: weakref.WeakKeyDictionary[Any, tuple[dict[str, str], dict[str, BundledFake]]]
-defined = weakref.WeakKeyDictionary()
+
+class Origin(NamedTuple):
+    """What is known of an op that a bundle has defined."""
+
+    sources: dict[str, str]  # The digests of the source that the bundle was made from.
+    fakes: dict[str, BundledFake]  # By role.
+
+
+defined: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
 
 
 def fakes_for(name: str, schema_text: str) -> dict[str, BundledFake]:
+    """A fake for each of an op's roles. They have no plans yet."""
     schema = _compat.parse_schema(name + schema_text)
     fakes = {PLANS: BundledFake(name, schema)}
     if schema.returns:
-        texts = {FORWARD_PLANS: hidden_forward_schema(schema), BACKWARD_PLANS: SCHEMA}
-        for role in ROLES[1:]:
-            shown = name if role == FORWARD_PLANS else f"the backward of {name}"
-            fakes[role] = BundledFake(shown, _compat.parse_schema(name + texts[role]))
+        forward = _compat.parse_schema(name + hidden_forward_schema(schema))
+        backward = _compat.parse_schema(name + SCHEMA)
+        fakes[FORWARD_PLANS] = BundledFake(name, forward)
+        fakes[BACKWARD_PLANS] = BundledFake(f"the backward of {name}", backward)
     return fakes
 
 
 def formula_without_source(name: str, fakes: dict[str, BundledFake]) -> Formula:
+    """A formula that only a bundle's plans can run."""
+
     def backward(*args: Any) -> NoReturn:
         raise RuntimeError(
             f"the backward of {name}: expected a call that the bundle has a plan for, because the "
             "forward came from it. Precompile such a call, and save the bundle again."
         )
 
-    hidden = fakes[FORWARD_PLANS], fakes[BACKWARD_PLANS]
-    return Formula(backward, from_class=True, hidden_fakes=hidden)
+    return Formula(
+        backward,
+        from_class=True,
+        forward_stand_in=fakes[FORWARD_PLANS],
+        backward_stand_in=fakes[BACKWARD_PLANS],
+    )
 
 
 def define_op(entry: dict[str, Any]) -> Op:
+    """Registers the op that a manifest's entry describes. It has no plans yet."""
     name = entry["name"]
     fakes = fakes_for(name, entry["schema"])
     tags = [getattr(torch.Tag, tag) for tag in entry["tags"] if tag in torch.Tag.__members__]
@@ -59,7 +73,7 @@ def define_op(entry: dict[str, Any]) -> Op:
         has_source=False,
     )
     try:
-        defined[op] = entry["sources"], fakes
+        defined[op] = Origin(entry["sources"], fakes)
         for kind, dtype in entry["autocast"].items():
             op.register_autocast(kind, getattr(torch, dtype))
         if entry["has_gradient"]:
@@ -71,6 +85,8 @@ def define_op(entry: dict[str, Any]) -> Op:
 
 
 def define_launcher(entry: dict[str, Any]) -> Launcher:
+    """Makes the launcher that a manifest's entry describes. It has no plans yet."""
+
     def refuse(*args: Any) -> NoReturn:
         raise RuntimeError(
             f"{entry['name']}: expected plain tensors, a call that its bundle has a plan for, and "

@@ -1,6 +1,6 @@
 """Puts C++ kernels on top of an op's Python ones, and takes them off again."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from .. import _compat, _native
@@ -24,13 +24,13 @@ class NativeKernels:
         self,
         handler: OpMissHandler,
         device_types: Collection[str] = _DISPATCH_KEYS,
-        gradient: dict[str, Any] | None = None,
+        gradient: Mapping[str, Any] | None = None,
         selects_backend: bool = False,
     ) -> None:
         """Registers the kernels that run `handler`'s plans, bump versions and record gradients.
 
-        `gradient` is a Gradient of csrc/torch/autograd/function_graph.h. `selects_backend` is for
-        an op with no tensor argument, whose calls have no CUDA or CPU dispatch key.
+        `gradient` is a NativeGradient of autograd/native.py. `selects_backend` is for an op
+        with no tensor argument, whose calls have no CUDA or CPU dispatch key.
         """
         schema = _compat.schema_of(handler.overload)
         enter_natively(handler.overload)

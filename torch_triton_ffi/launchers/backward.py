@@ -7,12 +7,13 @@ from typing import Any
 
 from .. import _compat
 from .._native.miss import MissKind
-from ..autograd import layout as layouts
+from ..autograd.backward_arguments import SCHEMA, Grads, LayoutArgument
 from ..autograd.cpu_nodes import differentiable_on_cpu
 from ..autograd.formula import Formula, formula_of_class
-from ..autograd.graph import node_name
-from ..autograd.hidden_backward import SCHEMA
-from ..autograd.run_formula import Grads, call_formula
+from ..autograd.layout import ContextLayout
+from ..autograd.native import CONTEXT_CHANGED
+from ..autograd.policy import LAUNCHER_POLICY
+from ..autograd.run_formula import call_formula
 from ..runtime.miss_handler import MissHandler, take_miss
 from ..runtime.routes import MissedCall
 from ..trace.inputs import Contract
@@ -24,34 +25,42 @@ class BackwardMissHandler(MissHandler):
     """Serves the backward calls that csrc/torch/autograd/backward_node.h has no plan for."""
 
     def __init__(self, name: str, cls: Any, strict: bool, has_source: bool) -> None:
-        def backward(grads: Grads, saved: Any, numbers: Any, number: str) -> list[Any]:
-            layout = layouts.from_number(int(number))
+        def backward(grads: Grads, saved: Any, numbers: Any, layout_text: str) -> list[Any]:
+            layout = LayoutArgument.decode(name, layout_text).layout
             context = layout.context(saved, numbers)
             before = {name: identities(value) for name, value in vars(context).items()}
             results = call_formula(layout, context, grads)
-            after = {name: identities(value) for name, value in vars(context).items()}
-            # A new attribute matters only to a backward that asks whether it is there.
-            kept = after if self._probes_context else {k: after.get(k) for k in before}
-            return results + [None] * (kept != before)  # see BackwardNode::apply
+            # A new attribute matters only if the backward looked for it before it was there.
+            after = {
+                name: identities(value)
+                for name, value in vars(context).items()
+                if name in before or name in context._absent
+            }
+            return results if after == before else [*results, *CONTEXT_CHANGED]
 
         found = formula_of_class(cls) or Formula(cls.backward)
-        self._backward = found.backward
-        self.formula = dataclasses.replace(found, run_backward=self._on_miss)
+        self.formula = dataclasses.replace(
+            found, policy=LAUNCHER_POLICY, serve_backward=self._on_miss
+        )
         schema = _compat.parse_schema(f"backward{SCHEMA}")
         contract = Contract.of_launcher(f"the backward of {name}", schema)
         super().__init__(standing_for(backward, found.backward), contract, strict, has_source)
         self.has_native_forward: Callable[[], bool] = lambda: True
 
     @functools.cached_property
-    def _probes_context(self) -> bool:
-        return bool(names_in(self._backward) & {"hasattr", "getattr", "AttributeError"})
-
-    @functools.cached_property
     def may_change_lists(self) -> bool:
-        return bool(names_in(self._backward) & {"append", "extend", "insert", "pop", "clear"})
+        """Whether the backward may change a list that the caller passed, and so needs the original.
 
-    def _on_miss(self, grads: Grads, saved: Any, numbers: Any, number: int) -> Any:
-        args = (grads, saved, numbers, str(number))
+        The forward has to know, before any backward has run, so this goes by the names in the code.
+        Always keeping the original would make every Function that saves a list argument, such as a
+        shape, run as Python.
+        """
+        return bool(
+            names_in(self.formula.backward) & {"append", "extend", "insert", "pop", "clear"}
+        )
+
+    def _on_miss(self, layout: ContextLayout, grads: Grads, saved: Any, numbers: Any) -> Any:
+        args = (grads, saved, numbers, LayoutArgument(layout).encode())
         return self.serve(MissedCall(take_miss(), self.contract, args, {}))
 
     def _why_python_is_expected(self, call: MissedCall) -> str | None:
@@ -66,15 +75,3 @@ class BackwardMissHandler(MissHandler):
     def _run_python(self, call: MissedCall, is_warm: bool = False) -> Any:
         self.counters.count("python_calls")
         return differentiable_on_cpu(self.fn)(*call.args)
-
-    def gradient_fields(self, name: str) -> dict[str, Any]:
-        """The Gradient of csrc/torch/autograd/function_graph.h."""
-        return {
-            "node_name": node_name(name),
-            "backward_plans": self.cache.runner_function,
-            "changed_context_error": (
-                f"{name}: expected one backward through this call, because the backward changes "
-                "its ctx, which a launcher does not keep. Run the forward again, or call the "
-                "class's own apply."
-            ),
-        }

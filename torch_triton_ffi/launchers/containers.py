@@ -1,4 +1,8 @@
-"""A plan sees what a call's lists and dicts hold, and not the containers themselves."""
+"""Notices when a launcher uses a list or a dict in a way that a plan could not repeat.
+
+A plan gets the items of a call's containers, and never the containers themselves. So it can
+neither change one nor return one.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,11 +25,13 @@ def containers_in(value: Any) -> list[Any]:
 
 
 def identities(value: Any) -> list[Any]:
-    """Equal for as long as nothing in `value` is added, removed or replaced."""
+    """A snapshot of `value`. Two are equal if nothing in it was added, removed or replaced."""
     return [_Identity(item) for item in _walk(value)]
 
 
 class _Identity:
+    """Compares by identity, and keeps its item alive so that the item's id is not reused."""
+
     def __init__(self, item: Any) -> None:
         self._item = item
 
@@ -35,7 +41,10 @@ class _Identity:
 
 @contextlib.contextmanager
 def left_alone(arguments: tuple[Any, ...]) -> Iterator[list[Any]]:
-    """Refuses a plan if the block changes a container, or puts one in the list of its results."""
+    """Ends the trace if the block changes or returns a container in `arguments`.
+
+    The block reports what it returns by adding that to the list that it is given.
+    """
     before, results = identities(arguments), list[Any]()
     yield results
     if identities(arguments) != before:

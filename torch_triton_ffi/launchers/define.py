@@ -18,6 +18,7 @@ from .._native.miss import Miss, MissKind
 from .._signatures import P, R
 from ..autograd.cpu_nodes import differentiable_on_cpu, on_cpu
 from ..autograd.formula import base_for_subclass, is_function_class, members_of_class
+from ..autograd.native import native_gradient
 from ..dispatcher.undefined_ops import watch_undefined_ops
 from ..kernel.arguments import tensors_in
 from ..runtime.late_definitions import warn_if_defined_late
@@ -162,7 +163,8 @@ class Launcher(Generic[P, R]):
                 return
             fields |= self._handler.entry_fields()
             if self._backward:
-                fields["gradient"] = self._backward.gradient_fields(self._name)
+                policy = self._backward.formula.policy
+                fields["gradient"] = native_gradient(self._name, policy, self._backward)
             self._lookup_entry = bridge.Entry("lookup", fields)
             self._entry = bridge.Entry("launcher", fields)
             bridge.route_calls_to_entry(type(self))

@@ -1,48 +1,37 @@
-"""The forward of an autograd.Function as a host function, and how its arguments are bound."""
+"""Turns an autograd.Function's forward into a launcher's host function, and binds its arguments."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import _compat
-from ..autograd import layout as layouts
-from ..autograd.formula import Context, overridden
+from ..autograd.formula import overridden
+from ..autograd.forward import ForwardCall
 from ..user_code.reach import standing_for
 from .backward import BackwardMissHandler
 from .containers import containers_in, left_alone
 from .results import Shapes
 
 
-class _Context(Context):
-    __slots__ = ()
-
-    def mark_dirty(self, *tensors: torch.Tensor) -> None:
-        self._dirty = tensors
-
-
-def _tensors_only(values: Sequence[Any]) -> list[torch.Tensor | None]:
-    """Torch does not look inside a Function's arguments and results."""
-    return [value if isinstance(value, torch.Tensor) else None for value in values]
-
-
 def forward_of(
     name: str, cls: Any, backward: BackwardMissHandler, shapes: Shapes
 ) -> Callable[..., Any]:
+    """The host function for `cls`. It returns the flattened result and then the packed context."""
     setup_context = overridden(cls, "setup_context")
 
     def forward(needs_gradient: bool, /, *args: Any) -> Any:
-        inputs = _tensors_only(args)
-        flags = [None if tensor is None else tensor.requires_grad for tensor in inputs]
-        context = _Context(name, flags)
+        needs = [value.requires_grad for value in args if isinstance(value, torch.Tensor)]
+        call = ForwardCall(name, backward.formula, args, needs)
+        context = call.context
         with _compat.forward_mode(False), left_alone(args) as results:
             if setup_context:
                 setup_context(context, args, output := cls.forward(*args))
             else:
                 output = cls.forward(context, *args)
             results.append(output)
-        # The caller may change these, or look at them, before or after the backward.
+        # The caller may read or change these containers around the backward, so no copy will do.
         context._shared = [
             given
             for given in containers_in(args)
@@ -51,19 +40,15 @@ def forward_of(
         if not needs_gradient:
             context.saved_tensors = ()
             vars(context).clear()
-        outputs = _tensors_only(output if isinstance(output, tuple) else [output])
-        needs = layouts.tensor_flags(flags)
-        with _compat.no_torch_function():
-            packed = layouts.pack(
-                backward.formula, context, inputs, needs, outputs, has_tangents=False, hidden=True
-            )
-        return shapes.flatten(output), packed.intermediates, packed.layout.header, packed.numbers
+        packed = call.pack(output if isinstance(output, tuple) else [output])
+        return packed.after([shapes.flatten(output)])
 
     vars(forward)["__signature__"] = signature_of(cls)
     return standing_for(forward, cls.forward, setup_context)
 
 
 def signature_of(cls: Any) -> inspect.Signature:
+    """The signature of `cls.apply`, which is that of `forward` without any `ctx`."""
     signature = inspect.signature(cls.forward)
     parameters = list(signature.parameters.values())
     if not overridden(cls, "setup_context") and parameters[0].kind != parameters[0].VAR_POSITIONAL:
@@ -72,7 +57,11 @@ def signature_of(cls: Any) -> inspect.Signature:
 
 
 def binding_fields(name: str, cls: Any) -> dict[str, Any]:
-    """How the entry turns keywords and, where torch would, defaults into positions."""
+    """What the native entry needs in order to turn keywords into positional arguments.
+
+    As in torch, defaults are always filled in for a class that has `setup_context`. A call with
+    fewer than `least_count` arguments is therefore bound too. `bind` serves the unusual calls.
+    """
     signature = signature_of(cls)
     parameters = list(signature.parameters.values())
     if any(parameter.kind != parameter.POSITIONAL_OR_KEYWORD for parameter in parameters):

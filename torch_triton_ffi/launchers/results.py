@@ -1,7 +1,8 @@
-"""Splits what a function returns into a shape, which is constant, and the values of a plan.
+"""Splits what a launcher's function returns into a constant shape and the values of a plan.
 
-csrc/torch/python/launcher_entry.cc reads a shape. It is None for the next value, `(constant,)`, or
-`(constructor, shapes)`, whose constructor takes a tuple of the items.
+A shape here is the structure of a result, such as "a tuple of two values". It is None for the next
+value, `(constant,)` for a constant, or `(constructor, shapes)` for a container, whose constructor
+takes a tuple of the items. csrc/torch/python/launcher_entry.cc rebuilds a result from its shape.
 """
 
 import functools
@@ -14,7 +15,7 @@ from ..kernel.arguments import is_constant, sequence_of
 
 
 class FlatResult(list[Any]):
-    """The number of a shape, and then its values."""
+    """The number of a shape, and then the values that fill it. `original` is the whole result."""
 
     original: Any
 
@@ -24,6 +25,8 @@ def dict_with(keys: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
 
 
 class Shapes:
+    """The shapes that one launcher has returned. A plan names one by its index in `by_number`."""
+
     def __init__(self) -> None:
         self.by_number: list[Any] = []
         self._numbers: dict[Any, int] = {}
@@ -36,6 +39,7 @@ class Shapes:
         return flat
 
     def number_of(self, key: Any, shape: Any) -> int:
+        """The number of the shape with this key. `shape` is added if the key is new."""
         with self._lock:
             number = self._numbers.setdefault(key, len(self.by_number))
             if number == len(self.by_number):
@@ -44,7 +48,7 @@ class Shapes:
 
 
 def _split(value: Any, flat: FlatResult) -> tuple[Any, Any]:
-    """A hashable key, and the shape."""
+    """Appends the values in `value` to `flat`. Returns a hashable key, and the shape."""
     cls = type(value)
     if cls in (str, torch.device):
         return (cls, value), (value,)

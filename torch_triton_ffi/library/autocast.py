@@ -1,7 +1,7 @@
 """Keeps autocast in force inside an op, where a compiler or a dispatch mode would switch it off."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,24 +14,39 @@ from .autocast_probe import AutocastProbe
 from .schema import split_schema
 
 
-def autocast_state() -> tuple[str, ...]:
-    """Such as ("cuda=bfloat16",)."""
-    return tuple(
-        f"{kind}={dtype_name(torch.get_autocast_dtype(kind))}"
-        for kind in ("cuda", "cpu")
-        if torch.is_autocast_enabled(kind)
-    )
+class AutocastState(tuple[tuple[str, torch.dtype], ...]):
+    """The device types on which autocast is on, each with its dtype. It is empty if there is none.
 
+    An op takes it as a string such as "cuda=bfloat16 cpu=float16". Compiled graphs and bundles
+    store that string, so its form must not change.
+    """
 
-def under_autocast(state: Iterable[str]) -> contextlib.ExitStack:
-    stack = contextlib.ExitStack()
-    for kind, dtype in (word.split("=") for word in state):
-        stack.enter_context(torch.autocast(kind, getattr(torch, dtype)))
-    return stack
+    @classmethod
+    def current(cls) -> "AutocastState":
+        kinds = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
+        return cls((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
+
+    @classmethod
+    def decode(cls, text: str) -> "AutocastState":
+        pairs = (word.split("=") for word in text.split())
+        return cls((kind, getattr(torch, dtype)) for kind, dtype in pairs)
+
+    def encode(self) -> str:
+        return " ".join(f"{kind}={dtype_name(dtype)}" for kind, dtype in self)
+
+    def entered(self) -> contextlib.ExitStack:
+        """Switches autocast on as this state says, until the returned context manager exits."""
+        stack = contextlib.ExitStack()
+        for kind, dtype in self:
+            stack.enter_context(torch.autocast(kind, dtype))
+        return stack
 
 
 class AutocastTwin:
-    """A hidden op that takes the autocast state as an argument, and calls the op under it."""
+    """The hidden op `name__autocast`, which calls an op under the autocast state that it is passed.
+
+    A graph that calls it keeps the state, which it would lose if it called the op itself.
+    """
 
     def __init__(
         self,
@@ -56,20 +71,20 @@ class AutocastTwin:
         )
 
     def call_below_autograd(self, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Calls the op, or its twin if that makes a difference."""
-        state = autocast_state()
+        """Calls the op, or its twin if a mode would switch off an autocast that matters."""
+        state = AutocastState.current()
         if (
             state
             and _compat.has_dispatch_modes()
             and all(map(_compat.is_plain_or_traced, tensors_in(args)))
             and self._probe.may_be_changed(state, args, kwargs)
         ):
-            args = (" ".join(state), *args)
+            args = (state.encode(), *args)
             return _compat.redispatch_below_autograd(self.overload, keys, args, kwargs)
         return _compat.redispatch_below_autograd(self._op, keys, args, kwargs)
 
     def _call_op(self, state: str, /, *args: Any, **kwargs: Any) -> Any:
-        with under_autocast(state.split()):
+        with AutocastState.decode(state).entered():
             return self._op(*args, **kwargs)
 
     def _autograd_kernel(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,5 +95,5 @@ class AutocastTwin:
     def _fake(self, state: str, /, *args: Any, **kwargs: Any) -> Any:
         self._randomness.before_fake()
         fake = _compat.fake_of(self._op)
-        with under_autocast(state.split()):
+        with AutocastState.decode(state).entered():
             return fake and fake(*args, **kwargs)

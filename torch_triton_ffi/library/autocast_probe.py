@@ -1,7 +1,8 @@
 """Finds out whether autocast changes what a host function does, by running it on fake tensors.
 
-The function must not keep one of those tensors, or draw a number that no real call would. Where it
-might, it is not run, and autocast is taken to matter. That is always safe.
+That run must leave no trace: the function must not keep a fake tensor, or draw a random number
+that no real call would. Where it might, it is not run, and autocast is taken to matter. That answer
+is always safe, but a mode then sees the op's autocast twin instead of the op.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import functools
 import sys
 import traceback
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ class _WouldBeCached(BaseException):
 
 
 class _DtypeLog(_compat.TorchDispatchMode):
+    """Records the dtype of each tensor that is made, and stops any of the `cached_code`."""
+
     def __init__(self, cached_code: Collection[types.CodeType]) -> None:
         super().__init__()
         self._cached_code = cached_code
@@ -61,6 +64,7 @@ def _described(value: Any) -> Any:
 
 
 def _example(described: Any) -> Any:
+    """The inverse of `_described`. Call it under a fake mode."""
     if isinstance(described, _TensorExample):
         sizes, strides, dtype, device = described
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
@@ -68,7 +72,7 @@ def _example(described: Any) -> Any:
 
 
 class AutocastProbe:
-    """Remembers its answers for one host function, until plans are forgotten."""
+    """Probes one host function, and remembers the answers until plans are forgotten."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn = fn
@@ -83,15 +87,20 @@ class AutocastProbe:
 
     @functools.cached_property
     def _cached_code(self) -> Collection[types.CodeType] | None:
-        """The cached functions that the host function reaches, or None if it must not be run."""
+        """The cached functions that the host function reaches, or None if it must not be run.
+
+        This goes by the names in the code, because a run would already have done the harm. Nor
+        would a run show that the function asks about autocast, because no mode sees a call of
+        `torch.is_autocast_enabled`.
+        """
         code = Reachable(self._fn)
         asks = any("autocast" in name for name in code.names)
         if asks or code.may_store_values() or mentions_random_numbers(code):
             return None
         return code.cached_code
 
-    def may_be_changed(self, state: tuple[str, ...], args: Any, kwargs: dict[str, Any]) -> bool:
-        """`state` describes the autocast that is in force."""
+    def may_be_changed(self, state: Hashable, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether the autocast in force, which `state` identifies, may change this call."""
         if (cached_code := self._cached_code) is None:
             return True
         with _compat.no_torch_function():
@@ -110,13 +119,14 @@ class AutocastProbe:
     def _dtypes(
         self, cached_code: Collection[types.CodeType], enabled: bool, args: Any, keywords: Any
     ) -> list[torch.dtype]:
-        """Those of every tensor that the function makes, with autocast as it is or switched off."""
+        """The dtype of each tensor that the function makes, with autocast as it is or off."""
         log = _DtypeLog(cached_code)
         with _compat.unobserved(), _compat.new_fake_mode(None), contextlib.ExitStack() as stack:
             for kind in () if enabled else ("cuda", "cpu"):
                 if torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, enabled=False))
             stack.enter_context(log)
-            with contextlib.suppress(Exception):  # what it did until then must decide
+            # If the function raises, what it did until then has to decide.
+            with contextlib.suppress(Exception):
                 call_without_launching(self._fn, *_example(args), **dict(_example(keywords)))
         return log.dtypes

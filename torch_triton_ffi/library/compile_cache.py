@@ -7,6 +7,7 @@ fake or backward was edited would still be used afterwards.
 import torch
 
 from .._patches import in_torch, when_imported
+from ..autograd.backward_arguments import formulas_of
 from ..user_code.fingerprint import fingerprint
 from .op import defined_ops
 
@@ -24,7 +25,12 @@ def _digest_for_graph(graph: torch.fx.GraphModule | None) -> str:
     """Covers every op, since a graph does not show which ops a backward or a subclass will call."""
     ops = sorted(defined_ops, key=repr)
     # A graph names a formula by its position among those that the op has had.
-    positions = [len(op._gradient.backward.formulas) for op in ops if op._gradient]
+    positions = [
+        formulas_of(op._contract.name).index(formula)
+        for op in ops
+        if op._gradient
+        for formula in op._gradient.formulas_for_graphs()
+    ]
     overlooked = [op._contract.name for op in ops if op._has_overlooked_draws]
     called = [name for name in overlooked if _calls_op(graph, name)]
     return fingerprint([*positions, *called, *(op._code() for op in ops)])

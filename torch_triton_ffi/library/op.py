@@ -16,6 +16,7 @@ from .._native.build import BuildError
 from .._patches import when_imported
 from .._signatures import P, R
 from ..autograd.formula import Formula, base_for_subclass, members_of_class
+from ..autograd.native import NativeGradient
 from ..autograd.opaque import is_differentiated
 from ..dispatcher.fake import call_without_launching
 from ..dispatcher.gate import calls_paused, enter_natively, note_undefined, successor_of
@@ -320,13 +321,13 @@ class Op(_compat.CustomOp, Generic[P, R]):
         """Registers the C++ kernels for the op as it is now. The caller holds the lock."""
         if not self._is_native:
             return
-        schema, gradient = self._contract.schema, {}
+        schema, gradient = self._contract.schema, NativeGradient()
         if self._gradient:
             self._gradient.backward.go_native()
             self._kernels.attach(self._gradient.handler)
-            gradient = self._gradient.native_fields()
+            gradient = self._gradient.native_gradient()
         elif not any(formal.alias_info for formal in schema.arguments):
-            gradient = {"error": kernels.no_formula_error(schema)}
+            gradient = NativeGradient(error=kernels.no_formula_error(schema))
         served = [kind for kind in ("cuda", "cpu") if self._is_served_by_host_function(kind)]
         # A call with no tensor has no CUDA or CPU key, so it is caught at BackendSelect.
         selects = not self._takes_tensors and "cuda" in served and not self._user_device_types
@@ -359,9 +360,9 @@ class Op(_compat.CustomOp, Generic[P, R]):
 
     def _code(self) -> list[Any]:
         """Everything that can change how a call compiles. It goes into compile-cache keys."""
-        formula = vars(self._gradient.formula) if self._gradient else None
+        formulas = self._gradient.formulas_for_graphs() if self._gradient else []
         rules = (self._sharding_rule, *_compat.rules_of(self))
-        return [str(self._contract.schema), self._host_function, formula, *rules]
+        return [str(self._contract.schema), self._host_function, *map(vars, formulas), *rules]
 
 
 def find_op(name: str, module: str) -> Op:

@@ -10,7 +10,7 @@ a saved tensor's address, and a copy would break the lookup.
 """
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,12 +26,19 @@ _GIVE_ADDRESSES = (torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Te
 _TABLE_DTYPES = (torch.int64, torch.uint64)
 
 
+class Copyable(NamedTuple):
+    """The names of a backward's arguments that can still be replaced by copies."""
+
+    grads: Set[str] = frozenset()
+    saved: Set[str] = frozenset()
+
+
 @dataclass(frozen=True)
 class BackwardContract(Contract):
     """The contract of a backward formula, which can be run again on copies of its arguments."""
 
-    # Takes a call's arguments, and returns the names of those that can still be replaced by copies.
-    copyable: Callable[..., Collection[str]] = lambda *args: ()
+    # Takes a call's arguments.
+    copyable: Callable[..., Copyable] = lambda *args: Copyable()
 
 
 def _calling_module() -> str:
@@ -62,7 +69,7 @@ class _TakenAddress(NamedTuple):
 class AddressWatch:
     """Watches one call, and raises PendingWrite if it may write a `copyable` argument."""
 
-    def __init__(self, read_inputs: Callable[[], Inputs], copyable: Collection[str]) -> None:
+    def __init__(self, read_inputs: Callable[[], Inputs], copyable: Copyable) -> None:
         self._read_inputs = read_inputs
         self._inputs: Inputs | None = None
         self._copyable = copyable
@@ -74,14 +81,15 @@ class AddressWatch:
             return
         self._inputs = self._inputs or self._read_inputs()
         names = self._inputs.read_only_names(_compat.storage_id(args[0]))
-        if not (names := [name for name in names if name in self._copyable]):
+        grads, saved = self._copyable
+        if not (names := [name for name in names if name in grads or name in saved]):
             return
         if is_from_compiled_kernel(func):
             self._stop(names)
         # This package asks for addresses too, and so does a tensor descriptor, to check alignment.
         if _calling_module().startswith(("triton.", "torch_triton_ffi.")):
             return
-        if any(name.startswith("grads") for name in names):
+        if not grads.isdisjoint(names):
             self._stop(names)
         storage = args[0].untyped_storage()
         start = storage.data_ptr()

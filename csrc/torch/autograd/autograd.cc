@@ -1,5 +1,6 @@
-// The C++ kernel at an op's Autograd key. It serves plain tensors outside every mode and
-// transform, and leaves the rest to torch_triton_ffi/library/gradients/kernels.py.
+// Builds the autograd graph in C++, for ops and launchers. It also holds the kernel at an op's
+// Autograd key, which serves plain tensors outside every mode and transform, and leaves other calls
+// to torch_triton_ffi/library/gradients/kernels.py.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <tvm/ffi/container/map.h>
 #include <tvm/ffi/reflection/registry.h>
@@ -31,47 +32,81 @@ autograd::edge_list EdgesOf(const Tensors& inputs) {
   return edges;
 }
 
-// Torch 2.11 has no such hooks.
+// Runs the hooks that watch for new nodes. Torch 2.11 has none.
 template <typename Pointer>
 void FireCreationHooks(const Pointer& node) {
   if constexpr (requires { fire_node_creation_hooks(node); }) fire_node_creation_hooks(node);
 }
 
 std::shared_ptr<const Formula> ReadFormula(const Gradient& gradient) {
-  Formula formula{gradient.at("node_name").cast<std::string>(),
-                  gradient.at("backward_plans").cast<ffi::Function>(),
-                  {},
-                  {}};
-  if (const auto error = gradient.Get("intermediate_error")) {
-    formula.intermediate_error = error->cast<std::string>();
-  } else {
-    formula.changed_context_error = gradient.at("changed_context_error").cast<std::string>();
-  }
-  return std::make_shared<Formula>(std::move(formula));
+  const auto policy = gradient.at("policy").cast<ffi::Map<ffi::String, bool>>();
+  return std::make_shared<Formula>(Formula{
+      .node_name = gradient.at("node_name").cast<std::string>(),
+      .policy = {policy.at("backward_is_op"), policy.at("backward_may_change_context"),
+                 policy.at("refuses_gradients_of_intermediates")},
+      .backward_runner = gradient.at("backward_plans").cast<ffi::Function>(),
+      .intermediate_error = gradient.at("intermediate_error").cast<std::string>(),
+      .changed_context_error = gradient.at("changed_context_error").cast<std::string>(),
+  });
 }
 
-// The header's words before those of the outputs, and the bits of each output's.
-constexpr size_t kHeaderFields = 3;
-constexpr int64_t kDifferentiable = 1, kDirty = 2;
 constexpr char kBadHeader[] = "a plan describes its ctx wrongly. Save its bundle again.";
 
-// `adopt(position, flags, node)` adds an output to the node, and may replace it.
-template <typename Adopt>
-void MakeGraph(const std::shared_ptr<const Formula>& formula, const Tensors& inputs,
-               const Tensors& outputs, const PackedContext& context, Adopt&& adopt) {
-  const Values header = context.header;
-  TORCH_CHECK(header.size() >= kHeaderFields + outputs.size(), kBadHeader);
-  auto node = MakeNode<BackwardNode>(formula, EdgesOf(inputs), header[0].toInt(),
-                                     header[1].toInt() != 0, context.numbers);
+// Reads the integers that ContextLayout.header writes, in torch_triton_ffi/autograd/layout.py.
+class Header {
+ public:
+  Header(Values words, size_t output_count) : words_(words), output_count_(output_count) {
+    TORCH_CHECK(words.size() >= kFirstOutput + output_count, kBadHeader);
+  }
+
+  int64_t layout() const { return words_[0].toInt(); }
+  bool materializes_grads() const { return words_[1].toInt() != 0; }
+  bool has_objects() const { return words_[2].toInt() != 0; }
+  bool is_differentiable(size_t output) const { return words_[kFirstOutput + output].toInt() & 1; }
+  bool is_dirty(size_t output) const { return words_[kFirstOutput + output].toInt() & 2; }
+  // The position of each tensor to save, or the complement of the position of one to keep.
+  Values sources() const { return words_.slice(kFirstOutput + output_count_); }
+
+ private:
+  static constexpr size_t kFirstOutput = 3;
+  Values words_;
+  size_t output_count_;
+};
+
+// Makes `node` the history of an input that the forward wrote and passed to ctx.mark_dirty.
+void RebaseHistory(const at::Tensor& output, const NodePointer& node, size_t output_count) {
+  const at::TensorBase& base = output.is_view() ? output._base() : output;
+  TORCH_CHECK(!(base.is_leaf() && base.requires_grad()),
+              "a leaf Variable that requires grad has been used in an in-place operation.");
+  TORCH_CHECK(!output.is_view() || output_count == 1, node->name(),
+              ": expected one result from a forward that writes a view, but got several.");
+  autograd::impl::clear_hooks(output);
+  autograd::impl::rebase_history(output, {node, node->add_input_metadata(output)});
+}
+
+// Makes a call's BackwardNode, sets it as the history of the outputs, and saves the context in it.
+void AddNode(const std::shared_ptr<const Formula>& formula, const Tensors& inputs,
+             const Tensors& outputs, const PackedContext& context) {
+  const Header header(context.header, outputs.size());
+  auto node = MakeNode<BackwardNode>(formula, EdgesOf(inputs), header.layout(),
+                                     header.materializes_grads(), context.numbers);
   BackwardNode& backward = *node;
   const NodePointer grad_fn = std::move(node);
-  for (size_t i = 0; i < outputs.size(); ++i) adopt(i, header[kHeaderFields + i].toInt(), grad_fn);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!header.is_differentiable(i)) {
+      backward.add_input_metadata(*outputs[i]);
+    } else if (header.is_dirty(i)) {
+      RebaseHistory(*outputs[i], grad_fn, outputs.size());
+    } else {
+      autograd::set_history(*outputs[i], grad_fn);
+    }
+  }
 
   Tensors tensors = inputs;
   tensors.append(outputs);
   const size_t first_intermediate = tensors.size();
   AppendTensors(context.intermediates, tensors);
-  for (const c10::IValue& word : header.slice(kHeaderFields + outputs.size())) {
+  for (const c10::IValue& word : header.sources()) {
     using Source = BackwardNode::Source;
     const bool is_kept = word.toInt() < 0;
     const size_t index = is_kept ? ~word.toInt() : word.toInt();
@@ -86,11 +121,12 @@ void MakeGraph(const std::shared_ptr<const Formula>& formula, const Tensors& inp
       backward.Save(tensor, index >= first_intermediate ? Source::kIntermediate : Source::kInput);
     }
   }
-  if (header[2].toInt() != 0) backward.KeepObjects(*tensors.back());
+  if (header.has_objects()) backward.KeepObjects(*tensors.back());
   FireCreationHooks(grad_fn);
 }
 
-// Runs the forward that also packs the context, and gives its results a BackwardNode.
+// Runs an op's hidden forward, which also returns the packed context, and gives the op's results a
+// BackwardNode.
 class HiddenForward {
  public:
   HiddenForward(const c10::FunctionSchema& schema, const Gradient& gradient)
@@ -101,6 +137,7 @@ class HiddenForward {
 
   void Run(const Tensors& inputs, Stack& stack) const {
     const Values arguments = torch::jit::last(stack, meanings_.size());
+    // This is the text of a GradRequest: see torch_triton_ffi/library/gradients/request.py.
     std::string needs;
     for (const at::Tensor* input : inputs) needs += input->requires_grad() ? '1' : '0';
     const c10::AutoGradMode no_grad(false);
@@ -110,36 +147,31 @@ class HiddenForward {
     framework.AddText(needs);
     for (size_t i = 0; i < arguments.size(); ++i) framework.Add(arguments[i], meanings_[i]);
     const std::vector<c10::Argument>& returns = op_.schema().returns();
-    const size_t count = returns.size() - 3;
+    const size_t count = returns.size() - 3;  // The last three are the PackedContext.
     c10::SmallVector<c10::IValue, 4> results;
     if (framework.Call()) {
       for (size_t i = 0; i < count; ++i)
         results.push_back(framework.TakeResult(*returns[i].type()));
       const Values intermediates = framework.TakeList(), header = framework.TakeList();
-      AddNode(inputs, results, intermediates, header, framework.TakeList());
+      Record(inputs, results, {intermediates, header, framework.TakeList()});
     } else {
       // The op writes no argument, so it can be called again to report a miss or a failure.
       Stack all{needs};
       all.insert(all.end(), arguments.begin(), arguments.end());
       op_.callBoxed(all);
       results.assign(all.begin(), all.begin() + count);
-      AddNode(inputs, results, all[count].toListRef(), all[count + 1].toListRef(),
-              all[count + 2].toListRef());
+      Record(inputs, results,
+             {all[count].toListRef(), all[count + 1].toListRef(), all[count + 2].toListRef()});
     }
     torch::jit::drop(stack, arguments.size());
     for (c10::IValue& result : results) stack.push_back(std::move(result));
   }
 
  private:
-  void AddNode(const Tensors& inputs, Values results, Values intermediates, Values header,
-               Values numbers) const {
+  void Record(const Tensors& inputs, Values results, const PackedContext& context) const {
     Tensors outputs;
     AppendTensors(results, outputs);
-    MakeGraph(formula_, inputs, outputs, {intermediates, header, numbers},
-              [&](size_t i, int64_t flags, const NodePointer& node) {
-                if (flags & kDifferentiable) return autograd::set_history(*outputs[i], node);
-                node->add_input_metadata(*outputs[i]);
-              });
+    AddNode(formula_, inputs, outputs, context);
   }
 
   c10::OperatorHandle op_;
@@ -148,6 +180,8 @@ class HiddenForward {
   std::shared_ptr<const Formula> formula_;
 };
 
+// The kernel at an op's Autograd key. If a call needs a gradient, it runs the hidden forward. An op
+// with no formula gets a node that raises instead.
 class AutogradKernel final : public c10::OperatorKernel {
  public:
   AutogradKernel(const c10::OperatorHandle& op, DispatchKey key, const Gradient& gradient)
@@ -209,10 +243,10 @@ class AutogradKernel final : public c10::OperatorKernel {
   std::optional<std::string> error_;
 };
 
-// What torch does with an output of a Function. `node` is null if no gradient is needed.
-void AdoptAsFunction(at::Tensor& output, int64_t flags, const NodePointer& node,
-                     const Tensors& inputs, size_t output_count) {
-  const bool is_dirty = flags & kDirty, is_differentiable = node && (flags & kDifferentiable);
+// Does what Function.apply does to an output before it sets the history. An op needs none of this,
+// because its results are always new tensors.
+void PrepareOutput(at::Tensor& output, bool is_differentiable, bool is_dirty,
+                   const Tensors& inputs) {
   const bool is_input =
       std::ranges::any_of(inputs, [&](const at::Tensor* input) { return input->is_same(output); });
   if (is_dirty && !output.is_inference()) autograd::impl::bump_version(output);
@@ -221,26 +255,14 @@ void AdoptAsFunction(at::Tensor& output, int64_t flags, const NodePointer& node,
   } else if (is_input && !is_dirty) {
     output = output.view_as(output);
   }
-  if (is_differentiable && is_dirty) {
-    const at::TensorBase& base = output.is_view() ? output._base() : output;
-    TORCH_CHECK(!(base.is_leaf() && base.requires_grad()),
-                "a leaf Variable that requires grad has been used in an in-place operation.");
-    TORCH_CHECK(!output.is_view() || output_count == 1, node->name(),
-                ": expected one result from a forward that writes a view, but got several.");
-    autograd::impl::clear_hooks(output);
-    autograd::impl::rebase_history(output, {node, node->add_input_metadata(output)});
-  } else if (is_differentiable) {
-    autograd::set_history(output, node);
-  } else if (node) {
-    node->add_input_metadata(output);
-  }
-  // Writing such a view would replace the Function's backward by the view's.
+  // Forbids writing such a view, which would replace the Function's backward by the view's.
   if (!is_dirty && output.is_view()) {
     autograd::impl::get_view_autograd_meta(output)->set_creation_meta(
         autograd::CreationMeta::IN_CUSTOM_FUNCTION);
   }
 }
 
+// Registers an op's AutogradKernel, and returns a function that removes it again.
 ffi::Function AttachAutograd(std::string name, std::string key_name, Gradient gradient) {
   const auto op = FindOp(name);
   const DispatchKey key = c10::parseDispatchKey(key_name);
@@ -253,15 +275,14 @@ FunctionGraph::FunctionGraph(const Gradient& gradient) : formula_(ReadFormula(gr
 
 void FunctionGraph::Attach(const Tensors& inputs, std::span<at::Tensor> outputs,
                            const PackedContext& context, bool needs_gradient) const {
-  const auto adopt = [&](size_t i, int64_t flags, const NodePointer& node) {
-    AdoptAsFunction(outputs[i], flags, node, inputs, outputs.size());
-  };
+  const Header header(context.header, outputs.size());
   Tensors addresses;
   for (size_t i = 0; i < outputs.size(); ++i) {
+    const bool is_differentiable = needs_gradient && header.is_differentiable(i);
+    PrepareOutput(outputs[i], is_differentiable, header.is_dirty(i), inputs);
     addresses.push_back(&outputs[i]);
-    if (!needs_gradient) adopt(i, context.header[kHeaderFields + i].toInt(), {});
   }
-  if (needs_gradient) MakeGraph(formula_, inputs, addresses, context, adopt);
+  if (needs_gradient) AddNode(formula_, inputs, addresses, context);
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {

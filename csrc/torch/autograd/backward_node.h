@@ -38,18 +38,23 @@ auto MakeNode(Args&&... args) {
   }
 }
 
-// What the nodes of one op share.
-struct Formula {
-  std::string node_name;
-  ffi::Function backward_runner;
-  std::string intermediate_error;
-  // Only a launcher has it. Its backward may write anything, and is no op.
-  std::optional<std::string> changed_context_error;
-
-  bool is_launchers() const { return changed_context_error.has_value(); }
+// The fields of Policy, in torch_triton_ffi/autograd/policy.py, that a node acts on.
+struct Policy {
+  bool backward_is_op;
+  bool backward_may_change_context;
+  bool refuses_gradients_of_intermediates;
 };
 
-// Runs the formula by whichever route suits: it makes plans, builds graphs and can be traced.
+// What all the nodes of one op or launcher share.
+struct Formula {
+  std::string node_name;
+  Policy policy;
+  ffi::Function backward_runner;
+  std::string intermediate_error;
+  std::string changed_context_error;
+};
+
+// Leaves a backward to Python, which can trace a plan, build a graph or show the calls to a mode.
 inline variable_list BackwardInPython(const variable_list& grads, const variable_list& saved,
                                       const std::vector<c10::SymInt>& numbers, int64_t layout) {
   static const c10::OperatorHandle op =
@@ -67,8 +72,11 @@ inline variable_list BackwardInPython(const variable_list& grads, const variable
   return results;
 }
 
+// The grad_fn of a call's outputs. It holds the call's packed context, and runs the backward's plan
+// on that context and the incoming gradients.
 class BackwardNode final : public autograd::Node {
  public:
+  // Where a tensor of the context comes from. kKept is for one that was passed to Keep.
   enum class Source : char { kInput, kOutput, kIntermediate, kKept };
 
   BackwardNode(std::shared_ptr<const Formula> formula, autograd::edge_list&& edges, int64_t layout,
@@ -80,18 +88,21 @@ class BackwardNode final : public autograd::Node {
     for (const c10::IValue& number : numbers) numbers_.push_back(number.toInt());
   }
 
+  // Saves a tensor as ctx.save_for_backward does.
   void Save(const at::Tensor& tensor, Source source) {
     saved_.emplace_back(tensor, source == Source::kOutput);
     sources_.push_back(source);
   }
-  // As an attribute of a Function's ctx is: unchecked, and past the backward.
+  // Keeps a tensor as an attribute of a Function's ctx is kept: its version is not checked, and the
+  // backward does not free it.
   void Keep(const at::Tensor& tensor, bool is_output) {
     Save(at::Tensor(), Source::kKept);
-    // An output holds this node, so it is kept without its history.
+    // An output refers to this node, so keeping its history would make a reference cycle.
     kept_.push_back(is_output ? tensor.variable_data() : tensor);
     kept_outputs_.push_back(is_output ? static_cast<int>(tensor.output_nr()) : -1);
   }
-  // Unlike a saved tensor, this is hidden from hooks, whose copy would not hold its objects.
+  // Keeps the tensor that carries the context's Python objects. Saved-tensor hooks must not see it,
+  // because a copy of it would not carry them.
   void KeepObjects(at::Tensor holder) { object_holder_ = std::move(holder); }
 
   std::string name() const override { return formula_->node_name; }
@@ -102,11 +113,11 @@ class BackwardNode final : public autograd::Node {
 
   variable_list apply(variable_list&& grads) override {
     variable_list saved = Unpack();
-    TORCH_CHECK(!changed_context_, *formula_->changed_context_error);
+    TORCH_CHECK(!changed_context_, formula_->changed_context_error);
     for (size_t i = 0; materializes_grads_ && i < grads.size(); ++i) {
       if (!grads[i].defined()) grads[i] = input_metadata(i).zeros_like();
     }
-    if (c10::GradMode::is_enabled() && !formula_->is_launchers()) {
+    if (c10::GradMode::is_enabled() && formula_->policy.refuses_gradients_of_intermediates) {
       RefuseGradientsOfIntermediates(saved);
     }
     std::optional<Handoff> handoff;
@@ -114,14 +125,15 @@ class BackwardNode final : public autograd::Node {
     if (!results) {
       results = BackwardInPython(grads, saved, {numbers_.begin(), numbers_.end()}, layout_);
     }
-    // A launcher's backward gives one result too many if it has changed its ctx.
-    if (results->size() > num_outputs()) {
+    // See CONTEXT_CHANGED in torch_triton_ffi/autograd/native.py.
+    if (formula_->policy.backward_may_change_context && results->size() > num_outputs()) {
       results->pop_back();
       changed_context_ = true;
     }
     return std::move(*results);
   }
 
+  // This method and the next are for compiled autograd. This one lists what the node holds.
   void compiled_args(compiled::CompiledNodeArgs& args) const override {
     traced_ = std::make_unique<Traced>();
     traced_->numbers.assign(numbers_.begin(), numbers_.end());
@@ -143,6 +155,7 @@ class BackwardNode final : public autograd::Node {
     args.collect(traced_->zeros);
   }
 
+  // Adds a call of ApplyPacked to compiled autograd's graph.
   variable_list apply_with_saved(const variable_list& grads,
                                  compiled::SwapSavedVariables& swap) override {
     const auto each_field = [&](auto&& visit) {
@@ -170,7 +183,7 @@ class BackwardNode final : public autograd::Node {
     const auto& compiler = compiled::getPyCompilerInterface();
     const std::string function = compiler->bind_function(
         swap.get_py_compiler(), "TffBackward", ApplyPacked, types,
-        /*is_custom_function=*/true, /*is_traceable=*/!formula_->is_launchers());
+        /*is_custom_function=*/true, /*is_traceable=*/formula_->policy.backward_is_op);
     using Metadata = std::vector<std::optional<autograd::InputMetadata>>;
     variable_list results = compiler->call_function(
         swap.get_py_compiler(), "apply_functional", function, grads, std::move(packed).vec(),
@@ -180,12 +193,13 @@ class BackwardNode final : public autograd::Node {
   }
 
  private:
-  // What compiled autograd makes inputs of its graph.
+  // The values that compiled autograd turns into inputs of its graph.
   struct Traced {
     std::vector<c10::IValue> numbers;
     std::vector<autograd::VariableInfo> zeros;
   };
 
+  // Runs the backward from the values that apply_with_saved packed, with no node.
   static variable_list ApplyPacked(const variable_list& given,
                                    const autograd::ivalue_list& values) {
     compiled::PackedArgs packed(values);
@@ -202,6 +216,7 @@ class BackwardNode final : public autograd::Node {
     return results;
   }
 
+  // A tensor that was passed to Keep. An output gets its history back.
   at::Tensor Kept(size_t index) {
     if (kept_outputs_[index] < 0) return kept_[index];
     const at::Tensor output = kept_[index].variable_data();
@@ -213,8 +228,9 @@ class BackwardNode final : public autograd::Node {
     for (autograd::SavedVariable& saved : saved_) saved.reset_data();
   }
 
-  // Unpacking runs the user's saved-tensor hooks, so it holds no lock. If another thread releases
-  // the saved tensors meanwhile, the last thread to finish unpacking frees them.
+  // Returns the context's tensors. This runs the user's saved-tensor hooks, so it holds no lock. If
+  // another thread releases the saved tensors meanwhile, the last thread to finish unpacking frees
+  // them.
   variable_list Unpack() {
     for (int state = unpacking_;;) {
       if (state & kReleased) {
@@ -240,7 +256,8 @@ class BackwardNode final : public autograd::Node {
     return tensors;
   }
 
-  // No formula says how an intermediate depends on the inputs, so it must not pass for a constant.
+  // Makes a second derivative raise if it reaches an intermediate. No formula says how an
+  // intermediate depends on the inputs, and treating it as a constant would give a wrong answer.
   void RefuseGradientsOfIntermediates(variable_list& saved) const {
     for (size_t i = 0; i < sources_.size(); ++i) {
       if (sources_[i] != Source::kIntermediate) continue;
@@ -251,7 +268,8 @@ class BackwardNode final : public autograd::Node {
     }
   }
 
-  // Its arguments are those of the op's hidden backward.
+  // Runs the backward's plan, or returns nothing if Python must serve the call. The arguments
+  // follow SCHEMA in torch_triton_ffi/autograd/backward_arguments.py.
   std::optional<variable_list> RunPlan(const variable_list& grads, const variable_list& saved,
                                        std::optional<Handoff>& handoff) const {
     if (c10::GradMode::is_enabled() || HasDispatchModes()) return {};
@@ -267,8 +285,9 @@ class BackwardNode final : public autograd::Node {
     framework.AddText(std::to_string(layout_));
     if (!framework.Call()) {
       // An op's backward is called again through the dispatcher, and misses there. That is safe
-      // even after a failure, because its plan writes only tensors that it has allocated.
-      if (formula_->is_launchers()) handoff.emplace(std::move(framework.miss()));
+      // even after a failure, because its plan writes only tensors that it has allocated. Any other
+      // backward has its miss handed to Python.
+      if (!formula_->policy.backward_is_op) handoff.emplace(std::move(framework.miss()));
       return {};
     }
     variable_list results;
@@ -286,7 +305,7 @@ class BackwardNode final : public autograd::Node {
   c10::SmallVector<Source, 8> sources_;
   c10::SmallVector<int64_t, 4> numbers_;
   variable_list kept_;
-  std::vector<int> kept_outputs_;  // which output each is, or -1
+  std::vector<int> kept_outputs_;  // For each of kept_, its output number or -1.
   at::Tensor object_holder_;
   std::atomic<bool> changed_context_ = false;
   // The number of threads that are unpacking, plus kReleased once the tensors are to be freed.

@@ -1,4 +1,5 @@
-// What a launcher of an autograd.Function needs from autograd.cc.
+// Adds a call to the autograd graph. Launchers use this header, which spares them torch's autograd
+// headers, and autograd.cc implements it. torch_triton_ffi/autograd/__init__.py has the overview.
 #ifndef TFF_TORCH_FUNCTION_GRAPH_H_
 #define TFF_TORCH_FUNCTION_GRAPH_H_
 
@@ -15,22 +16,24 @@ namespace tff {
 struct Formula;
 using Tensors = c10::SmallVector<const at::Tensor*, 16>;
 
-// Empty if Python must build every graph. Else either "error", which is what a backward raises,
-// or the fields that HiddenForward and Formula are made from.
+// How to differentiate a function. NativeGradient, in torch_triton_ffi/autograd/native.py, lists
+// the fields.
 using Gradient = tvm::ffi::Map<tvm::ffi::String, tvm::ffi::Any>;
 
-// See Note [Packed context] in torch_triton_ffi/autograd/layout.py.
+// What a forward left on its ctx. See Note [Packed context] in torch_triton_ffi/autograd/layout.py.
 struct PackedContext {
   c10::ArrayRef<c10::IValue> intermediates;
   c10::ArrayRef<c10::IValue> header;  // ContextLayout.header
   c10::ArrayRef<c10::IValue> numbers;
 };
 
+// Gives the calls of one autograd.Function their autograd nodes, in place of Function.apply.
 class FunctionGraph {
  public:
   explicit FunctionGraph(const Gradient& gradient);
 
-  // Treats the outputs as Function.apply does, which may replace them. Grad mode must be off.
+  // Sets the history of `outputs` as Function.apply does, which may replace some of them by views
+  // or detached aliases. Grad mode must be off.
   void Attach(const Tensors& inputs, std::span<at::Tensor> outputs, const PackedContext& context,
               bool needs_gradient) const;
 

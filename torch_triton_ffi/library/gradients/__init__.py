@@ -1,1 +1,1 @@
-"""The gradients of `tff.op`, on top of what the `autograd` package shares with launchers."""
+"""The gradients of `tff.op`, on top of what it shares with launchers. See autograd/__init__.py."""

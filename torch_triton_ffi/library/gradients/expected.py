@@ -12,15 +12,18 @@ import torch
 
 from ... import _compat
 from ...autograd.layout import PackedContext
-from ...autograd.values import Recipe
+from ...autograd.values import Kind, Recipe
 from ...kernel.arguments import leaves, tensors_in
 
+# Stands in the text for a number that depends on a dynamic size. It matches any number.
 _SYMBOLIC = ["symbolic"]
+_TENSOR_KINDS = (Kind.TENSOR, Kind.DETACHED, Kind.RESHAPE, Kind.STRIDED)
 
 
 def _leaves(recipe: Recipe, numbers: Iterator[Any]) -> list[Any]:
+    """Flattens a recipe, with each number in its place and a placeholder for each tensor."""
     kind, *parts = recipe
-    if kind in ("int", "float"):
+    if kind in (Kind.INT, Kind.FLOAT):
         return [kind, next(numbers)]
     inner = [
         leaf
@@ -28,11 +31,11 @@ def _leaves(recipe: Recipe, numbers: Iterator[Any]) -> list[Any]:
         for leaf in (_leaves(part, numbers) if isinstance(part, list) else [part])
     ]
     # Which tensor holds a view's memory makes no difference.
-    return ["tensor"] if kind in ("tensor", "detached", "reshape", "strided") else [kind, *inner]
+    return [Kind.TENSOR] if kind in _TENSOR_KINDS else [kind, *inner]
 
 
-def outline(packed: PackedContext) -> dict[str, list[Any]]:
-    """Each part of the context by its name, with tensors reduced to placeholders."""
+def _outline(packed: PackedContext) -> dict[str, list[Any]]:
+    """The leaves of `saved_tensors` and of each attribute of a context, by name."""
     numbers = iter(packed.numbers)
     _, saved, for_jvp, (_, *attributes) = packed.layout.recipe
     parts = {"saved_tensors": [*_leaves(saved, numbers), *_leaves(for_jvp, numbers)]}
@@ -43,11 +46,13 @@ def outline(packed: PackedContext) -> dict[str, list[Any]]:
 
 
 def as_text(packed: PackedContext) -> str:
-    return json.dumps(outline(packed), separators=(",", ":"), default=lambda _: _SYMBOLIC)
+    """Describes the context of a fake run, for `GradRequest.expected`."""
+    return json.dumps(_outline(packed), separators=(",", ":"), default=lambda _: _SYMBOLIC)
 
 
 def check_real_run(text: str, packed: PackedContext, inputs_and_results: Sequence[Any]) -> None:
-    expected, actual = json.loads(text), outline(packed)
+    """Raises if the context of a real run differs from the one that `text` describes."""
+    expected, actual = json.loads(text), _outline(packed)
 
     def agree(wanted: Any, found: Any) -> bool:
         if wanted in (_SYMBOLIC, found):
@@ -64,16 +69,16 @@ def check_real_run(text: str, packed: PackedContext, inputs_and_results: Sequenc
 
 
 def check_fake_runs(first: PackedContext, second: PackedContext) -> None:
-    """For the numbers that no text can hold, as they are formulas of sizes."""
-    others = outline(second)
-    for name, parts in outline(first).items():
+    """Raises if two fake runs differ in a symbolic number, which `check_real_run` cannot check."""
+    others = _outline(second)
+    for name, parts in _outline(first).items():
         for one, other in zip(parts, others[name], strict=True):
             if isinstance(one, torch.SymInt) and _compat.differ_by_constant(one, other):
                 raise _difference(first, name)
 
 
 def refuse_drawn_numbers(op_name: str, numbers: list[Any], arguments_and_results: Any) -> None:
-    """A graph cannot carry a number such as `torch.randint(...).item()` to the backward."""
+    """Raises for a number such as `torch.randint(...).item()`, which a graph cannot pass on."""
     if _compat.has_own_data_dependent_number(numbers, list(leaves(arguments_and_results))):
         raise RuntimeError(
             f"{op_name}: under torch.compile, expected ctx to hold no number that was read from a "

@@ -1,46 +1,26 @@
-"""The host function of the op that runs a forward and returns its packed context too."""
+"""The host function of the op `name__forward`, which returns an op's results and its packed ctx."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ... import _compat
-from ...autograd.formula import Context, Formula, detached, flags_of, presented, told_apart
-from ...autograd.layout import pack
+from ...autograd.aliases import detached, presented, told_apart
+from ...autograd.context import Context
+from ...autograd.formula import Formula
+from ...autograd.forward import ForwardCall
+from ...autograd.layout import PackedContext
 from ...kernel.arguments import tensors_in, with_tensors
 from ...user_code.reach import standing_for
-from ..autocast import under_autocast
 from ..schema import as_results, complete_arguments, split_schema
 from .detaching import noting_detached
 from .expected import check_real_run
-
-
-@dataclass(frozen=True)
-class GradRequest:
-    """The hidden forward's first argument: what compiled code and modes would otherwise lose."""
-
-    needs: tuple[bool, ...]  # for each tensor, whether it needs a gradient
-    has_tangents: bool = False
-    autocast: tuple[str, ...] = ()  # such as "cuda=bfloat16"
-    expected: str = ""  # what a compiled backward takes ctx to hold
-
-    @classmethod
-    def parse(cls, text: str) -> "GradRequest":
-        head, _, expected = text.partition("|")
-        digits, *words = head.split(" ")
-        autocast = tuple(word for word in words if word != "jvp")
-        return cls(tuple(digit == "1" for digit in digits), "jvp" in words, autocast, expected)
-
-    def __str__(self) -> str:
-        """csrc/torch/autograd/autograd.cc writes the digits too."""
-        digits = "".join(str(int(need)) for need in self.needs)
-        head = " ".join([digits, *["jvp"] * self.has_tangents, *self.autocast])
-        return f"{head}|{self.expected}" if self.expected else head
+from .request import GradRequest
 
 
 def hidden_forward_schema(schema: torch.FunctionSchema) -> str:
+    """The op's schema, with a GradRequest before the arguments and a context after the results."""
     arguments, results = split_schema(schema)
     return f"(str _wanted, {arguments}) -> ({results}, Tensor[], SymInt[], SymInt[])"
 
@@ -48,6 +28,7 @@ def hidden_forward_schema(schema: torch.FunctionSchema) -> str:
 def set_up(
     formula: Formula, context: Context, args: Any, keywords: dict[str, Any], output: Any
 ) -> None:
+    """Calls the formula's `setup_context`, if it has one."""
     if formula.setup_context is None:
         return
     with noting_detached(formula, context):
@@ -65,33 +46,32 @@ def hidden_forward(
     host_function: Callable[..., Any],
     call_op: Callable[..., Any],
 ) -> Callable[..., Any]:
-    """`call_op` gives the op's results, for a formula that has no forward of its own."""
+    """Makes the host function. It calls `call_op` if the formula has no forward of its own."""
 
-    def forward(wanted_text: str, /, *args: Any, **keywords: Any) -> Any:
-        wanted = GradRequest.parse(wanted_text)
-        args = with_tensors(args, iter(presented(told_apart(tensors_in(args)), wanted.needs)))
+    def forward(request_text: str, /, *args: Any, **keywords: Any) -> Any:
+        request = GradRequest.decode(request_text)
+        if request.bundle:
+            raise RuntimeError(
+                f"{schema.name}: expected a call that another release's bundle has a plan for, "
+                "because this graph was compiled for that bundle's backward. Call "
+                "torch.compiler.reset() to compile it again."
+            )
+        args = with_tensors(args, iter(presented(told_apart(tensors_in(args)), request.needs)))
         inputs, all_keywords = complete_arguments(schema, host_function, args, keywords)
-        context = Context(schema.name, flags_of(inputs, wanted.needs))
-        with under_autocast(wanted.autocast):
+        call = ForwardCall(schema.name, formula, inputs, request.needs)
+        with request.autocast.entered():
             if formula.forward:
-                with noting_detached(formula, context):
-                    output = formula.forward(context, *args, **keywords)
+                with noting_detached(formula, call.context):
+                    output = formula.forward(call.context, *args, **keywords)
             else:
                 output = call_op(*args, **keywords)
-                set_up(formula, context, inputs, all_keywords, output)
+                set_up(formula, call.context, inputs, all_keywords, output)
         results = as_results(schema, output)
-        with _compat.no_torch_function():
-            packed = pack(
-                formula,
-                context,
-                inputs,
-                wanted.needs,
-                results,
-                has_tangents=wanted.has_tangents,
-                hidden=True,
-            )
-            if wanted.expected:
-                check_real_run(wanted.expected, packed, (inputs, results))
-        return *detached((*results, packed.intermediates)), packed.layout.header, packed.numbers
+        packed = call.pack(results, has_tangents=request.has_tangents)
+        if request.expected:
+            with _compat.no_torch_function():
+                check_real_run(request.expected, packed, (inputs, results))
+        results, intermediates = detached((results, packed.intermediates))
+        return PackedContext(packed.layout, intermediates, packed.numbers).after(results)
 
     return standing_for(forward, formula.forward or host_function, formula.setup_context)

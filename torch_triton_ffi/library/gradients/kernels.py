@@ -1,23 +1,32 @@
-"""The Python kernels at the Autograd key.
+"""An op's Python kernels at the Autograd key, and its hidden forward op.
 
-csrc/torch/autograd/autograd.cc passes them the calls that involve tensor subclasses, modes,
-transforms, tracers or tangents.
+csrc/torch/autograd/autograd.cc passes these kernels the calls that involve tensor subclasses,
+modes, transforms, tracers or tangents.
+
+Note [Another release's ctx]
+A built-in op accepts a bundle from any release, but that release's forward may put other things on
+`ctx` than ours does. So its forward plans must only ever be paired with its own backward plans. In
+an eager call the layout's number sees to that. A compiled graph fixes the backward in advance, and
+normally takes ours, which needs a new trace of the forward. While no trace is possible, the graph
+takes both halves from the bundle instead. Its request then names the bundle, so that no other plan
+can serve it.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ... import _compat
+from ... import _compat, _frozen
 from ...autograd import graph, opaque
-from ...autograd import layout as layouts
-from ...autograd.backward import intermediate_error
-from ...autograd.formula import Context, Formula, flags_of
+from ...autograd.formula import Formula
+from ...autograd.forward import ForwardCall
 from ...autograd.hidden_backward import hidden_backward_of
-from ...autograd.layout import PackedContext
+from ...autograd.layout import PackedContext, split_results
+from ...autograd.native import NativeGradient, native_gradient
 from ...autograd.opaque import is_differentiated
 from ...dispatcher.batching import loop_over_batch
 from ...dispatcher.fake import call_without_launching
@@ -29,22 +38,21 @@ from ...trace.inputs import Contract, by_name
 from ...trace.torch_writes import written_by
 from ...user_code.reach import names_in
 from ...user_code.reachable import Reachable
-from ..autocast import autocast_state, under_autocast
+from ..autocast import AutocastState
 from ..schema import as_output, as_results, complete_arguments
 from . import expected, shards
-from .hidden_forward import GradRequest, hidden_forward, hidden_forward_schema, set_up
+from .hidden_forward import hidden_forward, hidden_forward_schema, set_up
+from .request import GradRequest
 
 
-def _refuse_tangents(schema: torch.FunctionSchema, args: Any, remedy: str) -> None:
+def _refuse_tangents(schema: torch.FunctionSchema, args: Any) -> None:
     for name, value in by_name(schema, args, {}).items():
         if any(map(_compat.has_tangent, tensors_in(value))):
             raise NotImplementedError(
                 f"{schema.name}: argument '{name}' has a forward-mode tangent, but the op has no "
-                f"forward-mode formula. {remedy}"
+                "forward-mode formula. Use reverse mode, or make the op from an autograd.Function "
+                "class that has a jvp."
             )
-
-
-_ADD_JVP = "Use reverse mode, or make the op from an autograd.Function class that has a jvp."
 
 
 def no_formula_error(schema: torch.FunctionSchema) -> str:
@@ -63,8 +71,9 @@ def no_formula_error(schema: torch.FunctionSchema) -> str:
 def without_formula(
     overload: _compat.OpOverload, error: str, call_below: Callable[[], Any], args: Any, kwargs: Any
 ) -> Any:
+    """Serves a differentiated call of an op that has no formula. Its backward raises `error`."""
     schema = _compat.schema_of(overload)
-    _refuse_tangents(schema, args, _ADD_JVP)
+    _refuse_tangents(schema, args)
     written = {
         id(tensor): tensor
         for tensor in written_by(overload, args, kwargs)
@@ -80,8 +89,19 @@ def without_formula(
     return opaque.without_formula(schema.name, inputs, list(written.values()), error, call_below)
 
 
+class OtherRelease(NamedTuple):
+    """A bundle of another release that has plans for this op. See Note [Another release's ctx]."""
+
+    digest: str
+    formula: Formula  # It has no source.
+    plan_ids: list[int]  # The ids of its forward plans.
+
+
 class Gradient:
-    """The hidden ops of an op that has a formula. They are defined in the op's library."""
+    """Differentiates an op that has a formula, and owns the op's hidden forward.
+
+    `call_op` runs the op's body, and `call_fake` its fake. `serve` sets the formula.
+    """
 
     def __init__(
         self,
@@ -100,7 +120,8 @@ class Gradient:
         self._randomness = randomness
         self.backward = hidden_backward_of(schema.name)
         self.forward_name = f"{schema.name}__forward"
-        # A hidden forward could not return the view that such an op does.
+        self.other_releases: dict[str, OtherRelease] = {}  # By digest, oldest first.
+        # An op that returns a view cannot use the hidden forward, whose results must be new.
         self._returns_views = any(result.alias_info for result in schema.returns)
 
         self._forward = _compat.define_op(
@@ -115,6 +136,7 @@ class Gradient:
         loop_over_batch(library, self._forward)
 
     def serve(self, formula: Formula, strict: bool, go_native: Callable[[], None]) -> None:
+        """Makes `formula` the op's formula, with new miss handlers for both hidden ops."""
         self.formula = formula
         forward = hidden_forward(self._schema, formula, self._host_function, self._call_op)
         contract = Contract(self._schema.name, _compat.schema_of(self._forward), uses_autograd=True)
@@ -128,67 +150,80 @@ class Gradient:
             retry_normalized=self._under_ambient_autocast,
         )
         self._randomness.add([self._forward], formula.setup_context)
-        vars(self).pop("_cannot_be_traced_in_parts", None)
+        vars(self).pop("_public_op_may_mislead", None)
         self.backward.serve(formula, strict)
         self.backward_handler = self.backward.handler
 
-    def _under_ambient_autocast(self, wanted_text: str, /, *args: Any, **kwargs: Any) -> Any:
-        """As C++ calls the hidden forward."""
-        wanted = GradRequest.parse(wanted_text)
-        if not wanted.autocast:
+    def _under_ambient_autocast(self, request_text: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Makes the call as C++ does, with autocast switched on instead of named in the request."""
+        request = GradRequest.decode(request_text)
+        if not request.autocast:
             return NotImplemented
-        with under_autocast(wanted.autocast):
-            return self._forward(str(dataclasses.replace(wanted, autocast=())), *args, **kwargs)
+        plain = dataclasses.replace(request, autocast=AutocastState())
+        with request.autocast.entered():
+            return self._forward(plain.encode(), *args, **kwargs)
 
     def look_up(self, args: Any, kwargs: dict[str, Any]) -> "Route | None":
         """The hidden forward's cached route for a call, with the arguments that C++ would pass."""
         request = GradRequest(tuple(tensor.requires_grad for tensor in tensors_in((args, kwargs))))
         with torch.no_grad():
-            return self.handler.look_up((str(request), *args), kwargs)
+            return self.handler.look_up((request.encode(), *args), kwargs)
 
-    def native_fields(self) -> dict[str, Any]:
-        """The Gradient of csrc/torch/autograd/function_graph.h."""
+    def native_gradient(self) -> NativeGradient:
         if self._returns_views:
-            return {}
-        return {
-            "forward_name": self.forward_name,
-            "forward_plans": self.handler.cache.runner_function,
-            "backward_plans": self.backward_handler.cache.runner_function,
-            "node_name": graph.node_name(self._schema.name),
-            "intermediate_error": intermediate_error(self._schema.name),
-        }
+            return NativeGradient()
+        fields = native_gradient(self._schema.name, self.formula.policy, self.backward_handler)
+        fields["forward_name"] = self.forward_name
+        fields["forward_plans"] = self.handler.cache.runner_function
+        return fields
+
+    def formulas_for_graphs(self) -> list[Formula]:
+        """The formulas that a graph which is compiled now may use. They key its cache entry."""
+        return [self.formula, *(other.formula for other in self._releases_for_graphs())]
+
+    def _releases_for_graphs(self) -> list[OtherRelease]:
+        """The other releases whose formulas a graph that is compiled now should use, if it can."""
+        if self.handler.can_trace and not _frozen.is_on():
+            return []
+        others = reversed(self.other_releases.values())
+        return [other for other in others if any(map(self.handler.cache.find, other.plan_ids))]
 
     def call(self, keys: Any, call_below: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Serves a call of the public op that is being differentiated."""
         if self.formula.jvp is None:
-            _refuse_tangents(self._schema, args, _ADD_JVP)
-        if shards.has_dtensors(args) and (sharded := shards.plan(self._overload, args, kwargs)):
+            _refuse_tangents(self._schema, args)
+        sharded = shards.has_dtensors(args) and shards.call_on_shards(self._overload, args, kwargs)
+        if sharded:
             return sharded()
         inputs = tensors_in(args)
-        wanted = self._wanted(inputs, GradRequest((False,) * len(inputs)))
+        request = self._request_for(inputs, GradRequest((False,) * len(inputs)))
         if self._needs_hidden_forward():
-            wanted = dataclasses.replace(wanted, autocast=autocast_state())
-            results, _ = self._through_hidden_forward(keys, wanted, args, kwargs)
+            request = dataclasses.replace(request, autocast=AutocastState.current())
+            results, _ = self._through_hidden_forward(keys, request, args, kwargs)
         else:
-            run = functools.partial(self._run_and_set_up, call_below, wanted, args, kwargs)
+            run = functools.partial(self._run_and_set_up, call_below, request, args, kwargs)
             results, _ = graph.with_formula(self._schema.name, inputs, run)
         return as_output(results)
 
     def _needs_hidden_forward(self) -> bool:
-        """Otherwise the public op will do, which subclasses and modes may have rules for."""
-        return self.formula.from_class or (
-            not self._returns_views and self._cannot_be_traced_in_parts
-        )
+        """If not, the public op is called, because subclasses and modes may have rules for it."""
+        return self.formula.from_class or (not self._returns_views and self._public_op_may_mislead)
 
     @functools.cached_property
-    def _cannot_be_traced_in_parts(self) -> bool:
-        """A graph loses `requires_grad`, and would freeze a number that `setup_context` draws."""
+    def _public_op_may_mislead(self) -> bool:
+        """Whether a graph of the public op and of `setup_context`'s calls could be wrong.
+
+        A graph loses `requires_grad`, and would freeze a random number that `setup_context` draws.
+        This goes by the names in the code, because a graph may be built before the host function
+        has ever run, and two draws may well be equal. Always taking the hidden forward would be
+        safe, but would hide the op from the rules of subclasses and modes.
+        """
         return "requires_grad" in names_in(self._host_function) or mentions_random_numbers(
             Reachable(self.formula.setup_context)
         )
 
-    def _wanted(self, inputs: list[torch.Tensor], above: GradRequest) -> GradRequest:
-        """What this level wants, together with the levels above it."""
+    def _request_for(self, inputs: list[torch.Tensor], above: GradRequest) -> GradRequest:
+        """What this level of torch.func's transforms needs, together with the levels `above` it."""
         with _compat.no_torch_function():
             here = [tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs]
         needs = tuple(map(any, zip(here, above.needs, strict=True)))
@@ -196,69 +231,74 @@ class Gradient:
         return dataclasses.replace(above, needs=needs, has_tangents=has_tangents)
 
     def _run_and_set_up(
-        self, call_below: Callable[[], Any], wanted: GradRequest, args: Any, kwargs: Any
+        self, call_below: Callable[[], Any], request: GradRequest, args: Any, kwargs: Any
     ) -> tuple[graph.Results, PackedContext]:
+        """Calls the public op and then `setup_context`, both in view of any mode or subclass."""
         output = call_below()
         inputs, keywords = complete_arguments(self._schema, self._host_function, args, kwargs)
-        context = Context(self._schema.name, flags_of(inputs, wanted.needs))
-        set_up(self.formula, context, inputs, keywords, output)
+        call = ForwardCall(self._schema.name, self.formula, inputs, request.needs)
+        set_up(self.formula, call.context, inputs, keywords, output)
         results = as_results(self._schema, output)
+        packed = call.pack(results, is_watched=True)
+        # The intermediates are about to become a node's outputs, and one could be the user's own.
+        count = len(packed.intermediates) - packed.layout.has_objects
         with _compat.no_torch_function():
-            packed = layouts.pack(
-                self.formula,
-                context,
-                inputs,
-                wanted.needs,
-                results,
-                has_tangents=False,
-                hidden=False,
-            )
-            # They are about to become outputs, and one of them could be a tensor of the user's.
-            count = len(packed.intermediates) - ("object" in packed.layout.kinds)
             packed.intermediates[:count] = map(torch.ops.aten.alias, packed.intermediates[:count])
         return results, packed
 
     def _through_hidden_forward(
-        self, keys: Any, wanted: GradRequest, args: Any, kwargs: Any
+        self, keys: Any, request: GradRequest, args: Any, kwargs: Any
     ) -> tuple[graph.Results, PackedContext]:
-        def call(wanted: GradRequest) -> tuple[graph.Results, PackedContext]:
-            *results, intermediates, header, numbers = _compat.redispatch_below_autograd(
-                self._forward, keys, (str(wanted), *args), kwargs
+        """Calls the hidden forward, and gives its results a node."""
+
+        def call(request: GradRequest) -> tuple[graph.Results, PackedContext]:
+            below = (request.encode(), *args)
+            return split_results(
+                _compat.redispatch_below_autograd(self._forward, keys, below, kwargs)
             )
-            layout = layouts.from_number(header[0])
-            return tuple(results), PackedContext(layout, intermediates, numbers)
+
+        def try_out(request: GradRequest) -> PackedContext:
+            with _compat.trial_call(tensors_in(args)):
+                return call(request)[1]
 
         def run() -> tuple[graph.Results, PackedContext]:
             if not _compat.is_recording_calls():
-                return call(wanted)
-            with _compat.trial_call(tensors_in(args)):
-                _, trial = call(wanted)
-            results, packed = call(dataclasses.replace(wanted, expected=expected.as_text(trial)))
+                return call(request)
+            for other in self._releases_for_graphs():
+                from_bundle = dataclasses.replace(request, bundle=other.digest)
+                with contextlib.suppress(RuntimeError):  # The bundle has no plan for this call.
+                    try_out(from_bundle)
+                    return call(from_bundle)
+            trial = try_out(request)
+            results, packed = call(dataclasses.replace(request, expected=expected.as_text(trial)))
             expected.check_fake_runs(trial, packed)
             return results, packed
 
         return graph.with_formula(self._schema.name, tensors_in(args), run)
 
-    def _forward_kernel(self, keys: Any, wanted_text: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _forward_kernel(self, keys: Any, request_text: str, /, *args: Any, **kwargs: Any) -> Any:
+        """The hidden forward's own Autograd kernel, which the next level of a transform reaches."""
         inputs = tensors_in(args)
         if not is_differentiated(inputs):
-            below = (wanted_text, *args)
+            below = (request_text, *args)
             return _compat.redispatch_below_autograd(self._forward, keys, below, kwargs)
         if self.formula.jvp is None:
-            _refuse_tangents(self._schema, args, _ADD_JVP)
-        wanted = self._wanted(inputs, GradRequest.parse(wanted_text))
-        results, packed = self._through_hidden_forward(keys, wanted, args, kwargs)
-        return *results, packed.intermediates, packed.layout.header, packed.numbers
+            _refuse_tangents(self._schema, args)
+        request = self._request_for(inputs, GradRequest.decode(request_text))
+        results, packed = self._through_hidden_forward(keys, request, args, kwargs)
+        return packed.after(results)
 
-    def _forward_fake(self, *args: Any, **kwargs: Any) -> Any:
+    def _forward_fake(self, request_text: str, /, *args: Any, **kwargs: Any) -> Any:
         self._randomness.before_fake()
-        forward = hidden_forward(self._schema, self.formula, self._host_function, self._call_fake)
-        if self.formula.hidden_fakes:
-            forward = self.formula.hidden_fakes[0]
+        bundle = GradRequest.decode(request_text).bundle
+        formula = self.other_releases[bundle].formula if bundle else self.formula
+        forward = formula.forward_stand_in or hidden_forward(
+            self._schema, formula, self._host_function, self._call_fake
+        )
         fake: Callable[..., Any] = functools.partial(call_without_launching, forward)
-        # Without a forward of its own it runs the op's fake, where a draw may mean nothing.
-        fake = self._randomness.watching(fake) if self.formula.forward else fake
-        *results, numbers = fake(*args, **kwargs)
+        # A formula with no forward of its own runs the op's fake, where a draw may mean nothing.
+        fake = self._randomness.watching(fake) if formula.forward else fake
+        *results, numbers = fake(request_text, *args, **kwargs)
         if self._randomness.draws:
             expected.refuse_drawn_numbers(self._schema.name, numbers, (args, kwargs, results))
         return *results, numbers

@@ -1,6 +1,7 @@
 """Differentiates a call on DTensors as a call on each rank's shards.
 
-So one rule, the public op's, covers whatever its forward saves and its backward launches.
+The public op's sharding rule is then enough. Whatever its forward saves and its backward launches
+is local, and needs no rule.
 """
 
 import math
@@ -20,6 +21,8 @@ def has_dtensors(args: Any) -> bool:
 
 
 class _ScaleGradient(torch.autograd.Function):
+    """Copies a tensor, and multiplies its gradient by `factor`."""
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, factor: float) -> torch.Tensor:
         ctx.factor = factor
@@ -30,8 +33,8 @@ class _ScaleGradient(torch.autograd.Function):
         return grad * ctx.factor, None
 
 
-def plan(op: _compat.OpOverload, args: Any, kwargs: Any) -> Callable[[], Any] | None:
-    """A function that makes the call. None if the rule has a reduction that is not linear."""
+def call_on_shards(op: _compat.OpOverload, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+    """Returns a function that makes the call, or None if the rule has a non-linear reduction."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     inputs, outputs = _compat.choose_sharding(op, args, kwargs)
@@ -79,5 +82,6 @@ def plan(op: _compat.OpOverload, args: Any, kwargs: Any) -> Callable[[], Any] | 
 
 
 def _all_reduce_by(specs: Sequence[Any], reductions: tuple[str, ...]) -> bool:
+    """Whether every partial placement in `specs` uses one of these reductions."""
     partial = [p for spec in specs for p in spec.placements if p.is_partial()]
     return all(type(p).__name__ == "Partial" and p.reduce_op in reductions for p in partial)
