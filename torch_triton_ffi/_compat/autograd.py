@@ -1,6 +1,7 @@
 """Autograd, forward-mode differentiation and torch.func's transforms."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,13 +14,15 @@ from .dispatch import forward_mode, no_torch_function
 # An autograd.Function that serves one level of torch.func's transforms, from inside the dispatcher.
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 single_level_functions = enable_single_level_autograd_function
+# Whether the call is under any of torch.func's transforms.
+is_transforming = torch._C._are_functorch_transforms_active
 
 
 @contextlib.contextmanager
 def beneath_this_level() -> Iterator[None]:
     """Hides calls from the running Autograd kernel, but not from the transforms beneath it."""
     with contextlib.ExitStack() as stack:
-        if torch._C._are_functorch_transforms_active():
+        if is_transforming():
             stack.enter_context(torch.enable_grad())
             stack.enter_context(forward_mode(True))
         stack.enter_context(torch._C._AutoDispatchBelowAutograd())
@@ -31,13 +34,7 @@ def redispatch_below_autograd(op: OpOverload, keys: Any, args: Any, kwargs: Any)
         return op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
 
 
-def redispatch_below_lazy_views(op: OpOverload, keys: Any, args: Any, kwargs: Any) -> Any:
-    """For a kernel at the Conjugate or Negative key that has resolved both kinds of view."""
-    key = torch._C.DispatchKey
-    return op.redispatch(keys.remove(key.Conjugate).remove(key.Negative), *args, **kwargs)
-
-
-# Autograd numbers the nodes that each thread makes, in order.
+# Autograd numbers each thread's nodes in order. This gives the number that the next one will get.
 next_node_number = torch._C._autograd._get_sequence_nr
 
 
@@ -46,13 +43,8 @@ def number_of_node(node: Any) -> int:
 
 
 def replace_function_of_node(node: Any, replace: Callable[[type], Any]) -> None:
-    """Has the node of an autograd.Function take its backward from `replace(that Function)`."""
+    """Makes one node of an autograd.Function take its backward from `replace(the Function)`."""
     node._forward_cls = replace(type(node)._forward_cls)
-
-
-def is_transforming() -> bool:
-    """Under any of torch.func's transforms."""
-    return torch._C._are_functorch_transforms_active()
 
 
 def is_forward_mode_on() -> bool:
@@ -60,6 +52,7 @@ def is_forward_mode_on() -> bool:
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a dual tensor of forward-mode differentiation."""
     if not is_forward_mode_on() or tensor.layout != torch.strided:
         return False
     with no_torch_function():
@@ -67,5 +60,19 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 
 def is_in_function_forward() -> bool:
-    """An autograd.Function's forward runs with both modes of differentiation off."""
+    """Whether both modes of differentiation are off, as in an autograd.Function's forward."""
     return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
+
+
+def history_of(tensor: torch.Tensor) -> Any:
+    """The tensor's `grad_fn`, or None if it has none or torch refuses to give it."""
+    with contextlib.suppress(RuntimeError):  # a view that was made under no_grad, and then written
+        return tensor.grad_fn
+    return None
+
+
+def has_own_apply(cls: type) -> bool:
+    """Whether a Function overrides `apply` in Python. Newer torch writes its own in C++."""
+    bases = cls.__mro__[: cls.__mro__.index(torch.autograd.Function)]
+    found = (vars(base).get("apply") for base in bases)
+    return any(inspect.isfunction(getattr(apply, "__func__", apply)) for apply in found)

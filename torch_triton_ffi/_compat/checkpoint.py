@@ -7,10 +7,12 @@ import torch
 
 
 def current_checkpoint() -> tuple[Any, Any] | None:
-    """Objects for the checkpoint that now receives saved tensors, and for this run of its function.
+    """Identifies the checkpoint that is now receiving saved tensors, or returns None.
 
-    The forward and each recomputation share the first object. The second is None in the forward,
-    and new for each recomputation. Both take attributes. Torch has them only in its hook's closure.
+    The first object stands for the checkpoint, and is shared by its forward and each recomputation.
+    The second stands for this run of its function: it is None in the forward, and new for each
+    recomputation. Attributes can be set on both. Torch keeps them only in the closure of its pack
+    hook.
     """
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":

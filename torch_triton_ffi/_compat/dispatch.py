@@ -1,10 +1,8 @@
 """The dispatcher, its modes, and the rest of torch's thread-local state."""
 
 import contextlib
-import inspect
 import sys
 from collections.abc import Iterator, Sequence
-from types import CodeType
 from typing import Any
 
 import torch
@@ -14,10 +12,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 _Key = torch._C.DispatchKey
 
-
+# Context managers, each for the current thread.
 no_torch_function = torch._C.DisableTorchFunction
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # type: ignore[attr-defined]
 without_dispatch_modes = torch._C._DisableTorchDispatch
+without_autocast = torch._C._DisableAutocast  # type: ignore[attr-defined]
 forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
 python_dispatcher = torch._C._EnablePythonDispatcher
 
@@ -35,10 +34,6 @@ class ThreadLocalDispatchMode(_python_dispatch.TorchDispatchMode):
 
     def __exit__(self, *error: object) -> None:
         _python_dispatch._pop_mode(getattr(self, "_mode_key", None))
-
-
-def without_autocast() -> contextlib.AbstractContextManager[Any]:
-    return torch._C._DisableAutocast()  # type: ignore[attr-defined, no-any-return]
 
 
 @contextlib.contextmanager
@@ -70,17 +65,16 @@ def is_building_graph() -> bool:
 
 
 def is_recording_calls() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    """Whether this thread's calls are being added to an FX graph."""
+    return proxy_mode() is not None
 
 
-def unrecorded() -> contextlib.AbstractContextManager[Any]:
-    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-
-    return disable_proxy_modes_tracing()
+def proxy_mode() -> Any:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
 
 
 def can_use_dispatch_modes() -> bool:
-    """False where a mode of ours would be ignored, or would share the stack with a stranger."""
+    """False if a mode of ours would be ignored, or another dispatch mode is already active."""
     hidden = torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.Python)
     return not hidden and torch._C._len_torch_dispatch_stack() == 0
 
@@ -109,7 +103,11 @@ def has_function_modes() -> bool:
 
 
 def callers_default_device() -> torch.device | None:
-    """The default device where the op was called. Its mode steps aside while the op runs."""
+    """The default device at the place where the op was called, or None.
+
+    The mode that holds that device is off the stack while the op runs, so it may have to be found
+    among the Python frames.
+    """
     for index in range(torch._C._len_torch_function_stack()):
         mode = torch._C._get_function_stack_at(index)
         if isinstance(mode, _device.DeviceContext):
@@ -124,41 +122,8 @@ def callers_default_device() -> torch.device | None:
 
 
 def takes_default_device(function: object) -> bool:
+    """Whether `function` is a factory, such as `torch.empty`, that uses the default device."""
     return function in _device._device_constructors()
-
-
-def cuda_synchronisations() -> list[Any]:
-    """The functions through which Python orders, waits for or asks about CUDA work.
-
-    One written in Python is given by its code object, and one written in C++ by its name.
-    """
-    builtins = ["_cuda_synchronize", "_cuda_getCurrentStream", "_accelerator_synchronizeDevice"]
-    methods = {
-        torch.cuda.Stream: ("wait_event", "wait_stream", "record_event", "synchronize", "query"),
-        torch.cuda.Event: ("record", "wait", "synchronize", "query"),
-    }
-    codes = [getattr(cls, name).__code__ for cls, names in methods.items() for name in names]
-    return [*builtins, *codes, torch.cuda.is_current_stream_capturing.__code__]
-
-
-def files_that_use_cuda_state() -> list[str]:
-    """The files whose Python calls C++ to synchronise, or to read a GPU's generator."""
-    return [torch.cuda.__file__, torch.accelerator.__file__]
-
-
-def random_state_accesses() -> list[CodeType]:
-    """The functions through which Python reads or sets a generator of torch's."""
-    names = [
-        "initial_seed",
-        "manual_seed",
-        "manual_seed_all",
-        "seed",
-        "get_rng_state",
-        "set_rng_state",
-    ]
-    owners = (torch, torch.random, torch.cuda)
-    functions = (getattr(owner, name, None) for owner in owners for name in names)
-    return [inspect.unwrap(function).__code__ for function in functions if function]
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -176,3 +141,8 @@ def call_composite(op: OpOverload, autocast: Sequence[str], args: Any, kwargs: A
             key = getattr(_Key, f"Autocast{device_type.upper()}")
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def redispatch_below_lazy_views(op: OpOverload, keys: Any, args: Any, kwargs: Any) -> Any:
+    """Continues a call from the Conjugate or Negative key, once both kinds of view are resolved."""
+    return op.redispatch(keys.remove(_Key.Conjugate).remove(_Key.Negative), *args, **kwargs)

@@ -1,4 +1,7 @@
-"""Ordered effects, through which an op's calls survive torch.compile, and random ops."""
+"""Ordered effects, which make torch.compile run each of an op's calls once and in order.
+
+See Note [Random ops] in dispatcher/randomness.py for why we need them.
+"""
 
 import contextlib
 import functools
@@ -17,31 +20,22 @@ from torch.fx.node import _side_effectful_functions
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .dispatch import is_building_graph, unrecorded
+from .dispatch import is_building_graph, proxy_mode
 from .symbolic import only_returned_symbols
 
-DropoutModule = torch.nn.modules.dropout._DropoutNd
-
 _ORDERED = effects._EffectType.ORDERED
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map")
 # These trace their functions into subgraphs. Torch passes no effect token into most of them, and
 # `invoke_subgraph` loses the gradients of one that has an effect.
 _SUBGRAPHS_WITHOUT_TOKENS = {
     f"torch._higher_order_ops.{name}"
-    for name in (
-        "cond",
-        "while_loop",
-        "scan",
-        "associative_scan",
-        "map",
-        "flex_attention",
-        "invoke_subgraph",
-    )
+    for name in (*_CONTROL_FLOW, "flex_attention", "invoke_subgraph")
 }
 
 
 @functools.cache
 def seeded_aten_names() -> frozenset[str]:
-    """Such as "randint" and "normal_"."""
+    """The names of the ATen ops that draw random numbers, such as "randint" and "normal_"."""
     names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
     return frozenset(
         name.removeprefix("aten::")
@@ -81,7 +75,7 @@ def make_effectful(op: OpOverload, functionalize: Callable[..., Any]) -> Callabl
 
 
 def is_compiling() -> bool:
-    """Unlike `is_building_graph`, it covers the first pass of AOTAutograd used without Dynamo."""
+    """Like `is_building_graph`, but also true in AOTAutograd's first pass with no Dynamo."""
     return is_building_graph() or _functional_mode() is not None
 
 
@@ -95,6 +89,7 @@ def _modules_on_stack() -> set[str]:
 
 
 def can_record_effects(mode: FunctionalTensorMode) -> bool:
+    """Whether an effect recorded now would be kept: not so inside `torch.cond` and its like."""
     has_token = mode._allow_token_discovery or _ORDERED in mode._tokens
     return has_token and not _modules_on_stack() & _SUBGRAPHS_WITHOUT_TOKENS
 
@@ -105,7 +100,10 @@ def is_in_compiled_graph() -> bool:
 
 
 class _MetaOfSavedNode(dict[str, Any]):
-    """Newer torch marks a checkpoint's nodes for recomputation after each call has returned."""
+    """A node's `meta`, in which the node stays marked as saved.
+
+    Newer torch marks a checkpoint's nodes for recomputation after each call has returned.
+    """
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, CheckpointPolicy.MUST_SAVE if key == "recompute" else value)
@@ -113,9 +111,8 @@ class _MetaOfSavedNode(dict[str, Any]):
 
 @contextlib.contextmanager
 def never_recomputed() -> Iterator[None]:
-    """Has the partitioner save the results of the block's calls, even inside a checkpoint."""
-    proxy_mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    nodes: Any = proxy_mode.tracer.graph.nodes if proxy_mode else []
+    """Makes the partitioner save the results of the block's calls, even inside a checkpoint."""
+    nodes: Any = mode.tracer.graph.nodes if (mode := proxy_mode()) else []
     count = len(nodes)
     yield
     for node in itertools.islice(reversed(nodes), len(nodes) - count):
@@ -128,10 +125,12 @@ def never_recomputed() -> Iterator[None]:
 @contextlib.contextmanager
 def trial_call(arguments: list[torch.Tensor]) -> Iterator[None]:
     """Leaves the block's calls out of the graph, along with their symbols and effect tokens."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
     mode = _functional_mode()
     tokens = dict(mode._tokens) if mode else {}
     try:
-        with unrecorded(), only_returned_symbols(arguments):
+        with disable_proxy_modes_tracing(), only_returned_symbols(arguments):
             yield
     finally:
         if mode:
@@ -140,8 +139,11 @@ def trial_call(arguments: list[torch.Tensor]) -> Iterator[None]:
 
 
 class _EffectDependencies(dict[str, Any]):
-    """Inductor files an effect's predecessor under its buffer's name, and then looks for it under
-    its operation's name. So it finds none, and reorders effects to save memory."""
+    """Inductor's table of the effect that precedes each effect, with its lookup corrected.
+
+    Inductor stores an entry under a buffer's name, and then looks for it under the operation's
+    name. So it finds none, and reorders effects to save memory.
+    """
 
     def __init__(self, graph: Any) -> None:
         super().__init__(graph.additional_star_deps)
@@ -153,9 +155,9 @@ class _EffectDependencies(dict[str, Any]):
 
 
 def protect_effects_in_inductor(reason_against_cudagraphs: str) -> None:
-    """Has the graph that Inductor is lowering run its effects in order, and never as a replay.
+    """Makes the graph that Inductor is lowering run its effects in order, and use no CUDA graph.
 
-    It is for an op's fake, which Inductor runs as it lowers a call. Elsewhere it does nothing.
+    Call this from an op's fake, which Inductor runs as it lowers a call. Elsewhere it does nothing.
     """
     virtualized = sys.modules.get("torch._inductor.virtualized")
     graph: Any = virtualized and virtualized.V.graph

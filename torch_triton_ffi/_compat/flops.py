@@ -9,9 +9,10 @@ from .._patches import when_imported
 
 
 def count_flops_with(op_name: str, formula: Callable[..., int]) -> None:
-    """Has `FlopCounterMode` count an op by `formula`, which gets a shape in place of each tensor.
+    """Makes `FlopCounterMode` count an op by `formula`, which gets a shape for each tensor.
 
-    The formula is registered once the counter's module is imported, because that imports Triton.
+    The formula is registered once the counter's module is imported. We do not import it
+    ourselves, because it imports Triton.
     """
     namespace, _, name = op_name.partition("::")
 

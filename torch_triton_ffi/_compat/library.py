@@ -11,12 +11,20 @@ from torch._ops import OpOverload, OpOverloadPacket
 from .compile import importing_dynamo_first, without_dynamo
 from .op_entries import supersede_namesakes
 
-# Collecting one makes torch 2.14 drop the overload of whatever op then has its name.
+lookup_overload = utils.lookup_op
+parse_schema = torch._C.parse_schema
+
+# The libraries of undefined ops are kept alive. When one is collected, torch 2.14 drops the
+# overload of whatever op has taken its op's name.
 _destroyed_libraries: list[torch.library.Library] = []
 
 
 class CustomOp(custom_ops.CustomOpDef):
-    """What `torch.library.custom_op` returns, with names for the parts that we use."""
+    """What `torch.library.custom_op` returns, with stable names for the parts that we use.
+
+    `autograd_kernel` takes the place of torch's own kernel at the Autograd key, and `before_fake`
+    is called before each run of the fake implementation.
+    """
 
     def __init__(
         self,
@@ -31,10 +39,14 @@ class CustomOp(custom_ops.CustomOpDef):
         self._autograd_kernel = without_dynamo(autograd_kernel)
         self._before_fake = before_fake
         super().__init__(namespace, short_name, schema, fn, tags)
-        supersede_namesakes(self._opoverload)
+        # Whatever is registered in this library is removed with the op.
+        self._library: torch.library.Library = self._lib
+        self._schema_text: str = self._schema
+        self._overload = supersede_namesakes(self._opoverload)
         self._when_undefined(functools.partial(_destroyed_libraries.append, self._lib))
 
     def _register_to_dispatcher(self, tags: Sequence[torch.Tag]) -> None:
+        """Lets torch register the op, but with our Autograd kernel and our hook on the fake."""
         impl, register_fake = self._lib.impl, self._lib._register_fake
 
         def with_our_autograd(name: str, fn: Any, key: str, **options: Any) -> None:
@@ -62,26 +74,13 @@ class CustomOp(custom_ops.CustomOpDef):
                 self._backend_fns[kind] = importing_dynamo_first(kernel, unwrap)
         return result
 
-    @property
-    def _library(self) -> torch.library.Library:
-        """What is registered in it is removed with the op."""
-        return self._lib
-
-    @property
-    def _schema_text(self) -> str:
-        return self._schema
-
-    @property
-    def _overload(self) -> OpOverload:
-        return self._opoverload
-
     def _when_undefined(self, callback: Callable[[], None]) -> None:
         """Runs `callback` when the op is defined again, or at exit."""
         self._lib._registration_handles.append(utils.RegistrationHandle(callback))
 
 
 def op_name_of(op: object) -> str | None:
-    """The qualified name of an op object, overload or `torch.ops` packet."""
+    """The qualified name of a custom op, an overload or a `torch.ops` packet. Otherwise None."""
     if isinstance(op, OpOverloadPacket):
         return op._qualified_op_name
     if isinstance(op, OpOverload | custom_ops.CustomOpDef):
@@ -94,13 +93,13 @@ def find_custom_op(name: str | None) -> object:
 
 
 def function_of_custom_op(op: object) -> Any:
-    """What was decorated to make `op`, or None if `custom_op` and `tff.op` did not make it."""
+    """The function that `custom_op` or `tff.op` decorated to make `op`, or None for another op."""
     found = custom_ops.OPDEFS.get(op_name_of(op))
     return found and found._init_fn
 
 
 def custom_ops_named_in(names: Collection[object]) -> list[object]:
-    """Those that code which mentions `names` could reach as `torch.ops.namespace.name`."""
+    """The custom ops that code which mentions `names` could reach as `torch.ops.namespace.name`."""
     ops = list(custom_ops.OPDEFS.values()) if "ops" in names else []
     return [op for op in ops if op._name in names and op._namespace in names]
 
@@ -110,7 +109,7 @@ def fake_of(op: OpOverload) -> Any:
 
 
 def rules_of(op: CustomOp) -> list[Any]:
-    """What the user has registered through torch's own methods."""
+    """The fake, vmap, dispatch and autocast rules and the tags that torch holds for the op."""
     autocast = {name: value for name, value in vars(op).items() if name.startswith("_autocast")}
     return [
         op._abstract_fn,
@@ -136,7 +135,7 @@ def schema_named(name: str, overload: str = "") -> torch.FunctionSchema | None:
 
 
 def dtype_numbered(number: int) -> torch.dtype:
-    """A schema holds a default dtype as an int."""
+    """The dtype that a schema or the dispatcher represents as this int."""
     return torch.ops.aten.empty.memory_format([0], dtype=number, device="meta").dtype  # type: ignore[no-any-return]
 
 
@@ -146,7 +145,7 @@ def undefine(op: CustomOp) -> None:
 
 
 def tags_to_share(op: OpOverload) -> list[torch.Tag]:
-    """For a hidden op that runs the same code."""
+    """The tags of `op` that also suit a hidden op which runs the same code."""
     return [tag for tag in op.tags if tag != torch.Tag.pointwise]
 
 
@@ -166,7 +165,7 @@ def define_op(
     autograd_kernel: Callable[..., Any],
     fake: Callable[..., Any],
 ) -> OpOverload:
-    """The Autograd kernel takes the dispatch keys first."""
+    """Defines an op with Python kernels. `autograd_kernel` takes the dispatch keys first."""
     short_name = name.partition("::")[2]
     library.define(short_name + schema, tags=tags)
     library.impl(short_name, without_dynamo(kernel), "CompositeExplicitAutograd")
@@ -175,20 +174,12 @@ def define_op(
     return supersede_namesakes(lookup_overload(name))
 
 
-def lookup_overload(name: str) -> OpOverload:
-    return utils.lookup_op(name)
-
-
 def lookup_packet(name: str) -> OpOverloadPacket:
     return lookup_overload(name)._overloadpacket
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
-
-
-def parse_schema(text: str) -> torch.FunctionSchema:
-    return torch._C.parse_schema(text)
 
 
 def is_written(argument: torch.Argument) -> bool:

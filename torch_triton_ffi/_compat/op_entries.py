@@ -9,13 +9,17 @@ from torch._ops import OpOverload
 
 from .._patches import in_torch
 
-# Torch 2.16 has none.
+# Torch 2.16 has no TorchScript.
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 _overloads_by_name: dict[str, list[OpOverload]] = {}
 
 
 def supersede_namesakes(overload: OpOverload) -> OpOverload:
-    """The dispatcher hands modes the first overload that had a name, by a bare pointer."""
+    """Makes every earlier overload with the same name behave as `overload`, and returns it.
+
+    The dispatcher keeps a bare pointer to the first overload that had a name, and hands that one to
+    modes even after the op has been redefined. So earlier overloads are also kept alive.
+    """
     earlier = _overloads_by_name.setdefault(overload._name, [])
     for old in earlier:
         # Until the new one has a native entry, only the old entry holds other threads' calls.
@@ -27,7 +31,7 @@ def supersede_namesakes(overload: OpOverload) -> OpOverload:
 
 
 class _Rerouted:
-    """Takes the place of the function behind a `torch.ops` entry, and differs only in its calls."""
+    """Stands in for the function behind an overload or packet, and sends its calls to `entry`."""
 
     __slots__ = ("__weakref__", "_entry", "_original")
 
@@ -52,20 +56,26 @@ class _Rerouted:
 def reroute(overload: OpOverload, make_entry: Callable[[Any, bool], Any]) -> Any:
     """Sends the calls of an overload, and of its packet, to `make_entry(torchs_entry, is_packet)`.
 
-    Gives what the overload now calls. Torch undoes it for a packet that gains another overload.
+    Returns the function that the overload now calls. If the packet later gains another overload,
+    torch gives it back a function of its own.
     """
     packet = overload._overloadpacket
     for target in (overload, packet) if packet.overloads() == ["default"] else (overload,):
         if not isinstance(target._op, _Rerouted):
             rerouted = _Rerouted(target._op, make_entry(target._op, target is packet))
-            if target is packet and HAS_TORCHSCRIPT:  # it knows an op by this function's identity
+            if target is packet and HAS_TORCHSCRIPT:
+                # TorchScript recognises an op by the identity of this function.
                 torch.jit._builtins._register_builtin(rerouted, overload._name)
             target._op = rerouted
     return supersede_namesakes(overload)._op
 
 
 class OpChange:
-    """Holds the `torch.ops` entries that one thread makes, until others may call them."""
+    """One thread's change to an op, such as a redefinition.
+
+    The new `torch.ops` objects go in a private namespace, until `publish` lets other threads call
+    them.
+    """
 
     def __init__(self, namespace: str) -> None:
         self.thread = threading.get_ident()
@@ -80,7 +90,7 @@ class OpChange:
 
 
 def on_missing_op(namespace: str, change_of: Callable[[str], OpChange | None]) -> None:
-    """Has `torch.ops.<namespace>` wait for an op that it lacks because that is being changed."""
+    """Makes a lookup in `torch.ops.<namespace>` wait for an op that another thread is changing."""
     public = getattr(torch.ops, namespace)
     members = vars(public)
 
@@ -88,7 +98,7 @@ def on_missing_op(namespace: str, change_of: Callable[[str], OpChange | None]) -
         while (found := members.get(name)) is None:
             change = change_of(f"{namespace}::{name}")
             if change is None and name not in members:
-                raise AttributeError(name)  # on which the namespace's own lookup runs
+                raise AttributeError(name)  # Python then runs the namespace's own lookup.
             if change and change.thread == threading.get_ident():
                 return getattr(change.namespace, name)
             if change:

@@ -19,17 +19,18 @@ DATA_DEPENDENT_ERRORS = (
     fake_tensor.DynamicOutputShapeException,
 )
 
-# Torch 2.11's fake of these takes the dtype for `beta`.
+# Torch 2.11's fakes of these overloads mistake the dtype argument for `beta`.
 _ADDMM_WITH_DTYPE = (torch.ops.aten.addmm.dtype, torch.ops.aten.addmm.dtype_out)
 
 
 def new_shape_env() -> Any:
+    """A ShapeEnv for one trace, which shares no cache with any other."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     shape_env = ShapeEnv(
         allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
     )
-    # Only torch's logs want that frame, and looking for it imports torch.export and Inductor.
+    # Only torch's logs use the user's frame, and looking for it imports torch.export and Inductor.
     vars(shape_env)["_get_user_frame"] = lambda: None
     for name, method in vars(ShapeEnv).items():
         if hasattr(method, "cache_clear"):
@@ -121,11 +122,6 @@ def new_symbol(shape_env: Any, name: str, hint: int | float, *, is_size: bool) -
     return wrap(symbol, hint=hint)
 
 
-def symint_for(shape_env: Any, expression: Any, hint: int) -> Any:
-    """A SymInt for a sympy expression of existing symbols, or an int for a constant one."""
-    return shape_env.create_symintnode(expression, hint=hint)
-
-
 def plain_symint(value: torch.SymInt) -> torch.SymInt:
     """Torch's own SymInt for an instance of a subclass."""
     return torch.SymInt(value.node)
@@ -140,7 +136,7 @@ def hint_of(value: Any) -> Any:
 
 
 def sympy_of(value: Any) -> Any:
-    """The expression of a symbolic number. A float's keeps its symbol, which sympy would round."""
+    """A symbolic number's sympy expression. A float keeps its symbol, which sympy would round."""
     return value.node._expr if isinstance(value, torch.SymFloat) else value.node.expr
 
 
@@ -150,16 +146,30 @@ def symbols_in(value: Any) -> set[Any]:
 
 
 def differ_by_constant(first: Any, second: Any) -> bool:
-    """Whether two formulas of the same sizes are not the same formula."""
+    """Whether two sizes are different formulas of the same symbols, such as `n` and `n + 1`."""
     left, right = (sympy_of(n) if isinstance(n, torch.SymInt) else n for n in (first, second))
     return bool(left != right and left.free_symbols == getattr(right, "free_symbols", set()))
 
 
+def _data_dependent_symbols(values: list[Any]) -> set[Any]:
+    """The symbols in `values` that stand for a tensor's data. Torch calls them unbacked."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    symbolic = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+    return set(free_unbacked_symbols([value for value in values if isinstance(value, symbolic)]))
+
+
+def has_own_data_dependent_number(numbers: list[Any], others: list[Any]) -> bool:
+    """Whether `numbers` use a value read from a fake tensor that is in none of `others`."""
+    return bool(_data_dependent_symbols(numbers) - _data_dependent_symbols(others))
+
+
 @contextlib.contextmanager
 def only_returned_symbols(tensors: Sequence[Any]) -> Iterator[list[Any]]:
-    """Forgets the sizes and numbers read from data in the block, unless they are in the list.
+    """Forgets the symbols that the block reads from data, except those in the yielded list.
 
-    Torch wants to find each such symbol among an op's results.
+    Append the op's results to that list. Torch raises if an op makes such a symbol and does not
+    return it.
     """
     fakes = map(fake_tensor.maybe_get_fake_mode, tensors)
     env = next((mode.shape_env for mode in fakes if mode is not None), None)
@@ -169,11 +179,7 @@ def only_returned_symbols(tensors: Sequence[Any]) -> Iterator[list[Any]]:
         yield results
     finally:
         if env and set(env.pending_fresh_unbacked_symbols) - before:
-            from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
-            symbolic = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
-            leaves = [leaf for leaf in _pytree.tree_leaves(results) if isinstance(leaf, symbolic)]
-            kept = before.union(free_unbacked_symbols(leaves))
+            kept = before | _data_dependent_symbols(_pytree.tree_leaves(results))
             pending = env.pending_fresh_unbacked_symbols
             pending[:] = [symbol for symbol in pending if symbol in kept]
 
@@ -185,9 +191,9 @@ def is_data_dependent(error: Exception) -> bool:
 
 
 def assumptions_of(shape_env: Any) -> list[Any]:
-    """Everything that `shape_env` took for granted, as sympy conditions.
+    """Everything that `shape_env` has assumed, as sympy conditions.
 
-    Its guards alone are not enough: it also narrows ranges and replaces symbols.
+    Its guards alone are not enough, because it also narrows ranges and replaces symbols.
     """
     import sympy
 

@@ -1,7 +1,5 @@
-"""What a tensor or a module is, beyond what its public attributes say."""
+"""What a tensor is, beyond what its public attributes say."""
 
-import contextlib
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,13 +19,14 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is its own memory: no subclass that dispatches, and no transform's."""
+    """Whether the tensor is ordinary memory: no dispatching subclass, no transform's wrapper."""
     keys = torch._C._dispatch_keys(tensor)
     wrappers = (_Key.Python, _Key.Functionalize, _Key.FuncTorchBatched, _Key.FuncTorchGradWrapper)
     return not (any(map(keys.has, wrappers)) or is_legacy_batched(tensor))
 
 
-# The vmap of torch.autograd.grad(is_grads_batched=True), which predates torch.func.
+# A legacy batch comes from `torch.autograd.grad(is_grads_batched=True)`, whose vmap predates
+# torch.func.
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
@@ -46,21 +45,8 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def base_id(tensor: torch.Tensor) -> int:
-    """The same for a tensor and for all that autograd knows to be views of it."""
+    """An id that a tensor shares with every tensor that autograd knows to be a view of it."""
     return int((tensor if tensor._base is None else tensor._base)._cdata)
-
-
-def history_of(tensor: torch.Tensor) -> Any:
-    with contextlib.suppress(RuntimeError):  # a view that was made under no_grad, and then written
-        return tensor.grad_fn
-    return None
-
-
-def has_own_apply(cls: type) -> bool:
-    """Whether a Function overrides `apply`, which newer torch writes in C++."""
-    bases = cls.__mro__[: cls.__mro__.index(torch.autograd.Function)]
-    found = (vars(base).get("apply") for base in bases)
-    return any(inspect.isfunction(getattr(apply, "__func__", apply)) for apply in found)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -73,7 +59,7 @@ def any_result_aliases(args: Any, kwargs: Any, result: Any) -> bool:
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
-    """Whether its values differ from what is in its memory."""
+    """Whether the tensor's values differ from its memory, as those of a conjugate view do."""
     return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
 
 
@@ -84,6 +70,7 @@ def is_plain_or_traced(tensor: torch.Tensor) -> bool:
 
 
 def is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a leaf that requires grad, or a view of one."""
     base = tensor if tensor._base is None else tensor._base
     return base.is_leaf and base.requires_grad
 
@@ -95,6 +82,7 @@ def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 TO_COPY = torch.ops.aten._to_copy.default
+# The private attributes through which code can see a tensor's storage, base or version.
 PRIVATE_TENSOR_STATE = ("_typed_storage", "_cdata", "_base", "_is_view", "_version")
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
@@ -102,18 +90,3 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 def new_wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Any:
     """An instance of a tensor subclass that has no memory of its own."""
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-
-
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Its own, or those of all modules."""
-    everyone = torch.nn.modules.module
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or everyone._global_forward_hooks
-        or everyone._global_forward_pre_hooks
-        or everyone._global_backward_hooks
-        or everyone._global_backward_pre_hooks
-    )

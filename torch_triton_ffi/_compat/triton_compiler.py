@@ -1,4 +1,4 @@
-"""Triton's front end and its IR."""
+"""Runs Triton's compiler, or only its front end, and reads its IR. None of this needs a GPU."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from .triton_runtime import gpu_target, variant_choice
 
 @contextlib.contextmanager
 def parsed_ir(compiled: Any) -> Iterator[Any]:
-    """The MLIR module that the first stage of compiling `compiled` gave."""
+    """The Triton IR of a compiled kernel, as an MLIR module that is valid inside the block."""
     from triton._C.libtriton import ir
     from triton.compiler import make_backend
 
@@ -49,12 +49,13 @@ def _mlir_context(backend: Any) -> Any:
 
 @functools.cache
 def _front_end_backend(architecture: int = 90) -> Any:
-    """By default an H100's, so that the front end accepts what it does there. It needs no GPU."""
+    """Triton's compiler back end. By default, the front end accepts what it would for an H100."""
     from triton.compiler import make_backend
 
     return make_backend(gpu_target(architecture))
 
 
+# By the id of a kernel: that kernel, which keeps the id in use, and its argument binder.
 _binders: dict[int, tuple[Any, Callable[..., Any]]] = {}
 
 
@@ -91,7 +92,7 @@ class FrontEnd:
 
     @property
     def choices(self) -> dict[str, str]:
-        """What tells its variant on the CPU from others."""
+        """The specialisation of each parameter, and the options: what identifies a CPU variant."""
         _, specialization, options = self._bound
         pairs = zip(self._kernel.arg_names, specialization, strict=True)
         found = {name: variant_choice(type_, value, False) for name, (type_, value) in pairs}
@@ -115,7 +116,7 @@ class FrontEnd:
 def triton_module(
     kernel: Any, signature: dict[str, Any], constants: dict[Any, Any], options: Any
 ) -> tuple[Any, dict[str, Any], Any]:
-    """The optimised Triton IR, the parameters' types and the parsed options."""
+    """Lowers a kernel. Returns its optimised Triton IR, the parameters' types and the options."""
     from triton.compiler import ASTSource
     from triton.compiler.compiler import filter_traceback
 
@@ -133,12 +134,6 @@ def triton_module(
     return backend.make_ttir(module, {}, options, 80), signature, options
 
 
-def current_architecture() -> int:
-    from triton.runtime import driver
-
-    return int(driver.active.get_current_target().arch)
-
-
 def compile_for_architecture(
     kernel: Any,
     signature: dict[str, str],
@@ -147,7 +142,7 @@ def compile_for_architecture(
     options: dict[str, Any],
     architecture: int,
 ) -> Any:
-    """It touches no driver."""
+    """Compiles a kernel with an explicit signature for any GPU, without touching the driver."""
     import triton
 
     attributes = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
@@ -163,9 +158,10 @@ def _source_class(kernel: Any) -> Any:
 
 
 def print_generically(module: Any) -> str:
-    """The module in MLIR's generic form. It is unusable afterwards.
+    """The module's text in MLIR's generic form. This spoils the module for any other use.
 
-    The bindings have no switch for that form, but MLIR prints any invalid module in it.
+    Triton's bindings have no switch for that form, but MLIR prints any invalid module in it. So
+    this adds a function with no body.
     """
     from triton._C.libtriton import ir
 

@@ -1,4 +1,4 @@
-"""Triton's kernels, autotuners and launchers."""
+"""Triton's kernels, autotuners and launches, and which releases of Triton we support."""
 
 import copy
 import functools
@@ -24,12 +24,13 @@ def has_triton() -> bool:
     return True
 
 
-# The releases whose choice of variant, parameters and launch the tests have held against ours.
+# The releases for which the tests have compared Triton's variants, parameters and launches with
+# ours. Under any other release, Triton makes every launch itself.
 CHECKED_TRITONS = ("3.6", "3.7", "3.8", "3.9")
 
 
 def _foreign_platform() -> str | None:
-    """The platform that Triton launches on, unless that is CUDA. Asking starts no driver."""
+    """The platform that Triton launches on, or None for CUDA. This starts no driver."""
     from triton.runtime import driver
 
     if torch.version.hip:
@@ -57,7 +58,7 @@ def why_triton_is_unchecked() -> str | None:
 
 
 def swap_wrap_triton(enabled: bool) -> bool:
-    """Sets whether `wrap_triton` sends this thread's launches to torch. Gives the old value."""
+    """Sets whether `wrap_triton` sends this thread's launches to torch. Returns the old value."""
     previous = library_triton.is_wrap_triton_enabled()
     library_triton.wrap_triton_enabled.value = enabled
     return previous
@@ -139,6 +140,7 @@ def reporting_compiles(
 
 
 def variant_choice(type_: Any, value: Any, is_aligned: bool) -> str:
+    """Describes how a variant is specialised for one parameter, such as "*fp32:16" or "128"."""
     return str(value) if type_ == "constexpr" else f"{type_}{':16' * is_aligned}"
 
 
@@ -156,7 +158,11 @@ def copy_autotuner(autotuner: Any, results: dict[Any, Any], timer: Callable[...,
 
 
 def rebind_restore_hooks(members: dict[str, Any], autotuner: Any) -> None:
-    """Has the hooks of `restore_value`, among an autotuner's members, use `autotuner` as `self`."""
+    """Points the `restore_value` hooks among an autotuner's `members` at `autotuner`.
+
+    Triton's hooks are closures over the autotuner that made them, so a copy would use the
+    original's.
+    """
     from triton.runtime import Autotuner
 
     if not members.get("restore_value"):
@@ -177,7 +183,7 @@ def without_pre_run_hooks(kernel: Any) -> Any:
     """A kernel that compiles into the same caches as `kernel`, but has no pre-run hooks."""
     if not kernel.pre_run_hooks:
         return kernel
-    kernel.cache_key  # noqa: B018  (its first use notes on the kernel which globals it reads)
+    kernel.cache_key  # noqa: B018  (Its first use records which globals the kernel reads.)
     twin = object.__new__(type(kernel))
     vars(twin).update(vars(kernel), pre_run_hooks=[])
     return twin
@@ -207,7 +213,7 @@ def takes_varargs(kernel: Any) -> bool:
 
 
 def compiled_launch_code() -> types.CodeType:
-    """The attribute that a launch of a compiled kernel goes through, whatever its route."""
+    """The code that every launch of a compiled kernel from Python runs, whatever its route."""
     from triton.backends.nvidia.driver import CudaLauncher
 
     return CudaLauncher.__call__.__code__  # type: ignore[no-any-return]
@@ -220,13 +226,14 @@ def triton_device_index() -> int:
 
 
 def compiled_count(kernel: Any) -> int:
+    """How many variants Triton has compiled of `kernel` for the current device."""
     return len(kernel.device_caches[triton_device_index()][0])
 
 
 def loaded_function(compiled: Any) -> int:
-    """Has Triton load `compiled`, if it has not yet, and gives the CUfunction.
+    """Makes Triton load `compiled`, if it has not yet, and returns the CUfunction.
 
-    Raises Triton's OutOfResources if the current device cannot run it.
+    Raises Triton's OutOfResources if the current device cannot run the kernel.
     """
     compiled._init_handles()
     if getattr(compiled._run, "args", None):  # a failed load leaves a function that raises again
@@ -235,7 +242,7 @@ def loaded_function(compiled: Any) -> int:
 
 
 def unloaded_copy(compiled: Any) -> Any:
-    """A compiled kernel is loaded on one device only. This copy can be loaded on another."""
+    """A copy of a compiled kernel for another device, since each can be loaded on only one."""
     twin = copy.copy(compiled)
     twin.module = twin.function = twin._run = None
     return twin

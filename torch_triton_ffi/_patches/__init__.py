@@ -8,18 +8,6 @@ the import order.
 To add a patch, declare it here and add its row to docs/reference/patches.md.
 """
 
-from . import in_python, in_torch, in_transformers, in_triton, in_tvm_ffi
-from .imports import when_imported
-from .registry import declarations, installed, undo_all
-
-__all__ = [
-    "declarations",
-    "in_python",
-    "in_torch",
-    "in_transformers",
-    "in_triton",
-    "in_tvm_ffi",
-    "installed",
-    "undo_all",
-    "when_imported",
-]
+from . import in_python, in_torch, in_transformers, in_triton, in_tvm_ffi  # noqa: F401
+from .imports import when_imported as when_imported
+from .registry import declarations, installed, undo_all  # noqa: F401

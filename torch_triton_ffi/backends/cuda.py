@@ -40,8 +40,10 @@ class CudaBackend(Backend):
         return compiled
 
     def target_of(self, device: torch.device) -> str:
+        from triton.runtime import driver
+
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            return f"sm_{_compat.current_architecture()}"
+            return f"sm_{int(driver.active.get_current_target().arch)}"
 
     def build(self, signature: Signature, target: str) -> Any:
         frozen.check_compile(signature.kernel.__name__, "tff.build_kernel was called")

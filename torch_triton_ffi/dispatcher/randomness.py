@@ -43,16 +43,19 @@ _lock = ForkSafeLock()
 
 
 def _draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this call of an ATen op, or of one of our ops, draws random numbers."""
     return draws(op, args, kwargs) or _compat.op_name_of(op) in _random_ops
 
 
 def _is_random_name(name: str, mentions_dropout: bool) -> bool:
+    """Whether a name in code suggests a draw. Attention draws only if it has dropout."""
     if name in _RANDOM_NAMES:
         return True
     return name in _compat.seeded_aten_names() and (mentions_dropout or "attention" not in name)
 
 
 def _is_random_object(item: Any) -> bool:
+    """Whether an object that code can reach is a generator, or a function or module that draws."""
     if name := _compat.op_name_of(item):
         return name in _random_ops
     if isinstance(item, torch.nn.Module):
@@ -76,12 +79,14 @@ def mentions_random_numbers(code: Reachable) -> bool:
 
 
 def _drew(call: SeenCall) -> bool:
-    """Judged by a real call's name. A layer such as dropout draws only with `training=True`."""
+    """Whether a real call drew, going by its name. A layer such as dropout must be training."""
     is_layer = any(word in call.name for word in ("dropout", "rrelu", "lstm", "gru", "rnn"))
     return _is_random_name(call.name, False) and (not is_layer or "True" in call.scalars)
 
 
 class _DrawWatch(_compat.TorchDispatchMode):
+    """A dispatch mode that calls `on_draw` after each op that draws."""
+
     def __init__(self, on_draw: Callable[[], None]) -> None:
         super().__init__()
         self._on_draw = on_draw
@@ -106,10 +111,11 @@ class Randomness:
         self._undo: dict[str, Callable[[], None]] = {}
         self._has_read_code = False
         self.draws = False
-        # Graphs that were cached before a real run revealed the draws must not be used again.
+        # Whether only a real run revealed the draws. Graphs cached before it must not be reused.
         self.was_overlooked = False
 
     def add(self, overloads: Sequence[_compat.OpOverload], *functions: Any) -> None:
+        """Adds functions that may draw, and overloads that become effects if any of them does."""
         self._overloads += (new for new in overloads if new not in self._overloads)
         self._functions += functions
         self._has_read_code = False
@@ -117,7 +123,7 @@ class Randomness:
             self._note_draw()
 
     def check_before_compiling(self) -> bool:
-        """Whether the op is known to draw. It reads the code only while a graph is being built."""
+        """Whether the op is known to draw. The code is read only while a graph is being built."""
         if not self._has_read_code and not self.draws and _compat.is_compiling():
             if mentions_random_numbers(Reachable(*self._functions)):
                 self._note_draw()
@@ -125,14 +131,14 @@ class Randomness:
         return self.draws
 
     def before_fake(self) -> None:
-        """Every compiler runs an op's fake before it does anything else with a call."""
+        """Call this before the op's fake, which every compiler runs first when it meets a call."""
         if self.check_before_compiling():
             _compat.protect_effects_in_inductor(
                 f"{self._op_name} draws random numbers, which a replay might not draw again"
             )
 
     def watching(self, fake: Callable[..., Any]) -> Callable[..., Any]:
-        """`fake`, which runs the real functions on fake tensors, with its draws noticed."""
+        """Wraps a fake that runs the real functions on fake tensors, so as to notice its draws."""
 
         @functools.wraps(fake)
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -144,7 +150,11 @@ class Randomness:
         return watched
 
     def check_real_run(self, real: Recording) -> None:
-        """Goes by this thread's torch calls, because any thread can advance a generator."""
+        """Notices the draws of a real run, and raises if a compiled graph may have missed them.
+
+        This goes by the thread's own torch calls and not by the generators' states, because any
+        thread can advance a generator.
+        """
         if self.draws or not any(map(_drew, real.calls)):
             return
         code = Reachable(*self._functions)
@@ -152,7 +162,7 @@ class Randomness:
         self._note_draw()
         if not self.was_overlooked:
             return
-        if self._has_read_code:  # so a graph has been built with the op
+        if self._has_read_code:  # Then a graph has been built with the op.
             _compat.forget_compiled_code()
         if _compat.is_in_compiled_graph():
             raise RuntimeError(
@@ -171,7 +181,7 @@ class Randomness:
             self.draws = True
 
     def release(self) -> None:
-        """Lets whatever takes the overloads' names next be pure again."""
+        """Removes the effects, so that a later op with the same name starts out pure."""
         with _lock:
             self._overloads = []
             while self._undo:
@@ -191,13 +201,13 @@ class Randomness:
         with _compat.never_recomputed():
             if not any(map(_compat.is_written, _compat.schema_of(op).arguments)):
                 return mode.__torch_dispatch__(op, types, args, kwargs)
-            # Torch gives no effect to an op that writes, so one effect goes on either side of it.
-            # The call depends on the first, and the second depends on the call.
+            # Torch gives no effect to an op that writes to its arguments. So the call goes between
+            # two effects: it depends on the first, and the second depends on it.
             written = written_by(op, args, kwargs)
             with mode:
                 for tensor in written:
                     tensor.copy_(_fence(tensor))
-                if not written:  # those arguments are optional, and None
+                if not written:  # The arguments that the op writes are optional, and all None.
                     args = with_tensors(args, map(_fence, tensors_in(args)))
             result = mode.__torch_dispatch__(op, types, args, kwargs)
             with mode:
@@ -207,6 +217,7 @@ class Randomness:
 
 
 def _define_effect(name: str, schema: str, kernel: Callable[..., Any]) -> _compat.OpOverload:
+    """Defines a helper op whose calls torch.compile keeps, and keeps in order."""
     _library.define(name + schema)
     _library.impl(name, _compat.never_compiled(kernel), "CompositeExplicitAutograd")
     return _compat.add_ordered_effect(_compat.lookup_overload(f"tff::{name}"))

@@ -58,7 +58,7 @@ class _WatchedFiles(dict[str, bool]):
         codes = (_ENTERS_INFERENCE_MODE, *_refused_functions())
         files = {code.co_filename for code in codes if not isinstance(code, str)}
         files |= {contextlib.__file__, random.__file__, IMPORT_SYSTEM}
-        files |= set(_compat.files_that_use_cuda_state())
+        files |= set(_compat.FILES_THAT_USE_CUDA_STATE)
         self[path] = path in files or is_user_file(path)
         return self[path]
 

@@ -43,4 +43,4 @@ def exact_quotient(dividend: Any, divisor: Any) -> Any:
         if (node.is_Rational and not node.is_Integer) or (node.is_Pow and node.exp < 0):
             return None
     shape_env = _compat.shape_env_of(divisor if type(dividend) is int else dividend)
-    return _compat.symint_for(shape_env, quotient, hint_of(dividend) // hint_of(divisor))
+    return shape_env.create_symintnode(quotient, hint=hint_of(dividend) // hint_of(divisor))

@@ -1,0 +1,20 @@
+"""The private parts of `torch.nn`."""
+
+import torch
+
+DropoutModule = torch.nn.modules.dropout._DropoutNd
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether the module has forward or backward hooks, or any are registered for all modules."""
+    everyone = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everyone._global_forward_hooks
+        or everyone._global_forward_pre_hooks
+        or everyone._global_backward_hooks
+        or everyone._global_backward_pre_hooks
+    )
