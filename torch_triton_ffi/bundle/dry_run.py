@@ -17,9 +17,9 @@ from .._errors import KernelError, Reason
 from ..backends.base import LaunchBackend
 from ..backends.routing import backend_for
 from ..backends.variants import native_kernel
-from ..kernel.arguments import Address, BoundLaunch, encode
+from ..kernel.arguments import Address, encode
 from ..kernel.intercept import ForeignCall, LaunchRequest, intercept
-from ..kernel.parameters import flatten, joined
+from ..kernel.parameters import flatten
 from ..library.op import Op
 from ..runtime.miss_handler import MissHandler
 from ..runtime.observation import inlinable_ops, note_call_of
@@ -87,11 +87,11 @@ class _DryBackend(LaunchBackend):
 
     def compile(self, request: LaunchRequest, on_compile: Callable[[], None]) -> Any:
         job, kernel = self._job, request.kernel
-        bound = BoundLaunch.of(kernel, request.args, request.kwargs)
-        form, groups = flatten(kernel, bound)
+        bound = request.bind()
+        form, flat, _ = flatten(bound)
         values = [
             Address(value.dtype, address_of(value)) if isinstance(value, torch.Tensor) else value
-            for value in joined((*groups, bound.options)).values()
+            for value in (flat | bound.options).values()
         ]
         native, arguments = native_kernel(kernel, form, job.device), tuple(map(encode, values))
         with _compat.unobserved():

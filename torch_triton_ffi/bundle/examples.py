@@ -13,7 +13,7 @@ import torch
 
 from .. import _compat
 from ..inspection.explain import copy_with_layout
-from ..kernel.arguments import leaves, sequence_of, tensors_in
+from ..kernel.arguments import leaves, map_leaves, tensors_in
 from ..library.op import Op
 
 
@@ -25,17 +25,13 @@ def mapped(value: Any, change: Callable[[Any], Any], share: bool = True) -> Any:
     changed: dict[int, Any] = {}
 
     def visit(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {name: visit(inner) for name, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return sequence_of(type(item), map(visit, item))
         if not isinstance(item, torch.Tensor | torch.device):
             return item
         if not share or id(item) not in changed:
             changed[id(item)] = change(item)
         return changed[id(item)]
 
-    return visit(value)
+    return map_leaves(visit, value)
 
 
 def devices_in(value: Any) -> list[torch.device]:

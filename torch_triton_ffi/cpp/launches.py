@@ -14,7 +14,7 @@ from .. import _compat, _native
 from ..direct.arrays import ReadOnlyView, on_stream
 from ..direct.launch import DirectKernel, GridOfOptions, KnownLaunch
 from ..kernel import dlpack, hooks
-from ..kernel.arguments import is_number, tensors_in, without_constexpr
+from ..kernel.arguments import is_number, map_leaves, tensors_in, without_constexpr
 from ..kernel.intercept import intercept
 from ..kernel.parameters import Record
 
@@ -69,8 +69,6 @@ class KernelForCpp:
         descriptions = {id(tensor): text for tensor, text in read_only}
 
         def for_triton(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(for_triton, value))
             if id(value) in descriptions:
                 view = value.as_subclass(ReadOnlyView)
                 view.description = descriptions[id(value)]
@@ -78,7 +76,7 @@ class KernelForCpp:
             return dlpack.triton_dtype(value) if isinstance(value, torch.dtype) else value
 
         with intercept(None), _compat.no_torch_function():
-            args, kwargs = self._split([(name, for_triton(value)) for name, value in arguments])
+            args, kwargs = map_leaves(for_triton, self._split(arguments))
             grid = GridOfOptions(lambda values: compute_grid(_scalars_of(values)))
             with self._placed(tensors_in((args, kwargs)), device_id, stream):
                 known = self._launch(has_key, grid, args, kwargs)

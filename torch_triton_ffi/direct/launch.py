@@ -20,10 +20,10 @@ from .. import _compat, _native
 from .._native.build import BuildError
 from ..backends.routing import LaunchRouter, backend_for
 from ..kernel import hooks
-from ..kernel.arguments import BoundLaunch, constant_types, encode, is_number, tensors_in
+from ..kernel.arguments import constant_types, encode, is_number, tensors_in
 from ..kernel.dlpack import to_device
 from ..kernel.intercept import LaunchHandler, LaunchRequest, current_handler, intercept
-from ..kernel.parameters import OPTION_RULE, ParameterRule, Record, flatten, joined, rule_of
+from ..kernel.parameters import OPTION_RULE, ParameterRule, Record, flatten, rule_of
 from ..kernel.tuning import config_of
 from .arrays import ArrayView, ReadOnlyView, check_not_read_only, has_arrays, launch_on_arrays
 
@@ -224,16 +224,16 @@ class DirectKernel:
         kernel = self._kernel
         if kernel.pre_run_hooks or _compat.takes_varargs(kernel) or compiled is None:
             return None
-        bound = BoundLaunch.of(kernel, made.args, made.kwargs)
+        bound = made.bind()
         if any(isinstance(bound.parameters.get(name), tuple) for name in self._tuning_keys):
             return None
-        groups = dict(zip(kernel.arg_names, flatten(kernel, bound)[1], strict=True))
+        _, arguments, groups = flatten(bound)
         # C++ has only the arguments that the caller gave, in the caller's order. Any other
         # parameter, such as a default or a tuned value, is passed as a constant.
         given = [*kernel.arg_names[: len(args)], *kwargs]
         order = [leaf for name in given for leaf in groups.get(name, [name])]
-        flat = list(joined(groups.values()).items())
-        device = tensors_in([value for _, value in flat])[0].device
+        flat = list(arguments.items())
+        device = tensors_in(arguments)[0].device
         backend = backend_for(device)
         if backend.runs_stages_hook and _compat.stages_hook():  # it must run at every launch
             return None
@@ -308,8 +308,7 @@ class _LaunchRecorder(LaunchRouter):
     def _check_writes(self, request: LaunchRequest) -> None:
         backend = backend_for(self.device_of(request.args, request.kwargs))
         written = backend.written(backend.compile(request, self._on_compile), request)
-        groups = flatten(request.kernel, request.bind())[1]
-        flat = list(joined(groups).items())
+        flat = list(flatten(request.bind()).arguments.items())
         check_not_read_only(request.kernel.__name__, dict(flat[i] for i in sorted(written)))
 
     def enters(self, wrapper: Any) -> bool:

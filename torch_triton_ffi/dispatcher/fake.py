@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from ..kernel.arguments import tensors_in
+from ..kernel.arguments import map_leaves, tensors_in
 from ..kernel.intercept import ForeignCall, LaunchHandler, intercept
 from ..kernel.unknown_result import UnknownResult, refuse_unknown
 from ..runtime.miss_handler import under_default_device
@@ -49,20 +49,18 @@ def _call_until_hashable(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             except TypeError as error:
                 if "SymInt" not in str(error) or "unhashable" not in str(error):
                     raise
-            args, kwargs = _fixed((args, kwargs), fixed_dims, {})
+            args, kwargs = _fixed((args, kwargs), fixed_dims)
         return under_default_device(fn)(*args, **kwargs)
 
 
-def _fixed(value: Any, dims: int, copies: dict[int, torch.Tensor]) -> Any:
+def _fixed(value: Any, dims: int) -> Any:
     """Returns `value` with plain ints for its SymInts and each tensor's last `dims` dimensions."""
-    if isinstance(value, tuple | list):
-        return type(value)(_fixed(item, dims, copies) for item in value)
-    if isinstance(value, dict):
-        return {name: _fixed(item, dims, copies) for name, item in value.items()}
-    if isinstance(value, torch.Tensor):
-        sizes, strides = (
-            [*numbers[:-dims], *map(int, numbers[-dims:])]
-            for numbers in (value.shape, value.stride())
-        )
-        return copies.setdefault(id(value), value.new_empty_strided(sizes, strides))
-    return int(value) if isinstance(value, torch.SymInt) else value
+    copies: dict[int, torch.Tensor] = {}
+
+    def fix(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return int(leaf) if isinstance(leaf, torch.SymInt) else leaf
+        sizes, strides = ([*n[:-dims], *map(int, n[-dims:])] for n in (leaf.shape, leaf.stride()))
+        return copies.setdefault(id(leaf), leaf.new_empty_strided(sizes, strides))
+
+    return map_leaves(fix, value)

@@ -6,7 +6,7 @@ import torch
 
 from .. import _compat
 from ..autograd.opaque import is_differentiated
-from ..kernel.arguments import sequence_of, tensors_in
+from ..kernel.arguments import map_leaves, tensors_in
 from ..launchers.define import Launcher
 from ..library.function_op import FunctionOp
 from ..library.op import Op
@@ -62,15 +62,8 @@ def _backward_texts(forward: MissHandler, backward: MissHandler | None) -> list[
 
 def _call_on_copies(function: Op | Launcher, args: Any, kwargs: dict[str, Any]) -> None:
     copies = {id(t): copy_with_layout(t) for t in function._may_write(args, kwargs)}
-
-    def swap(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: swap(item) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return sequence_of(type(value), map(swap, value))
-        return copies.get(id(value), value)
-
-    function(*swap(args), **swap(kwargs))
+    args, kwargs = map_leaves(lambda leaf: copies.get(id(leaf), leaf), (args, kwargs))
+    function(*args, **kwargs)
 
 
 def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import struct
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,7 @@ class CallForm:
 class BoundLaunch:
     """A launch's arguments by name, defaults included, and its options such as `num_warps`."""
 
+    kernel: Any
     parameters: dict[str, Any]
     options: dict[str, Any]
     form: CallForm
@@ -50,7 +51,7 @@ class BoundLaunch:
         bound = kernel.signature.bind(*args, **keywords)
         bound.apply_defaults()
         options = {name: value for name, value in kwargs.items() if name not in names}
-        return cls(dict(bound.arguments), options, CallForm(len(args), tuple(kwargs)))
+        return cls(kernel, dict(bound.arguments), options, CallForm(len(args), tuple(kwargs)))
 
     def grid(self, grid: Any) -> tuple[Any, Any, Any]:
         return extents_of(grid, self.parameters)
@@ -76,6 +77,15 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield value
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """Copies nested tuples, lists and dicts, with `change(leaf)` in place of each leaf."""
+    if isinstance(value, dict):
+        return {key: map_leaves(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return sequence_of(type(value), (map_leaves(change, item) for item in value))
+    return change(value)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

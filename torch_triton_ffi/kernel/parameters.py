@@ -10,10 +10,10 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from .. import _compat
-from .arguments import BoundLaunch, CallForm, constant_number, constant_of, sequence_of
+from .arguments import BoundLaunch, CallForm, constant_number, constant_of, leaves, sequence_of
 from .dlpack import TRITON_FLOATS
 from .intercept import LaunchRequest
 
@@ -61,35 +61,35 @@ def _flatten(name: str, value: Any, flat: dict[str, Any], fix: Callable[[Any], A
     return _Descriptor(type(value), len(value.shape), constant_number(fields))
 
 
-def flatten(
-    kernel: Any, bound: BoundLaunch, fix: Callable[[Any], Any] = lambda value: value
-) -> tuple[CallForm, list[dict[str, Any]]]:
-    """Returns the launch's form, and for each parameter its flat arguments by name.
+class FlatLaunch(NamedTuple):
+    """A launch's arguments as the runtime sees them, without its options."""
+
+    form: CallForm
+    # The flat arguments by name, in order.
+    arguments: dict[str, Any]
+    # For each of the kernel's parameters, the flat arguments that it was given.
+    groups: dict[str, dict[str, Any]]
+
+
+def flatten(bound: BoundLaunch, fix: Callable[[Any], Any] = lambda value: value) -> FlatLaunch:
+    """Flattens the tuples and tensor descriptors among a launch's arguments.
 
     `fix` is applied to the fields of a descriptor that are compiled in, such as its block shape. A
     trace uses it to turn symbolic values into constants.
     """
-    structure, groups = [], []
-    for parameter in kernel.params:
+    structure, groups = [], {}
+    for parameter in bound.kernel.params:
         name, value = parameter.name, bound.parameters[parameter.name]
-        groups.append({name: value} if parameter.is_constexpr else {})
-        structure.append(None if groups[-1] else _flatten(name, value, groups[-1], fix))
-    nested = tuple(structure) if any(structure) else ()
-    return dataclasses.replace(bound.form, structure=nested), groups
+        groups[name] = group = {name: value} if parameter.is_constexpr else {}
+        structure.append(None if group else _flatten(name, value, group, fix))
+    form = dataclasses.replace(bound.form, structure=tuple(structure) if any(structure) else ())
+    arguments = {name: value for group in groups.values() for name, value in group.items()}
+    return FlatLaunch(form, arguments, groups)
 
 
 def is_descriptor_size(flat_name: str) -> bool:
     """Whether a flat argument is a tensor descriptor's size, which a kernel takes as an int32."""
     return ".shape[" in flat_name
-
-
-def joined(groups: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    """Merges the groups that `flatten` returns into one dict of flat arguments."""
-    return {name: value for group in groups for name, value in group.items()}
-
-
-def flat_values(kernel: Any, bound: BoundLaunch) -> list[Any]:
-    return list(joined(flatten(kernel, bound)[1]).values())
 
 
 def rebuild(structure: Structure, values: Iterator[Any]) -> Any:
@@ -159,22 +159,9 @@ def range_of(annotation: str) -> tuple[float, float]:
     return (-_LARGEST_HALF, _LARGEST_HALF) if annotation == "fp16" else (-math.inf, math.inf)
 
 
-def _types(signature: Iterable[Any]) -> Iterator[str]:
-    for item in signature:
-        yield from [item] if isinstance(item, str) else _types(item)
-
-
-def descriptors_of(request: LaunchRequest | None) -> Iterator[Any]:
-    if request is not None:
-        yield from _descriptors_in(request.bind().parameters.values())
-
-
-def _descriptors_in(values: Iterable[Any]) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, tuple):
-            yield from _descriptors_in(value)
-        elif isinstance(value, _compat.descriptor_classes()):
-            yield value
+def descriptors_of(request: LaunchRequest | None) -> list[Any]:
+    values = leaves(request.bind().parameters) if request else ()
+    return [value for value in values if isinstance(value, _compat.descriptor_classes())]
 
 
 def _record(type_name: str, argument: int, conversion: str = "") -> Record:
@@ -192,7 +179,7 @@ def parameter_records(
     """
     records: list[Record] = []
     position, descriptors, formats = 0, iter(descriptors), iter(maps or ())
-    for type_name in _types(signature.values()):
+    for type_name in leaves(signature):
         if type_name.startswith("tensordesc"):
             descriptor = next(descriptors)
             records += _descriptor_records(descriptor, position, next(formats, None))

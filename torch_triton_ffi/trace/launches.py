@@ -39,11 +39,11 @@ class LaunchLowering:
             raise Untraceable(f"kernel {self._kernel.__name__} has a pre-run hook")
         if _compat.takes_varargs(self._kernel):
             raise Untraceable(f"kernel {self._kernel.__name__} takes *args")
-        form, groups = flatten(self._kernel, bound, self._pinned)
+        flat = flatten(bound, self._pinned)
         arguments = {
             name: self._parameter(parameter, name, value)
-            for parameter, group in zip(self._kernel.params, groups, strict=True)
-            for name, value in group.items()
+            for parameter in self._kernel.params
+            for name, value in flat.groups[parameter.name].items()
         }
         arguments |= {name: self._constexpr(name, value) for name, value in bound.options.items()}
         blocks_per_program = self._symbols.pin(bound.options.get("num_ctas")) or 1
@@ -52,7 +52,7 @@ class LaunchLowering:
             self._bounded(self._symbols.lower(extent), 0, limit)
             for extent, limit in zip(grid, limits, strict=True)
         )
-        return Launch(self._kernel, self._device, extents, arguments, form)
+        return Launch(self._kernel, self._device, extents, arguments, flat.form)
 
     def _unsupported(self, name: str, what: str) -> Untraceable:
         return Untraceable(f"it passes {what} as '{name}' of kernel {self._kernel.__name__}")

@@ -18,10 +18,10 @@ from .._errors import KernelError
 from ..backends.routing import LaunchRouter, launched_tensors
 from ..direct.launch import direct_kernel
 from ..kernel import frozen
-from ..kernel.arguments import GRID_LIMITS, BoundLaunch, leaves, tensors_in
+from ..kernel.arguments import GRID_LIMITS, leaves, tensors_in
 from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.interpreted import undoing_writes
-from ..kernel.parameters import flatten, joined
+from ..kernel.parameters import flatten
 from ..kernel.tuning import config_of, declarations_of, uses_tritons_run
 from .addresses import AddressWatch, BackwardContract
 from .inputs import Contract, Inputs, PendingWrite, SchemaViolation, undeclared_write_text
@@ -289,9 +289,8 @@ class RealRun(LaunchRouter):
             for tensor in launched_tensors(request.args, request.kwargs):
                 self._check_device(kernel, device, tensor)
             compiled = backend.compile(request, self._on_compile)
-            bound = BoundLaunch.of(kernel, request.args, request.kwargs)
-            form, groups = flatten(kernel, bound)
-            flat = joined(groups)
+            bound = request.bind()
+            form, flat, _ = flatten(bound)
             if not self._contract.is_launcher:
                 values = list(flat.values())
                 written = [values[position] for position in backend.written(compiled, request)]

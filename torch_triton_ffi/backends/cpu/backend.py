@@ -16,7 +16,7 @@ from ..._errors import KernelError, Reason
 from ..._native.build import BuildError
 from ...kernel import frozen
 from ...kernel.intercept import LaunchRequest
-from ...kernel.parameters import Record, descriptors_of, flat_values, parameter_records
+from ...kernel.parameters import Record, descriptors_of, flatten, parameter_records
 from ...kernel.signature import Signature
 from ...kernel.writes import written_in
 from ..base import Backend, Portable
@@ -170,7 +170,7 @@ class CpuBackend(Backend):
             if request.warmup:
                 return compiled
             bound = request.bind()
-            values = flat_values(request.kernel, bound)
+            values = list(flatten(bound).arguments.values())
             words = [
                 _argument_word(record, values)
                 for record in _parameters(compiled.signature, request)
