@@ -84,9 +84,8 @@ class CudaBackend(Backend):
 
     def export(self, request: LaunchRequest, target: str) -> Portable:
         architecture = int(target.removeprefix("sm_"))
-        compiled = _compat.FrontEnd(
-            request.kernel, request.args, request.kwargs, architecture
-        ).compile()
+        front_end = _compat.FrontEnd(request.kernel, request.args, request.kwargs, architecture)
+        compiled = front_end.compile()
         return Portable(self._record(compiled, request), compiled.asm["cubin"])
 
     def _record(self, compiled: Any, request: LaunchRequest | None) -> Record:

@@ -17,7 +17,7 @@ from .routing import backend_for
 
 # A launch's flat arguments, each as `encode` gives it.
 Arguments = tuple[tuple[int, ...], ...]
-_ANY_DEVICE = torch.device("cpu")
+_CPU = torch.device("cpu")
 
 
 class _Failure(threading.local):
@@ -79,9 +79,7 @@ class NativeKernel:
         """Returns the function that the runtime calls to compile a missing variant."""
 
         def compile_variant(device: Any, arguments: Sequence[Sequence[int]]) -> dict[str, Any]:
-            place = (
-                torch.device("cpu") if device.type == "cpu" else torch.device("cuda", device.index)
-            )
+            place = _CPU if device.type == "cpu" else torch.device("cuda", device.index)
             try:
                 request = self._request(arguments)
                 # Triton compiles for the current device, and loads the kernel there.
@@ -99,7 +97,7 @@ class NativeKernel:
 
     def export(self, target: str, arguments: Arguments, on_compile: Callable[[], None]) -> Portable:
         """Compiles the variant for `arguments` for a bundle's target, at most once."""
-        words = _native.kernel.variant_key(self.handle, to_device(_ANY_DEVICE), arguments)
+        words = _native.kernel.variant_key(self.handle, to_device(_CPU), arguments)  # any device
         key = target, tuple(words)
         if key not in self._exported:
             frozen.check_compile(self._kernel.__name__, f"it has no such variant for {target}")
@@ -111,13 +109,9 @@ class NativeKernel:
         self, device: torch.device, values: Sequence[Any], on_compile: Callable[[], None]
     ) -> None:
         """Loads the variant for `values` now, so that the next call needs no Python."""
+        arguments, compiler = list(map(encode, values)), self.compiler(on_compile)
         try:
-            _native.kernel.load_variant(
-                self.handle,
-                to_device(device),
-                [encode(value) for value in values],
-                self.compiler(on_compile),
-            )
+            _native.kernel.load_variant(self.handle, to_device(device), arguments, compiler)
         finally:
             take_compile_error()
 

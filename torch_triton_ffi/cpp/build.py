@@ -9,7 +9,7 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,9 +80,8 @@ def _library(
                 return library
         _frozen.check(name, "compile its C++", "it is not in the cache")
         started = time.time()
-        library, files = _compile(
-            name, header + line_directive(source) + source.text, command, flags
-        )
+        text = header + line_directive(source) + source.text
+        library, files = _compile(name, text, command, flags)
         on_compile()
         with contextlib.suppress(OSError):
             inputs = json.dumps({file: _digest_of(file) for file in files})
@@ -113,11 +112,7 @@ def _replacing_earlier_names() -> Iterator[None]:
 
 
 def load_host(
-    name: str,
-    source: Source,
-    kernels: dict[str, Any],
-    flags: Flags,
-    on_compile: Callable[[], None],
+    name: str, source: Source, kernels: dict[str, Any], flags: Flags, on_compile: Callable[[], None]
 ) -> Any:
     """Compiles and loads `source`, and returns the host function that it registers.
 
@@ -127,7 +122,7 @@ def load_host(
 
     library = _library(name, source, preamble(name, list(kernels)), flags, on_compile)
     with _loading, _replacing_earlier_names():
-        module = _open_copy(name, library, [build.cache_dir() / "hosts", None])
+        module = _open_copy(name, library)
         try:
             module["tff_initialize"](_native.torch.allocate, list(kernels.values()))
         except Exception as error:
@@ -144,23 +139,22 @@ def load_host(
     return function
 
 
-def _open_copy(name: str, library: bytes, folders: Sequence[Path | None]) -> Any:
-    """Loads a private copy of `library` from the first of `folders` that works.
+def _open_copy(name: str, library: bytes) -> Any:
+    """Loads a private copy of `library`, from the cache's folder or else a temporary one.
 
-    Each copy has its own static variables, and so its own kernels. It is never unloaded. A folder
-    of None means the system's temporary folder.
+    Each copy has its own static variables, and so its own kernels. It is never unloaded.
     """
     import tvm_ffi
 
-    try:
-        with tempfile.TemporaryDirectory(prefix="loading-", dir=folders[0]) as scratch:
-            (copy := Path(scratch, "host.so")).write_bytes(library)
-            ctypes.CDLL(str(copy))  # unlike TVM-FFI, ctypes reports a missing symbol at once
-            return tvm_ffi.load_module(str(copy))
-    except OSError as error:
-        if folders[1:]:
-            return _open_copy(name, library, folders[1:])
-        raise build.BuildError(
-            f"{name}: its C++ cannot be loaded: {error}. For torch's or CUDA's symbols use "
-            "torch_wrap, and name other libraries in extra_ldflags."
-        ) from None
+    for folder in (build.cache_dir() / "hosts", None):
+        try:
+            with tempfile.TemporaryDirectory(prefix="loading-", dir=folder) as scratch:
+                (copy := Path(scratch, "host.so")).write_bytes(library)
+                ctypes.CDLL(str(copy))  # unlike TVM-FFI, ctypes reports a missing symbol at once
+                return tvm_ffi.load_module(str(copy))
+        except OSError as error:
+            failure = str(error)
+    raise build.BuildError(
+        f"{name}: its C++ cannot be loaded: {failure}. For torch's or CUDA's symbols use "
+        "torch_wrap, and name other libraries in extra_ldflags."
+    )

@@ -12,7 +12,8 @@ import torch
 
 from .. import _compat, _native
 from ..direct.arrays import ReadOnlyView, on_stream
-from ..direct.launch import DirectKernel, GridOfOptions, KnownLaunch
+from ..direct.jit import direct_kernel_of
+from ..direct.launch import GridOfOptions, KnownLaunch
 from ..kernel import dlpack, hooks
 from ..kernel.arguments import is_number, map_leaves, tensors_in, without_constexpr
 from ..kernel.intercept import intercept
@@ -28,11 +29,16 @@ def _scalars_of(values: dict[str, Any]) -> dict[str, Any]:
 class KernelForCpp:
     """One kernel that a host function in C++ launches, by calling the TVM-FFI function `launch`.
 
-    `kernel` is from `tff.jit`. `direct` launches that kernel or, if it is a wrapper such as
-    `triton.heuristics`, the kernel inside it.
+    `kernel` is from `tff.jit`. It may be a wrapper in Python, such as `triton.heuristics`.
     """
 
-    def __init__(self, kernel: Any, direct: DirectKernel) -> None:
+    def __init__(self, name: str, kernel: Any) -> None:
+        direct = direct_kernel_of(kernel)
+        if direct is None:
+            raise RuntimeError(
+                f"kernel {name}: expected a compiled kernel, for a host function in C++, but "
+                "TRITON_INTERPRET=1 is set. Unset it: kernels run on the CPU without it."
+            )
         self._kernel = kernel
         self._direct = direct
         self._kept: list[Any] = []
@@ -84,9 +90,8 @@ class KernelForCpp:
             return None
         given = {*self._kernel.arg_names[: len(args)], *kwargs}
         values = _scalars_of(known.grid_values | grid.options)
-        return dataclasses.replace(
-            known, grid_values={k: v for k, v in values.items() if k not in given}
-        )
+        others = {name: value for name, value in values.items() if name not in given}
+        return dataclasses.replace(known, grid_values=others)
 
     def _launch(
         self, has_key: bool, grid: GridOfOptions, args: Any, kwargs: Record
@@ -129,6 +134,5 @@ class KernelForCpp:
                 f"{devices[0]} and {devices[1]}. Move them to one device."
             )
         gpu = devices[0].index if devices else torch.cuda.current_device()
-        return on_stream(
-            gpu, torch.cuda.current_stream(gpu).cuda_stream if stream is None else stream
-        )
+        stream = torch.cuda.current_stream(gpu).cuda_stream if stream is None else stream
+        return on_stream(gpu, stream)

@@ -8,7 +8,7 @@ from typing import IO, Any, Protocol, overload
 from .. import _compat
 from .._signatures import P, R
 from ..direct.function import NativeFunction
-from ..direct.jit import direct_kernel_of, jit
+from ..direct.jit import jit
 from .build import load_host
 from .flags import flags_for
 from .launches import KernelForCpp
@@ -75,23 +75,13 @@ def _decorator(fns: Iterable[Any], code: Code, *extras: Words, with_torch: bool)
         _check_identifier(caller, "a stub function or a name", name, stub)
 
         def load(on_compile: Callable[[], None]) -> Any:
-            launches = {name: _launch_of(name, kernel) for name, kernel in kernels.items()}
+            launches = {name: KernelForCpp(name, each).launch for name, each in kernels.items()}
             flags = flags_for(with_torch, *words)
             return load_host(name, source, launches, flags, on_compile)
 
         return NativeFunction(name, None if isinstance(stub, str) else stub, load)
 
     return decorate
-
-
-def _launch_of(name: str, kernel: Any) -> Any:
-    direct = direct_kernel_of(kernel)
-    if direct is None:
-        raise RuntimeError(
-            f"kernel {name}: expected a compiled kernel, for a host function in C++, but "
-            "TRITON_INTERPRET=1 is set. Unset it: kernels run on the CPU without it."
-        )
-    return KernelForCpp(kernel, direct).launch
 
 
 def _check_identifier(caller: str, expected: str, name: str, given: Any) -> None:

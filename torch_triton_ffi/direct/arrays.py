@@ -205,16 +205,15 @@ def _converted(what: str, value: Any) -> Any:
     held = leaves(gc.get_referents(value))
     arrays = [a for a in held if isinstance(a, numpy.ndarray) and a.ctypes.data == address]
     is_read_only = bool(arrays) and not any(array.flags.writeable for array in arrays)
-    return _view(
-        value, address, _torch_dtype(what, value.dtype), gpu_of(address), None, is_read_only
-    )
+    dtype = _torch_dtype(what, value.dtype)
+    return _view(value, address, dtype, gpu_of(address), None, is_read_only)
 
 
 def _cupy_stream(args: Any, kwargs: Any) -> contextlib.AbstractContextManager[Any]:
-    cupy = sys.modules.get("cupy")
-    for value in leaves((args, kwargs)) if cupy else ():
-        if cupy and isinstance(value, cupy.ndarray):
-            return on_stream(value.device.id, cupy.cuda.get_current_stream(value.device.id).ptr)
+    if cupy := sys.modules.get("cupy"):
+        for value in leaves((args, kwargs)):
+            if isinstance(value, cupy.ndarray):
+                return on_stream(value.device.id, cupy.cuda.get_current_stream(value.device.id).ptr)
     return contextlib.nullcontext()
 
 

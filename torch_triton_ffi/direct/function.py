@@ -46,8 +46,7 @@ class NativeFunction:
         hooks.learners.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # After the first call of any instance, C++ routes calls to `_entry`. Only Dynamo comes
-        # here.
+        # Once any instance has been called, C++ routes calls to `_entry`. Only Dynamo comes here.
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._in_python)(*args, **kwargs)
         return self._entry(*args, **kwargs)

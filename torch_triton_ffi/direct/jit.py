@@ -59,9 +59,9 @@ def _jit(kernel: Any) -> Any:
     )
     if is_plain_tuner or isinstance(kernel, JITFunction):
         return _launched_directly(kernel)
-    return (
-        _over_native_kernel(kernel, _jit(inner)) if isinstance(inner, KernelInterface) else kernel
-    )
+    if isinstance(inner, KernelInterface):
+        return _over_native_kernel(kernel, _jit(inner))
+    return kernel
 
 
 def _twin_of(kernel: Any, members: dict[str, Any]) -> Any:

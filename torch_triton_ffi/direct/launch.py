@@ -200,11 +200,8 @@ class DirectKernel:
         if why := _compat.why_triton_is_unchecked():
             if not self._has_warned:
                 self._has_warned = True
-                warnings.warn(
-                    f"{self.name} runs as Python, which is slower: {why}",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
+                message = f"{self.name} runs as Python, which is slower: {why}"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
             return MissOutcome(compiled)
         known = self._known_launch(recorder.request, compiled, args, kwargs)
         if known:
@@ -248,10 +245,10 @@ class DirectKernel:
                 is_tensor = name in order and isinstance(value, torch.Tensor)
                 if not (is_tensor or is_number(value) or value is None):
                     return None
-                source: Record = {"argument": order.index(name)} if name in order else {}
-                parameter = parameter | (
-                    source or {"constant": list(encode(0 if value is None else value))}
-                )
+                if name in order:
+                    parameter = parameter | {"argument": order.index(name)}
+                else:
+                    parameter = parameter | {"constant": [*encode(0 if value is None else value)]}
             parameters.append(parameter)
         # Tuning keys that chose the same config share one loaded variant.
         key = (id(compiled), repr((parameters, device)))

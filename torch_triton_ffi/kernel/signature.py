@@ -11,8 +11,7 @@ from . import dlpack
 from .arguments import without_constexpr
 from .parameters import range_of
 
-_TYPE = re.compile(r"(\*?)(\w+)(:16)?")
-_SCALARS = re.compile(r"[iu](1|8|16|32|64)|fp(16|32|64)|bf16")
+_INTEGERS = re.compile(r"[iu](1|8|16|32|64)")
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,8 @@ class Signature:
         cls, kernel: Any, text: str, given: Mapping[str, Any], options: dict[str, Any]
     ) -> "Signature":
         where = f"tff.build_kernel, kernel {kernel.__name__}"
-        constants = {p.name: p.default for p in kernel.params if p.is_constexpr and p.has_default}
-        constants = {
-            name: without_constexpr(value) for name, value in (constants | dict(given)).items()
-        }
+        defaults = {p.name: p.default for p in kernel.params if p.is_constexpr and p.has_default}
+        constants = {name: without_constexpr(v) for name, v in (defaults | dict(given)).items()}
         if unknown := [name for name in constants if name not in kernel.arg_names]:
             raise ValueError(
                 f"{where}: expected 'constants' to name its parameters, but got {unknown[0]!r}. "
@@ -52,11 +49,12 @@ class Signature:
                 f"{where}: expected 'signature' to be {len(names)} types, for {names}, but got "
                 f"{text!r}. Write them as in '*fp32,i32'."
             )
-        types, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), set()
-        for name, word in zip(names, words, strict=True):
+        types = dict.fromkeys(kernel.arg_names, "constexpr")
+        stated = dict(zip(names, words, strict=True))
+        for name, word in stated.items():
             types[name] = _checked_type(f"{where}, parameter '{name}'", word)
-            aligned |= {name} if word.endswith(":16") else set()
-        return cls(kernel, types, constants, frozenset(aligned), options)
+        aligned = frozenset(name for name, word in stated.items() if word.endswith(":16"))
+        return cls(kernel, types, constants, aligned, options)
 
     @property
     def passed(self) -> list[str]:
@@ -82,9 +80,8 @@ class Signature:
                     f"kernel {self.kernel.__name__}: expected the argument '{name}', of type "
                     f"{self.types[name]}. Pass it by name."
                 )
-            values[name] = self._fitted(
-                name, without_constexpr(arguments.get(name, parameter.default))
-            )
+            value = without_constexpr(arguments.get(name, parameter.default))
+            values[name] = self._fitted(name, value)
         return values
 
     def _misfit(self, kind: type[Exception], name: str, expected: str, value: Any) -> Exception:
@@ -119,16 +116,10 @@ def _is_same(value: Any, built: Any) -> bool:
 
 
 def _checked_type(where: str, word: str) -> str:
-    if match := _TYPE.fullmatch(word):
-        is_pointer, element, is_aligned = match.groups()
-        if is_pointer and element in dlpack.TRITON_NAMES:
-            return f"*{element}"
-        if (
-            not is_pointer
-            and _SCALARS.fullmatch(element)
-            and not (is_aligned and element in dlpack.TRITON_FLOATS)
-        ):
-            return element
+    type_ = word.removesuffix(":16")
+    is_pointer = type_.startswith("*") and type_[1:] in dlpack.TRITON_NAMES
+    if is_pointer or _INTEGERS.fullmatch(type_) or word in dlpack.TRITON_FLOATS:
+        return type_
     raise ValueError(
         f"{where}: expected a type such as *fp32, *bf16:16, i32 or fp32, but got {word!r}. "
         "Correct 'signature'."

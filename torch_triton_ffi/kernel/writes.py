@@ -118,19 +118,18 @@ class _Flow:
             arguments = [block.get_argument(i) for i in range(block.get_num_arguments())]
             self._blocks[region][block.id()] = self._ids(arguments)
         symbol = op.get_str_attr("sym_name") if name == "tt.func" else None
-        self._ops.append(
-            _Op(
-                name,
-                self._ids([op.get_operand(i) for i in range(op.get_num_operands())]),
-                self._ids([op.get_result(i) for i in range(op.get_num_results())]),
-                [op.get_region(i).id() for i in range(op.get_num_regions())],
-                region,
-                op.get_flat_symbol_ref_attr("callee") if name == "tt.call" else symbol,
-                op.get_str_attr("asm_string"),
-                op.get_str_attr("constraints"),
-                bool(op.get_bool_attr("pure")),
-            )
+        record = _Op(
+            name=name,
+            operands=self._ids([op.get_operand(i) for i in range(op.get_num_operands())]),
+            results=self._ids([op.get_result(i) for i in range(op.get_num_results())]),
+            regions=[op.get_region(i).id() for i in range(op.get_num_regions())],
+            parent_region=region,
+            symbol=op.get_flat_symbol_ref_attr("callee") if name == "tt.call" else symbol,
+            assembly=op.get_str_attr("asm_string"),
+            constraints=op.get_str_attr("constraints"),
+            is_pure=bool(op.get_bool_attr("pure")),
         )
+        self._ops.append(record)
 
     def _arguments(self, region: int) -> list[int]:
         return next(iter(self._blocks[region].values()), [])

@@ -58,10 +58,9 @@ class PlanBuilder:
         self._returned: set[Slot] = set()
         self._roots: dict[int, Root] = {}  # The key is the id of the storage.
         self._stand_ins: dict[TensorInput | ScalarInput, Any] = {}
-        omitted = {scalar.register for scalar in inputs.omitted_scalars}
         for scalar in inputs.scalars:
             value = expr.input_(scalar.register, scalar.name, type(scalar.value))
-            if scalar.register in omitted:
+            if scalar in inputs.omitted:
                 self.symbols.require_same(value, expr.const(scalar.value))
             else:
                 self._stand_ins[scalar] = traced(self.symbols, self.number(value, scalar.value))
@@ -76,10 +75,9 @@ class PlanBuilder:
         tensor = same[0]
         fake = self._fake_input(tensor)
         watch_tensors(fake, is_argument=True)
-        protected = None if any(other.writable for other in same) else tensor.name
-        self._roots[_compat.storage_id(fake)] = Root(
-            Slot(tensor.slot, tensor.name), fake, protected
-        )
+        read_only_name = None if any(other.writable for other in same) else tensor.name
+        slot = Slot(tensor.slot, tensor.name)
+        self._roots[_compat.storage_id(fake)] = Root(slot, fake, read_only_name)
         self._stand_ins.update(dict.fromkeys(same, fake))
 
     def note_read(self, mode: OptionalMode) -> None:
@@ -116,32 +114,22 @@ class PlanBuilder:
                 self.symbols.require_same(source, self.symbols.lower(strides[dim]))
             else:
                 strides[dim] = self.number(source, hint, is_size=True)
-            spans[hint * max(tensor.sizes[dim], 1)] = strides[dim] * (
-                sizes[dim] if tensor.sizes[dim] else 1
-            )
+            extent = sizes[dim] if tensor.sizes[dim] else 1
+            spans[hint * max(tensor.sizes[dim], 1)] = strides[dim] * extent
         # Even an exact plan serves every offset, unless the function reads it.
         in_elements = expr.apply("floordiv", field(2 * rank, "byte_offset"), tensor.dtype.itemsize)
         named = replace(in_elements, name=f"{tensor.name}.storage_offset()")
         offset = self.symbols.define(named, tensor.offset)
-        return _compat.new_fake_tensor(
-            self.fake_mode,
-            sizes,
-            strides,
-            offset,
-            tensor.dtype,
-            tensor.device,
-            tensor.requires_grad,
-        )
+        layout = sizes, strides, offset, tensor.dtype, tensor.device
+        return _compat.new_fake_tensor(self.fake_mode, *layout, tensor.requires_grad)
 
     def shorten_formulas(self, fake: torch.Tensor) -> None:
         """Replaces long formulas in the layout of an op's result. See `Symbols.abbreviate`."""
         if fake.layout != torch.strided or fake.is_nested:
             return
         if any(map(is_long, (*fake.shape, *fake.stride(), fake.storage_offset()))):
-            sizes, strides = (
-                [self.symbols.abbreviate(number, is_size=True) for number in numbers]
-                for numbers in (fake.shape, fake.stride())
-            )
+            sizes = [self.symbols.abbreviate(size, is_size=True) for size in fake.shape]
+            strides = [self.symbols.abbreviate(stride, is_size=True) for stride in fake.stride()]
             offset = self.symbols.abbreviate(fake.storage_offset(), is_size=False)
             _compat.restate_layout(fake, sizes, strides, offset)
 

@@ -6,21 +6,13 @@ import torch
 import tvm_ffi
 
 from .._errors import Untraceable
-from ..kernel.arguments import is_number
 from ..kernel.intercept import ForeignCall
 from ..plan.steps import Constant, Foreign
 from .builder import PlanBuilder
-from .symbols import SYMBOLIC
+from .symbols import is_plan_number
 
-_CONSTANT_TYPES = (
-    str,
-    bytes,
-    type(None),
-    torch.dtype,
-    tvm_ffi.Device,
-    tvm_ffi.Object,
-    tvm_ffi.Function,
-)
+_CONSTANT_TYPES = (str, bytes, type(None), torch.dtype)
+_FFI_TYPES = (tvm_ffi.Device, tvm_ffi.Object, tvm_ffi.Function)
 
 
 def foreign_step(builder: PlanBuilder, request: ForeignCall, result_type: type) -> Foreign:
@@ -32,9 +24,10 @@ def foreign_step(builder: PlanBuilder, request: ForeignCall, result_type: type) 
             return builder.slot_of(value)
         if isinstance(value, list | tuple):
             return list(map(lower, value))
-        if isinstance(value, SYMBOLIC) or is_number(value):
+        if is_plan_number(value):
             return builder.symbols.lower(value)
-        if isinstance(value, _CONSTANT_TYPES) and not isinstance(value, tvm_ffi.Tensor):
+        is_ffi_constant = isinstance(value, _FFI_TYPES) and not isinstance(value, tvm_ffi.Tensor)
+        if is_ffi_constant or isinstance(value, _CONSTANT_TYPES):
             return Constant(value)
         raise Untraceable(f"it passes a {type(value).__name__} to {request.name}")
 

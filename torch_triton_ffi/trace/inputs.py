@@ -4,7 +4,6 @@ A plan refers to a tensor argument by its slot, and to a number by its register.
 offset and scalar argument has one register, and this file numbers them as the runtime does.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +74,11 @@ class Contract:
             name, schema, results_may_alias=True, is_launcher=True, names=names, is_class=is_class
         )
 
+    def named(self, args: Sequence[Any]) -> list[tuple[str, Any]]:
+        """Pairs a launcher's positional arguments with their names."""
+        names = [*(self.names or ()), *(f"args[{i}]" for i in range(len(args)))]
+        return list(zip(names, args, strict=False))
+
 
 class SizeStandIn(list[Any]):
     """Replaces a torch.Size among the arguments, because a real one cannot hold ScalarInputs."""
@@ -112,20 +116,21 @@ class Inputs:
         self._tensor_devices: dict[torch.device, None] = {}
         self._named_devices: dict[torch.device, None] = {}
         self._by_storage: dict[int | None, list[TensorInput]] = {}
-        self._omitted: list[Any] = []
-        self._args: list[Any] = []
-        self._kwargs: dict[str, Any] = {}
+        # The call's arguments, with the record of each tensor and number in its place.
+        self.args: list[Any] = []
+        self.kwargs: dict[str, Any] = {}
+        # The leaves of the arguments that the call leaves out. The function uses its own defaults.
+        self.omitted: list[Any] = []
         if contract.names is not None:
-            names = itertools.chain(contract.names, (f"args[{i}]" for i in itertools.count()))
-            self._args = [self._read(None, *pair) for pair in zip(names, args, strict=False)]
-            self._kwargs = {name: self._read(None, name, value) for name, value in kwargs.items()}
+            self.args = [self._read(None, name, value) for name, value in contract.named(args)]
+            self.kwargs = {name: self._read(None, name, value) for name, value in kwargs.items()}
         for position, formal in enumerate(contract.schema.arguments):
             if position < len(args):
-                self._args.append(self._read(formal, formal.name, args[position]))
+                self.args.append(self._read(formal, formal.name, args[position]))
             elif formal.name in kwargs:
-                self._kwargs[formal.name] = self._read(formal, formal.name, kwargs[formal.name])
+                self.kwargs[formal.name] = self._read(formal, formal.name, kwargs[formal.name])
             else:  # The dispatcher drops arguments that equal their defaults.
-                self._omitted.append(self._read(formal, formal.name, formal.default_value))
+                self.omitted += leaves(self._read(formal, formal.name, formal.default_value))
 
     @property
     def device(self) -> torch.device | None:
@@ -136,11 +141,6 @@ class Inputs:
             on_cpu = {device.type for device in devices} == {"cpu"}
             return torch.device("cpu") if on_cpu else None
         return torch.device("cuda", torch.cuda.current_device()) if cuda.index is None else cuda
-
-    @property
-    def omitted_scalars(self) -> list[ScalarInput]:
-        """The scalars that the call leaves out, for which the function uses its own defaults."""
-        return [leaf for leaf in leaves(self._omitted) if isinstance(leaf, ScalarInput)]
 
     @property
     def registers(self) -> list[int]:
@@ -158,32 +158,10 @@ class Inputs:
         """Records the tensors and numbers in `value`, and returns `value` with their records."""
         if isinstance(value, list | tuple | dict):
             return _mapped(value, lambda key, item: self._read(formal, f"{name}[{key!r}]", item))
-        if (
-            isinstance(value, torch.Tensor)
-            and value.layout == torch.strided
-            and not value.is_nested
-        ):
-            self.tensors.append(
-                TensorInput(
-                    name,
-                    len(self.tensors),
-                    self.register_count,
-                    id(value),
-                    _compat.base_id(value),
-                    _compat.storage_id(value),
-                    formal is None or self.contract.is_launcher or _compat.is_written(formal),
-                    value.dtype,
-                    value.device,
-                    tuple(value.shape),
-                    value.stride(),
-                    int(value.storage_offset()),
-                    value.requires_grad,
-                )
-            )
-            self._by_storage.setdefault(self.tensors[-1].storage, []).append(self.tensors[-1])
-            self._tensor_devices[value.device] = None
-            self.register_count += 2 * value.dim() + 1
-            return self.tensors[-1]
+        is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+        if is_strided and not value.is_nested:
+            writable = formal is None or self.contract.is_launcher or _compat.is_written(formal)
+            return self._read_tensor(name, value, writable)
         if type(value) in (int, float) and not (formal and _compat.is_enum(formal)):
             self.scalars.append(ScalarInput(name, self.register_count, value))
             self.register_count += 1
@@ -191,6 +169,28 @@ class Inputs:
         if isinstance(value, torch.device):
             self._named_devices[value] = None
         return value
+
+    def _read_tensor(self, name: str, tensor: torch.Tensor, writable: bool) -> TensorInput:
+        record = TensorInput(
+            name=name,
+            slot=len(self.tensors),
+            register=self.register_count,
+            identity=id(tensor),
+            base=_compat.base_id(tensor),
+            storage=_compat.storage_id(tensor),
+            writable=writable,
+            dtype=tensor.dtype,
+            device=tensor.device,
+            sizes=tuple(tensor.shape),
+            strides=tensor.stride(),
+            offset=int(tensor.storage_offset()),
+            requires_grad=tensor.requires_grad,
+        )
+        self.tensors.append(record)
+        self._by_storage.setdefault(record.storage, []).append(record)
+        self._tensor_devices[record.device] = None
+        self.register_count += 2 * tensor.dim() + 1
+        return record
 
     def rebuild(
         self, replace: Callable[[TensorInput | ScalarInput], Any]
@@ -202,11 +202,7 @@ class Inputs:
                 return _mapped(value, lambda _, item: visit(item))
             return replace(value) if isinstance(value, TensorInput | ScalarInput) else value
 
-        return visit(self._args), {name: visit(value) for name, value in self._kwargs.items()}
-
-    def described(self) -> tuple[list[Any], dict[str, Any]]:
-        """The call's args and kwargs, with the record of each tensor and number in its place."""
-        return self._args, self._kwargs
+        return visit(self.args), visit(self.kwargs)
 
     def read_only_names(self, storage: int | None) -> list[str]:
         """The names of the arguments that use `storage`, or none if any of them is writable."""

@@ -8,21 +8,14 @@ import triton.language as tl
 
 from .. import _compat
 from .._errors import Untraceable
-from ..kernel.arguments import (
-    GRID_LIMITS,
-    BoundLaunch,
-    is_number,
-    sequence_of,
-    tensors_in,
-    without_constexpr,
-)
+from ..kernel.arguments import GRID_LIMITS, BoundLaunch, sequence_of, tensors_in, without_constexpr
 from ..kernel.dlpack import TRITON_FLOATS
 from ..kernel.parameters import flatten, is_descriptor_size, range_of
 from ..plan.expr import Expr, apply, as_float
 from ..plan.steps import Constant, Launch, Pointer
 from .builder import PlanBuilder
 from .inputs import undeclared_write_text
-from .symbols import SYMBOLIC
+from .symbols import SYMBOLIC, is_plan_number
 
 
 class LaunchLowering:
@@ -65,9 +58,7 @@ class LaunchLowering:
         return value
 
     def _constexpr(self, name: str, value: Any) -> Expr | Constant:
-        if isinstance(value, SYMBOLIC) or is_number(value):
-            return self._symbols.lower(value)
-        return self._constant(name, value)
+        return self._symbols.lower(value) if is_plan_number(value) else self._constant(name, value)
 
     def _pinned(self, value: Any) -> Any:
         """`value` with each symbolic number in it replaced by a constant. See `Symbols.pin`."""

@@ -58,9 +58,8 @@ class _TracedNumber(Traced):
         # If a plain number has the attribute, the trace must fail even if `hasattr` hides this.
         misleads = hasattr(self.traced_value, name) and is_called_by_user(sys._getframe(1))
         with current.guarded() if misleads else contextlib.nullcontext():
-            raise AttributeError(
-                f"a symbolic {type(self.traced_value).__name__} has no attribute '{name}'"
-            )
+            kind = type(self.traced_value).__name__
+            raise AttributeError(f"a symbolic {kind} has no attribute '{name}'")
 
     def __format__(self, spec: str) -> str:
         return self._as_text(spec, sys._getframe(1))
@@ -70,11 +69,9 @@ class _TracedNumber(Traced):
 
     def _as_text(self, spec: str, caller: Any) -> str:
         """Formatting pins the number, except when torch prints it for its own logs."""
-        return (
-            format(_pin(self), spec)
-            if is_called_by_user(caller)
-            else f"<traced {self.traced_value}>"
-        )
+        if is_called_by_user(caller):
+            return format(_pin(self), spec)
+        return f"<traced {self.traced_value}>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self.traced_value), (_pin(self),)

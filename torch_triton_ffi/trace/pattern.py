@@ -108,12 +108,10 @@ def _launcher_leaves(name: str, value: Any) -> Iterator[Leaf]:
 def leaves_of(contract: Contract, args: Any, kwargs: dict[str, Any]) -> list[Leaf]:
     """A call's arguments, flattened in the order in which the runtime reads them."""
     if contract.names is None:
-        pairs = zip(
-            contract.schema.arguments, by_name(contract.schema, args, kwargs).items(), strict=True
-        )
-        return [leaf for formal, named in pairs for leaf in _schema_leaves(formal, *named)]
-    names = [*contract.names, *(f"args[{i}]" for i in range(len(args)))]
-    named = [*zip(names, args, strict=False), *kwargs.items()]
+        given = by_name(contract.schema, args, kwargs)
+        formals = contract.schema.arguments
+        return [leaf for f in formals for leaf in _schema_leaves(f, f.name, given[f.name])]
+    named = [*contract.named(args), *kwargs.items()]
     found = [Leaf("the keywords", ListOf(len(kwargs)))]
     found += (Leaf("a keyword", keyword) for keyword in kwargs)
     found += (leaf for pair in named[contract.is_class :] for leaf in _launcher_leaves(*pair))
@@ -121,19 +119,16 @@ def leaves_of(contract: Contract, args: Any, kwargs: dict[str, Any]) -> list[Lea
 
 
 def leaves_of_inputs(inputs: Inputs) -> list[Leaf]:
-    return leaves_of(inputs.contract, *inputs.described())
+    return leaves_of(inputs.contract, inputs.args, inputs.kwargs)
 
 
 def spelling(value: Any, calls_device: torch.device | None = None) -> str:
     """The words for a leaf's value in a pattern. Sizes and numbers are left to a plan's guards."""
 
     def place(device: torch.device) -> str:
-        is_other = (
-            calls_device
-            and device.type == "cuda"
-            and device.index not in (None, calls_device.index)
-        )
-        return "another GPU" if is_other else device.type
+        if calls_device and device.type == "cuda":
+            return "cuda" if device.index in (None, calls_device.index) else "another GPU"
+        return device.type
 
     match value.value if isinstance(value, ScalarInput) else value:
         case TensorInput() | torch.Tensor():
@@ -156,10 +151,6 @@ def spelling(value: Any, calls_device: torch.device | None = None) -> str:
         case Token(token):
             return f"constant {token if type(token) is int else id(token)}"
     return repr(value)
-
-
-def _with_flags(modes: dict[str, str], inputs: Inputs) -> dict[str, str]:
-    return modes | {"requires_grad": "".join(str(int(t.requires_grad)) for t in inputs.tensors)}
 
 
 def _first_same(leaves: list[Leaf]) -> list[int]:
@@ -186,17 +177,17 @@ def pattern_of(
     leaves = leaves_of_inputs(inputs)
     mentioned = {name for function in functions for name in names_in(function)}
     unread = {mode for mode, name in _READERS.items() if name not in mentioned} - set(modes_read)
+    flags = "".join(str(int(tensor.requires_grad)) for tensor in inputs.tensors)
+    every_mode = sorted((modes | {"requires_grad": flags}).items())
+    arguments: list[LeafPattern] = []
+    for position, first in enumerate(_first_same(leaves)):
+        name, value = leaves[position]
+        spellings = spell(position, value) or [spelling(value, inputs.device)]
+        arguments.append({"name": name, "is": spellings, "first_same": first})
     return {
-        "arguments": [
-            {
-                "name": leaves[i].name,
-                "is": spell(i, leaves[i].value) or [spelling(leaves[i].value, inputs.device)],
-                "first_same": first,
-            }
-            for i, first in enumerate(_first_same(leaves))
-        ],
+        "arguments": arguments,
         "compares_tensors": any(map(may_test_identity_of_tensors, functions)),
-        "modes": {k: v for k, v in sorted(_with_flags(modes, inputs).items()) if k not in unread},
+        "modes": {mode: state for mode, state in every_mode if mode not in unread},
     }
 
 
@@ -218,14 +209,15 @@ def first_difference(
             found[f"{tensor.name}.requires_grad"] = str(tensor.requires_grad)
         return found | modes
 
+    def zeros_and_ones(tensor: TensorInput) -> list[int]:
+        return [min(number, 2) for number in (*tensor.sizes, *tensor.strides)]
+
     ours, theirs = parts(new, new_modes), parts(old, old_modes)
     texts = [
         f"{k} is {v}, not {theirs.get(k, 'absent')}" for k, v in ours.items() if v != theirs.get(k)
     ]
     for one, other in zip(new.tensors, old.tensors, strict=False):
-        if [min(n, 2) for n in (*one.sizes, *one.strides)] != [
-            min(n, 2) for n in (*other.sizes, *other.strides)
-        ]:
+        if zeros_and_ones(one) != zeros_and_ones(other):
             texts.append(
                 f"'{one.name}' has shape {list(one.sizes)} and strides {list(one.strides)}, with "
                 f"0 or 1 in other places than {list(other.sizes)} and {list(other.strides)}"

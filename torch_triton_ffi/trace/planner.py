@@ -9,13 +9,13 @@ from .._errors import Mismatch, OutOfRange, Reason, TraceError, Untraceable
 from ..backends.variants import native_kernel
 from ..plan.entry import CacheEntry
 from ..plan.expr import Expr, apply, input_
-from ..plan.loaded import Evaluator, LoadedEntry
+from ..plan.loaded import LoadedEntry
 from . import randomness
 from .inputs import Inputs
 from .quiet import quiet
-from .recording import Recording, SeenCall
+from .recording import Recording
 from .tracer import Tracer
-from .verify import verify
+from .verify import CheckedLaunch, verify
 
 # Larger calls run as Python, because a trace takes milliseconds for each input and each call.
 MAX_INPUTS = 4096
@@ -66,16 +66,9 @@ def _most_general_entry(
         return first.fallback_entry(reason), failure
 
 
-def _verify_and_load_kernels(
-    entry: CacheEntry,
-    value_of: Evaluator,
-    inputs: Inputs,
-    calls: list[SeenCall],
-    real: Recording,
-    on_compile: Callable[[], None],
+def _load_kernels(
+    launches: list[CheckedLaunch], real: Recording, on_compile: Callable[[], None]
 ) -> None:
-    assert entry.plan is not None
-    launches = verify(entry.plan, value_of, inputs, calls, real)
     if real.is_dry:  # A dry run has compiled its kernels for its target, which may be absent.
         return
     for step, values in launches:
@@ -96,7 +89,7 @@ def also_serves(
     if loaded.entry.choices != real.choices:
         return False
     try:
-        _verify_and_load_kernels(loaded.entry, value_of, inputs, real.calls, real, on_compile)
+        _load_kernels(verify(loaded.entry, value_of, inputs, real.calls, real), real, on_compile)
     except Mismatch:
         return False
     return True
@@ -132,13 +125,12 @@ def make_entry(
             value_of = LoadedEntry(entry, on_compile).evaluate(registers)
             if value_of is None:
                 raise OutOfRange("its grid or one of its numbers is outside the range of plans")
-            _verify_and_load_kernels(entry, value_of, inputs, tracer.calls, real, on_compile)
+            _load_kernels(verify(entry, value_of, inputs, tracer.calls, real), real, on_compile)
         except TraceError:
             raise
         except Exception as error:
-            raise TraceError(
-                f"preparing its plan raised {type(error).__name__}: {error}"
-            ) from error
+            why = f"preparing its plan raised {type(error).__name__}: {error}"
+            raise TraceError(why) from error
         return entry
 
     if why := real.obstacle or _too_large(registers, real):

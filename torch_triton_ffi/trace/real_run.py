@@ -179,7 +179,7 @@ class RealRun(LaunchRouter):
         tensors = tensors_in((args, kwargs)) if self._contract.is_launcher else []
         versions = list(map(_compat.version_of, tensors))
         self.addresses = self._watch_addresses(args)
-        log = CallLog(recording, self._check_write, observe, self.addresses)
+        log = CallLog(self._check_write, self.addresses, recording, observe)
         with _interrupts.held_firmly(), _compat.only_function_mode(log):
             result = self.call(_interrupts.held(presses=0)(fn), args, kwargs)
         self._note_moved_generators(recording)

@@ -113,9 +113,8 @@ class SeenCall:
                 elif isinstance(part, int | float | str):
                     scalars.append(repr(part))
         plain = type(result) is torch.Tensor and result.layout == torch.strided
-        return cls(
-            name, tuple(scalars), result.stride() if plain and not result.is_nested else None
-        )
+        strides = result.stride() if plain and not result.is_nested else None
+        return cls(name, tuple(scalars), strides)
 
 
 @dataclass(frozen=True)
@@ -157,19 +156,17 @@ class Recording:
         return *self.tunings, *(loaded.id for loaded in inner if loaded.entry.tuning_key)
 
 
+@dataclass(eq=False)
 class WriteCheck(TorchFunctionMode):
     """Calls `check_write` before each torch call, with the tensors that the call will write."""
 
-    def __init__(
-        self, check_write: Callable[[str, Any], None], addresses: AddressWatch | None
-    ) -> None:
-        self._check_write = check_write
-        self._addresses = addresses
+    check_write: Callable[[str, Any], None]
+    addresses: AddressWatch | None
 
     def _check(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self._check_write(getattr(func, "__name__", ""), written_by(func, args, kwargs))
-        if self._addresses:
-            self._addresses.before_torch_call(func, args)
+        self.check_write(getattr(func, "__name__", ""), written_by(func, args, kwargs))
+        if self.addresses:
+            self.addresses.before_torch_call(func, args)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -178,31 +175,24 @@ class WriteCheck(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+@dataclass(eq=False)
 class CallLog(WriteCheck):
     """Also adds each torch call to a recording.
 
     This is a function mode, because a dispatch mode would change which kernels torch picks.
     """
 
-    def __init__(
-        self,
-        recording: Recording,
-        check_write: Callable[[str, Any], None],
-        observe: Observer,
-        addresses: AddressWatch | None,
-    ) -> None:
-        super().__init__(check_write, addresses)
-        self._recording = recording
-        self._observe = observe
+    recording: Recording
+    observe: Observer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             # Dynamo replays this. A trace would run the compiled function's eager code instead.
-            self._recording.obstacle = "it calls a function that torch.compile has compiled"
+            self.recording.obstacle = "it calls a function that torch.compile has compiled"
             return func(*args, **kwargs)
         self._check(func, args, kwargs)
-        result, inner = self._observe(func, args, kwargs)
+        result, inner = self.observe(func, args, kwargs)
         if call := SeenCall.of(func, args, kwargs, result):
-            self._recording.calls.append(replace(call, inner=inner))
+            self.recording.calls.append(replace(call, inner=inner))
         return result

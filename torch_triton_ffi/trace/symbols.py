@@ -104,6 +104,11 @@ def hint_of(value: Any) -> Any:
     return _compat.hint_of(value) if isinstance(value, SYMBOLIC) else value
 
 
+def is_plan_number(value: Any) -> bool:
+    """Whether `value` is a symbolic number, or a plain one that fits a plan's registers."""
+    return isinstance(value, SYMBOLIC) or is_number(value)
+
+
 def is_long(number: Any) -> bool:
     if not isinstance(number, torch.SymInt):
         return False
@@ -340,13 +345,11 @@ def _is_dense(sizes_and_strides: list[Expr]) -> Expr:
     dims = list(zip(sizes_and_strides[:rank], sizes_and_strides[rank:], strict=True))
     conditions = [const(True)]
     for i, (size, stride) in enumerate(dims):
-        inner = [
-            apply(
-                "select", apply("le" if j < i else "lt", other, stride), apply("max", extent, 1), 1
-            )
-            for j, (extent, other) in enumerate(dims)
-            if j != i
-        ]
-        packed = apply("eq", stride, fold("mul", inner or [const(1)]))
+        factors = []
+        for j, (extent, other) in enumerate(dims):
+            if j != i:
+                is_inner = apply("le" if j < i else "lt", other, stride)
+                factors.append(apply("select", is_inner, apply("max", extent, 1), 1))
+        packed = apply("eq", stride, fold("mul", factors or [const(1)]))
         conditions.append(apply("or", apply("lt", size, 2), packed))
     return apply("select", fold("and", conditions), 1, 0)

@@ -28,25 +28,21 @@ class TracedTensor(_compat.FakeTensor):  # type: ignore[misc, valid-type]
         # `case Parameter():` comes here through torch's `__instancecheck__`.
         if caller.f_code.co_name == "__instancecheck__" and is_called_by_user(caller.f_back):
             refuse_tracing(CLASS_QUESTION)
-        if is_called_by_user(caller):
-            refuse_tracing(f"it looks for the Python attribute '{name}' on a tensor")
+        _refuse_if_from_user(f"it looks for the Python attribute '{name}' on a tensor")
         raise AttributeError(f"'Tensor' object has no attribute '{name}'")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if is_called_by_user(sys._getframe(1)):
-            refuse_tracing(f"it assigns to a tensor's {name}")
+        _refuse_if_from_user(f"it assigns to a tensor's {name}")
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if is_called_by_user(sys._getframe(1)):
-            refuse_tracing(f"it deletes a tensor's {name}")
+        _refuse_if_from_user(f"it deletes a tensor's {name}")
         super().__delattr__(name)
 
     @property
     def constant(self) -> Any:
         """FakeTensor has this attribute for itself, but a user may have set it on a real tensor."""
-        if is_called_by_user(sys._getframe(1)):
-            refuse_tracing("it looks for the Python attribute 'constant' on a tensor")
+        _refuse_if_from_user("it looks for the Python attribute 'constant' on a tensor")
         return vars(self)["constant"]
 
     @constant.setter
@@ -55,8 +51,7 @@ class TracedTensor(_compat.FakeTensor):  # type: ignore[misc, valid-type]
 
     @property
     def __dict__(self) -> Any:  # type: ignore[override]
-        if is_called_by_user(sys._getframe(1)):
-            refuse_tracing("it looks at a tensor's Python attributes")
+        _refuse_if_from_user("it looks at a tensor's Python attributes")
         return super().__dict__
 
     @property  # type: ignore[misc]
@@ -65,6 +60,12 @@ class TracedTensor(_compat.FakeTensor):  # type: ignore[misc, valid-type]
         if _is_reading_an_attribute(caller) and is_called_by_user(caller):
             refuse_tracing(CLASS_QUESTION)
         return type(self)
+
+
+def _refuse_if_from_user(why: str) -> None:
+    """Fails the trace if the user's code, and not torch, has called the method that calls this."""
+    if is_called_by_user(sys._getframe(2)):
+        refuse_tracing(why)
 
 
 def _is_reading_an_attribute(frame: FrameType) -> bool:

@@ -7,6 +7,7 @@ Two of torch's modes share the work. `FunctionWatch` sees each call as Python ma
 import contextlib
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -68,22 +69,16 @@ def _is_checking_a_descriptor() -> bool:
     return False
 
 
+@dataclass(eq=False)
 class FunctionWatch(TorchFunctionMode):
     """Sees Python's calls into torch, including those that never reach the dispatcher."""
 
-    def __init__(
-        self,
-        builder: PlanBuilder,
-        guarded: ContextFactory,
-        before_step: Callable[[], None],
-        real_calls: list[SeenCall],
-    ) -> None:
-        self._builder = builder
-        self.before_step = before_step
-        self.calls: list[SeenCall] = []
-        self.autocast = _autocast_device_types()
-        self.guarded = guarded
-        self._real_calls = real_calls
+    _builder: PlanBuilder
+    guarded: ContextFactory
+    before_step: Callable[[], None]
+    _real_calls: list[SeenCall]
+    calls: list[SeenCall] = field(default_factory=list)
+    autocast: list[str] = field(default_factory=_autocast_device_types)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -130,10 +125,10 @@ class FunctionWatch(TorchFunctionMode):
             self._builder.note_read("requires_grad")
         if name in _READS_DATA:
             raise Untraceable("it reads a tensor's data")
-        if name in _READS_STATE or kwargs.get("pin_memory"):
-            raise Untraceable(
-                f"it uses a tensor's {name if name in _READS_STATE else 'pin_memory'}"
-            )
+        if name in _READS_STATE:
+            raise Untraceable(f"it uses a tensor's {name}")
+        if kwargs.get("pin_memory"):
+            raise Untraceable("it uses a tensor's pin_memory")
         if kwargs.get("device") is None and _compat.takes_default_device(func):
             raise Untraceable(f"torch.{name} depends on the default device; pass it device=")
 

@@ -16,7 +16,7 @@ from triton.runtime import Autotuner, Heuristics
 
 from .. import _compat, _interrupts
 from .._errors import Reason, TraceError, Untraceable
-from ..kernel.arguments import BoundLaunch, is_number, leaves, tensors_in
+from ..kernel.arguments import BoundLaunch, leaves, tensors_in
 from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.tuning import deciding_values
 from ..kernel.unknown_result import UnknownResult, refuse_unknown
@@ -31,7 +31,7 @@ from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .numbers import close, traced
 from .recording import Recording, SeenCall, SeenForeignCall, SeenTensor, Tuning
-from .symbols import SYMBOLIC
+from .symbols import SYMBOLIC, is_plan_number
 from .torch_calls import FunctionWatch, OpRecorder
 
 
@@ -303,7 +303,7 @@ class Tracer(LaunchHandler):
                         value, bases.get(id(value)) if is_shared else None
                     )
                 return slots[id(value)]
-            if value is not None and not (isinstance(value, SYMBOLIC) or is_number(value)):
+            if value is not None and not is_plan_number(value):
                 raise Untraceable(f"it returns a {type(value).__name__}")
             return None if value is None else builder.symbols.lower(value)
 

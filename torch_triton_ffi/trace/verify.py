@@ -4,21 +4,11 @@ from typing import Any, NamedTuple
 
 from .._errors import Mismatch
 from ..kernel.arguments import float_to_bits, leaves
+from ..plan.entry import CacheEntry
 from ..plan.expr import Expr
 from ..plan.loaded import Evaluator
-from ..plan.steps import (
-    Allocate,
-    Call,
-    Constant,
-    Foreign,
-    Launch,
-    Layout,
-    Plan,
-    Pointer,
-    Slot,
-    View,
-)
-from .inputs import Inputs, TensorInput
+from ..plan.steps import Allocate, Call, Constant, Foreign, Launch, Plan, Pointer, Slot, View
+from .inputs import Inputs
 from .recording import Recording, SeenCall, SeenForeignCall, SeenLaunch, SeenTensor
 
 _ADVICE = "; a host function must depend only on its arguments"
@@ -39,11 +29,8 @@ def _expect(holds: bool, what: str) -> None:
 def _same_number(planned: Any, real: Any) -> bool:
     if isinstance(planned, float):
         return isinstance(real, int | float) and float_to_bits(planned) == float_to_bits(real)
-    return (
-        isinstance(real, int)
-        and planned == real
-        and (type(planned) is bool) == (type(real) is bool)
-    )
+    is_same_type = isinstance(real, int) and (type(planned) is bool) == (type(real) is bool)
+    return is_same_type and planned == real
 
 
 class _Verifier:
@@ -71,14 +58,12 @@ class _Verifier:
         self._storages.add(place[0])
         return self._places.setdefault(base.index, place) == place
 
+    def _evaluated(self, number: Expr | int) -> Any:
+        return self._value_of(number) if isinstance(number, Expr) else number
+
     def _same_layout(self, slot: Slot, real: SeenTensor) -> bool:
-        layout: Layout | TensorInput
-        if slot in self._layouts:
-            layout = self._layouts[slot]
-            sizes, strides = (tuple(map(self._value_of, n)) for n in (layout.sizes, layout.strides))
-        else:
-            layout = self._arguments[slot.index]
-            sizes, strides = layout.sizes, layout.strides
+        layout = self._layouts.get(slot) or self._arguments[slot.index]
+        sizes, strides = (tuple(map(self._evaluated, n)) for n in (layout.sizes, layout.strides))
         if (layout.dtype, layout.device, sizes) != (real.pointer.dtype, real.device, real.sizes):
             return False
         dims = zip(sizes, strides, real.strides, strict=True)
@@ -93,9 +78,8 @@ class _Verifier:
             return planned is real
         if isinstance(planned, Pointer):
             offset = int(self._value_of(planned.byte_offset))
-            return planned.dtype == real.pointer.dtype and self._same_place(
-                planned.base, offset, real
-            )
+            is_same_dtype = planned.dtype == real.pointer.dtype
+            return is_same_dtype and self._same_place(planned.base, offset, real)
         return self._same_layout(planned, real) and self._same_place(planned, 0, real)
 
     def check_launch(self, step: Launch, real: SeenLaunch) -> None:
@@ -116,12 +100,14 @@ class _Verifier:
 
 
 def verify(
-    plan: Plan, value_of: Evaluator, inputs: Inputs, calls: list[SeenCall], real: Recording
+    entry: CacheEntry, value_of: Evaluator, inputs: Inputs, calls: list[SeenCall], real: Recording
 ) -> list[CheckedLaunch]:
     """Raises Mismatch at the first difference between the plan and `real`, or returns its launches.
 
     `calls` are the torch calls that the trace made.
     """
+    plan = entry.plan
+    assert plan is not None
     verifier = _Verifier(plan, value_of, inputs)
     launches = [step for step in plan.steps if isinstance(step, Launch) and not step.inlined]
     _expect(len(launches) == len(real.launches), "the number of launches")

@@ -12,15 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from .._errors import is_user_file
-from .bytecode import (
-    Named,
-    closure_of,
-    is_user_function,
-    names_and_strings_of,
-    names_of,
-    nested_code,
-    variables_of,
-)
+from . import bytecode
+from .bytecode import Named, is_user_function, names_of
 from .walk import Walk
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -82,13 +75,14 @@ def with_attributes(
 def named_by(function: types.FunctionType) -> list[Any]:
     """The globals, closure variables and defaults of `function`, and the attributes it names."""
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-    variables = variables_of(function) + [Named("default", value) for value in defaults]
+    variables = bytecode.variables_of(function) + [Named("default", value) for value in defaults]
     return [value for _, value in with_attributes(variables, sorted(names_of(function)))]
 
 
 def functions_in_closure(function: types.FunctionType) -> list[types.FunctionType]:
     """The functions in the closure, which is where a library's decorator keeps the user's one."""
-    return [value for _, value in closure_of(function) if isinstance(value, types.FunctionType)]
+    closure = bytecode.closure_of(function)
+    return [value for _, value in closure if isinstance(value, types.FunctionType)]
 
 
 def parts_of_callable(item: object) -> dict[str, Any]:
@@ -162,9 +156,10 @@ def user_functions(fn: Callable[..., Any]) -> list[types.FunctionType]:
 
 def code_reached_by(fn: Callable[..., Any]) -> Iterator[types.CodeType]:
     """Yields the code objects of `user_functions(fn)`, and those nested in them."""
-    return (code for function in user_functions(fn) for code in nested_code(function.__code__))
+    for function in user_functions(fn):
+        yield from bytecode.nested_code(function.__code__)
 
 
 def names_in(fn: Callable[..., Any]) -> set[str]:
     """The attributes, globals and strings that `fn`, or a user's function it reaches, mentions."""
-    return {name for function in user_functions(fn) for name in names_and_strings_of(function)}
+    return set().union(*map(bytecode.names_and_strings_of, user_functions(fn)))
