@@ -251,9 +251,9 @@ def test_a_plan_traced_while_others_are_being_forgotten_is_not_kept(monkeypatch,
 
     x, calls = randn(9), []
     top(x)
-    others = [learner for learner in hooks.learners if learner is not top._handler]
+    others = [cache for cache in hooks.caches if cache is not top._handler]
     with monkeypatch.context() as in_this_order:
-        in_this_order.setattr(hooks, "learners", SetLike([top._handler, CallsMeanwhile(), *others]))
+        in_this_order.setattr(hooks, "caches", SetLike([top._handler, CallsMeanwhile(), *others]))
         factor[0] = 3.0
         tff.reset() if change == "reset" else tff.op("test::bottom", bottom, mutates_args=())
     assert_identical(calls, [x * 2])

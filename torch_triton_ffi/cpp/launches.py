@@ -49,7 +49,7 @@ class KernelForCpp:
             {**fields, "on_miss": self._on_miss, "is_cacheable": self._is_cacheable}
         )
         hooks.watch_triton()
-        hooks.learners.add(self)
+        hooks.caches.add(self)
 
     def forget_plans(self) -> None:
         self._forget()

@@ -43,7 +43,7 @@ class NativeFunction:
         self._entry: Callable[..., Any] = self._in_python
         self._counts: collections.Counter[str] = collections.Counter()
         self._count_calls: Callable[[], int] = lambda: 0
-        hooks.learners.add(self)
+        hooks.caches.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Once any instance has been called, C++ routes calls to `_entry`. Only Dynamo comes here.

@@ -101,7 +101,7 @@ class DirectKernel:
         self._has_warned = False
         self._variants: dict[tuple[int, str], Any] = {}
         self.forget_plans()
-        hooks.learners.add(self)
+        hooks.caches.add(self)
 
     def counts(self) -> collections.Counter[str]:
         (native_calls,) = struct.unpack("q", self._native_calls)

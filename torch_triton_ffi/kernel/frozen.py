@@ -44,15 +44,12 @@ def check_variant(kernel_name: str, new: dict[str, str], earlier: list[dict[str,
     """
     if not _frozen.is_on():
         return
-    changes = (
-        [
-            f"{name} is {new[name]}, not {old.get(name)}"
-            for name in new
-            if new[name] != old.get(name)
-        ]
-        for old in earlier
-    )
-    fewest = min(changes, key=len, default=["it has no variant yet"])
+
+    def changes_from(old: dict[str, str]) -> list[str]:
+        changed = [name for name in new if new[name] != old.get(name)]
+        return [f"{name} is {new[name]}, not {old.get(name)}" for name in changed]
+
+    fewest = min(map(changes_from, earlier), key=len, default=["it has no variant yet"])
     check_compile(kernel_name, "; ".join(fewest) or "its options have changed")
 
 
@@ -65,9 +62,8 @@ def _watching(benchmark: Callable[..., Any]) -> Callable[..., Any]:
             dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
             why = f"its key is new ({', '.join(key + list(dict.fromkeys(dtypes)))})"
             if _caller.last_tuned != (id(tuner.fn), why):
-                _frozen.check(
-                    _caller.name or "Triton", f"tune kernel {tuner.base_fn.__name__}", why
-                )
+                action = f"tune kernel {tuner.base_fn.__name__}"
+                _frozen.check(_caller.name or "Triton", action, why)
                 _caller.last_tuned = id(tuner.fn), why
         return benchmark(tuner, *args, **kwargs)
 

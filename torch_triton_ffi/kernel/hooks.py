@@ -18,14 +18,14 @@ from .intercept import current_handler
 from .scratch import allocator_watch
 
 
-class LearnsLaunches(Protocol):
+class HasPlans(Protocol):
     def forget_plans(self) -> None: ...
 
     def reset(self) -> None: ...
 
 
 # Everything that launches natively what it has once seen Python launch.
-learners: "weakref.WeakSet[LearnsLaunches]" = weakref.WeakSet()
+caches: "weakref.WeakSet[HasPlans]" = weakref.WeakSet()
 # The NativeKernels of backends/variants.py. They are kept here so that a sweep can drop them.
 native_kernels: dict[tuple[Any, ...], Any] = {}
 # The last result of `_compat.variant_settings`, or None before the first `watch_triton`.
@@ -53,10 +53,10 @@ class _Sweeps:
         return object() if self._threads else self._epoch
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[list[LearnsLaunches]]:
+    def running(self) -> Iterator[list[HasPlans]]:
         self._threads.append(threading.get_ident())
         try:
-            yield _all_learners()
+            yield _all_caches()
         finally:
             self._epoch = object()
             self._threads.remove(threading.get_ident())
@@ -65,16 +65,16 @@ class _Sweeps:
 sweeps = _Sweeps()
 
 
-def _all_learners() -> list[LearnsLaunches]:
+def _all_caches() -> list[HasPlans]:
     while True:
         with contextlib.suppress(RuntimeError):  # another thread has added one meanwhile
-            return list(learners)
+            return list(caches)
 
 
 def forget_all_plans() -> None:
-    with sweeps.running() as everyone:
-        for learner in everyone:
-            learner.forget_plans()
+    with sweeps.running() as every_cache:
+        for cache in every_cache:
+            cache.forget_plans()
 
 
 def _forget_variants_and_plans() -> None:
@@ -85,10 +85,10 @@ def _forget_variants_and_plans() -> None:
 
 def reset_all() -> None:
     """Clears every plan, variant and counter, for `tff.reset()`."""
-    with sweeps.running() as everyone:
+    with sweeps.running() as every_cache:
         native_kernels.clear()
-        for learner in everyone:
-            learner.reset()
+        for cache in every_cache:
+            cache.reset()
     allocator_watch.reset()
     if _settings is not None:  # a setting may have changed in a way that our hooks do not see
         _read_settings()

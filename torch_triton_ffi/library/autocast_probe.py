@@ -77,7 +77,7 @@ class AutocastProbe:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn = fn
         self._answers: dict[Any, bool] = {}
-        hooks.learners.add(self)
+        hooks.caches.add(self)
 
     def forget_plans(self) -> None:
         self._answers = {}

@@ -72,7 +72,7 @@ class MissHandler:
         self._policy = TracePolicy(fn, self.cache, self.counters)
         self._strict = strict
         self._warned: set[Reason] = set()
-        hooks.learners.add(self)
+        hooks.caches.add(self)
 
     @property
     def can_trace(self) -> bool:
