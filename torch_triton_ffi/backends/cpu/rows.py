@@ -148,11 +148,9 @@ class Row:
                     unwrapped.append((last, self._read_as(last, is_signed)))
             case _:
                 return None
-        return (
-            Progression(step, tuple(dict.fromkeys(unwrapped)))
-            if abs(step) < _LARGEST_STEP
-            else None
-        )
+        if abs(step) >= _LARGEST_STEP:
+            return None
+        return Progression(step, tuple(dict.fromkeys(unwrapped)))
 
     @staticmethod
     def _read_as(node: Node, is_signed: bool) -> str:
