@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from ..library.define import op
+from .checks import FLOAT_DTYPES, check_one_device
 from .rows import cdiv
-from .rules import InDims, ShardingStrategies, VmapInfo
+from .rules import InDims, ShardingStrategies, VmapInfo, empty_sample, with_rank
 
-_DTYPES = (
-    *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
-    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
-)
+_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_DTYPES = (*FLOAT_DTYPES, *_INTEGER_DTYPES, torch.bool)
 _BLOCK = 1024
 # The most dimensions that `add_strided` can index. Operands that need more are copied first.
 _KERNEL_RANK = 4
@@ -65,11 +64,8 @@ def _empty_result(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) ->
                 f"tff::add: expected '{name}' to be a strided tensor of a real dtype, but got a "
                 f"{tensor.layout} tensor of {tensor.dtype}. Convert it, or use torch.add."
             )
-    if x.device != y.device and not (_is_cpu_scalar(x) or _is_cpu_scalar(y)):
-        raise RuntimeError(
-            f"tff::add: expected all tensors to be on the same device, but 'x' is on {x.device} "
-            f"and 'y' is on {y.device}. Move them to one device."
-        )
+    if not (_is_cpu_scalar(x) or _is_cpu_scalar(y)):
+        check_one_device("tff::add", x=x, y=y)
     promoted = torch.result_type(x, y)
     dtype = promoted if out_dtype is None else out_dtype
     if dtype not in _DTYPES or not torch.can_cast(promoted, dtype):
@@ -124,17 +120,9 @@ def add(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         kernels.add_flat[grid](x, y, out, count, **options)
         return out
     largest_offset = sum((size - 1) * (x_stride + y_stride) for size, x_stride, y_stride in dims)
-    padded = dims + [(1, 0, 0)] * (_KERNEL_RANK - len(dims))
-    kernels.add_strided[grid](
-        x,
-        y,
-        out,
-        count,
-        *itertools.chain(*padded),
-        RANK=len(dims),
-        WIDE=count + largest_offset + _BLOCK >= 2**31,
-        **options,
-    )
+    wide = count + largest_offset + _BLOCK >= 2**31
+    padded = (*dims, *[(1, 0, 0)] * (_KERNEL_RANK - len(dims)))
+    kernels.add_strided[grid](x, y, out, count, padded, RANK=len(dims), WIDE=wide, **options)
     return out
 
 
@@ -153,22 +141,13 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _vmap(info: VmapInfo, in_dims: InDims, x: Tensor, y: Tensor, *rest: Any) -> tuple[Tensor, int]:
     operands = list(zip((x, y), in_dims, strict=False))
-    ranks = [operand.dim() - (dim is not None) for operand, dim in operands]
     # Promote the dtypes of single samples. A 0-D tensor has a lower priority in type promotion,
     # but is no longer 0-D once it has a batch dimension.
-    dtype = torch.result_type(
-        *(
-            operand.new_empty((0,) * rank)
-            for (operand, _), rank in zip(operands, ranks, strict=True)
-        )
-    )
-    aligned = [
-        operand
-        if dim is None
-        else operand.movedim(dim, 0)[(slice(None),) + (None,) * (max(ranks) - rank)]
-        for (operand, dim), rank in zip(operands, ranks, strict=True)
-    ]
-    return add(aligned[0].to(dtype), aligned[1].to(dtype), *rest), 0
+    samples = [empty_sample(operand, dim) for operand, dim in operands]
+    dtype = torch.result_type(*samples)
+    rank = 1 + max(sample.dim() for sample in samples)
+    x, y = (t if dim is None else with_rank(t.movedim(dim, 0), rank) for t, dim in operands)
+    return add(x.to(dtype), y.to(dtype), *rest), 0
 
 
 def _sharding(x: Any, y: Any, *rest: Any) -> ShardingStrategies:

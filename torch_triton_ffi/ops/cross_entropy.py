@@ -12,19 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..library.define import op
-from . import losses
+from . import losses, rules
 from .checks import check_floats, check_rank, check_shape
 from .losses import LossOptions
 from .rows import accumulator_dtype, as_rows, tile_count, tiling
-from .rules import (
-    InDims,
-    ShardingStrategies,
-    VmapInfo,
-    batch_first,
-    differentiable_gradients,
-    vmap_by_loop,
-    widened,
-)
+from .rules import InDims, ShardingStrategies, VmapInfo
 
 _NAME = "tff::cross_entropy"
 
@@ -85,7 +77,8 @@ def _forward(
     results = _empty_results(
         logits, target, ignore_index, reduction, smoothing, dtype, for_backward
     )
-    loss, (normalisers, divisor) = results[0], (*results, None, None)[1:3]
+    present = (True, for_backward, for_backward and reduction == "mean")
+    loss, normalisers, divisor = rules.with_gaps(results, present)
     options = LossOptions(_NAME, ignore_index, reduction, smoothing)
     row_losses = loss if reduction == "none" else None
     parts = options.launch_rows(
@@ -163,42 +156,28 @@ class _CrossEntropy(torch.autograd.Function):
         divisor = saved[0] if saved else None
         ignore_index, _, smoothing = ctx.options
         if torch.is_grad_enabled():
-            [by_logits] = differentiable_gradients(
-                lambda logits: reference(widened(logits), target, *ctx.options),
-                [logits],
-                [True],
-                grad,
-            )
-            return by_logits, None
+
+            def formula(logits: Tensor) -> Tensor:
+                return reference(rules.widened(logits), target, *ctx.options)
+
+            return rules.differentiable_gradients(formula, [logits], [True], grad)[0], None
         return _backward(grad, logits, target, normalisers, divisor, ignore_index, smoothing), None
 
 
-def _vmap(
-    info: VmapInfo,
-    in_dims: InDims,
-    logits: Tensor,
-    target: Tensor,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    out_dtype: torch.dtype | None = None,
-) -> tuple[Tensor, int]:
-    logits, target = batch_first(info, in_dims, logits, target)
-    options = LossOptions(_NAME, ignore_index, reduction, label_smoothing)
+def _vmap(info: VmapInfo, in_dims: InDims, logits: Tensor, target: Tensor, *rest: Any) -> Any:
+    logits, target = rules.batch_first(info, in_dims, logits, target)
+    options = LossOptions(_NAME, *rest)
     options.check("logits", logits, target)
-    loss = functools.partial(cross_entropy, logits)
-    return options.per_sample(loss, target, logits.dtype, out_dtype), 0
+    return options.per_sample(functools.partial(cross_entropy, logits), target, logits.dtype), 0
 
 
-def _sharding(
-    logits: Any, target: Any, _: int = -100, reduction: str = "mean", *rest: Any
-) -> ShardingStrategies:
-    return losses.sharding(logits, reduction, between=0)
+def _sharding(logits: Any, target: Any, *rest: Any) -> ShardingStrategies:
+    return LossOptions(_NAME, *rest).sharding(logits, between=0)
 
 
 _forward.register_fake(_empty_results)
 _backward.register_fake(_empty_gradient)
-_backward.register_vmap(vmap_by_loop(_backward))
+_backward.register_vmap(rules.vmap_by_loop(_backward))
 cross_entropy = op(_NAME, _CrossEntropy, mutates_args=())
 cross_entropy.register_vmap(_vmap)
 cross_entropy.register_sharding(_sharding)

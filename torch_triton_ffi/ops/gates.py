@@ -9,15 +9,9 @@ from torch import Tensor
 
 from ..library.define import op
 from ..library.op import Op
+from . import rules
 from .checks import check_floats, check_shape
 from .rows import as_rows, row_strides, tile_count, tiling
-from .rules import (
-    ShardingStrategies,
-    batch_first,
-    differentiable_gradients,
-    save_inputs,
-    saved_inputs,
-)
 
 
 def empty_result(op_name: str, gate: Tensor, up: Tensor) -> Tensor:
@@ -26,7 +20,7 @@ def empty_result(op_name: str, gate: Tensor, up: Tensor) -> Tensor:
     return gate.new_empty(gate.shape, dtype=torch.promote_types(gate.dtype, up.dtype))
 
 
-def _launch(kernel: Any, inputs: tuple[Tensor, ...], outputs: tuple[Any, ...], gelu: bool) -> None:
+def _launch(kernel: Any, inputs: tuple[Tensor, ...], outputs: list[Any], gelu: bool) -> None:
     """Launches an elementwise kernel, treating contiguous inputs as one long row."""
     if all(tensor.is_contiguous() for tensor in inputs):
         count, width, strides = 1, inputs[0].numel(), (0,) * len(inputs)
@@ -45,7 +39,7 @@ def activate(op_name: str, gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     if out.numel() != 0:
         from .kernels import gate as kernels
 
-        _launch(kernels.gate_forward, (gate, up), (out,), gelu)
+        _launch(kernels.gate_forward, (gate, up), [out], gelu)
     return out
 
 
@@ -66,14 +60,15 @@ def gate_backward(
     if grad.numel() != 0:
         from .kernels import gate as kernels
 
-        _launch(kernels.gate_backward, (grad, gate, up), (*results, None)[:3], gelu)
+        outputs = rules.with_gaps(results, (True, True, recomputes))
+        _launch(kernels.gate_backward, (grad, gate, up), outputs, gelu)
     return results
 
 
 gate_backward.register_fake(_empty_gradients)
 
 
-def _sharding(gate: Any, up: Any) -> ShardingStrategies:
+def _sharding(gate: Any, up: Any) -> rules.ShardingStrategies:
     from torch.distributed.tensor import Replicate, Shard
 
     return [([p], [p, p]) for p in (Replicate(), *map(Shard, range(gate.ndim)))]
@@ -83,15 +78,15 @@ def register_rules(gated: Op, name: str, reference: Callable[..., Tensor], gelu:
     """Registers the op's fake implementation, and its autograd, vmap and DTensor rules."""
 
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        save_inputs(ctx, *inputs, may_copy=True)
+        rules.save_inputs(ctx, *inputs, may_copy=True)
 
     def backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-        inputs = saved_inputs(ctx)
+        inputs = rules.saved_inputs(ctx)
         if torch.is_grad_enabled():
-            return differentiable_gradients(reference, inputs, ctx.needs_input_grad, grad)
+            return rules.differentiable_gradients(reference, inputs, ctx.needs_input_grad, grad)
         return list(gate_backward(grad, inputs[0], inputs[1], gelu, False))
 
     gated.register_fake(functools.partial(empty_result, name))
     gated.register_autograd(backward, setup_context=setup_context)
-    gated.register_vmap(lambda *args: (gated(*batch_first(*args)), 0))
+    gated.register_vmap(lambda *args: (gated(*rules.batch_first(*args)), 0))
     gated.register_sharding(_sharding)

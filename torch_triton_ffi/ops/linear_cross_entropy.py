@@ -17,22 +17,12 @@ from torch import Tensor
 
 from .. import _compat
 from ..library.define import op
-from . import cross_entropy, flops, losses
+from . import cross_entropy, flops, losses, rules
 from .checks import check_floats, check_rank, check_shape
 from .losses import LossOptions
 from .products import multiply_into
 from .rows import accumulator_dtype, as_rows, cdiv, clamp, contiguous
-from .rules import (
-    InDims,
-    ShardingStrategies,
-    VmapInfo,
-    batch_first,
-    call_per_sample,
-    differentiable_gradients,
-    is_autocast_on,
-    vmap_by_loop,
-    widened,
-)
+from .rules import InDims, ShardingStrategies, VmapInfo
 
 _NAME = "tff::linear_cross_entropy"
 _CHUNKS = "tff::_linear_cross_entropy_chunks"
@@ -63,7 +53,7 @@ def reference(
 def logits_dtype_of(hidden: Tensor, weight: Tensor) -> torch.dtype:
     """The dtype that `F.linear(hidden, weight)` would return, taking autocast into account."""
     check_floats(_NAME, hidden=hidden, weight=weight)
-    if is_autocast_on(hidden.device) and torch.float64 not in (hidden.dtype, weight.dtype):
+    if rules.is_autocast_on(hidden.device) and torch.float64 not in (hidden.dtype, weight.dtype):
         return torch.get_autocast_dtype(hidden.device.type)
     if hidden.dtype != weight.dtype:
         raise RuntimeError(
@@ -145,8 +135,9 @@ def _through_chunks(
         hidden, weight, target, row_grads, ignore_index, reduction, smoothing,
         logits_dtype, loss_dtype, needs,
     )  # fmt: skip
-    loss, by_weight = results[0], results[-1] if needs[1] else None
-    by_hidden = as_rows(results[-1 - needs[1]]) if needs[0] else None
+    present = (True, reduction != "none", *needs)
+    loss, divisor, by_hidden, by_weight = rules.with_gaps(results, present)
+    by_hidden = None if by_hidden is None else as_rows(by_hidden)
     hidden, weight = as_rows(hidden.to(logits_dtype)), weight.to(logits_dtype)
     target = target.contiguous().view(-1)
     all_losses = loss.view(-1) if reduction == "none" else None
@@ -174,7 +165,7 @@ def _through_chunks(
         if by_weight is not None:
             multiply_into(by_weight, logits.t(), rows, adds=chunk > 0)
     if all_losses is None:
-        options.reduce(torch.cat(parts) if chunks > 1 else parts[0], loss, results[1])
+        options.reduce(torch.cat(parts) if chunks > 1 else parts[0], loss, divisor)
     return results
 
 
@@ -239,10 +230,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         logits_dtype = logits_dtype_of(hidden, weight)
         ctx.options = (ignore_index, reduction, label_smoothing)
-        ctx.dtypes = (
-            logits_dtype,
-            losses.loss_dtype(_NAME, logits_dtype, hidden.device, out_dtype),
-        )
+        loss_dtype = losses.loss_dtype(_NAME, logits_dtype, hidden.device, out_dtype)
+        ctx.dtypes = (logits_dtype, loss_dtype)
         # Under autocast, torch saves converted copies and therefore accepts inference tensors,
         # which autograd refuses to save. Converting the inputs that need no gradient does the same.
         hidden, weight = (
@@ -263,66 +252,41 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
             def formula(hidden: Tensor, weight: Tensor) -> Tensor:
                 logits = F.linear(hidden.to(logits_dtype), weight.to(logits_dtype))
-                return cross_entropy.reference(widened(logits), target, *ctx.options)
+                return cross_entropy.reference(rules.widened(logits), target, *ctx.options)
 
             # A second derivative must treat the forward's converted copies as constants.
             operands = [t if need else t.detach() for t, need in zip(inputs, needs, strict=True)]
-            return [*differentiable_gradients(formula, operands, needs, grad), None]
+            return [*rules.differentiable_gradients(formula, operands, needs, grad), None]
         if saved:
-            divisor, *gradients = saved
-            by_hidden, by_weight = (gradients.pop(0) if need else None for need in needs)
-            gradients = _rescaled(
-                grad,
-                hidden,
-                weight,
-                target,
-                divisor,
-                by_hidden,
-                by_weight,
-                ctx.options[0],
-                logits_dtype,
-            )
+            divisor, *unscaled = saved
+            rest = (*rules.with_gaps(unscaled, needs), ctx.options[0], logits_dtype)
+            gradients = _rescaled(grad, hidden, weight, target, divisor, *rest)
         else:
             settings = (*ctx.options, *ctx.dtypes, needs)
             _, *gradients = _through_chunks(*inputs, target, grad, *settings)
-        return [gradients.pop(0) if need else None for need in (*needs, False)]
+        return rules.with_gaps(gradients, (*needs, False))
 
 
 def _vmap(
-    info: VmapInfo,
-    in_dims: InDims,
-    hidden: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    out_dtype: torch.dtype | None = None,
+    info: VmapInfo, in_dims: InDims, hidden: Tensor, weight: Tensor, target: Tensor, *rest: Any
 ) -> Any:
     if in_dims[1] is not None:
-
-        def of_sample(*tensors: Tensor) -> Any:
-            return linear_cross_entropy(
-                *tensors, ignore_index, reduction, label_smoothing, out_dtype
-            )
-
-        return call_per_sample(of_sample, info, in_dims[:3], (hidden, weight, target))
-    hidden, target = batch_first(info, (in_dims[0], in_dims[2]), hidden, target)
-    options = LossOptions(_NAME, ignore_index, reduction, label_smoothing)
+        args = (hidden, weight, target, *rest)
+        return rules.call_per_sample(linear_cross_entropy, info, in_dims, args)
+    hidden, target = rules.batch_first(info, (in_dims[0], in_dims[2]), hidden, target)
+    options = LossOptions(_NAME, *rest)
     options.check("hidden", hidden, target)
     loss = functools.partial(linear_cross_entropy, hidden, weight)
-    return options.per_sample(loss, target, logits_dtype_of(hidden, weight), out_dtype), 0
+    return options.per_sample(loss, target, logits_dtype_of(hidden, weight)), 0
 
 
-def _sharding(
-    hidden: Any, weight: Any, target: Any, _: int = -100, reduction: str = "mean", *rest: Any
-) -> ShardingStrategies:
-    return losses.sharding(hidden, reduction, between=1)
+def _sharding(hidden: Any, weight: Any, target: Any, *rest: Any) -> ShardingStrategies:
+    return LossOptions(_NAME, *rest).sharding(hidden, between=1)
 
 
 _through_chunks.register_fake(_empty_results)
 _rescaled.register_fake(_empty_gradients)
-_rescaled.register_vmap(vmap_by_loop(_rescaled))
+_rescaled.register_vmap(rules.vmap_by_loop(_rescaled))
 linear_cross_entropy = op(_NAME, _LinearCrossEntropy, mutates_args=())
 linear_cross_entropy.register_vmap(_vmap)
 linear_cross_entropy.register_sharding(_sharding)

@@ -14,12 +14,17 @@ from .rules import ShardingStrategies, is_autocast_on
 
 @dataclass(frozen=True)
 class LossOptions:
-    """The options of one call of a loss, with the checks and launches that depend on them."""
+    """The options of one call of a loss, with the checks and launches that depend on them.
+
+    After `op_name`, the fields are the arguments that follow `target` in both public ops. They have
+    the same defaults, because torch omits defaulted arguments when it calls a vmap or DTensor rule.
+    """
 
     op_name: str
-    ignore_index: int
-    reduction: str
-    smoothing: float
+    ignore_index: int = -100
+    reduction: str = "mean"
+    smoothing: float = 0.0
+    out_dtype: torch.dtype | None = None
 
     def check(self, name: str, rows: Tensor, target: Tensor) -> None:
         """Checks the options and `target`. `rows` is the argument `name`, with a row per label."""
@@ -50,11 +55,7 @@ class LossOptions:
         return target.new_empty(target.shape if self.reduction == "none" else (), dtype=dtype)
 
     def per_sample(
-        self,
-        loss: Callable[..., Tensor],
-        target: Tensor,
-        logits_dtype: torch.dtype,
-        out_dtype: torch.dtype | None,
+        self, loss: Callable[..., Tensor], target: Tensor, logits_dtype: torch.dtype
     ) -> Tensor:
         """The loss under vmap: reduces over every dimension but the first, which is the batch.
 
@@ -63,12 +64,26 @@ class LossOptions:
         row_losses = loss(
             target, self.ignore_index, "none", self.smoothing, accumulator_dtype(logits_dtype)
         )
-        dtype = loss_dtype(self.op_name, logits_dtype, target.device, out_dtype)
+        dtype = loss_dtype(self.op_name, logits_dtype, target.device, self.out_dtype)
         if self.reduction == "none":
             return row_losses.to(dtype)
         total = row_losses[..., None].flatten(1).sum(1)
         counted = (target.long() != self.ignore_index)[..., None].flatten(1).sum(1)
         return (total / counted if self.reduction == "mean" else total).to(dtype)
+
+    def sharding(self, rows: Any, between: int) -> ShardingStrategies:
+        """The DTensor rule of a loss whose tensors are `rows`, `between` weights, and the target.
+
+        The weights are replicated. A mean is never sharded, because the ranks may count different
+        numbers of labels.
+        """
+        from torch.distributed.tensor import Partial, Replicate, Shard
+
+        choices: list[tuple[Any, Any]] = [(Replicate(), Replicate())]
+        if self.reduction != "mean":
+            for split in map(Shard, range(rows.ndim - 1)):
+                choices.append((split if self.reduction == "none" else Partial(), split))
+        return [([result], [p, *[Replicate()] * between, p]) for result, p in choices]
 
     def launch_rows(
         self,
@@ -131,19 +146,3 @@ def loss_dtype(
             f"{given}. Omit it, and convert the result with .to()."
         )
     return given
-
-
-def sharding(rows: Any, reduction: str, between: int) -> ShardingStrategies:
-    """The DTensor rule of a loss whose arguments are `rows`, `between` weights, and the target.
-
-    The weights are replicated. A mean is never sharded, because the ranks may count different
-    numbers of labels.
-    """
-    from torch.distributed.tensor import Partial, Replicate, Shard
-
-    splits = [] if reduction == "mean" else map(Shard, range(rows.ndim - 1))
-    results = [
-        (Replicate(), Replicate()),
-        *((p if reduction == "none" else Partial(), p) for p in splits),
-    ]
-    return [([result], [p, *[Replicate()] * between, p]) for result, p in results]

@@ -19,7 +19,7 @@ from .rows import (
     tiling,
     whole_rows,
 )
-from .rules import differentiable_gradients, save_inputs, saved_inputs, widened
+from .rules import differentiable_gradients, save_inputs, saved_inputs, widened, with_gaps
 
 # The widest row, in bytes, that the backward can hold in registers while it prefetches more rows.
 _PIPELINED_BYTES = 16 * 1024
@@ -68,16 +68,9 @@ def normalise(
 
 
 def _empty_gradients(
-    grad: Tensor,
-    x: Tensor,
-    extra: Tensor | None,
-    weight: Tensor | None,
-    eps: float,
-    centered: bool,
-    adds_one: bool,
-    weight_dtype: torch.dtype | None,
-    bias_dtype: torch.dtype | None,
+    grad: Tensor, x: Tensor, extra: Tensor | None, weight: Tensor | None, *rest: Any
 ) -> list[Tensor]:
+    *_, weight_dtype, bias_dtype = rest
     by_x = empty_result("tff::_norm_backward", x, weight, None, x.dtype)
     for name, tensor in (("grad", grad), ("extra", extra)):
         check_shape("tff::_norm_backward", name, tensor, x.shape, "that of 'x'")
@@ -114,9 +107,7 @@ def _norm_backward(
     `extra` is added to the gradient of `x`. `add_rms_norm` passes the gradient of its sum there.
     """
     options = (eps, centered, adds_one)
-    by_x, *by_parameters = _empty_gradients(
-        grad, x, extra, weight, *options, weight_dtype, bias_dtype
-    )
+    by_x, *by_parameters = _empty_gradients(grad, x, extra, weight, weight_dtype, bias_dtype)
     if x.numel() == 0:
         return [by_x, *(gradient.zero_() for gradient in by_parameters)]
     from .kernels import norm_backward as kernels
@@ -143,10 +134,7 @@ def _norm_backward(
         )
     programs = processors * clamp(8192 // tiles["BLOCK"], 1, 3)
     groups = clamp(programs // blocks, 1, cdiv(count, tiles["ROWS"]))
-    results = [
-        None if dtype is None else by_parameters[index]
-        for dtype, index in ((weight_dtype, 0), (bias_dtype, -1))
-    ]
+    results = with_gaps(by_parameters, (weight_dtype is not None, bias_dtype is not None))
     parts = [None if r is None else x.new_empty((groups, width), dtype=wide) for r in results]
     kernels.norm_gradients[(groups * blocks,)](
         grad, x, extra, weight, statistics, by_x, *parts, strides, count, width, *options,
@@ -201,5 +189,5 @@ def gradients(
         by_x, *rest = differentiable_gradients(formula, (x, weight, bias), (True, *needs), grad)
         return [by_x if extra is None else extra + by_x, *rest]
     dtypes = [p.dtype if need else None for p, need in zip((weight, bias), needs, strict=True)]
-    computed = iter(_norm_backward(grad, x, extra, weight, eps, centered, adds_one, *dtypes))
-    return [next(computed) if need else None for need in (True, *needs)]
+    computed = _norm_backward(grad, x, extra, weight, eps, centered, adds_one, *dtypes)
+    return with_gaps(computed, (True, *needs))

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ..library.define import op
 from ..library.op import Op
+from . import rules
 from .checks import check_floats, check_rank, check_shape
 from .rows import block_for, cdiv
-from .rules import InDims, ShardingStrategies, VmapInfo, batch_first, widened
+from .rules import InDims, ShardingStrategies, VmapInfo
 
 _NAME = "tff::rope"
 # The number of pairs of elements that one program rotates at a time.
@@ -125,7 +126,8 @@ def _backward(ctx: Any, *grads: Tensor, transposed: bool) -> tuple[Tensor | None
     by_cos = by_sin = None
     if inputs:
         # Autograd sums these gradients over the dimensions that were broadcast.
-        x, grad = (widened(torch.cat(pair, -3)[..., : cos.shape[-1]]) for pair in (inputs, grads))
+        rotated = (torch.cat(pair, -3)[..., : cos.shape[-1]] for pair in (inputs, grads))
+        x, grad = map(rules.widened, rotated)
         by_cos = (grad * x).sum(-3)
         by_sin = (x * _rotate_half(grad) if transposed else grad * _rotate_half(x)).sum(-3)
     rotate_back = rope if transposed else _rope_transposed
@@ -134,11 +136,9 @@ def _backward(ctx: Any, *grads: Tensor, transposed: bool) -> tuple[Tensor | None
 
 def _vmap(rotation: Op, info: VmapInfo, in_dims: InDims, *args: Tensor) -> Any:
     for name, tensor, dim in zip(("q", "k"), args, in_dims, strict=False):
-        sample = tensor.new_empty((0,) * (tensor.dim() - (dim is not None)))
-        check_rank(_NAME, name, sample, "heads", "tokens", "width")
-    q, k, *angles = batch_first(info, in_dims, *args)
-    aligned = [t[(slice(None),) + (None,) * (q.dim() - 1 - t.dim())] for t in angles]
-    return rotation(q, k, *aligned), 0
+        check_rank(_NAME, name, rules.empty_sample(tensor, dim), "heads", "tokens", "width")
+    q, k, cos, sin = rules.batch_first(info, in_dims, *args)
+    return rotation(q, k, rules.with_rank(cos, q.dim() - 1), rules.with_rank(sin, q.dim() - 1)), 0
 
 
 def _sharding(q: Any, k: Any, cos: Any, sin: Any) -> ShardingStrategies:

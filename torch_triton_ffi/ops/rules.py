@@ -1,6 +1,6 @@
 """Building blocks for the built-in ops' autograd, vmap, DTensor and autocast rules."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +20,16 @@ class VmapInfo(Protocol):
 
     @property
     def batch_size(self) -> int: ...
+
+
+def with_gaps(tensors: Iterable[Tensor], present: Iterable[bool]) -> list[Any]:
+    """Gives each true flag of `present` the next of `tensors`, and each false flag None.
+
+    An op cannot return None in a list, so it leaves out what nobody needs. This restores the
+    positions: `with_gaps([a, b], [True, False, True])` is `[a, None, b]`.
+    """
+    remaining = iter(tensors)
+    return [next(remaining) if flag else None for flag in present]
 
 
 def differentiable_gradients(
@@ -49,8 +59,7 @@ def differentiable_gradients(
         # keep the gradients separate when one input was computed from another.
         inputs = [tensor.view_as(tensor) for tensor in inputs]
         gradients = torch.autograd.grad(of_needed(*inputs), inputs, grad, create_graph=True)
-    found = dict(zip(needed, gradients, strict=True))
-    return [found.get(i) for i in range(len(tensors))]
+    return with_gaps(gradients, needs[: len(tensors)])
 
 
 def save_inputs(ctx: Any, first: Tensor, *others: Tensor | None, may_copy: bool) -> None:
@@ -94,6 +103,16 @@ def batch_first(info: VmapInfo, in_dims: InDims, *tensors: Tensor) -> list[Tenso
         tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
         for tensor, dim in zip(tensors, in_dims, strict=False)
     ]
+
+
+def empty_sample(tensor: Tensor, batch_dim: int | None) -> Tensor:
+    """A tensor with the rank and dtype of one sample of `tensor`, for checks and type promotion."""
+    return tensor.new_empty((0,) * (tensor.dim() - (batch_dim is not None)))
+
+
+def with_rank(batch: Tensor, rank: int) -> Tensor:
+    """Inserts dimensions of size 1 after the batch's, which is the first, to reach `rank`."""
+    return batch[(slice(None),) + (None,) * (rank - batch.dim())]
 
 
 def call_per_sample(

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..library.define import op
-from .checks import check_floats
+from .checks import check_floats, check_shape
 from .rows import RESIDENT_BYTES, accumulator_dtype, block_for, cdiv, whole_rows
-from .rules import InDims, ShardingStrategies, VmapInfo, autocast_dtype, batch_first
+from .rules import InDims, ShardingStrategies, VmapInfo, autocast_dtype, batch_first, empty_sample
 
 _LOOPED_TILE = 4096
 _WIDEST_INNER_BLOCK = 64
@@ -83,11 +83,7 @@ def _softmax_fake(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def _softmax_backward_fake(grad: Tensor, probs: Tensor, dim: int) -> Tensor:
-    if grad.shape != probs.shape:
-        raise RuntimeError(
-            f"tff::_softmax_backward: expected 'grad' to have the shape of 'probs', "
-            f"{list(probs.shape)}, but got {list(grad.shape)}. Pass the gradient of that tensor."
-        )
+    check_shape("tff::_softmax_backward", "grad", grad, probs.shape, "that of 'probs'")
     return _empty_result("tff::_softmax_backward", "probs", probs, dim)
 
 
@@ -118,7 +114,7 @@ def _over_batch(call: Any, tensors: list[Tensor], dim: int) -> tuple[Tensor, int
     """Calls an op on tensors whose batch is first. `dim` is a dimension of one sample."""
     shape = tensors[0].shape
     # This call only checks `dim` against the rank of one sample.
-    _empty_result("tff::softmax", "x", tensors[0].new_empty((0,) * (len(shape) - 1)), dim)
+    _empty_result("tff::softmax", "x", empty_sample(tensors[0], 0), dim)
     if len(shape) == 1:
         return call(*(tensor[:, None] for tensor in tensors), 1)[:, 0], 0
     return call(*tensors, dim % (len(shape) - 1) + 1), 0

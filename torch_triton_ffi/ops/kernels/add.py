@@ -57,18 +57,7 @@ def add_strided(
     y: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
-    size0: tl.tensor,
-    x_stride0: tl.tensor,
-    y_stride0: tl.tensor,
-    size1: tl.tensor,
-    x_stride1: tl.tensor,
-    y_stride1: tl.tensor,
-    size2: tl.tensor,
-    x_stride2: tl.tensor,
-    y_stride2: tl.tensor,
-    size3: tl.tensor,
-    x_stride3: tl.tensor,
-    y_stride3: tl.tensor,
+    dims: tl.tuple,
     RANK: tl.constexpr,
     WIDE: tl.constexpr,
     SUM_DTYPE: tl.constexpr,
@@ -76,21 +65,20 @@ def add_strided(
 ) -> None:
     """Adds strided or broadcast operands of RANK dimensions, of which 0 is the innermost.
 
-    WIDE selects 64-bit indices. They are used only when needed, because dividing them is slower.
+    `dims` has (size, x stride, y stride) for each dimension. WIDE selects 64-bit indices. They are
+    used only when needed, because dividing them is slower.
     """
     program = tl.program_id(0)
     if WIDE:
         program = program.to(tl.int64)
     index = program * BLOCK + tl.arange(0, BLOCK)
-    sizes = (size0, size1, size2, size3)
-    x_strides = (x_stride0, x_stride1, x_stride2, x_stride3)
-    y_strides = (y_stride0, y_stride1, y_stride2, y_stride3)
     rest = index
     for dim in tl.static_range(RANK):
-        position = rest if dim == RANK - 1 else rest % sizes[dim]
-        rest = rest // sizes[dim]
-        x = x + position * x_strides[dim]
-        y = y + position * y_strides[dim]
+        size, x_stride, y_stride = dims[dim]
+        position = rest if dim == RANK - 1 else rest % size
+        rest = rest // size
+        x = x + position * x_stride
+        y = y + position * y_stride
     inside = index < count
     a, b = tl.load(x, mask=inside), tl.load(y, mask=inside)
     tl.store(out + index, _sum(a, b, SUM_DTYPE, out.dtype.element_ty), mask=inside)
