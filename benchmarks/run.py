@@ -4,6 +4,7 @@ import argparse
 import importlib
 import importlib.metadata
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     default_device = "gpu" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=("gpu", "cpu"), default=default_device)
+    parser.add_argument("--only", default="", metavar="REGEX", help="the titles to measure")
     arguments = parser.parse_args()
     destination, device = arguments.json, arguments.device
     if device == "gpu" and not torch.cuda.is_available():
@@ -30,6 +32,8 @@ def main() -> None:
 
     results = {}
     for title, measure, with_ratios in importlib.import_module(f"{device}_cases").BENCHMARKS:
+        if not re.search(arguments.only, title):
+            continue
         figures = measure()
         baseline = next(iter(figures.values()))
         print(f"\n{title}")
