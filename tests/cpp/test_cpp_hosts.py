@@ -94,6 +94,14 @@ def test_results_are_torch_tensors_tuples_and_nothing():
         assert echoed == value and type(echoed) is type(value)
 
 
+def test_tensors_in_a_dict_do_not_displace_those_after_it():
+    first, second = np.arange(3.0), np.arange(4.0)
+    # Arrays take the call through Python, which rebuilds the arguments.
+    named, last = host("echo", ({"first": torch.tensor(first)}, second))
+    assert last.tolist() == second.tolist()
+    assert np.from_dlpack(named["first"]).tolist() == first.tolist()
+
+
 def test_a_result_keeps_the_memory_that_it_shares():
     view = host("view", torch.arange(4.0, device=DEVICE))
     torch.full((4,), 9.0, device=DEVICE)

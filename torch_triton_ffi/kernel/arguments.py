@@ -93,7 +93,9 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
-    """Rebuilds nested tuples and lists, with each tensor replaced by the next of `tensors`."""
+    """Rebuilds `value`, with the next of `tensors` in place of each one that `tensors_in` finds."""
+    if isinstance(value, dict) and tensors_in(value):
+        return {key: with_tensors(item, tensors) for key, item in value.items()}
     if isinstance(value, list | tuple) and tensors_in(value):
         return sequence_of(type(value), (with_tensors(item, tensors) for item in value))
     return next(tensors) if isinstance(value, torch.Tensor) else value

@@ -76,10 +76,9 @@ class DeferredLogits(Tensor):
                 "tff.patch: expected the logits of a large training batch to keep their shape, "
                 f"but {func} changes it in place. {_REMEDY}"
             )
-        given = (args, list(kwargs.values()))
-        dense = (t._value.read() if isinstance(t, cls) else t for t in tensors_in(given))
-        args, values = with_tensors(given, dense)
-        return func(*args, **dict(zip(kwargs, values, strict=True)))
+        dense = (t._value.read() if isinstance(t, cls) else t for t in tensors_in((args, kwargs)))
+        args, kwargs = with_tensors((args, kwargs), dense)
+        return func(*args, **kwargs)
 
 
 def _on_dense(name: str) -> Callable[..., Any]:
