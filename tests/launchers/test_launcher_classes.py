@@ -308,11 +308,27 @@ def test_a_backward_that_looks_for_an_attribute_and_then_adds_it_runs_once(has):
             out.backward()
 
 
+def test_a_backward_that_adds_what_another_branch_looks_for_runs_once():
+    class Branches(Exp):
+        @staticmethod
+        def backward(ctx, grad):
+            if grad.stride(0) == 0:
+                ctx.factor = 2
+                return grad * 1
+            return grad * getattr(ctx, "factor", 1)
+
+    launcher, x = tff.launcher(Branches), leaf(3)
+    out = launcher(x)
+    torch.autograd.grad(out.sum(), x, retain_graph=True)
+    with pytest.raises(RuntimeError, match="Branches.*changes its ctx"):
+        out.backward(torch.ones_like(x))
+
+
 def test_an_attribute_that_a_backward_adds_without_looking_for_it_is_no_change():
     class Notes(Exp):
         @staticmethod
         def backward(ctx, grad):
-            ctx.scratch = grad * getattr(ctx, "factor", 3)
+            ctx.scratch = grad * 3
             return ctx.scratch
 
     launcher, x = tff.launcher(Notes), leaf(3)

@@ -30,11 +30,11 @@ class BackwardMissHandler(MissHandler):
             context = layout.context(saved, numbers)
             before = {name: identities(value) for name, value in vars(context).items()}
             results = call_formula(layout, context, grads)
-            # A new attribute matters only if the backward looked for it before it was there.
+            # A new attribute matters only to a backward that asks whether it is there.
             after = {
                 name: identities(value)
                 for name, value in vars(context).items()
-                if name in before or name in context._absent
+                if name in before or name in context._absent or self._may_ask_for_attributes
             }
             return results if after == before else [*results, *CONTEXT_CHANGED]
 
@@ -46,6 +46,11 @@ class BackwardMissHandler(MissHandler):
         contract = Contract.of_launcher(f"the backward of {name}", schema)
         super().__init__(standing_for(backward, found.backward), contract, strict, has_source)
         self.has_native_forward: Callable[[], bool] = lambda: True
+
+    @functools.cached_property
+    def _may_ask_for_attributes(self) -> bool:
+        """A second backward may take a branch that has not run yet, so this goes by the code."""
+        return bool(names_in(self.formula.backward) & {"hasattr", "getattr", "AttributeError"})
 
     @functools.cached_property
     def may_change_lists(self) -> bool:

@@ -10,23 +10,11 @@ from .. import _compat
 from ..kernel import dlpack
 from ..kernel.arguments import ArgumentKind, constant_number, float_to_bits
 from ..kernel.parameters import Record
+from . import steps
 from .entry import CacheEntry
 from .expr import Expr, const, operands_first
 from .printing import format_expr
-from .steps import (
-    Allocate,
-    Call,
-    Constant,
-    Foreign,
-    Launch,
-    Layout,
-    Plan,
-    Pointer,
-    Release,
-    Slot,
-    Step,
-    View,
-)
+from .steps import Constant, Layout, Plan, Pointer, Slot
 
 _COMMUTATIVE = {"add", "mul", "eq", "ne", "min", "max", "and", "or", "xor"}
 _KINDS = {int: ArgumentKind.INT, float: ArgumentKind.FLOAT, bool: ArgumentKind.BOOL}
@@ -93,14 +81,14 @@ class Assembler(abc.ABC):
         for expr in entry.evaluated:
             self._program.register(expr)
         self._tuning_key = [self._program.register(expr) for expr in entry.tuning_key]
-        steps = [{"step": "mark written", "value": slot} for slot in plan.written]
-        steps += [record for step in plan.steps for record in self._step(step)]
-        steps += [record for result in plan.results for record in self._result(result)]
+        records = [{"step": "mark written", "value": slot} for slot in plan.written]
+        records += [record for step in plan.steps for record in self._step(step)]
+        records += [record for result in plan.results for record in self._result(result)]
         self.fields: Record = {
             "input_count": entry.input_count,
             "slot_count": self._scratch_slot + 1,
             "instructions": self._program.instructions(),
-            "steps": steps,
+            "steps": records,
         }
 
     def guard_texts(self) -> list[Record]:
@@ -114,10 +102,10 @@ class Assembler(abc.ABC):
     def _op_fields(self, name: str, overload: str, recipes: list[Any]) -> Record: ...
 
     @abc.abstractmethod
-    def _kernel_fields(self, step: Launch) -> Record: ...
+    def _kernel_fields(self, step: steps.Launch) -> Record: ...
 
     @abc.abstractmethod
-    def _foreign(self, step: Foreign) -> Record: ...
+    def _foreign(self, step: steps.Foreign) -> Record: ...
 
     def _device_text(self, device: torch.device) -> str:
         return str(device)
@@ -140,26 +128,26 @@ class Assembler(abc.ABC):
             return {"type": value.type.__name__, "index": self._program.register(value)}
         return _NONE if value is None else {"type": "tensor", "index": value.index}
 
-    def _step(self, step: Step) -> Iterator[Record]:
+    def _step(self, step: steps.Step) -> Iterator[Record]:
         """Yields the records for one step, which Plan's constructor in plan.cc reads."""
         match step:
-            case Allocate():
+            case steps.Allocate():
                 yield self._layout("allocate", step.slot, step.layout)
-            case View():
+            case steps.View():
                 kind = "tracked view" if step.tracked else "view"
                 place = {
                     "base": step.base.index,
                     "byte_offset": self._program.register(step.byte_offset),
                 }
                 yield self._layout(kind, step.slot, step.layout) | place
-            case Call():
+            case steps.Call():
                 yield self._call(step)
                 yield from (self._layout("conform", *result) for result in step.results if result)
-            case Launch():
+            case steps.Launch():
                 yield self._launch(step)
-            case Foreign():
+            case steps.Foreign():
                 yield self._foreign(step)
-            case Release():
+            case steps.Release():
                 yield {"step": "release", "value": step.slot.index}
 
     def _result(self, result: Any) -> Iterator[Record]:
@@ -169,7 +157,7 @@ class Assembler(abc.ABC):
         else:
             yield {"step": "return"} | self._operand(result)
 
-    def _call(self, step: Call) -> Record:
+    def _call(self, step: steps.Call) -> Record:
         operands: list[Record] = []
         recipes = [self._recipe(argument, operands) for argument in step.arguments]
         operands += [self._operand(result and result[0]) for result in step.results]
@@ -196,7 +184,7 @@ class Assembler(abc.ABC):
         operands.append(self._operand(argument))
         return ["tensor" if isinstance(argument, Slot) else "scalar"]
 
-    def _launch(self, step: Launch) -> Record:
+    def _launch(self, step: steps.Launch) -> Record:
         return {
             "step": "launch",
             **self._kernel_fields(step),

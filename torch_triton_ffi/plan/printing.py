@@ -5,21 +5,10 @@ from typing import Any
 
 from .. import _compat
 from ..kernel.dlpack import dtype_name
+from . import steps
 from .entry import CacheEntry
 from .expr import Expr, operands_first
-from .steps import (
-    Allocate,
-    Call,
-    Constant,
-    Foreign,
-    Launch,
-    Layout,
-    Pointer,
-    Release,
-    Slot,
-    Step,
-    View,
-)
+from .steps import Constant, Layout, Pointer, Slot
 
 # Operators by rising precedence.
 _LEVELS = (
@@ -91,26 +80,26 @@ class _Printer:
         sizes, strides = self.items(layout.sizes), self.items(layout.strides)
         return f"[{sizes}], strides=[{strides}], {dtype_name(layout.dtype)}"
 
-    def step(self, step: Step) -> str:
+    def step(self, step: steps.Step) -> str:
         match step:
-            case Allocate():
+            case steps.Allocate():
                 return f"{step.slot.name} = empty({self._layout(step.layout)})"
-            case View():
+            case steps.View():
                 place = self._place(step.base, step.byte_offset)
                 return f"{step.slot.name} = view({place}, {self._layout(step.layout)})"
-            case Call():
+            case steps.Call():
                 targets = self.items(result[0] for result in step.results if result)
                 return f"{targets}{' = ' if targets else ''}{step.op}({self._call_arguments(step)})"
-            case Launch():
+            case steps.Launch():
                 named = (f"{name}={self.value(value)}" for name, value in step.arguments.items())
                 return f"{step.kernel.__name__}[{self.items(step.grid)}]({', '.join(named)})"
-            case Foreign():
+            case steps.Foreign():
                 target = f"{step.result.name} = " if step.result else ""
                 return f"{target}{step.name}({self.items(step.arguments)})"
-            case Release():
+            case steps.Release():
                 return f"del {step.slot.name}"
 
-    def _call_arguments(self, step: Call) -> str:
+    def _call_arguments(self, step: steps.Call) -> str:
         texts = []
         for formal, value in zip(_compat.schema_of(step.op).arguments, step.arguments, strict=True):
             if not formal.kwarg_only:
@@ -137,10 +126,10 @@ def format_entry(name: str, entry: CacheEntry) -> str:
     guards = list(dict.fromkeys(map(printer.value, entry.guards)))
     if entry.tuning_key:
         guards.append(f"the configs below were tuned for ({printer.items(entry.tuning_key)})")
-    steps = [*map(printer.step, plan.steps), f"return {printer.items(plan.results)}".rstrip()]
+    actions = [*map(printer.step, plan.steps), f"return {printer.items(plan.results)}".rstrip()]
     where = [f"{short} = {text}" for text, short in printer.names.items()]
     lines = [heading]
-    for title, body in (("guards", guards), ("steps", steps), ("where", where)):
+    for title, body in (("guards", guards), ("steps", actions), ("where", where)):
         if body:
             lines += [f"{title}:", *(f"  {line}" for line in body)]
     return "\n".join(lines)
