@@ -31,20 +31,12 @@ class BundledOp final : public c10::OperatorKernel {
       : runner_(std::move(runner)), meanings_(IntMeanings(schema)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
-    const c10::FunctionSchema& schema = op.schema();
     TorchFramework framework(runner_);
-    const size_t first = stack->size() - meanings_.size();
-    for (size_t i = 0; i < meanings_.size(); ++i) framework.Add((*stack)[first + i], meanings_[i]);
-    if (!framework.Call()) {
-      const Miss& miss = framework.miss();
-      TORCH_CHECK(miss.kind != Miss::kFailed, schema.name(), ": ", miss.text);
-      TORCH_CHECK(false, schema.name(), ": ", miss.text,
-                  ". Precompile such a call, and save the bundle again.");
-    }
-    stack->resize(first);
-    for (const c10::Argument& result : schema.returns()) {
-      stack->push_back(framework.TakeResult(*result.type()));
-    }
+    if (framework.CallBoxed(op.schema(), meanings_, *stack)) return;
+    const Miss& miss = framework.miss();
+    TORCH_CHECK(miss.kind != Miss::kFailed, op.schema().name(), ": ", miss.text);
+    TORCH_CHECK(false, op.schema().name(), ": ", miss.text,
+                ". Precompile such a call, and save the bundle again.");
   }
 
  private:
@@ -80,20 +72,19 @@ void Define(const Definition& op, std::vector<c10::RegistrationHandleRAII>& hand
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   const std::string origin = "registered by tff::LoadIntoTorch";
   handles.push_back(dispatcher.registerDef(op.schema, origin));
-  handles.push_back(dispatcher.registerImpl(
-      op.schema.operator_name(), c10::DispatchKey::CompositeExplicitAutograd,
-      c10::KernelFunction::makeFromBoxedKernel(
-          c10::BoxedKernel::makeFromFunctor(std::make_unique<BundledOp>(op.schema, op.runner))),
-      std::nullopt, nullptr, origin));
+  const auto implement = [&](c10::DispatchKey key, c10::KernelFunction kernel) {
+    handles.push_back(dispatcher.registerImpl(op.schema.operator_name(), key, std::move(kernel),
+                                              std::nullopt, nullptr, origin));
+  };
+  implement(c10::DispatchKey::CompositeExplicitAutograd,
+            c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(
+                std::make_unique<BundledOp>(op.schema, op.runner))));
   if (!op.schema.is_mutable()) return;
   // Torch's fallback for conjugate and negative views assumes that a mutating op returns the
   // tensors that it writes, and corrupts memory otherwise. Skip it, so that BundledOp refuses such
   // views.
-  for (c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
-    handles.push_back(dispatcher.registerImpl(op.schema.operator_name(), key,
-                                              c10::KernelFunction::makeFallthrough(), std::nullopt,
-                                              nullptr, origin));
-  }
+  implement(c10::DispatchKey::Conjugate, c10::KernelFunction::makeFallthrough());
+  implement(c10::DispatchKey::Negative, c10::KernelFunction::makeFallthrough());
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 // Reads the fields of records, the maps in which plans and kernel variants reach the runtime. The
 // readers throw if a field is missing or has the wrong type.
-#ifndef TFF_RUNTIME_RECORD_H_
-#define TFF_RUNTIME_RECORD_H_
+#pragma once
 
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/map.h>
@@ -67,5 +66,3 @@ inline void LinkDevice(Record& step, DLDevice gpu) {
 }
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_RECORD_H_

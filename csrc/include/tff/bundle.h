@@ -1,7 +1,6 @@
 // The C++ API for loading a bundle, the file that tff.save writes, in a program with no Python. See
 // docs/guide/deployment.md. This header needs only C++17.
-#ifndef TFF_BUNDLE_H_
-#define TFF_BUNDLE_H_
+#pragma once
 
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/module.h>
@@ -29,5 +28,3 @@ namespace tff {
 [[gnu::visibility("default")]] std::vector<std::string> LoadIntoTorch(const std::string& path);
 
 }  // namespace tff
-
-#endif  // TFF_BUNDLE_H_

@@ -15,8 +15,7 @@
 // Threading: a framework serves one call on one thread. A plan runner serves any number at once.
 // Failure: any method may throw. The exception reaches the plan runner's caller unchanged, and the
 // framework frees whatever its slots still hold.
-#ifndef TFF_FRAMEWORK_H_
-#define TFF_FRAMEWORK_H_
+#pragma once
 
 #include <dlpack/dlpack.h>
 #include <tvm/ffi/any.h>
@@ -125,5 +124,3 @@ class Framework : public LaunchServices {
 };
 
 }  // namespace tff
-
-#endif  // TFF_FRAMEWORK_H_

@@ -9,8 +9,7 @@
 //     return out;
 //   }
 //   TFF_HOST(Scale);
-#ifndef TFF_LAUNCH_H_
-#define TFF_LAUNCH_H_
+#pragma once
 
 #include <tff/detail/launch_request.h>
 #include <tvm/ffi/container/tensor.h>
@@ -168,5 +167,3 @@ class TritonKernel {
 };
 
 }  // namespace tff
-
-#endif  // TFF_LAUNCH_H_

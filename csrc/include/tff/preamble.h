@@ -1,7 +1,6 @@
 // The header that tff.wrap includes before a user's source. It holds the function behind the
 // `<KERNEL>_STUB` macros, and `tff_initialize`, which Python calls once after loading the library.
-#ifndef TFF_PREAMBLE_H_
-#define TFF_PREAMBLE_H_
+#pragma once
 
 #include <tff/launch.h>
 #include <tvm/ffi/container/array.h>
@@ -84,5 +83,3 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(tff_initialize, tff::detail::Initialize)
   [[maybe_unused]] static const bool TVM_FFI_STR_CONCAT(name, _listed) = \
       (::tff::detail::InitBlocks().push_back(name), true);               \
   static void name()
-
-#endif  // TFF_PREAMBLE_H_

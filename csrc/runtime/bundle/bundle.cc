@@ -7,14 +7,9 @@
 namespace tff {
 namespace {
 
-bool RunsOn(const std::string& target, DLDevice device) {
-  return IsGpuTarget(target) == (device.device_type == kDLCUDA) &&
-         std::ranges::count(TargetsOf(device), target) != 0;
-}
-
 // Replaces the names and indices in a stored step with the device, kernel or op that they mean.
 Record LinkStep(const Record& stored, DLDevice device,
-                const ffi::Array<BundledKernelRef>& kernels) {
+                const ffi::Array<Ref<BundledKernel>>& kernels) {
   Record step = CopyOf(stored);
   const auto kind = Field<std::string>(step, "step");
   if (step.count("device") != 0) LinkDevice(step, device);
@@ -27,8 +22,8 @@ Record LinkStep(const Record& stored, DLDevice device,
 }
 
 // Converts a plan from its stored form to the record that Plan's constructor reads.
-Record LinkPlan(const Record& stored, DLDevice device, const ffi::Array<BundledKernelRef>& kernels,
-                const Record& bindings, int64_t id) {
+Record LinkPlan(const Record& stored, DLDevice device,
+                const ffi::Array<Ref<BundledKernel>>& kernels, const Record& bindings, int64_t id) {
   ffi::Array<Record> steps;
   for (const Record& step : ListField<Record>(stored, "steps")) {
     steps.push_back(LinkStep(step, device, kernels));
@@ -64,13 +59,6 @@ Record WithBoundSpellings(const Record& stored, const Record& bindings) {
 
 }  // namespace
 
-bool CanRun(const std::string& target) {
-  if (!IsGpuTarget(target)) return RunsOn(target, {kDLCPU, 0});
-  return std::ranges::any_of(GpuArchitectures(), [&](int architecture) {
-    return target == "sm_" + std::to_string(architecture);
-  });
-}
-
 Bundle::Bundle(const std::string& path) : path_(path) {
   const auto malformed = [&](const std::string& what) {
     Refuse(file_ ? "it is malformed: " + what.substr(0, 200) + ". Save it again." : what);
@@ -80,7 +68,7 @@ Bundle::Bundle(const std::string& path) : path_(path) {
     manifest_ = file_->ParseManifest();
     CheckManifest(manifest_, *file_);
     for (const Record& kernel : ListField<Record>(manifest_, "kernels")) {
-      kernels_.push_back(BundledKernelRef(ffi::make_object<BundledKernel>(kernel, file_)));
+      kernels_.push_back(Ref<BundledKernel>::New(kernel, file_));
     }
   } catch (const ffi::Error& error) {
     malformed(error.message());
@@ -99,24 +87,22 @@ void Bundle::CheckTargets() const {
   if (std::ranges::any_of(targets, CanRun)) return;
   std::string wanted, gpus;
   for (const std::string& target : targets) wanted += (wanted.empty() ? "" : " and ") + target;
-  for (int architecture : GpuArchitectures()) gpus += "sm_" + std::to_string(architecture) + ", ";
+  for (const std::string& target : GpuTargets()) gpus += target + ", ";
   Refuse("it is for " + wanted + ", and this machine has " + (gpus.empty() ? "no GPU, " : gpus) +
          "and an " + CpuTargets().front() +
          " CPU. Precompile for one of those, and save it again.");
 }
 
-ffi::Array<PrecompiledPlanRef> Bundle::Plans(int64_t function, const char* role,
-                                             const Record& bindings, int64_t first_id) const {
-  ffi::Array<PrecompiledPlanRef> plans;
-  const auto entry = Field<ffi::Array<ffi::Any>>(manifest_, "functions")[function].cast<Record>();
-  for (const Record& stored : ListField<Record>(entry, role)) {
+ffi::Array<Ref<PrecompiledPlan>> Bundle::Plans(int64_t function, const std::string& role,
+                                               const Record& bindings, int64_t first_id) const {
+  ffi::Array<Ref<PrecompiledPlan>> plans;
+  for (const Record& stored : ListField<Record>(functions()[function], role.c_str())) {
     const auto link = [=, kernels = kernels_,
                        id = first_id++](DLDevice device) -> std::optional<Record> {
       if (!RunsOn(Field<std::string>(stored, "target"), device)) return std::nullopt;
       return LinkPlan(stored, device, kernels, bindings, id);
     };
-    plans.push_back(PrecompiledPlanRef(
-        ffi::make_object<PrecompiledPlan>(WithBoundSpellings(stored, bindings), link)));
+    plans.push_back(Ref<PrecompiledPlan>::New(WithBoundSpellings(stored, bindings), link));
   }
   return plans;
 }

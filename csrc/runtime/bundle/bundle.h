@@ -1,6 +1,5 @@
 // An opened bundle, which is the source of precompiled plans and their kernels.
-#ifndef TFF_RUNTIME_BUNDLE_H_
-#define TFF_RUNTIME_BUNDLE_H_
+#pragma once
 
 #include "bundle/bundled_kernel.h"
 #include "plan/precompiled.h"
@@ -12,7 +11,7 @@ class Bundle : public ffi::Object {
  public:
   explicit Bundle(const std::string& path);
 
-  std::string_view manifest_text() const { return file_->manifest_text(); }
+  std::string manifest_text() const { return std::string(file_->manifest_text()); }
   ffi::Array<Record> functions() const { return Field<ffi::Array<Record>>(manifest_, "functions"); }
 
   // Throws unless this machine can run at least one of the bundle's targets.
@@ -24,8 +23,8 @@ class Bundle : public ffi::Object {
   // Some values in a plan are known only to the process that loads it, such as the number of an
   // autograd context. The bundle has names that begin with @ in their place, and `bindings` maps
   // each name to its number or its spellings in this process.
-  ffi::Array<PrecompiledPlanRef> Plans(int64_t function, const char* role, const Record& bindings,
-                                       int64_t first_id) const;
+  ffi::Array<Ref<PrecompiledPlan>> Plans(int64_t function, const std::string& role,
+                                         const Record& bindings, int64_t first_id) const;
 
   // Throws a ValueError that names the file, and says why it cannot be loaded.
   [[noreturn]] void Refuse(const std::string& why) const;
@@ -37,18 +36,7 @@ class Bundle : public ffi::Object {
   std::string path_;
   std::shared_ptr<const BundleFile> file_;
   Record manifest_;
-  ffi::Array<BundledKernelRef> kernels_;
+  ffi::Array<Ref<BundledKernel>> kernels_;
 };
-
-class BundleRef : public ffi::ObjectRef {
- public:
-  explicit BundleRef(ffi::ObjectPtr<Bundle> bundle) : ObjectRef(std::move(bundle)) {}
-  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(BundleRef, ffi::ObjectRef, Bundle);
-};
-
-// Whether this machine has a device that runs code for `target`, such as "sm_90".
-bool CanRun(const std::string& target);
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_BUNDLE_H_

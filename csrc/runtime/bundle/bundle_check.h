@@ -1,6 +1,5 @@
 // Validates a bundle's manifest before any of it is used.
-#ifndef TFF_RUNTIME_BUNDLE_CHECK_H_
-#define TFF_RUNTIME_BUNDLE_CHECK_H_
+#pragma once
 
 #include "bundle/bundle_file.h"
 
@@ -15,5 +14,3 @@ void CheckManifest(const Record& manifest, const BundleFile& file);
 inline constexpr const char* kRoles[] = {"plans", "forward_plans", "backward_plans"};
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_BUNDLE_CHECK_H_

@@ -1,9 +1,7 @@
 // Reads a bundle's file. docs/reference/bundle-format.md describes the layout.
-#ifndef TFF_RUNTIME_BUNDLE_FILE_H_
-#define TFF_RUNTIME_BUNDLE_FILE_H_
+#pragma once
 
 #include <string>
-#include <string_view>
 
 #include "record.h"
 
@@ -25,5 +23,3 @@ class BundleFile {
 };
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_BUNDLE_FILE_H_

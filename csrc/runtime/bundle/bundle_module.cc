@@ -6,6 +6,7 @@
 
 #include "bundle/bundle.h"
 #include "bundle/standalone_framework.h"
+#include "bundle/targets.h"
 #include "plan/replay.h"
 
 namespace tff {
@@ -18,7 +19,7 @@ namespace {
 // a Replay. A later call that differs only in its addresses then skips the plan.
 class StandaloneOp {
  public:
-  StandaloneOp(const Record& function, const ffi::Array<PrecompiledPlanRef>& plans)
+  StandaloneOp(const Record& function, const ffi::Array<Ref<PrecompiledPlan>>& plans)
       : name_(Field<std::string>(function, "name")), precompiled_(plans) {
     for (const Record& parameter : ListField<Record>(function, "parameters")) {
       std::optional<ffi::Any> default_value;
@@ -111,24 +112,24 @@ class StandaloneOp {
 class BundleModule final : public ffi::ModuleObj {
  public:
   BundleModule(const std::string& path, const std::vector<std::string>& only) {
-    const BundleRef bundle(ffi::make_object<Bundle>(path));
-    bundle->CheckTargets();
+    const Bundle bundle(path);
+    bundle.CheckTargets();
     int64_t position = -1;
-    for (const Record& function : bundle->functions()) {
+    for (const Record& function : bundle.functions()) {
       ++position;
       const auto name = Field<std::string>(function, "name");
       const bool is_wanted = only.empty() ? function.count("is_for_compiled_backward") == 0
                                           : std::ranges::count(only, name) != 0;
       if (!is_wanted || function.count("schema") == 0) continue;
-      RefuseTorchSteps(*bundle.get(), function);
+      RefuseTorchSteps(bundle, function);
       const auto op =
-          std::make_shared<StandaloneOp>(function, bundle->Plans(position, "plans", {}, 0));
+          std::make_shared<StandaloneOp>(function, bundle.Plans(position, "plans", {}, 0));
       ops_[name] = ffi::Function::FromPacked(
           [op](ffi::PackedArgs arguments, ffi::Any* result) { *result = op->Call(arguments); });
     }
     for (const std::string& name : only) {
       if (!ops_.contains(name))
-        bundle->Refuse("it has no op " + name + ". Inspect it for the names.");
+        bundle.Refuse("it has no op " + name + ". Inspect it for the names.");
     }
   }
 

@@ -1,15 +1,9 @@
 // A Triton kernel whose compiled variants come from a bundle.
-#ifndef TFF_RUNTIME_BUNDLED_KERNEL_H_
-#define TFF_RUNTIME_BUNDLED_KERNEL_H_
-
-#include <tff/detail/kernel_call.h>
-#include <tff/detail/table.h>
-
-#include <algorithm>
-#include <memory>
+#pragma once
 
 #include "bundle/bundle_file.h"
 #include "kernel/variant.h"
+#include "ref.h"
 
 namespace tff {
 
@@ -77,12 +71,4 @@ class BundledKernel : public ffi::Object {
   std::vector<std::unique_ptr<Entry>> entries_;
 };
 
-class BundledKernelRef : public ffi::ObjectRef {
- public:
-  explicit BundledKernelRef(ffi::ObjectPtr<BundledKernel> kernel) : ObjectRef(std::move(kernel)) {}
-  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(BundledKernelRef, ffi::ObjectRef, BundledKernel);
-};
-
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_BUNDLED_KERNEL_H_

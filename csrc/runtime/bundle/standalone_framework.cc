@@ -14,11 +14,6 @@ namespace {
 
 constexpr size_t kCpuAlignment = 64;
 
-char* Advance(void* data, uint64_t bytes) {
-  return data == nullptr ? nullptr
-                         : reinterpret_cast<char*>(reinterpret_cast<uint64_t>(data) + bytes);
-}
-
 Layout LayoutOf(const DLTensor& tensor) {
   const auto rank = static_cast<size_t>(tensor.ndim);
   return {tensor.dtype,
@@ -69,24 +64,11 @@ std::string LayoutText(const Layout& layout) {
               : " on GPU " + std::to_string(layout.device.device_id));
 }
 
-// A tensor that views the memory of `owner`, and keeps `owner` alive.
-struct OwnedView final : ffi::TensorObj {
-  OwnedView(const Layout& layout, void* first, ffi::Any memory)
-      : sizes(layout.sizes.begin(), layout.sizes.end()),
-        steps(layout.strides.begin(), layout.strides.end()),
-        owner(std::move(memory)) {
-    static_cast<DLTensor&>(*this) = {first,
-                                     layout.device,
-                                     static_cast<int32_t>(sizes.size()),
-                                     layout.dtype,
-                                     sizes.data(),
-                                     steps.data(),
-                                     0};
-  }
-
-  std::vector<int64_t> sizes, steps;
-  ffi::Any owner;
-};
+// Returns a tensor over memory of `owner`, which it keeps alive.
+ffi::Tensor NewView(void* first_element, const Layout& layout, ffi::Any owner) {
+  const DLTensor described = DlTensorAt(first_element, layout);
+  return ffi::Tensor(ffi::make_object<OwningTensor<ffi::Any>>(described, std::move(owner)));
+}
 
 // Hands memory that NewBytes allocated to a TVM-FFI tensor, and frees it with the tensor.
 struct SystemMemory {
@@ -177,14 +159,12 @@ void StandaloneFramework::AddTensor(const DLTensor& tensor) {
     for (int dim = tensor.ndim - 1; dim > 0; --dim)
       strides[dim - 1] = strides[dim] * tensor.shape[dim];
     layout.strides = strides;
-    const ffi::Tensor view(
-        ffi::make_object<OwnedView>(layout, Advance(tensor.data, tensor.byte_offset), nullptr));
-    strided = DlTensorOf(kept_.emplace_back(view));
+    strided = DlTensorOf(kept_.emplace_back(NewView(FirstElement(tensor), layout, nullptr)));
   }
   if (tensor.device.device_type == kDLCUDA && device_.device_type == kDLCPU)
     device_ = tensor.device;
   tensors_.push_back(strided);
-  data_.push_back(Advance(tensor.data, tensor.byte_offset));
+  data_.push_back(FirstElement(tensor));
   arguments_.push_back(const_cast<DLTensor*>(strided));
 }
 
@@ -206,16 +186,14 @@ void StandaloneFramework::CheckOutputs(const std::vector<Output>& outputs, ffi::
   for (int i = 0; i < given.size(); ++i) {
     const Output& output = outputs[i];
     const DLTensor* tensor = DlTensorOf(given[i]);
-    output.layout.With(
-        registers_, [&](const Layout& layout) {
-          if (tensor == nullptr || !HasLayout(*tensor, layout)) {
-            TVM_FFI_THROW(ValueError)
-                << "expected output " << i << " to be " << LayoutText(layout) << ", but got "
-                << (tensor ? LayoutText(LayoutOf(*tensor)) : given[i].GetTypeKey())
-                << ". Correct it, or pass no outputs.";
-          }
-          spans.push_back(SpanOf(layout));
-        });
+    output.layout.With(registers_, [&](const Layout& layout) {
+      if (tensor == nullptr || !HasLayout(*tensor, layout)) {
+        const std::string got = tensor ? LayoutText(LayoutOf(*tensor)) : given[i].GetTypeKey();
+        TVM_FFI_THROW(ValueError) << "expected output " << i << " to be " << LayoutText(layout)
+                                  << ", but got " << got << ". Correct it, or pass no outputs.";
+      }
+      spans.push_back(SpanOf(layout));
+    });
     if (output.byte_offset < 0) continue;
     int64_t root_bytes = 0;
     output.root_layout.With(registers_, [&](const Layout& layout) { root_bytes = SpanOf(layout); });
@@ -233,10 +211,9 @@ void StandaloneFramework::SetOutputs(const std::vector<Output>& outputs, ffi::Pa
   if (given.size() == 0) return;
   CheckOutputs(outputs, given, spans);
   SmallVector<uint64_t, 16> addresses;
-  for (char* data : data_.span()) addresses.push_back(reinterpret_cast<uint64_t>(data));
+  for (void* data : data_.span()) addresses.push_back(reinterpret_cast<uint64_t>(data));
   for (int i = 0; i < given.size(); ++i) {
-    const DLTensor& tensor = *DlTensorOf(given[i]);
-    given_.push_back({outputs[i].root_slot, Advance(tensor.data, tensor.byte_offset)});
+    given_.push_back({outputs[i].root_slot, FirstElement(*DlTensorOf(given[i]))});
     addresses.push_back(reinterpret_cast<uint64_t>(given_.back().data));
   }
   CheckNoOverlap(addresses.span(), spans.span(), given_.size());
@@ -283,7 +260,7 @@ void StandaloneFramework::ReturnTensor(int slot) {
   if (given_.size() != 0) return;
   const ffi::Any owner = owners_.empty() ? ffi::Any() : owners_[slot];
   outputs_->at(returned_++).layout.With(registers_, [&](const Layout& layout) {
-    results_.emplace_back(ffi::Tensor(ffi::make_object<OwnedView>(layout, data_[slot], owner)));
+    results_.emplace_back(NewView(data_[slot], layout, owner));
   });
 }
 

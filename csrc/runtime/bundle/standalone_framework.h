@@ -1,11 +1,5 @@
 // The framework that runs a bundle's plans without torch, on DLPack tensors.
-#ifndef TFF_RUNTIME_STANDALONE_FRAMEWORK_H_
-#define TFF_RUNTIME_STANDALONE_FRAMEWORK_H_
-
-#include <tff/framework.h>
-#include <tvm/ffi/container/tensor.h>
-
-#include <vector>
+#pragma once
 
 #include "plan/plan.h"
 
@@ -78,7 +72,7 @@ class StandaloneFramework final : public Framework {
   // An output that the caller supplied, and the slot whose allocation it replaces.
   struct Given {
     int slot;
-    char* data;
+    void* data;
   };
 
   void AddTensor(const DLTensor& tensor);
@@ -88,7 +82,7 @@ class StandaloneFramework final : public Framework {
   DLDevice device_{kDLCPU, 0};
   SmallVector<ffi::AnyView, 32> arguments_;
   SmallVector<const DLTensor*, 16> tensors_;
-  SmallVector<char*, 32> data_;
+  SmallVector<void*, 32> data_;
   SmallVector<int, 32> roots_;
   SmallVector<Given, 4> given_;
   const std::vector<Output>* outputs_ = nullptr;
@@ -101,5 +95,3 @@ class StandaloneFramework final : public Framework {
 };
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_STANDALONE_FRAMEWORK_H_

@@ -21,9 +21,17 @@ std::vector<std::string> CpuTargets() {
 
 std::vector<std::string> TargetsOf(DLDevice device) {
   if (device.device_type == kDLCPU) return CpuTargets();
-  const std::vector<int> architectures = GpuArchitectures();
-  if (static_cast<size_t>(device.device_id) >= architectures.size()) return {"no GPU"};
-  return {"sm_" + std::to_string(architectures[device.device_id])};
+  const std::vector<std::string> gpus = GpuTargets();
+  return {static_cast<size_t>(device.device_id) < gpus.size() ? gpus[device.device_id] : "no GPU"};
+}
+
+bool RunsOn(const std::string& target, DLDevice device) {
+  return IsGpuTarget(target) == (device.device_type == kDLCUDA) &&
+         std::ranges::count(TargetsOf(device), target) != 0;
+}
+
+bool CanRun(const std::string& target) {
+  return std::ranges::count(IsGpuTarget(target) ? GpuTargets() : CpuTargets(), target) != 0;
 }
 
 }  // namespace tff

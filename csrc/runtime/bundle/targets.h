@@ -1,6 +1,5 @@
 // The targets that a bundle's code is compiled for, such as "sm_90" or "x86-64-v3".
-#ifndef TFF_RUNTIME_TARGETS_H_
-#define TFF_RUNTIME_TARGETS_H_
+#pragma once
 
 #include <dlpack/dlpack.h>
 
@@ -13,8 +12,10 @@ namespace tff {
 std::vector<std::string> CpuTargets();
 std::vector<std::string> TargetsOf(DLDevice device);
 
+// Whether code for `target` runs on `device`, or on any device of this machine.
+bool RunsOn(const std::string& target, DLDevice device);
+bool CanRun(const std::string& target);
+
 inline bool IsGpuTarget(const std::string& target) { return target.starts_with("sm_"); }
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_TARGETS_H_

@@ -1,11 +1,7 @@
 // Runs the programs of a kernel that was compiled for the CPU.
-#ifndef TFF_RUNTIME_CPU_FUNCTION_H_
-#define TFF_RUNTIME_CPU_FUNCTION_H_
+#pragma once
 
 #include <tff/detail/kernel_call.h>
-
-#include <string>
-#include <vector>
 
 #include "record.h"
 
@@ -37,5 +33,3 @@ class CpuFunction {
 };
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_CPU_FUNCTION_H_

@@ -139,16 +139,16 @@ class ContextScope {
 
 }  // namespace
 
-std::vector<int> GpuArchitectures() try {
-  std::vector<int> architectures;
+std::vector<std::string> GpuTargets() try {
+  std::vector<std::string> targets;
   if (Cuda().init.Unchecked(0) != 0) return {};
-  for (int handle = 0; Cuda().get_device.Unchecked(&handle, architectures.size()) == 0;) {
+  for (int handle = 0; Cuda().get_device.Unchecked(&handle, targets.size()) == 0;) {
     int major = 0, minor = 0;
     Cuda().get_device_attribute.Unchecked(&major, kDeviceMajor, handle);
     Cuda().get_device_attribute.Unchecked(&minor, kDeviceMinor, handle);
-    architectures.push_back(major * 10 + minor);
+    targets.push_back("sm_" + std::to_string(major * 10 + minor));
   }
-  return architectures;
+  return targets;
 } catch (const ffi::Error&) {
   return {};
 }

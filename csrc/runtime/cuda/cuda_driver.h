@@ -1,16 +1,12 @@
 // All our calls of the CUDA driver, which is loaded on first use, so that building needs no CUDA.
 // Any thread may call these functions. Unless one says otherwise, a driver error throws ffi::Error.
-#ifndef TFF_RUNTIME_CUDA_DRIVER_H_
-#define TFF_RUNTIME_CUDA_DRIVER_H_
+#pragma once
 
 #include <tff/detail/kernel_call.h>
 #include <tff/detail/table.h>
 
 #include <functional>
 #include <memory>
-#include <span>
-#include <string>
-#include <vector>
 
 #include "record.h"
 
@@ -82,13 +78,11 @@ class CudaFunction {
   std::shared_ptr<OwnModule> own_module_;
 };
 
-// Returns each GPU's compute capability, such as 90. Without a working driver, the list is empty.
-std::vector<int> GpuArchitectures();
+// Returns each GPU's target, such as "sm_90". Without a working driver, the list is empty.
+std::vector<std::string> GpuTargets();
 
 // Stream-ordered allocation from the driver's pool. FreeOnGpu ignores errors.
 void* AllocateOnGpu(size_t bytes, int device, void* stream);
 void FreeOnGpu(void* memory, int device, void* stream) noexcept;
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_CUDA_DRIVER_H_

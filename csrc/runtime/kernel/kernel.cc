@@ -1,8 +1,51 @@
+// Looks a kernel's variants up, and exports kernels and variants to Python through TVM-FFI's global
+// registry.
 #include "kernel/kernel.h"
 
-#include <bit>
+#include <tvm/ffi/reflection/registry.h>
 
 namespace tff {
+namespace {
+
+using Words = ffi::Array<int64_t>;
+
+std::vector<KernelArgument> ReadKernelArguments(const ffi::Array<Words>& triples) {
+  std::vector<KernelArgument> arguments;
+  for (const Words& triple : triples) {
+    arguments.push_back(
+        {static_cast<KernelArgument::Kind>(triple[0]), static_cast<int32_t>(triple[1]), triple[2]});
+  }
+  return arguments;
+}
+
+Words KeyOfVariant(Ref<Kernel> kernel, DLDevice device, ffi::Array<Words> arguments) {
+  VariantKey key;
+  kernel->MakeKey(device, ReadKernelArguments(arguments), key);
+  return Words(key.span().begin(), key.span().end());
+}
+
+void LoadVariant(Ref<Kernel> kernel, DLDevice device, ffi::Array<Words> arguments,
+                 ffi::Function compile) {
+  kernel->Resolve(device, ReadKernelArguments(arguments), compile);
+}
+
+// Returns `launch(parallel_for, grid, cells)`, with which the CPU back end launches from Python.
+ffi::Function CpuLauncher(Record variant) {
+  return ffi::Function::FromTyped(
+      [function = CpuFunction(variant)](void* pool, Words grid, Words cells) {
+        function.Launch({grid[0], grid[1], grid[2]}, reinterpret_cast<ParallelFor>(pool),
+                        std::vector<int64_t>(cells.begin(), cells.end()).data());
+      });
+}
+
+// Loads a variant for direct launches, and returns a function that takes a KernelCall's address.
+ffi::Function VariantLauncher(Record variant, DLDevice device) {
+  return ffi::Function::FromTyped([loaded = Variant(variant, device)](void* call) {
+    loaded.Launch(*static_cast<const KernelCall*>(call));
+  });
+}
+
+}  // namespace
 
 void Kernel::MakeKey(DLDevice device, std::span<const KernelArgument> arguments,
                      VariantKey& key) const {
@@ -22,6 +65,20 @@ const Variant& Kernel::Resolve(DLDevice device, std::span<const KernelArgument> 
     triples.push_back({kind, element_type, bits});
   }
   return variants_.Insert(key.span(), Variant(compile(device, triples).cast<Record>(), device));
+}
+
+TVM_FFI_STATIC_INIT_BLOCK() {
+  ffi::reflection::ObjectDef<Kernel>();
+  ffi::reflection::GlobalDef()
+      .def("tff.kernel.create",
+           [](RuleRecords rules, ffi::Optional<ffi::Function> pipeline) {
+             return Ref<Kernel>::New(rules, pipeline);
+           })
+      .def("tff.kernel.variant_key", KeyOfVariant)
+      .def("tff.kernel.load_variant", LoadVariant)
+      .def("tff.kernel.cpu_launcher", CpuLauncher)
+      .def("tff.kernel.variant_launcher", VariantLauncher)
+      .def("tff.kernel.ask_allocators", Variant::AskAllocators);
 }
 
 }  // namespace tff

@@ -1,15 +1,10 @@
 // Chooses the variant for each launch that a plan makes.
-#ifndef TFF_RUNTIME_KERNEL_H_
-#define TFF_RUNTIME_KERNEL_H_
+#pragma once
 
 #include <tff/detail/variant_cache.h>
-#include <tvm/ffi/function.h>
-#include <tvm/ffi/object.h>
-
-#include <span>
 
 #include "kernel/variant.h"
-#include "record.h"
+#include "ref.h"
 
 namespace tff {
 
@@ -38,12 +33,4 @@ class Kernel : public ffi::Object {
   ffi::Optional<ffi::Function> pipeline_;
 };
 
-class KernelRef : public ffi::ObjectRef {
- public:
-  explicit KernelRef(ffi::ObjectPtr<Kernel> kernel) : ObjectRef(std::move(kernel)) {}
-  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(KernelRef, ffi::ObjectRef, Kernel);
-};
-
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_KERNEL_H_

@@ -1,6 +1,5 @@
 #include "kernel/parameters.h"
 
-#include <bit>
 #include <cmath>
 
 namespace tff {

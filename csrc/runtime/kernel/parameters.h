@@ -1,14 +1,7 @@
 // Converts a launch's flat arguments into the parameters that a compiled kernel takes.
-#ifndef TFF_RUNTIME_PARAMETERS_H_
-#define TFF_RUNTIME_PARAMETERS_H_
-
-#include <tff/detail/kernel_call.h>
-
-#include <span>
-#include <vector>
+#pragma once
 
 #include "cuda/cuda_driver.h"
-#include "record.h"
 
 namespace tff {
 
@@ -49,5 +42,3 @@ class Parameters {
 };
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_PARAMETERS_H_

@@ -1,13 +1,6 @@
 #include "kernel/variant.h"
 
-#include <atomic>
-
 namespace tff {
-namespace {
-
-std::atomic<bool> ask_allocators = false;
-
-}  // namespace
 
 Variant::Variant(const Record& record, DLDevice device)
     : function_(record.count("cpu_entry") ? decltype(function_)(CpuFunction(record))
@@ -19,8 +12,6 @@ Variant::Variant(const Record& record, DLDevice device)
   if (record.count("allocator") != 0 && scratch_bytes_per_program_ != 0)
     allocator_ = Field<ffi::Function>(record, "allocator");
 }
-
-void Variant::AskAllocators(bool ask) { ask_allocators = ask; }
 
 void Variant::Launch(const KernelCall& call) const {
   Parameters::Cells cells;
@@ -36,7 +27,7 @@ int64_t Variant::Scratch(const KernelCall& call, void* stream) const {
   for (int64_t extent : call.grid) {
     if (__builtin_mul_overflow(bytes, extent, &bytes)) bytes = INT64_MAX;
   }
-  if (allocator_.has_value() && ask_allocators.load(std::memory_order_relaxed)) {
+  if (allocator_.has_value() && asks_allocators_.load(std::memory_order_relaxed)) {
     const auto address = allocator_.value()(bytes, reinterpret_cast<int64_t>(stream));
     if (address.cast<int64_t>() != 0) return address.cast<int64_t>();
   }

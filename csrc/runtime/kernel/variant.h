@@ -1,17 +1,13 @@
 // Launches one compilation of a kernel, on a GPU or on the CPU.
-#ifndef TFF_RUNTIME_VARIANT_H_
-#define TFF_RUNTIME_VARIANT_H_
+#pragma once
 
-#include <tff/detail/kernel_call.h>
 #include <tvm/ffi/function.h>
 
 #include <variant>
-#include <vector>
 
 #include "cpu/cpu_function.h"
 #include "cuda/cuda_driver.h"
 #include "kernel/parameters.h"
-#include "record.h"
 
 namespace tff {
 
@@ -28,12 +24,14 @@ class Variant {
   // Sets, for the whole process, whether a launch first asks its record's `allocator(bytes,
   // stream)` for scratch memory. If that returns zero instead of an address, the framework
   // allocates.
-  static void AskAllocators(bool ask);
+  static void AskAllocators(bool ask) { asks_allocators_ = ask; }
 
  private:
   void LaunchOnGpu(const CudaFunction& function, const KernelCall& call,
                    Parameters::Cells& cells) const;
   int64_t Scratch(const KernelCall& call, void* stream) const;
+
+  static inline std::atomic<bool> asks_allocators_ = false;
 
   std::variant<CudaFunction, CpuFunction> function_;
   DLDevice device_;
@@ -44,5 +42,3 @@ class Variant {
 };
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_VARIANT_H_

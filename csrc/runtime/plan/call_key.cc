@@ -4,7 +4,6 @@
 #include <tff/detail/values.h>
 
 #include <algorithm>
-#include <bit>
 
 namespace tff {
 namespace {

@@ -1,6 +1,5 @@
 // Reads a call's arguments into the two forms that a plan runner works with.
-#ifndef TFF_RUNTIME_CALL_KEY_H_
-#define TFF_RUNTIME_CALL_KEY_H_
+#pragma once
 
 #include <tff/framework.h>
 #include <tvm/ffi/function.h>
@@ -20,5 +19,3 @@ void ReadCall(Framework& framework, ffi::PackedArgs arguments, CallKey& key, Reg
 void ReadText(std::string_view text, CallKey& key);
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_CALL_KEY_H_

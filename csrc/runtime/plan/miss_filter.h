@@ -1,13 +1,7 @@
-#ifndef TFF_RUNTIME_MISS_FILTER_H_
-#define TFF_RUNTIME_MISS_FILTER_H_
+#pragma once
 
 #include <tff/detail/table.h>
 #include <tff/framework.h>
-
-#include <array>
-#include <atomic>
-#include <cstdint>
-#include <span>
 
 namespace tff {
 
@@ -56,5 +50,3 @@ class MissFilter {
 };
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_MISS_FILTER_H_

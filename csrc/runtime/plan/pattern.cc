@@ -85,16 +85,14 @@ SpelledCall::SpelledCall(Framework& framework, ffi::PackedArgs values)
 }
 
 Pattern::Pattern(const Record& description)
-    : compares_tensors_(Field<bool>(description, "compares_tensors")) {
+    : compares_tensors_(Field<bool>(description, "compares_tensors")),
+      modes_(Field<Modes>(description, "modes")) {
   for (const Record& argument : ListField<Record>(description, "arguments")) {
     const auto first_same = Field<int64_t>(argument, "first_same");
     CheckIndex("first_same", first_same, arguments_.size() + 1);
     arguments_.push_back({Field<std::string>(argument, "name"),
                           ListField<std::string>(argument, "is"), static_cast<size_t>(first_same)});
     CheckIndex("is", 0, arguments_.back().spellings.size());
-  }
-  for (const auto& [name, value] : Field<Modes>(description, "modes")) {
-    modes_.emplace_back(name, value);
   }
 }
 

@@ -1,13 +1,9 @@
 // Matches calls against precompiled plans. A call's key holds addresses and numbers that differ
 // between processes, so a precompiled plan describes its calls in words instead.
-#ifndef TFF_RUNTIME_PATTERN_H_
-#define TFF_RUNTIME_PATTERN_H_
+#pragma once
 
 #include <tff/framework.h>
 #include <tvm/ffi/function.h>
-
-#include <string>
-#include <vector>
 
 #include "record.h"
 
@@ -49,12 +45,10 @@ class Pattern {
 
   std::vector<Argument> arguments_;
   bool compares_tensors_;
-  std::vector<std::pair<ffi::String, ffi::String>> modes_;
+  Modes modes_;
 };
 
 std::string DtypeName(DLDataType dtype);
 std::string ListText(std::span<const int64_t> values);
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_PATTERN_H_

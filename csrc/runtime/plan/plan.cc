@@ -1,9 +1,6 @@
 // The kinds of step, and how a plan is built from its record and run.
 #include "plan/plan.h"
 
-#include <bit>
-#include <string>
-
 #include "bundle/bundled_kernel.h"
 #include "kernel/kernel.h"
 #include "plan/replay.h"
@@ -45,75 +42,74 @@ struct Operand {
 
 // Allocates a slot's tensor, or gives the one that an op left there the expected strides.
 template <auto kMethod>
-class LayoutStep final : public Step {
- public:
-  explicit LayoutStep(const Record& record) : slot_(Field<int>(record, "slot")), layout_(record) {}
-
-  void Run(Framework& framework, const int64_t* registers) const override {
-    layout_.With(registers, [&](const Layout& layout) { (framework.*kMethod)(slot_, layout); });
-  }
-
- private:
-  int slot_;
-  LayoutTemplate layout_;
-};
+Step LayoutStep(const Record& record) {
+  const int slot = Field<int>(record, "slot");
+  const LayoutTemplate layout_template(record);
+  return [=](Framework& framework, const int64_t* registers) {
+    layout_template.With(registers,
+                         [&](const Layout& layout) { (framework.*kMethod)(slot, layout); });
+  };
+}
 
 // Puts a view of one slot's tensor into another slot.
-template <void (Framework::*kMethod)(int, int, const Layout&, int64_t)>
-class ViewStep final : public Step {
- public:
-  explicit ViewStep(const Record& record)
-      : slot_(Field<int>(record, "slot")),
-        base_(Field<int>(record, "base")),
-        offset_(Field<int>(record, "byte_offset")),
-        layout_(record) {}
-
-  void Run(Framework& framework, const int64_t* registers) const override {
-    layout_.With(registers, [&](const Layout& layout) {
-      (framework.*kMethod)(slot_, base_, layout, registers[offset_]);
+template <auto kMethod>
+Step ViewStep(const Record& record) {
+  const int slot = Field<int>(record, "slot");
+  const int base = Field<int>(record, "base");
+  const int offset = Field<int>(record, "byte_offset");
+  const LayoutTemplate layout_template(record);
+  return [=](Framework& framework, const int64_t* registers) {
+    layout_template.With(registers, [&](const Layout& layout) {
+      (framework.*kMethod)(slot, base, layout, registers[offset]);
     });
-  }
-
- private:
-  int slot_, base_, offset_;
-  LayoutTemplate layout_;
-};
+  };
+}
 
 // Calls `function(framework, operands...)`, which runs a torch op or a TVM-FFI function. A tensor
 // is passed as the number of its slot.
-class CallStep final : public Step {
- public:
-  explicit CallStep(const Record& record) : function_(Field<ffi::Function>(record, "function")) {
-    for (const Record& operand : ListField<Record>(record, "operands")) {
-      operands_.emplace_back(operand);
-    }
-  }
-
-  void Run(Framework& framework, const int64_t* registers) const override {
+Step CallStep(const Record& record) {
+  const auto function = Field<ffi::Function>(record, "function");
+  const auto records = ListField<Record>(record, "operands");
+  const std::vector<Operand> operands(records.begin(), records.end());
+  return [=](Framework& framework, const int64_t* registers) {
     SmallVector<ffi::AnyView, 32> arguments;
     arguments.push_back(static_cast<void*>(&framework));
-    for (const Operand& operand : operands_) arguments.push_back(operand.Value(registers));
+    for (const Operand& operand : operands) arguments.push_back(operand.Value(registers));
     ffi::Any ignored;
-    function_.CallPacked(arguments.data(), static_cast<int32_t>(arguments.size()), &ignored);
-  }
+    function.CallPacked(arguments.data(), static_cast<int32_t>(arguments.size()), &ignored);
+  };
+}
 
- private:
-  ffi::Function function_;
-  std::vector<Operand> operands_;
-};
+// A step with one integer operand: it releases a slot, marks one as written, or groups results.
+template <auto kMethod>
+Step CountStep(const Record& record) {
+  const int value = Field<int>(record, "value");
+  return [=](Framework& framework, const int64_t*) { (framework.*kMethod)(value); };
+}
+
+// Appends a tensor, a scalar or None to the call's results.
+Step ReturnStep(const Record& record) {
+  const Operand result(record);
+  return [=](Framework& framework, const int64_t* registers) {
+    if (result.kind == Operand::kTensor) return framework.ReturnTensor(result.index);
+    framework.ReturnScalar(result.Value(registers));
+  };
+}
+
+}  // namespace
 
 // Launches a Triton kernel. The variant is chosen on each call, from the arguments' values.
-class LaunchStep final : public Step {
+class LaunchStep {
  public:
   explicit LaunchStep(const Record& record)
       : device_(Field<DLDevice>(record, "device")),
         grid_(ListField<int>(record, "grid")),
         scratch_slot_(Field<int>(record, "scratch_slot")) {
     if (record.count("compile") != 0) {
-      kernel_ = Field<KernelRef>(record, "kernel");
+      kernel_ = Field<Ref<Kernel>>(record, "kernel");
       compile_ = Field<ffi::Function>(record, "compile");
     } else {
-      bundled_ = Field<BundledKernelRef>(record, "kernel");
+      bundled_ = Field<Ref<BundledKernel>>(record, "kernel");
     }
     for (const Record& argument : ListField<Record>(record, "arguments")) {
       sources_.push_back({static_cast<KernelArgument::Kind>(Field<int>(argument, "kind")),
@@ -123,7 +119,7 @@ class LaunchStep final : public Step {
     }
   }
 
-  bool HasVariant(const int64_t* registers, std::string* miss_reason) const override {
+  bool HasVariant(const int64_t* registers, std::string* miss_reason) const {
     if (!bundled_.defined()) return true;
     // No tensor has been allocated yet, so the variant must accept an unaligned address.
     const auto bits_of = [&](int index) -> int64_t {
@@ -133,12 +129,12 @@ class LaunchStep final : public Step {
     return bundled_->Has(bits_of, miss_reason);
   }
 
-  void Run(Framework& framework, const int64_t* registers) const override {
+  void Run(Framework& framework, const int64_t* registers) const {
     WithCall(framework, registers,
              [](const Variant& variant, const KernelCall& call) { variant.Launch(call); });
   }
 
-  void AddTo(Replay& replay, Framework& framework, const int64_t* registers) const override {
+  void AddTo(Replay& replay, Framework& framework, const int64_t* registers) const {
     std::vector<int> slots;
     for (const Source& source : sources_) slots.push_back(source.slot);
     WithCall(framework, registers, [&](const Variant& variant, const KernelCall& call) {
@@ -187,52 +183,14 @@ class LaunchStep final : public Step {
   };
 
   // A traced plan has `kernel_` and `compile_`. A plan from a bundle has `bundled_` instead.
-  KernelRef kernel_{ffi::UnsafeInit{}};
+  Ref<Kernel> kernel_{ffi::UnsafeInit{}};
   ffi::Function compile_;
-  BundledKernelRef bundled_{ffi::UnsafeInit{}};
+  Ref<BundledKernel> bundled_{ffi::UnsafeInit{}};
   DLDevice device_;
   std::vector<int> grid_;
   int scratch_slot_;
   std::vector<Source> sources_;
 };
-
-// A step with one integer operand: it releases a slot, marks one as written, or groups results.
-template <auto kMethod>
-class CountStep final : public Step {
- public:
-  explicit CountStep(const Record& record) : value_(Field<int>(record, "value")) {}
-
-  void Run(Framework& framework, const int64_t*) const override { (framework.*kMethod)(value_); }
-
- private:
-  int value_;
-};
-
-// Appends a tensor, a scalar or None to the call's results.
-class ReturnStep final : public Step {
- public:
-  explicit ReturnStep(const Record& record) : operand_(record) {}
-
-  void Run(Framework& framework, const int64_t* registers) const override {
-    if (operand_.kind == Operand::kTensor) {
-      framework.ReturnTensor(operand_.index);
-    } else {
-      framework.ReturnScalar(operand_.Value(registers));
-    }
-  }
-
- private:
-  Operand operand_;
-};
-
-using StepReader = std::unique_ptr<const Step> (*)(const Record&);
-
-template <typename Concrete>
-std::unique_ptr<const Step> Read(const Record& record) {
-  return std::make_unique<Concrete>(record);
-}
-
-}  // namespace
 
 Plan::Plan(const Record& record)
     : id_(Field<int64_t>(record, "id")),
@@ -240,22 +198,27 @@ Plan::Plan(const Record& record)
       slot_count_(Field<int>(record, "slot_count")),
       program_(record),
       tuning_key_(ListField<int>(record, "tuning_key")) {
-  if (!tuning_key_.empty()) tuned_for_ = Field<KeySetRef>(record, "tuned_for");
+  if (!tuning_key_.empty()) tuned_for_ = Field<Ref<KeySet>>(record, "tuned_for");
   for (const Record& step : ListField<Record>(record, "steps")) {
-    const auto read =
-        EnumField<StepReader>(step, "step",
-                              {{"allocate", Read<LayoutStep<&Framework::Allocate>>},
-                               {"conform", Read<LayoutStep<&Framework::Conform>>},
-                               {"view", Read<ViewStep<&Framework::View>>},
-                               {"tracked view", Read<ViewStep<&Framework::TrackedView>>},
-                               {"mark written", Read<CountStep<&Framework::MarkWritten>>},
-                               {"call", Read<CallStep>},
-                               {"launch", Read<LaunchStep>},
-                               {"release", Read<CountStep<&Framework::Release>>},
-                               {"return", Read<ReturnStep>},
-                               {"group", Read<CountStep<&Framework::GroupReturned>>}});
-    steps_.push_back(read(step));
-    if (read == Read<LaunchStep>) launches_.push_back(steps_.back().get());
+    if (Field<ffi::String>(step, "step") == "launch") {
+      const auto launch = launches_.emplace_back(std::make_shared<LaunchStep>(step));
+      steps_.push_back([launch](Framework& framework, const int64_t* registers) {
+        launch->Run(framework, registers);
+      });
+      continue;
+    }
+    using MakeStep = Step (*)(const Record&);
+    const auto make = EnumField<MakeStep>(step, "step",
+                                          {{"allocate", LayoutStep<&Framework::Allocate>},
+                                           {"conform", LayoutStep<&Framework::Conform>},
+                                           {"view", ViewStep<&Framework::View>},
+                                           {"tracked view", ViewStep<&Framework::TrackedView>},
+                                           {"mark written", CountStep<&Framework::MarkWritten>},
+                                           {"call", CallStep},
+                                           {"release", CountStep<&Framework::Release>},
+                                           {"return", ReturnStep},
+                                           {"group", CountStep<&Framework::GroupReturned>}});
+    steps_.push_back(make(step));
   }
 }
 
@@ -269,16 +232,16 @@ bool Plan::Serves(Registers& registers) const {
 
 bool Plan::HasVariants(const int64_t* registers, std::string* miss_reason) const {
   return std::ranges::all_of(
-      launches_, [&](const Step* step) { return step->HasVariant(registers, miss_reason); });
+      launches_, [&](const auto& launch) { return launch->HasVariant(registers, miss_reason); });
 }
 
 void Plan::Run(Framework& framework, const int64_t* registers) const {
   framework.ReserveSlots(slot_count_);
-  for (const auto& step : steps_) step->Run(framework, registers);
+  for (const Step& step : steps_) step(framework, registers);
 }
 
 void Plan::AddLaunchesTo(Replay& replay, Framework& framework, const int64_t* registers) const {
-  for (const Step* launch : launches_) launch->AddTo(replay, framework, registers);
+  for (const auto& launch : launches_) launch->AddTo(replay, framework, registers);
 }
 
 }  // namespace tff

@@ -1,19 +1,15 @@
 // A plan as the runtime executes it: a Program of guards and size arithmetic, and a list of Steps.
-#ifndef TFF_RUNTIME_PLAN_H_
-#define TFF_RUNTIME_PLAN_H_
+#pragma once
 
 #include <tff/detail/table.h>
 #include <tff/framework.h>
-#include <tvm/ffi/object.h>
 #include <tvm/ffi/optional.h>
 
-#include <bit>
+#include <functional>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "plan/program.h"
-#include "record.h"
+#include "ref.h"
 
 namespace tff {
 
@@ -43,17 +39,11 @@ class LayoutTemplate {
   size_t rank_;
 };
 
+class LaunchStep;
 class Replay;
 
-// One action of a plan, such as an allocation or a launch. plan.cc has a subclass for each kind.
-class Step {
- public:
-  virtual ~Step() = default;
-  virtual void Run(Framework& framework, const int64_t* registers) const = 0;
-  // Only a launch overrides these two. See Plan::HasVariants and Plan::AddLaunchesTo.
-  virtual bool HasVariant(const int64_t*, std::string*) const { return true; }
-  virtual void AddTo(Replay&, Framework&, const int64_t*) const {}
-};
+// One action of a plan, such as an allocation or a launch. plan.cc makes each kind from its record.
+using Step = std::function<void(Framework& framework, const int64_t* registers)>;
 
 // The tuning keys for which the autotuners chose a plan's configs. Python adds to the set. See Note
 // [Tuned plans] in torch_triton_ffi/plan/loaded.py.
@@ -62,12 +52,6 @@ struct KeySet : ffi::Object {
 
   static constexpr bool _type_mutable = true;
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("tff.KeySet", KeySet, ffi::Object);
-};
-
-class KeySetRef : public ffi::ObjectRef {
- public:
-  explicit KeySetRef(ffi::ObjectPtr<KeySet> keys) : ObjectRef(std::move(keys)) {}
-  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(KeySetRef, ffi::ObjectRef, KeySet);
 };
 
 // What a host function does, for every call on which the program's guards hold. A plan is
@@ -102,11 +86,10 @@ class Plan {
   // The registers that decide the autotuners' choice, and the values of those registers for which
   // this plan has the right configs.
   std::vector<int> tuning_key_;
-  ffi::Optional<KeySetRef> tuned_for_;
-  std::vector<std::unique_ptr<const Step>> steps_;
-  std::vector<const Step*> launches_;
+  ffi::Optional<Ref<KeySet>> tuned_for_;
+  std::vector<Step> steps_;
+  // The steps that are launches. HasVariants and AddLaunchesTo look only at these.
+  std::vector<std::shared_ptr<const LaunchStep>> launches_;
 };
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_PLAN_H_

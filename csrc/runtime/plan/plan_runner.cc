@@ -51,8 +51,6 @@ Miss PlanRunner::MissOf(const Plan* found, Framework& framework, std::span<const
   return {kind, {}, id, {key.begin(), key.end()}, {inputs.begin(), inputs.end()}};
 }
 
-int64_t PlanRunner::native_calls() const { return native_calls_.load(std::memory_order_relaxed); }
-
 void PlanRunner::Install(std::span<const int64_t> key, const Record& plan) {
   const InUse in_use(*this);
   plans_.load()->Insert(key, plan);
@@ -68,7 +66,7 @@ void PlanRunner::StopUnrepeatedMisses(int64_t entry_id, int64_t until_native_cal
   plans_.load()->miss_filter().StopUnrepeated(entry_id, until_native_calls);
 }
 
-void PlanRunner::SetPrecompiled(const ffi::Array<PrecompiledPlanRef>& plans) {
+void PlanRunner::SetPrecompiled(const ffi::Array<Ref<PrecompiledPlan>>& plans) {
   Retire(std::shared_ptr<PrecompiledPlans>(
       precompiled_.exchange(plans.empty() ? nullptr : new PrecompiledPlans(plans))));
 }

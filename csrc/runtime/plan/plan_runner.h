@@ -1,13 +1,6 @@
-#ifndef TFF_RUNTIME_PLAN_RUNNER_H_
-#define TFF_RUNTIME_PLAN_RUNNER_H_
+#pragma once
 
-#include <tvm/ffi/function.h>
-#include <tvm/ffi/object.h>
-
-#include <atomic>
-#include <memory>
 #include <mutex>
-#include <vector>
 
 #include "plan/plan_table.h"
 #include "plan/precompiled.h"
@@ -20,7 +13,6 @@ namespace tff {
 // be called from any thread, and a call that finds its plan takes no lock.
 class PlanRunner : public ffi::Object {
  public:
-  PlanRunner() : plans_(new PlanTable) {}
   ~PlanRunner() {
     delete plans_.load();
     delete precompiled_.load();
@@ -37,8 +29,8 @@ class PlanRunner : public ffi::Object {
   // Drops every plan, the precompiled ones too.
   void ForgetPlans();
   // Replaces the precompiled plans, which are tried before the installed ones.
-  void SetPrecompiled(const ffi::Array<PrecompiledPlanRef>& plans);
-  int64_t native_calls() const;
+  void SetPrecompiled(const ffi::Array<Ref<PrecompiledPlan>>& plans);
+  int64_t native_calls() const { return native_calls_.load(std::memory_order_relaxed); }
 
   static constexpr bool _type_mutable = true;
   TVM_FFI_DECLARE_OBJECT_INFO_FINAL("tff.PlanRunner", PlanRunner, ffi::Object);
@@ -52,7 +44,7 @@ class PlanRunner : public ffi::Object {
   void Retire(std::shared_ptr<void> plans);
   void FreeRetired();
 
-  std::atomic<PlanTable*> plans_;
+  std::atomic<PlanTable*> plans_ = new PlanTable;
   std::atomic<PrecompiledPlans*> precompiled_ = nullptr;
   std::atomic<int64_t> native_calls_ = 0;
 
@@ -63,12 +55,4 @@ class PlanRunner : public ffi::Object {
   std::vector<std::shared_ptr<void>> retired_;
 };
 
-class PlanRunnerRef : public ffi::ObjectRef {
- public:
-  explicit PlanRunnerRef(ffi::ObjectPtr<PlanRunner> runner) : ObjectRef(std::move(runner)) {}
-  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(PlanRunnerRef, ffi::ObjectRef, PlanRunner);
-};
-
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_PLAN_RUNNER_H_

@@ -1,9 +1,4 @@
-#ifndef TFF_RUNTIME_PLAN_TABLE_H_
-#define TFF_RUNTIME_PLAN_TABLE_H_
-
-#include <tff/detail/table.h>
-
-#include <atomic>
+#pragma once
 
 #include "plan/call_key.h"
 #include "plan/miss_filter.h"
@@ -56,5 +51,3 @@ class PlanTable {
 };
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_PLAN_TABLE_H_

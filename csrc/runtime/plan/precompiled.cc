@@ -84,7 +84,7 @@ const std::vector<PrecompiledPlans::Match>* PrecompiledPlans::FindMatches(Framew
                                                                           const CallKey& key) {
   const SpelledCall call(framework, arguments);
   std::vector<Match> matches;
-  for (const PrecompiledPlanRef& candidate : plans_) {
+  for (const Ref<PrecompiledPlan>& candidate : plans_) {
     if (candidate->pattern().Compare(call)) continue;
     if (const Plan* plan = candidate->On(framework.Device()))
       matches.push_back({candidate.get(), plan});
@@ -130,7 +130,7 @@ std::string PrecompiledPlans::Explain(Framework& framework, ffi::PackedArgs argu
     closest = {stage, progress};
     why = std::move(text);
   };
-  for (const PrecompiledPlanRef& candidate : plans_) {
+  for (const Ref<PrecompiledPlan>& candidate : plans_) {
     if (const auto difference = candidate->pattern().Compare(call)) {
       consider(0, difference->agreed, difference->text);
     } else if (const Plan* plan = candidate->On(framework.Device())) {

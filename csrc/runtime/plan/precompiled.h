@@ -1,10 +1,6 @@
 // Plans from tff.precompile or from a bundle, and the choice among them for a call.
-#ifndef TFF_RUNTIME_PRECOMPILED_H_
-#define TFF_RUNTIME_PRECOMPILED_H_
+#pragma once
 
-#include <tff/detail/table.h>
-
-#include <functional>
 #include <optional>
 
 #include "plan/call_key.h"
@@ -50,13 +46,6 @@ class PrecompiledPlan : public ffi::Object {
   std::vector<double> magnitudes_;
 };
 
-class PrecompiledPlanRef : public ffi::ObjectRef {
- public:
-  explicit PrecompiledPlanRef(ffi::ObjectPtr<PrecompiledPlan> plan) : ObjectRef(std::move(plan)) {}
-  TVM_FFI_DEFINE_OBJECT_REF_METHODS_NOTNULLABLE(PrecompiledPlanRef, ffi::ObjectRef,
-                                                PrecompiledPlan);
-};
-
 // The precompiled plans of one function. The choice among them depends only on the call, and never
 // on earlier calls.
 class PrecompiledPlans {
@@ -66,7 +55,7 @@ class PrecompiledPlans {
     const Plan* plan;
   };
 
-  explicit PrecompiledPlans(const ffi::Array<PrecompiledPlanRef>& plans)
+  explicit PrecompiledPlans(const ffi::Array<Ref<PrecompiledPlan>>& plans)
       : plans_(plans.begin(), plans.end()) {}
 
   // Returns the plan that serves the call with the nearest tuning key, or null if none serves it.
@@ -81,11 +70,9 @@ class PrecompiledPlans {
   const std::vector<Match>* FindMatches(Framework& framework, ffi::PackedArgs arguments,
                                         const CallKey& key);
 
-  std::vector<PrecompiledPlanRef> plans_;
+  std::vector<Ref<PrecompiledPlan>> plans_;
   Table<std::vector<Match>> by_key_;
   std::atomic<int> keys_without_match_ = 0;
 };
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_PRECOMPILED_H_

@@ -1,10 +1,6 @@
-#ifndef TFF_RUNTIME_PROGRAM_H_
-#define TFF_RUNTIME_PROGRAM_H_
+#pragma once
 
 #include <tff/detail/small_vector.h>
-
-#include <cstdint>
-#include <vector>
 
 #include "record.h"
 
@@ -42,5 +38,3 @@ class Program {
 };
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_PROGRAM_H_

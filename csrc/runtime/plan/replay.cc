@@ -1,13 +1,12 @@
 #include "plan/replay.h"
 
+#include <tff/detail/first_seen.h>
 #include <tff/detail/values.h>
-
-#include <bit>
 
 namespace tff {
 
 bool Replay::Read(ffi::PackedArgs values, CallKey& key, Addresses& addresses) {
-  SmallVector<const DLTensor*, 16> tensors;
+  FirstSeen tensors;
   for (const ffi::AnyView& value : std::span(values.data(), values.size())) {
     if (const DLTensor* tensor = DlTensorOf(value)) {
       const int rank = tensor->ndim;
@@ -15,9 +14,7 @@ bool Replay::Read(ffi::PackedArgs values, CallKey& key, Addresses& addresses) {
       if (rank < 0 || tensor->data == nullptr) return false;
       const uint64_t address = reinterpret_cast<uint64_t>(tensor->data) + tensor->byte_offset;
       addresses.push_back(address);
-      tensors.push_back(tensor);
-      int64_t first_same = 0;
-      while (tensors[first_same] != tensor) ++first_same;
+      const auto first_same = static_cast<int64_t>(tensors.Add(tensor));
       const int stride_count = tensor->strides ? rank : 0;
       int64_t* word = key.extend(size_t{4} + rank + stride_count);
       *word++ = ~(first_same << 36 | static_cast<int64_t>(address % 16) << 32 | stride_count);

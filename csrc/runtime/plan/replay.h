@@ -1,9 +1,4 @@
-#ifndef TFF_RUNTIME_REPLAY_H_
-#define TFF_RUNTIME_REPLAY_H_
-
-#include <tff/framework.h>
-
-#include <vector>
+#pragma once
 
 #include "kernel/variant.h"
 #include "plan/call_key.h"
@@ -50,5 +45,3 @@ class Replay {
 };
 
 }  // namespace tff
-
-#endif  // TFF_RUNTIME_REPLAY_H_

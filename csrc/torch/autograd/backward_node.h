@@ -1,8 +1,7 @@
 // The autograd node of a call on plain tensors. Only autograd.cc includes it, because torch's
 // autograd headers take long to compile. See Note [Packed context] in
 // torch_triton_ffi/autograd/layout.py.
-#ifndef TFF_TORCH_BACKWARD_NODE_H_
-#define TFF_TORCH_BACKWARD_NODE_H_
+#pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
@@ -315,5 +314,3 @@ class BackwardNode final : public autograd::Node {
 };
 
 }  // namespace tff
-
-#endif  // TFF_TORCH_BACKWARD_NODE_H_

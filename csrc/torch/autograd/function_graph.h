@@ -1,7 +1,6 @@
 // Adds a call to the autograd graph. Launchers use this header, which spares them torch's autograd
 // headers, and autograd.cc implements it. torch_triton_ffi/autograd/__init__.py has the overview.
-#ifndef TFF_TORCH_FUNCTION_GRAPH_H_
-#define TFF_TORCH_FUNCTION_GRAPH_H_
+#pragma once
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
@@ -42,5 +41,3 @@ class FunctionGraph {
 };
 
 }  // namespace tff
-
-#endif  // TFF_TORCH_FUNCTION_GRAPH_H_

@@ -3,7 +3,6 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <tvm/ffi/reflection/registry.h>
-#include <tvm/ffi/string.h>
 
 #include "dispatch/undefined_ops.h"
 
@@ -14,7 +13,6 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using torch::jit::Stack;
 
-thread_local const Miss* waiting_miss = nullptr;
 thread_local const ReadOnlyScope* read_only = nullptr;
 
 // The kernel at an op's CUDA or CPU key. It runs the call's plan, or else hands a Miss to Python.
@@ -29,17 +27,10 @@ class BackendKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
     ForgetStalePlans();
     TorchFramework framework(runner_);
-    const size_t first = stack->size() - meanings_.size();
-    for (size_t i = 0; i < meanings_.size(); ++i) framework.Add((*stack)[first + i], meanings_[i]);
-    if (!framework.Call()) {
-      const Handoff handoff(std::move(framework.miss()));
-      const ReadOnlyScope scope(op.schema(), *stack);
-      return python_.callBoxed(op, keys, stack);
-    }
-    stack->resize(first);
-    for (const c10::Argument& result : op.schema().returns()) {
-      stack->push_back(framework.TakeResult(*result.type()));
-    }
+    if (framework.CallBoxed(op.schema(), meanings_, *stack)) return;
+    const Handoff handoff(std::move(framework.miss()));
+    const ReadOnlyScope scope(op.schema(), *stack);
+    python_.callBoxed(op, keys, stack);
   }
 
  private:
@@ -78,17 +69,10 @@ ffi::Function AttachKernel(std::string name, std::string key_name, ffi::Function
 }
 
 ffi::Function AttachVersionKernel(std::string name) {
-  const auto op = FindOp(name);
-  return Attach<VersionKernel>(op, DispatchKey::ADInplaceOrView);
+  return Attach<VersionKernel>(FindOp(name), DispatchKey::ADInplaceOrView);
 }
 
 }  // namespace
-
-Handoff::Handoff(Miss miss) : miss_(std::move(miss)) { waiting_miss = &miss_; }
-
-Handoff::~Handoff() { waiting_miss = nullptr; }
-
-const Miss* Handoff::Take() { return std::exchange(waiting_miss, nullptr); }
 
 ReadOnlyScope::ReadOnlyScope(const c10::FunctionSchema& schema, const Stack& stack)
     : schema_(schema), outer_(std::exchange(read_only, this)) {
@@ -114,13 +98,6 @@ ReadOnlyScope::~ReadOnlyScope() { read_only = outer_; }
 bool IsReadOnly(const c10::TensorImpl& tensor) {
   return read_only != nullptr && std::ranges::any_of(read_only->storages_, [&](const auto& entry) {
            return entry.first == tensor.unsafe_storage().unsafeGetStorageImpl();
-         });
-}
-
-bool IsReadOnly(const void* address) {
-  const ReadOnlyScope* scope = read_only;
-  return scope != nullptr && std::ranges::any_of(scope->storages_, [&](const auto& entry) {
-           return Holds(*entry.first, address);
          });
 }
 

@@ -3,8 +3,7 @@
 // Each C++ kernel keeps the Python kernel that it hides, and passes it the calls that it cannot
 // serve. The kernels are boxed: an op's N arguments are the last N values on the stack, and the
 // values below them belong to the caller.
-#ifndef TFF_TORCH_DISPATCH_H_
-#define TFF_TORCH_DISPATCH_H_
+#pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -34,19 +33,20 @@ ffi::Function Attach(const c10::OperatorHandle& op, c10::DispatchKey key, Args&&
 // takes it from there before it does anything else.
 class Handoff {
  public:
-  explicit Handoff(Miss miss);
+  explicit Handoff(Miss miss) : miss_(std::move(miss)) { waiting_ = &miss_; }
   Handoff(const Handoff&) = delete;
-  ~Handoff();
+  ~Handoff() { waiting_ = nullptr; }
 
   // The miss that waits on this thread, or null. Each miss is given out once.
-  static const Miss* Take();
+  static const Miss* Take() { return std::exchange(waiting_, nullptr); }
 
  private:
+  static inline thread_local const Miss* waiting_ = nullptr;
   Miss miss_;
 };
 
 // Protects the arguments that are not in an op's `mutates_args` while its host function runs with
-// no plan. Native launches on this thread ask IsReadOnly about each pointer that they write.
+// no plan. Native launches on this thread check each pointer that they write against it.
 class ReadOnlyScope {
  public:
   ReadOnlyScope(const c10::FunctionSchema& schema, const torch::jit::Stack& stack);
@@ -55,7 +55,6 @@ class ReadOnlyScope {
 
  private:
   friend bool IsReadOnly(const c10::TensorImpl& tensor);
-  friend bool IsReadOnly(const void* address);
   friend std::string DescribeReadOnly(const void* address);
 
   const c10::FunctionSchema& schema_;
@@ -65,7 +64,6 @@ class ReadOnlyScope {
 };
 
 bool IsReadOnly(const c10::TensorImpl& tensor);
-bool IsReadOnly(const void* address);
 
 // The end of an error message that begins "kernel k writes to", or an empty string if `address`
 // may be written.
@@ -81,5 +79,3 @@ inline bool Holds(const c10::StorageImpl& storage, const void* address) {
 }
 
 }  // namespace tff
-
-#endif  // TFF_TORCH_DISPATCH_H_

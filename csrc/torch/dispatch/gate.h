@@ -3,8 +3,7 @@
 // thread is running them. So each call that we make of an op passes through that op's gate, and a
 // thread that changes the op first closes the gate and waits for the calls inside to leave. An op
 // shares its gate with its hidden ops.
-#ifndef TFF_TORCH_GATE_H_
-#define TFF_TORCH_GATE_H_
+#pragma once
 
 #include <atomic>
 #include <cstdint>
@@ -68,5 +67,3 @@ class Gate {
 };
 
 }  // namespace tff
-
-#endif  // TFF_TORCH_GATE_H_

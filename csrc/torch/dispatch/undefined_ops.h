@@ -6,8 +6,7 @@
 // op's name is only noted then, and the next call to reach one of our entries or kernels has Python
 // forget the plans that use it. A plan that is already running, or that came from a bundle, is
 // protected by the check in op_call.cc.
-#ifndef TFF_TORCH_UNDEFINED_OPS_H_
-#define TFF_TORCH_UNDEFINED_OPS_H_
+#pragma once
 
 #include <atomic>
 #include <string>
@@ -32,5 +31,3 @@ inline void ForgetStalePlans() {
 }
 
 }  // namespace tff
-
-#endif  // TFF_TORCH_UNDEFINED_OPS_H_

@@ -59,14 +59,11 @@ bool IsCudaInitialized() {
 
 // The "borrowers": functions whose parameter types cannot keep a tensor after the call (see
 // kOnlyBorrows in launch.h). Like their libraries, they are never freed.
-Table<ffi::Function>& Borrowers() {
-  static auto& borrowers = *new Table<ffi::Function>;
-  return borrowers;
-}
+Table<ffi::Function>& borrowers = *new Table<ffi::Function>;
 
 void NoteBorrower(ffi::Function function) {
   const int64_t key[] = {AddressOf(function.get())};
-  Borrowers().Insert(key, function);
+  borrowers.Insert(key, function);
 }
 
 // Returns three functions. The first calls the function that `load()` returns, which it loads on
@@ -85,7 +82,7 @@ ffi::Array<ffi::Function> LoadOnFirstUse(ffi::Function load) {
       const auto loaded = load().cast<ffi::Function>();  // under no lock, as it takes the GIL
       std::call_once(state->once, [&] { state->function = loaded; });
       const int64_t key[] = {AddressOf(loaded.get())};
-      state->borrows = Borrowers().Find(key) != nullptr;
+      state->borrows = borrowers.Find(key) != nullptr;
       state->is_loaded = true;
     }
     state->calls.fetch_add(1, std::memory_order_relaxed);
@@ -100,23 +97,20 @@ ffi::Array<ffi::Function> LoadOnFirstUse(ffi::Function load) {
 
 ffi::Any FfiCall::Share(const at::Tensor& tensor) {
   if (!tensor.defined()) return nullptr;
-  names_device_ = true;
-  if (tensor.is_cuda() && !device_) device_ = tensor.device();
+  NoteDevice(tensor.device());
   return ToFfi(tensor);
 }
 
 void FfiCall::AddBorrowed(const at::Tensor& tensor) {
   if (!tensor.defined() || borrowed_count_ == std::size(borrowed_)) return Add(Share(tensor));
-  DLTensor& borrowed = borrowed_[borrowed_count_++] = Describe(tensor);
-  names_device_ = true;
-  if (borrowed.device.device_type == kDLCUDA && !device_) device_ = tensor.device();
-  arguments_.push_back(&borrowed);
+  borrowed_[borrowed_count_] = Describe(tensor);
+  arguments_.push_back(&borrowed_[borrowed_count_++]);
+  NoteDevice(tensor.device());
 }
 
 ffi::Any FfiCall::Share(c10::Device device) {
   if (device.is_cuda() && !device.has_index()) device = CudaGuards().getDevice();
-  names_device_ = true;
-  if (device.is_cuda() && !device_) device_ = device;
+  NoteDevice(device);
   return ToDlDevice(device);
 }
 

@@ -1,6 +1,5 @@
 // Calls a user's TVM-FFI function, such as a host function in C++, from torch.
-#ifndef TFF_TORCH_FFI_CALL_H_
-#define TFF_TORCH_FFI_CALL_H_
+#pragma once
 
 #include "ffi/ffi_values.h"
 
@@ -24,6 +23,11 @@ class FfiCall {
   ffi::Any Run(const ffi::Function& function, std::string_view name);
 
  private:
+  void NoteDevice(c10::Device device) {
+    names_device_ = true;
+    if (device.is_cuda() && !device_) device_ = device;
+  }
+
   SmallVector<ffi::AnyView, 16> arguments_;
   c10::SmallVector<ffi::Any, 16> owned_;
   DLTensor borrowed_[16];
@@ -40,5 +44,3 @@ void* CurrentStream(DLDevice device);
 [[noreturn]] void RethrowForPython(std::string_view name);
 
 }  // namespace tff
-
-#endif  // TFF_TORCH_FFI_CALL_H_

@@ -7,22 +7,7 @@
 namespace tff {
 namespace {
 
-// The sizes and strides are copied, because Python may change the tensor's while it is shared.
-struct SharedTensor final : ffi::TensorObj {
-  SharedTensor(at::Tensor&& source, const DLTensor& described) : tensor(std::move(source)) {
-    static_cast<DLTensor&>(*this) = described;
-    numbers.resize(2 * ndim);
-    for (int32_t dim = 0; dim < ndim; ++dim) {
-      numbers[dim] = shape[dim];
-      numbers[ndim + dim] = strides[dim];
-    }
-    shape = numbers.data();
-    strides = numbers.data() + ndim;
-  }
-
-  at::Tensor tensor;
-  SmallVector<int64_t, 10> numbers;
-};
+using SharedTensor = OwningTensor<at::Tensor>;
 
 // Identifies a SharedTensor: all tensors have one type index, but each class has its own deleter.
 std::atomic<decltype(TVMFFIObject::deleter)> shared_tensor_deleter = nullptr;
@@ -39,19 +24,13 @@ DLTensor Describe(const at::Tensor& tensor) {
                              << "memory of its own, but got a " << tensor.toString() << " on "
                              << tensor.device() << ". Convert it first.";
   }
-  const at::IntArrayRef sizes = impl.sizes();
-  return {impl.mutable_data(),
-          ToDlDevice(impl.device()),
-          static_cast<int32_t>(sizes.size()),
-          *dtype,
-          const_cast<int64_t*>(sizes.data()),
-          const_cast<int64_t*>(impl.strides().data()),
-          0};
+  return DlTensorAt(impl.mutable_data(),
+                    {*dtype, ToDlDevice(impl.device()), impl.sizes(), impl.strides()});
 }
 
 ffi::Tensor ToFfi(at::Tensor tensor) {
   const DLTensor described = Describe(tensor);
-  ffi::Tensor shared(ffi::make_object<SharedTensor>(std::move(tensor), described));
+  ffi::Tensor shared(ffi::make_object<SharedTensor>(described, std::move(tensor)));
   if (shared_tensor_deleter.load(std::memory_order_relaxed) == nullptr) {
     shared_tensor_deleter = HeaderOf(shared)->deleter;
   }
@@ -61,9 +40,7 @@ ffi::Tensor ToFfi(at::Tensor tensor) {
 at::Tensor ViewOf(const DLTensor& tensor, void* owner, c10::DeleterFnPtr release) {
   std::unique_ptr<void, c10::DeleterFnPtr> owned(owner, release);
   const at::IntArrayRef sizes(tensor.shape, tensor.ndim);
-  const c10::DimVector strides = tensor.strides == nullptr
-                                     ? c10::contiguous_strides(sizes)
-                                     : c10::DimVector(tensor.strides, tensor.strides + tensor.ndim);
+  const c10::DimVector strides = StridesOf(tensor);
   TORCH_CHECK_VALUE(std::ranges::all_of(strides, [](int64_t stride) { return stride >= 0; }),
                     "expected a tensor that torch can hold, but got negative strides. Copy it.");
   const caffe2::TypeMeta dtype = c10::scalarTypeToTypeMeta(ToScalarType(tensor.dtype));
@@ -85,7 +62,7 @@ at::Tensor ViewOf(ffi::AnyView tensor) {
 
 at::Tensor FromFfi(ffi::AnyView tensor) {
   if (HeaderOf(tensor)->deleter != shared_tensor_deleter) return ViewOf(tensor);
-  return static_cast<const SharedTensor*>(DlTensorOf(tensor))->tensor;
+  return static_cast<const SharedTensor*>(DlTensorOf(tensor))->owner;
 }
 
 py::object ToPython(const ffi::AnyView& value) {

@@ -1,7 +1,6 @@
 // Converts between torch's values and TVM-FFI's, for calls of users' TVM-FFI functions. No tensor's
 // data is copied. Only ToPython needs the GIL.
-#ifndef TFF_TORCH_FFI_VALUES_H_
-#define TFF_TORCH_FFI_VALUES_H_
+#pragma once
 
 #include "python/python_call.h"
 
@@ -19,8 +18,10 @@ DLTensor Describe(const at::Tensor& tensor);
 // Describe.
 ffi::Tensor ToFfi(at::Tensor tensor);
 
-inline void* FirstElement(const DLTensor& tensor) {
-  return tensor.data == nullptr ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset;
+// A DLTensor with no strides is contiguous.
+inline c10::DimVector StridesOf(const DLTensor& tensor) {
+  return tensor.strides ? c10::DimVector(tensor.strides, tensor.strides + tensor.ndim)
+                        : c10::contiguous_strides(at::IntArrayRef(tensor.shape, tensor.ndim));
 }
 
 // Returns a new tensor over the same memory. `release(owner)` is called when its storage is freed,
@@ -36,5 +37,3 @@ at::Tensor FromFfi(ffi::AnyView tensor);
 py::object ToPython(const ffi::AnyView& value);
 
 }  // namespace tff
-
-#endif  // TFF_TORCH_FFI_VALUES_H_

@@ -47,8 +47,7 @@ ffi::Function BindFunction(ffi::Function function, std::string name, bool gives_
   std::vector<FfiRecipe> recipes;
   for (const auto& spec : specs) recipes.emplace_back(spec);
   return ffi::Function::FromPacked([=](ffi::PackedArgs operands, ffi::Any*) {
-    auto& framework =
-        *static_cast<TorchFramework*>(static_cast<Framework*>(operands[0].cast<void*>()));
+    TorchFramework& framework = TorchFramework::From(operands[0]);
     framework.FreeSpare();
     const ffi::AnyView* operand = operands.data() + 1;
     FfiCall call;

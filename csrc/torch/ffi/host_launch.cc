@@ -48,14 +48,14 @@ class ValueReader : public LaunchReader {
     }
   }
 
-  // Returns the first address that the kernel writes but the running op has declared read-only, or
-  // null if there is none.
-  const void* FindUndeclaredWrite(const KnownLaunch& known) {
+  // Describes the first argument that the kernel writes but the running op has declared read-only.
+  // The text is empty if there is none.
+  std::string UndeclaredWrite(const KnownLaunch& known) {
     for (int index : known.written) {
-      const auto* address = reinterpret_cast<const void*>(arguments[index].bits);
-      if (IsReadOnly(address)) return address;
+      std::string what = DescribeReadOnly(reinterpret_cast<const void*>(arguments[index].bits));
+      if (!what.empty()) return what;
     }
-    return nullptr;
+    return {};
   }
 };
 
@@ -108,7 +108,7 @@ class HostKernel {
     void* const stream = request.stream ? *request.stream : CurrentStream(device);
     // Scratch memory from torch's allocator is safe to use only on torch's current stream.
     const bool lacks_scratch = known->needs_scratch && stream != TorchStream(device);
-    if (lacks_scratch || reader.FindUndeclaredWrite(*known) != nullptr) {
+    if (lacks_scratch || !reader.UndeclaredWrite(*known).empty()) {
       return InPython(request, nullptr, cache);
     }
     const Grid grid = GridOf(request, known->grid_values, known->grid_limits);
@@ -210,8 +210,7 @@ class HostKernel {
     py::object known;
     try {
       known =
-          on_miss_(key != nullptr, grid, arguments, read_only,
-                   request.device_id ? py::object(py::int_(*request.device_id)) : py::none(),
+          on_miss_(key != nullptr, grid, arguments, read_only, request.device_id,
                    request.stream ? py::object(py::int_(AddressOf(*request.stream))) : py::none());
     } catch (const py::error_already_set&) {
       std::ranges::for_each(unowned, MoveToOwnMemory);
@@ -250,9 +249,8 @@ ffi::Function BinaryLauncher(ffi::Function variant, std::string kernel, DLDevice
                                 << " to be a multiple of 16, as its signature says, but it is not. "
                                 << "Build the kernel without that ':16'.";
     }
-    if (const void* address = reader.FindUndeclaredWrite(known)) {
-      TVM_FFI_THROW(RuntimeError) << "kernel " << kernel << " writes to "
-                                  << DescribeReadOnly(address);
+    if (const std::string what = reader.UndeclaredWrite(known); !what.empty()) {
+      TVM_FFI_THROW(RuntimeError) << "kernel " << kernel << " writes to " << what;
     }
     const GridSize size{values[0].cast<int64_t>(), values[1].cast<int64_t>(),
                         values[2].cast<int64_t>()};

@@ -52,27 +52,25 @@ Modes AmbientModes() {
     if (c10::impl::tls_is_dispatch_key_excluded(key)) return "off";
     return name(at::autocast::get_autocast_dtype(device));
   };
-  const auto precision = [&](at::Float32Backend backend, at::Float32Op op) {
-    return context.float32Precision(backend, op);
-  };
   using Backend = at::Float32Backend;
   using Precision = at::Float32Precision;
-  return {
-      {"grad mode", on(c10::GradMode::is_enabled())},
-      {"inference mode", on(c10::InferenceMode::is_enabled())},
-      {"the default dtype", name(c10::get_default_dtype_as_scalartype())},
-      {"CUDA autocast", autocast(c10::DispatchKey::AutocastCUDA, c10::kCUDA)},
-      {"CPU autocast", autocast(c10::DispatchKey::AutocastCPU, c10::kCPU)},
-      {"determinism", !context.deterministicAlgorithms()          ? "off"
-                      : context.deterministicAlgorithmsWarnOnly() ? "warn only"
-                                                                  : "on"},
-      {"the filling of new memory", on(context.deterministicFillUninitializedMemory())},
-      {"float16 accumulation", on(context.allowFP16AccumulationCuBLAS())},
-      {"matmul precision",
-       precision(Backend::CUDA, at::Float32Op::MATMUL) != Precision::TF32     ? "highest"
-       : precision(Backend::MKLDNN, at::Float32Op::MATMUL) == Precision::BF16 ? "medium"
-                                                                              : "high"},
-      {"TF32 convolution", on(precision(Backend::CUDA, at::Float32Op::CONV) == Precision::TF32)}};
+  const Precision matmul = context.float32Precision(Backend::CUDA, at::Float32Op::MATMUL);
+  const Precision cpu_matmul = context.float32Precision(Backend::MKLDNN, at::Float32Op::MATMUL);
+  const Precision convolution = context.float32Precision(Backend::CUDA, at::Float32Op::CONV);
+  return {{"grad mode", on(c10::GradMode::is_enabled())},
+          {"inference mode", on(c10::InferenceMode::is_enabled())},
+          {"the default dtype", name(c10::get_default_dtype_as_scalartype())},
+          {"CUDA autocast", autocast(c10::DispatchKey::AutocastCUDA, c10::kCUDA)},
+          {"CPU autocast", autocast(c10::DispatchKey::AutocastCPU, c10::kCPU)},
+          {"determinism", !context.deterministicAlgorithms()          ? "off"
+                          : context.deterministicAlgorithmsWarnOnly() ? "warn only"
+                                                                      : "on"},
+          {"the filling of new memory", on(context.deterministicFillUninitializedMemory())},
+          {"float16 accumulation", on(context.allowFP16AccumulationCuBLAS())},
+          {"matmul precision", matmul != Precision::TF32       ? "highest"
+                               : cpu_matmul == Precision::BF16 ? "medium"
+                                                               : "high"},
+          {"TF32 convolution", on(convolution == Precision::TF32)}};
 }
 
 }  // namespace tff

@@ -1,5 +1,4 @@
-#ifndef TFF_TORCH_AMBIENT_MODES_H_
-#define TFF_TORCH_AMBIENT_MODES_H_
+#pragma once
 
 #include <tff/framework.h>
 
@@ -14,5 +13,3 @@ int64_t AmbientState();
 Modes AmbientModes();
 
 }  // namespace tff
-
-#endif  // TFF_TORCH_AMBIENT_MODES_H_

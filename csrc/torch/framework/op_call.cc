@@ -4,7 +4,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/reflection/registry.h>
-#include <tvm/ffi/string.h>
 
 #include <bit>
 
@@ -105,8 +104,7 @@ class OpCall {
   }
 
   void operator()(ffi::PackedArgs operands, ffi::Any*) const {
-    auto& framework =
-        *static_cast<TorchFramework*>(static_cast<Framework*>(operands[0].cast<void*>()));
+    TorchFramework& framework = TorchFramework::From(operands[0]);
     std::optional<Gate::Pass> pass;
     if (gate_ != nullptr) pass.emplace(*gate_, [](auto&& wait) { wait(); });
     TORCH_CHECK(HasSameSchema(), op_.operator_name(), " was defined again with another schema, or ",

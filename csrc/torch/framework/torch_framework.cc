@@ -16,7 +16,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
 
 #include "framework/ambient_modes.h"
 
@@ -297,6 +296,16 @@ bool TorchFramework::Call() {
   return !miss_;
 }
 
+bool TorchFramework::CallBoxed(const c10::FunctionSchema& schema,
+                               const std::vector<IntMeaning>& meanings,
+                               std::vector<c10::IValue>& stack) {
+  AddAll(stack, meanings);
+  if (!Call()) return false;
+  stack.resize(stack.size() - meanings.size());
+  for (const c10::Argument& result : schema.returns()) stack.push_back(TakeResult(*result.type()));
+  return true;
+}
+
 Miss& TorchFramework::LookUp() {
   only_looks_up_ = true;
   Call();
@@ -381,8 +390,6 @@ void TorchFramework::TrackedView(int slot, int base, const Layout& layout, int64
                                    source.storage_offset() + byte_offset / source.element_size());
 }
 
-void TorchFramework::MarkWritten(int slot) { slots_[slot].unsafeGetTensorImpl()->bump_version(); }
-
 void TorchFramework::Conform(int slot, const Layout& layout) {
   const at::Tensor& produced = slots_[slot];
   TORCH_CHECK(produced.defined() && produced.sizes() == ToTorch(layout.sizes) &&
@@ -397,8 +404,6 @@ void TorchFramework::Conform(int slot, const Layout& layout) {
   at::AutoDispatchBelowADInplaceOrView below_autograd;
   slots_[slot].copy_(source);
 }
-
-void* TorchFramework::Data(int slot) { return slots_[slot].unsafeGetTensorImpl()->mutable_data(); }
 
 void TorchFramework::ReturnScalar(ffi::AnyView value) { results_.push_back(ToIValue(value)); }
 

@@ -1,5 +1,4 @@
-#ifndef TFF_TORCH_TORCH_FRAMEWORK_H_
-#define TFF_TORCH_TORCH_FRAMEWORK_H_
+#pragma once
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/function_schema.h>
@@ -15,9 +14,7 @@
 #include <tvm/ffi/function.h>
 
 #include <optional>
-#include <string>
 #include <string_view>
-#include <vector>
 
 namespace tff {
 
@@ -35,6 +32,11 @@ class TorchFramework final : public Framework {
   TorchFramework(const ffi::Function& runner, bool is_watched);
   explicit TorchFramework(const ffi::Function& runner);
 
+  // Returns the framework that a plan passes as the first operand of a call step.
+  static TorchFramework& From(ffi::AnyView operand) {
+    return *static_cast<TorchFramework*>(static_cast<Framework*>(operand.cast<void*>()));
+  }
+
   // Each of these adds the next argument. A list's items are added after it.
   void Add(const c10::IValue& argument, IntMeaning meaning = IntMeaning::kNumber);
   void AddTensor(const at::Tensor& tensor);
@@ -42,10 +44,18 @@ class TorchFramework final : public Framework {
   void AddText(std::string_view text);
   void AddList(size_t size) { arguments_.push_back(ListToken(size)); }
   void AddToken(int64_t word) { arguments_.push_back(Token(word)); }
+  // Adds an op's arguments, which are the last values on `stack`, one for each of `meanings`.
+  void AddAll(c10::ArrayRef<c10::IValue> stack, const std::vector<IntMeaning>& meanings) {
+    const size_t first = stack.size() - meanings.size();
+    for (size_t i = 0; i < meanings.size(); ++i) Add(stack[first + i], meanings[i]);
+  }
 
   // Runs the plan for the arguments. If there is none, or it fails, this returns false and miss()
   // says why. The arguments' device stays current for as long as the framework lives.
   bool Call();
+  // As AddAll and then Call. On success, it replaces the arguments on `stack` by the op's results.
+  bool CallBoxed(const c10::FunctionSchema& schema, const std::vector<IntMeaning>& meanings,
+                 std::vector<c10::IValue>& stack);
   // Finds the cache entry that Call would use, and reports it as a miss without running it.
   Miss& LookUp();
   Miss& miss() { return *miss_; }
@@ -73,9 +83,9 @@ class TorchFramework final : public Framework {
   void Allocate(int slot, const Layout& layout) override;
   void View(int slot, int base, const Layout& layout, int64_t byte_offset) override;
   void TrackedView(int slot, int base, const Layout& layout, int64_t byte_offset) override;
-  void MarkWritten(int slot) override;
+  void MarkWritten(int slot) override { slots_[slot].unsafeGetTensorImpl()->bump_version(); }
   void Conform(int slot, const Layout& layout) override;
-  void* Data(int slot) override;
+  void* Data(int slot) override { return slots_[slot].unsafeGetTensorImpl()->mutable_data(); }
   void Release(int slot) override;
   void ReturnTensor(int slot) override { results_.emplace_back(slots_[slot]); }
   void ReturnScalar(ffi::AnyView value) override;
@@ -159,5 +169,3 @@ at::Tensor NewTensor(const Layout& layout, std::optional<c10::Device> current_gp
 c10::IValue ToIValue(ffi::AnyView scalar);
 
 }  // namespace tff
-
-#endif  // TFF_TORCH_TORCH_FRAMEWORK_H_

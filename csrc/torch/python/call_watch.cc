@@ -5,8 +5,6 @@
 // skipped cheaply, and Python cannot put back a profiler that is written in C.
 #include "python/python_call.h"
 
-#include "python/frame_builtins.h"
-
 namespace tff {
 namespace {
 
@@ -77,11 +75,6 @@ py::object CallWatched(py::handle function, py::handle on_call, py::handle watch
   py::object result = function();
   TORCH_CHECK(Watch::IsWatching(), kBlind);
   return result;
-}
-
-bool SetFrameBuiltins(py::handle frame, py::dict builtins) {
-  TORCH_CHECK_TYPE(PyFrame_Check(frame.ptr()), "expected a frame");
-  return SetBuiltins(reinterpret_cast<PyFrameObject*>(frame.ptr()), builtins.ptr());
 }
 
 }  // namespace tff

@@ -4,14 +4,11 @@
 // Each reads its arguments into a LaunchReader, and looks the reader's key up in a VariantCache. On
 // a miss, torch_triton_ffi/direct/launch.py has Triton make the launch, and returns a KnownLaunch
 // for the cache. Arguments that C++ cannot read are no error here: Triton launches or rejects them.
-#ifndef TFF_TORCH_DIRECT_LAUNCH_H_
-#define TFF_TORCH_DIRECT_LAUNCH_H_
+#pragma once
 
 #include "python/python_call.h"
 
 #include <tff/detail/variant_cache.h>
-
-#include <bit>
 
 #include "framework/torch_framework.h"
 
@@ -114,5 +111,3 @@ struct KnownLaunch {
 };
 
 }  // namespace tff
-
-#endif  // TFF_TORCH_DIRECT_LAUNCH_H_

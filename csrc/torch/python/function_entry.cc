@@ -32,8 +32,7 @@ class FunctionEntry final : public Callable {
         in_python_(fields["in_python"].ptr()) {}
 
   py::object Call(const PythonCall& call) override {
-    const bool may_decline = !in_python_.is_none();
-    if (may_decline && (call.keyword_count() != 0 || MayBeTraced(call.all()))) {
+    if (may_decline() && (call.keyword_count() != 0 || MayBeTraced(call.all()))) {
       return call.PassTo(in_python_);
     }
     auto defaults = ItemsOf(defaults_.ptr());
@@ -56,12 +55,13 @@ class FunctionEntry final : public Callable {
   }
 
  private:
+  bool may_decline() const { return !in_python_.is_none(); }
+
   // Converts one argument. Returns nothing if the call must go to `in_python`.
   std::optional<ffi::Any> Read(FfiCall& call, PyObject* object, int depth) const {
-    const bool may_decline = !in_python_.is_none();
     if (THPVariable_Check(object)) {
       const at::Tensor& tensor = THPVariable_Unpack(object);
-      if (may_decline && !IsPlain(*tensor.unsafeGetTensorImpl())) return std::nullopt;
+      if (may_decline() && !IsPlain(*tensor.unsafeGetTensorImpl())) return std::nullopt;
       try {
         return call.Share(tensor);
       } catch (...) {
@@ -79,7 +79,7 @@ class FunctionEntry final : public Callable {
       const auto dtype = ToDlType(reinterpret_cast<THPDtype*>(object)->scalar_type);
       if (dtype) return ffi::Any(*dtype);
     }
-    if (depth < 8 && (PyTuple_Check(object) || PyList_CheckExact(object))) {
+    if (depth < 8 && IsListOrTuple(object)) {
       ffi::Array<ffi::Any> items;
       for (py::handle item : py::handle(object)) {
         std::optional<ffi::Any> value = Read(call, item.ptr(), depth + 1);
@@ -88,7 +88,7 @@ class FunctionEntry final : public Callable {
       }
       return ffi::Any(items);
     }
-    if (may_decline) return std::nullopt;
+    if (may_decline()) return std::nullopt;
     return FromPython(object);
   }
 

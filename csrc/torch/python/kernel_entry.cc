@@ -2,7 +2,6 @@
 // direct_launch.h for how a launch is served.
 #include "python/direct_launch.h"
 
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/ScopeExit.h>
 
 #include "dispatch/dispatch.h"
@@ -73,7 +72,7 @@ class PythonReader : public LaunchReader {
 
  private:
   bool ReadItems(PyObject* items, const ParameterRule& rule) {
-    if (!PyTuple_Check(items) && !PyList_CheckExact(items)) return false;
+    if (!IsListOrTuple(items)) return false;
     key.push_back(static_cast<int64_t>(ItemsOf(items).size()));
     return std::ranges::all_of(ItemsOf(items), [&](PyObject* item) { return Read(item, rule); });
   }
@@ -106,7 +105,7 @@ class PythonReader : public LaunchReader {
       key.push_back(std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(object)));
     } else if (const auto text = ReadText(object)) {
       AddToKey(*text);
-    } else if (depth < 8 && (PyTuple_Check(object) || PyList_CheckExact(object))) {
+    } else if (depth < 8 && IsListOrTuple(object)) {
       key.push_back(static_cast<int64_t>(ItemsOf(object).size()));
       return std::ranges::all_of(ItemsOf(object),
                                  [&](PyObject* item) { return ReadConstant(item, depth + 1); });
@@ -123,7 +122,7 @@ class PythonReader : public LaunchReader {
 
 // Returns nothing for a grid that is unusual or out of range, which Triton must accept or reject.
 std::optional<Grid> ReadGrid(PyObject* object, const Grid& limits) {
-  if (!PyTuple_Check(object) && !PyList_CheckExact(object)) return std::nullopt;
+  if (!IsListOrTuple(object)) return std::nullopt;
   const auto items = ItemsOf(object);
   Grid grid{1, 1, 1};
   for (size_t axis = 0; axis < std::min(items.size(), grid.size()); ++axis) {
@@ -181,7 +180,7 @@ class KernelEntry final : public Callable {
     if (HasLaunchHooks() || HasDispatchModes() || IsWatchedByFunctionMode()) return false;
     if (call.positional_count > ItemsOf(names_.ptr()).size()) return false;
     const auto position_of = [&](size_t i) {
-      PyObject* found = PyDict_GetItem(positions_.ptr(), KeywordOf(call, i));
+      PyObject* found = PyDict_GetItem(positions_.ptr(), call.name_of(i));
       return found == nullptr ? SIZE_MAX : PyLong_AsSize_t(found);
     };
     const auto read = [&](size_t i, const auto& rule) { return reader.Read(call.values[i], rule); };
@@ -190,10 +189,6 @@ class KernelEntry final : public Callable {
                           read) &&
            (reader.device->device_type == kDLCPU ||
             reader.device->device_id == CudaGuards().getDevice().index());
-  }
-
-  static PyObject* KeywordOf(const PythonCall& call, size_t index) {
-    return PyTuple_GET_ITEM(call.keywords, index - call.positional_count);
   }
 
   static bool WritesReadOnly(const KnownLaunch& known, const PythonReader& reader) {
@@ -205,7 +200,7 @@ class KernelEntry final : public Callable {
   py::object ByName(const PythonCall& call, const Cached& known) const {
     py::object values = Steal(PyDict_Copy(known.grid_values.ptr()));
     for (size_t i = 0; i < call.all().size(); ++i) {
-      PyObject* name = i < call.positional_count ? ItemsOf(names_.ptr())[i] : KeywordOf(call, i);
+      PyObject* name = i < call.positional_count ? ItemsOf(names_.ptr())[i] : call.name_of(i);
       // A launch option such as `num_warps` is left out, as in Triton.
       if (PyDict_Contains(values.ptr(), name)) PyDict_SetItem(values.ptr(), name, call.values[i]);
     }

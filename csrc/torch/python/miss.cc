@@ -12,14 +12,6 @@ namespace {
 // From torch_triton_ffi/_native/miss.py. They are never released.
 py::handle miss_class, miss_kinds;
 
-py::tuple ToTuple(const std::vector<int64_t>& words) {
-  py::tuple tuple(words.size());
-  for (size_t i = 0; i < words.size(); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i, Steal(PyLong_FromLongLong(words[i])).release().ptr());
-  }
-  return tuple;
-}
-
 }  // namespace
 
 void ImportMissClass() {
@@ -43,11 +35,10 @@ py::object LookUpOpCall(py::handle runner, const std::string& op_name, py::tuple
   const c10::FunctionSchema& schema = FindOp(op_name).schema();
   const torch::jit::Stack stack =
       torch::jit::createStackForSchema(schema, args, py::kwargs(kwargs), std::nullopt);
-  const std::vector<IntMeaning> meanings = IntMeanings(schema);
   const auto function = FromPython(runner).cast<ffi::Function>();
   ForgetStalePlans();
   TorchFramework framework(function);
-  for (size_t i = 0; i < stack.size(); ++i) framework.Add(stack[i], meanings[i]);
+  framework.AddAll(stack, IntMeanings(schema));
   return ToPython(framework.LookUp());
 }
 

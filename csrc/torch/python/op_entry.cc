@@ -5,51 +5,28 @@
 #include "python/python_call.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 
 #include <algorithm>
-#include <memory>
-#include <vector>
 
+#include "dispatch/dispatch.h"
 #include "dispatch/gate.h"
 
 namespace tff {
 namespace {
 
+using c10::TypeKind;
 using torch::jit::Stack;
 
-// The argument types that Box converts itself. A call with a kOther argument goes to torch's entry.
-enum class Kind { kTensor, kInt, kFloat, kBool, kDtype, kDevice, kString, kIntList, kOther };
-
-Kind KindOf(const c10::Type& type) {
-  switch (type.kind()) {
-    case c10::TypeKind::OptionalType:
-      return KindOf(*type.containedType(0));
-    case c10::TypeKind::ListType:
-      return KindOf(*type.containedType(0)) == Kind::kInt &&
-                     type.containedType(0)->kind() != c10::TypeKind::OptionalType
-                 ? Kind::kIntList
-                 : Kind::kOther;
-    case c10::TypeKind::TensorType:
-      return Kind::kTensor;
-    case c10::TypeKind::IntType:
-    case c10::TypeKind::SymIntType:
-      return Kind::kInt;
-    case c10::TypeKind::FloatType:
-      return Kind::kFloat;
-    case c10::TypeKind::BoolType:
-      return Kind::kBool;
-    case c10::TypeKind::ScalarTypeType:
-      return Kind::kDtype;
-    case c10::TypeKind::DeviceObjType:
-      return Kind::kDevice;
-    case c10::TypeKind::StringType:
-      return Kind::kString;
-    default:
-      return Kind::kOther;
-  }
+// The kind of a parameter's type, ignoring Optional. Box converts only lists of ints, so any other
+// list counts as AnyType, whose calls go to torch's entry.
+TypeKind KindOf(const c10::Type& type) {
+  if (type.kind() == TypeKind::OptionalType) return KindOf(*type.containedType(0));
+  if (type.kind() != TypeKind::ListType) return type.kind();
+  const TypeKind item = type.containedType(0)->kind();
+  const bool has_ints = item == TypeKind::IntType || item == TypeKind::SymIntType;
+  return has_ints ? TypeKind::ListType : TypeKind::AnyType;
 }
 
 // Torch reserves the most negative integers for symbolic ones.
@@ -59,37 +36,39 @@ std::optional<int64_t> ReadSymInt(PyObject* object) {
 }
 
 // Pushes `object` on the stack if it has exactly the expected type, and returns whether it did.
-bool Box(Kind kind, PyObject* object, Stack& stack) {
+bool Box(TypeKind kind, PyObject* object, Stack& stack) {
   const auto push = [&](auto&& value) {
     stack.emplace_back(std::forward<decltype(value)>(value));
     return true;
   };
   switch (kind) {
-    case Kind::kTensor:
+    case TypeKind::TensorType:
       return THPVariable_CheckExact(object) && push(THPVariable_Unpack(object));
-    case Kind::kFloat:
+    case TypeKind::FloatType:
       if (PyFloat_CheckExact(object)) return push(PyFloat_AS_DOUBLE(object));
       [[fallthrough]];
-    case Kind::kInt: {
+    case TypeKind::IntType:
+    case TypeKind::SymIntType: {
       const std::optional<int64_t> value = ReadSymInt(object);
-      return value && (kind == Kind::kInt ? push(*value) : push(static_cast<double>(*value)));
+      return value &&
+             (kind == TypeKind::FloatType ? push(static_cast<double>(*value)) : push(*value));
     }
-    case Kind::kBool:
+    case TypeKind::BoolType:
       return PyBool_Check(object) && push(object == Py_True);
-    case Kind::kDtype:
+    case TypeKind::ScalarTypeType:
       return THPDtype_Check(object) && push(reinterpret_cast<THPDtype*>(object)->scalar_type);
-    case Kind::kDevice:
+    case TypeKind::DeviceObjType:
       return THPDevice_Check(object) && push(reinterpret_cast<THPDevice*>(object)->device);
-    case Kind::kString:
+    case TypeKind::StringType:
       return PyUnicode_CheckExact(object) && PyUnicode_IS_ASCII(object) &&
              push(py::handle(object).cast<std::string>());
-    case Kind::kIntList: {
-      if (!PyList_CheckExact(object) && !PyTuple_Check(object)) return false;
+    case TypeKind::ListType: {
+      if (!IsListOrTuple(object)) return false;
       c10::List<int64_t> list;
-      for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
-        const std::optional<int64_t> item = ReadSymInt(PySequence_Fast_GET_ITEM(object, i));
-        if (!item) return false;
-        list.push_back(*item);
+      for (PyObject* item : ItemsOf(object)) {
+        const std::optional<int64_t> value = ReadSymInt(item);
+        if (!value) return false;
+        list.push_back(*value);
       }
       return push(std::move(list));
     }
@@ -103,15 +82,15 @@ enum class Unboxes { kAlways, kWithoutModes, kNever };
 
 Unboxes WhenUnboxes(const c10::Type& type) {
   switch (type.kind()) {
-    case c10::TypeKind::OptionalType:
-    case c10::TypeKind::ListType:
+    case TypeKind::OptionalType:
+    case TypeKind::ListType:
       return WhenUnboxes(*type.containedType(0));
-    case c10::TypeKind::TensorType:
+    case TypeKind::TensorType:
       return Unboxes::kAlways;
-    case c10::TypeKind::IntType:
-    case c10::TypeKind::SymIntType:
-    case c10::TypeKind::FloatType:
-    case c10::TypeKind::BoolType:
+    case TypeKind::IntType:
+    case TypeKind::SymIntType:
+    case TypeKind::FloatType:
+    case TypeKind::BoolType:
       return Unboxes::kWithoutModes;  // Under a dispatch mode it could be a SymInt.
     default:
       return Unboxes::kNever;
@@ -122,8 +101,8 @@ Unboxes WhenUnboxes(const c10::Type& type) {
 // arguments, and calls the dispatcher without the GIL.
 class OpEntry final : public Callable {
  public:
-  OpEntry(const char* name, py::dict fields)
-      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")),
+  OpEntry(const std::string& name, py::dict fields)
+      : op_(FindOp(name)),
         name_(c10::Dispatcher::singleton().registerName(op_.operator_name())),
         gate_(Gate::Of(name)),
         torchs_entry_(fields["torchs_entry"].ptr()),
@@ -131,10 +110,10 @@ class OpEntry final : public Callable {
         find_successor_(fields["find_successor"].ptr()),
         result_count_(op_.schema().returns().size()) {
     for (const c10::Argument& argument : op_.schema().arguments()) {
-      parameters_.push_back(
-          {py::reinterpret_steal<py::object>(PyUnicode_InternFromString(argument.name().c_str())),
-           KindOf(*argument.real_type()), argument.type()->kind() == c10::TypeKind::OptionalType,
-           argument.default_value()});
+      parameters_.push_back({Steal(PyUnicode_InternFromString(argument.name().c_str())),
+                             KindOf(*argument.real_type()),
+                             argument.type()->kind() == TypeKind::OptionalType,
+                             argument.default_value()});
       if (!argument.kwarg_only()) ++positional_count_;
     }
     for (const c10::Argument& result : op_.schema().returns()) {
@@ -153,7 +132,7 @@ class OpEntry final : public Callable {
     if (at::impl::torch_function_mode_enabled() ||
         (unboxes_ != Unboxes::kAlways &&
          (unboxes_ == Unboxes::kNever || c10::impl::dispatch_mode_enabled())) ||
-        !Bind(call.values, call.positional_count, call.keywords, stack)) {
+        !Bind(call, stack)) {
       return call.PassTo(torchs_entry_);
     }
     {
@@ -177,22 +156,22 @@ class OpEntry final : public Callable {
  private:
   struct Parameter {
     py::object name;
-    Kind kind;
+    TypeKind kind;
     bool optional;
     std::optional<c10::IValue> default_value;
   };
 
   // Matches a call's arguments to the schema and boxes them. Returns false if it cannot.
-  bool Bind(PyObject* const* arguments, size_t count, PyObject* keywords, Stack& stack) const {
+  bool Bind(const PythonCall& call, Stack& stack) const {
+    const size_t count = call.positional_count;
     if (count > positional_count_) return false;
-    const size_t keyword_count = keywords == nullptr ? 0 : PyTuple_GET_SIZE(keywords);
     size_t keywords_used = 0;
     stack.reserve(parameters_.size() + result_count_);
     for (const Parameter& parameter : parameters_) {
-      PyObject* given = stack.size() < count ? arguments[stack.size()] : nullptr;
-      for (size_t k = 0; given == nullptr && k < keyword_count; ++k) {
-        if (PyTuple_GET_ITEM(keywords, k) != parameter.name.ptr()) continue;
-        given = arguments[count + k];
+      PyObject* given = stack.size() < count ? call.values[stack.size()] : nullptr;
+      for (size_t i = count; given == nullptr && i < call.all().size(); ++i) {
+        if (call.name_of(i) != parameter.name.ptr()) continue;
+        given = call.values[i];
         ++keywords_used;
       }
       if (given == nullptr) {
@@ -204,7 +183,7 @@ class OpEntry final : public Callable {
         return false;
       }
     }
-    return keywords_used == keyword_count;
+    return keywords_used == call.keyword_count();
   }
 
   c10::OperatorHandle op_;
@@ -222,7 +201,7 @@ class OpEntry final : public Callable {
 }  // namespace
 
 std::unique_ptr<Callable> MakeOpEntry(py::dict fields) {
-  return std::make_unique<OpEntry>(fields["name"].cast<std::string>().c_str(), fields);
+  return std::make_unique<OpEntry>(fields["name"].cast<std::string>(), fields);
 }
 
 }  // namespace tff

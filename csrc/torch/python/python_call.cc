@@ -3,6 +3,7 @@
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/ScopeExit.h>
 #include <structmember.h>
 #include <tvm/ffi/reflection/registry.h>
 
@@ -12,8 +13,9 @@
 namespace tff {
 namespace {
 
-// Python and the bridge pass each other a TVM-FFI value by leaving it here.
-thread_local tvm::ffi::Any lent_value;
+// Only TVM-FFI's own Python package can convert between its values and Python's. So the bridge has
+// that package call send_value or receive_value, and the value waits here meanwhile.
+thread_local tvm::ffi::Any value_in_transit;
 
 struct Entry {
   PyObject base;
@@ -26,16 +28,12 @@ struct Entry {
 int64_t calls_in_flight = 0;
 PyObject* before_each_call = nullptr;
 
-struct InFlight {
-  InFlight() { ++calls_in_flight; }
-  ~InFlight() { --calls_in_flight; }
-};
-
 PyObject* CallEntry(PyObject* self, PyObject* const* arguments, size_t flags, PyObject* keywords) {
   HANDLE_TH_ERRORS
   if (before_each_call != nullptr) [[unlikely]]
     Steal(PyObject_CallNoArgs(before_each_call));
-  const InFlight in_flight;
+  ++calls_in_flight;
+  const auto on_return = c10::make_scope_exit([] { --calls_in_flight; });
   ForgetStalePlans();
   const PythonCall call{arguments, static_cast<size_t>(PyVectorcall_NARGS(flags)), keywords};
   return reinterpret_cast<Entry*>(self)->callable->Call(call).release().ptr();
@@ -88,10 +86,8 @@ PyObject* CallThroughEntry(PyObject* self, PyObject* arguments, PyObject* keywor
 
 // Makes `instance(...)` call `instance._entry(...)` with no Python frame. The class keeps its
 // Python `__call__`, which is what Dynamo looks up and traces.
-PyObject* RouteCallsToEntry(PyObject*, PyObject* type) {
-  if (!PyType_Check(type)) return PyErr_Format(PyExc_TypeError, "expected a class");
-  reinterpret_cast<PyTypeObject*>(type)->tp_call = CallThroughEntry;
-  Py_RETURN_NONE;
+void RouteCallsToEntry(py::type type) {
+  reinterpret_cast<PyTypeObject*>(type.ptr())->tp_call = CallThroughEntry;
 }
 
 // Torch's Python functions take a device guard, even for a fake tensor. Only for use with no GPU.
@@ -101,11 +97,6 @@ bool PretendGpu(bool pretends) {
   auto& registered = c10::impl::device_guard_impl_registry[static_cast<size_t>(c10::kCUDA)];
   static const auto* const real = registered.load();
   return registered.exchange(pretends ? &nothing : real) == &nothing;
-}
-
-template <auto kMethod>
-py::cpp_function OnGateNamed() {
-  return py::cpp_function([](std::string_view name) { return (Gate::Of(name).*kMethod)(); });
 }
 
 PyMemberDef entry_members[] = {
@@ -119,9 +110,7 @@ PyType_Slot entry_slots[] = {{Py_tp_new, reinterpret_cast<void*>(NewEntry)},
 PyType_Spec entry_spec = {"tff_torch.Entry", sizeof(Entry), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
                           entry_slots};
-PyMethodDef methods[] = {{"route_calls_to_entry", RouteCallsToEntry, METH_O, nullptr}, {}};
-PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "tff_torch", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tff_torch", nullptr, -1, {}, {}, {}, {}, {}};
 
 }  // namespace
 
@@ -149,14 +138,15 @@ py::object Unbox(c10::IValue value) {
 }
 
 tvm::ffi::Any FromPython(py::handle value) {
-  py::module_::import("tvm_ffi").attr("get_global_func")("tff.torch.lend")(value);
-  return std::move(lent_value);
+  py::module_::import("tvm_ffi").attr("get_global_func")("tff.torch.send_value")(value);
+  return std::move(value_in_transit);
 }
 
 py::object ThroughTvmFfi(tvm::ffi::AnyView value) {
-  const py::object take = py::module_::import("tvm_ffi").attr("get_global_func")("tff.torch.take");
-  lent_value = value;
-  return take();
+  const py::object receive =
+      py::module_::import("tvm_ffi").attr("get_global_func")("tff.torch.receive_value");
+  value_in_transit = value;
+  return receive();
 }
 
 bool IsWatchedByFunctionMode() {
@@ -169,40 +159,40 @@ bool IsWatchedByFunctionMode() {
 
 TVM_FFI_STATIC_INIT_BLOCK() {
   tvm::ffi::reflection::GlobalDef()
-      .def("tff.torch.lend", [](tvm::ffi::Any value) { lent_value = value; })
-      .def("tff.torch.take", [] { return tvm::ffi::Any(std::move(lent_value)); });
+      .def("tff.torch.send_value", [](tvm::ffi::Any value) { value_in_transit = value; })
+      .def("tff.torch.receive_value", [] { return tvm::ffi::Any(std::move(value_in_transit)); });
+}
+
+// torch_triton_ffi/_native/api.py gives the type of everything in this module.
+PyMODINIT_FUNC PyInit_tff_torch() {
+  HANDLE_TH_ERRORS
+  py::module_ module = Steal(PyModule_Create(&definition));
+  module.attr("Entry") = Steal(PyType_FromSpec(&entry_spec));
+  ImportMissClass();
+  module.def("route_calls_to_entry", RouteCallsToEntry);
+  module.def("take_miss", TakeMiss);
+  module.def("look_up_op_call", LookUpOpCall);
+  module.def("is_inside_gate",
+             [](std::string_view op) { return Gate::Of(op).HasThisThreadInside(); });
+  module.def("try_to_close_gate", [](std::string_view op, bool holds_new_calls) {
+    return Gate::Of(op).TryToClose(holds_new_calls);
+  });
+  module.def("open_gate", [](std::string_view op) { Gate::Of(op).Open(); });
+  module.def("note_undefined", [](std::string_view op) { Gate::Of(op).NoteUndefined(); });
+  module.def("watch_undefined_ops", WatchUndefinedOps);
+  module.def("take_undefined_ops", TakeUndefinedOps);
+  module.def("calls_in_flight", [] { return calls_in_flight; });
+  module.def("before_each_call",
+             [](py::object check) { before_each_call = check.release().ptr(); });
+  module.def("pretend_gpu", PretendGpu);
+  module.def("host_kernel", MakeHostKernel);
+  module.def("watch_calls_of", WatchCallsOf);
+  module.def("call_watched", CallWatched);
+  module.def("set_builtins", SetFrameBuiltins);
+  module.def("tensor_at", TensorAt);
+  module.def("read_dlpack", ReadDlPack);
+  return module.release().ptr();
+  END_HANDLE_TH_ERRORS
 }
 
 }  // namespace tff
-
-PyMODINIT_FUNC PyInit_tff_torch() {
-  namespace py = pybind11;
-  auto module = py::reinterpret_steal<py::object>(PyModule_Create(&tff::definition));
-  const auto entry = py::reinterpret_steal<py::object>(PyType_FromSpec(&tff::entry_spec));
-  if (!module || !entry || PyModule_AddObjectRef(module.ptr(), "Entry", entry.ptr()) < 0) {
-    return nullptr;
-  }
-  tff::ImportMissClass();
-  module.attr("take_miss") = py::cpp_function(tff::TakeMiss);
-  module.attr("look_up_op_call") = py::cpp_function(tff::LookUpOpCall);
-  module.attr("is_inside_gate") = tff::OnGateNamed<&tff::Gate::HasThisThreadInside>();
-  module.attr("try_to_close_gate") =
-      py::cpp_function([](std::string_view name, bool holds_new_calls) {
-        return tff::Gate::Of(name).TryToClose(holds_new_calls);
-      });
-  module.attr("open_gate") = tff::OnGateNamed<&tff::Gate::Open>();
-  module.attr("note_undefined") = tff::OnGateNamed<&tff::Gate::NoteUndefined>();
-  module.attr("watch_undefined_ops") = py::cpp_function(tff::WatchUndefinedOps);
-  module.attr("take_undefined_ops") = py::cpp_function(tff::TakeUndefinedOps);
-  module.attr("calls_in_flight") = py::cpp_function([] { return tff::calls_in_flight; });
-  module.attr("before_each_call") =
-      py::cpp_function([](py::object check) { tff::before_each_call = check.release().ptr(); });
-  module.attr("pretend_gpu") = py::cpp_function(tff::PretendGpu);
-  module.attr("host_kernel") = py::cpp_function(tff::MakeHostKernel);
-  module.attr("watch_calls_of") = py::cpp_function(tff::WatchCallsOf);
-  module.attr("call_watched") = py::cpp_function(tff::CallWatched);
-  module.attr("set_builtins") = py::cpp_function(tff::SetFrameBuiltins);
-  module.attr("tensor_at") = py::cpp_function(tff::TensorAt);
-  module.attr("read_dlpack") = py::cpp_function(tff::ReadDlPack);
-  return module.release().ptr();
-}

@@ -1,7 +1,6 @@
 // What the entries share. An entry is a C++ object that Python calls by vectorcall, so that a warm
 // call of an op, a launcher or a kernel runs no Python frame.
-#ifndef TFF_TORCH_PYTHON_CALL_H_
-#define TFF_TORCH_PYTHON_CALL_H_
+#pragma once
 
 #include <torch/csrc/python_headers.h>
 
@@ -9,12 +8,10 @@
 #include <tff/framework.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
-#include <tvm/ffi/any.h>
 
 #include <atomic>
 #include <memory>
 #include <optional>
-#include <span>
 
 namespace tff {
 
@@ -28,6 +25,10 @@ struct PythonCall {
 
   size_t keyword_count() const { return keywords == nullptr ? 0 : PyTuple_GET_SIZE(keywords); }
   std::span<PyObject* const> all() const { return {values, positional_count + keyword_count()}; }
+  // The name of the keyword argument `values[index]`.
+  PyObject* name_of(size_t index) const {
+    return PyTuple_GET_ITEM(keywords, index - positional_count);
+  }
   py::object PassTo(py::handle function) const;
   // Calls `function(first, ...)`.
   py::object PassTo(py::handle function, py::handle first) const;
@@ -55,13 +56,13 @@ py::object MakeHostKernel(py::dict fields);
 void WatchCallsOf(py::handle type, py::handle watcher);
 void WatchUndefinedOps(py::object callback);
 py::list TakeUndefinedOps();
-py::object TensorAt(py::handle owner, uintptr_t address, py::handle dtype, int gpu, py::tuple sizes,
-                    py::tuple strides);
+py::object TensorAt(py::handle owner, uintptr_t address, at::ScalarType dtype, int gpu,
+                    const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides);
 py::object ReadDlPack(py::capsule capsule);
 // Runs `function()`. Meanwhile, wherever `watched_files[file name]` is True, `on_call(frame, None)`
 // hears of each frame that starts, and `on_call(frame, builtin)` of each builtin that one calls.
 py::object CallWatched(py::handle function, py::handle on_call, py::handle watched_files);
-// See SetBuiltins in frame_builtins.h.
+// See frame_builtins.cc.
 bool SetFrameBuiltins(py::handle frame, py::dict builtins);
 
 // Takes a new reference, or raises Python's error if that is null.
@@ -83,6 +84,10 @@ inline std::optional<std::string_view> ReadText(PyObject* object) {
   if (const char* text = PyUnicode_AsUTF8AndSize(object, &size)) return {{text, size_t(size)}};
   PyErr_Clear();
   return std::nullopt;
+}
+
+inline bool IsListOrTuple(PyObject* object) {
+  return PyTuple_Check(object) || PyList_CheckExact(object);
 }
 
 inline std::span<PyObject* const> ItemsOf(PyObject* list_or_tuple) {
@@ -113,6 +118,14 @@ inline void CountIn(py::handle counter) {
 
 inline int64_t AddressOf(const void* object) { return reinterpret_cast<int64_t>(object); }
 
+inline py::tuple ToTuple(std::span<const int64_t> words) {
+  py::tuple tuple(words.size());
+  for (size_t i = 0; i < words.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, Steal(PyLong_FromLongLong(words[i])).release().ptr());
+  }
+  return tuple;
+}
+
 py::object Unbox(c10::IValue value);
 
 // ImportMissClass must have run, as it does when the module is imported.
@@ -127,5 +140,3 @@ py::object ThroughTvmFfi(tvm::ffi::AnyView value);
 bool IsWatchedByFunctionMode();
 
 }  // namespace tff
-
-#endif  // TFF_TORCH_PYTHON_CALL_H_

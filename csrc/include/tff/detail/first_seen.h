@@ -1,12 +1,10 @@
 // Detects repeated addresses. A FirstSeen is used by one thread, and never reads what they point
 // to.
-#ifndef TFF_FIRST_SEEN_H_
-#define TFF_FIRST_SEEN_H_
+#pragma once
 
 #include <tff/detail/small_vector.h>
 
 #include <bit>
-#include <cstdint>
 #include <vector>
 
 namespace tff {
@@ -55,5 +53,3 @@ class FirstSeen {
 };
 
 }  // namespace tff
-
-#endif  // TFF_FIRST_SEEN_H_

@@ -1,13 +1,10 @@
 // One launch of a Triton kernel, in the form that a variant takes. These structs own nothing.
-#ifndef TFF_KERNEL_CALL_H_
-#define TFF_KERNEL_CALL_H_
+#pragma once
 
 #include <tff/detail/small_vector.h>
 #include <tff/framework.h>
 
 #include <array>
-#include <cstdint>
-#include <span>
 
 namespace tff {
 
@@ -36,5 +33,3 @@ struct KernelCall {
 };
 
 }  // namespace tff
-
-#endif  // TFF_KERNEL_CALL_H_

@@ -1,7 +1,6 @@
 // What a host function in C++ passes to the torch bridge for one launch. Users' code includes this
 // header, so it must compile as C++17.
-#ifndef TFF_LAUNCH_REQUEST_H_
-#define TFF_LAUNCH_REQUEST_H_
+#pragma once
 
 #include <tvm/ffi/any.h>
 #include <tvm/ffi/error.h>
@@ -62,5 +61,3 @@ struct LaunchRequest {
 };
 
 }  // namespace tff
-
-#endif  // TFF_LAUNCH_REQUEST_H_

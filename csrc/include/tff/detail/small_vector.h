@@ -1,7 +1,6 @@
 // A vector for the warm path, which must not allocate. It is not thread-safe, and throws
 // std::bad_alloc if it cannot grow.
-#ifndef TFF_SMALL_VECTOR_H_
-#define TFF_SMALL_VECTOR_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -67,5 +66,3 @@ class SmallVector {
 };
 
 }  // namespace tff
-
-#endif  // TFF_SMALL_VECTOR_H_

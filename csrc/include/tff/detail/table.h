@@ -1,6 +1,5 @@
 // The lock-free hash table that holds plans and kernel variants.
-#ifndef TFF_TABLE_H_
-#define TFF_TABLE_H_
+#pragma once
 
 #include <algorithm>
 #include <array>
@@ -85,5 +84,3 @@ class Table {
 };
 
 }  // namespace tff
-
-#endif  // TFF_TABLE_H_

@@ -3,14 +3,11 @@
 //
 // Every native launch looks its variant up here: a plan's (runtime/kernel/kernel.h), and those of
 // tff.jit and of host functions in C++ (torch/python/direct_launch.h).
-#ifndef TFF_VARIANT_CACHE_H_
-#define TFF_VARIANT_CACHE_H_
+#pragma once
 
 #include <tff/detail/kernel_call.h>
 #include <tff/detail/table.h>
 #include <tvm/ffi/container/array.h>
-#include <tvm/ffi/container/map.h>
-#include <tvm/ffi/string.h>
 
 #include <cmath>
 
@@ -70,5 +67,3 @@ class VariantCache : public Table<Value> {
 };
 
 }  // namespace tff
-
-#endif  // TFF_VARIANT_CACHE_H_
