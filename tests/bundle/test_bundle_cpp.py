@@ -126,7 +126,7 @@ def test_aten_steps_need_the_torch_host(tmp_path):
     def with_aten(x: Tensor) -> Tensor:
         return affine(x).sin()
 
-    with pytest.raises(ValueError, match="with_aten_.* needs the torch host.* aten::sin"):
+    with pytest.raises(ValueError, match="with_aten_.* needs torch.* aten::sin"):
         as_module_function(tmp_path, with_aten, meta(16))
 
 

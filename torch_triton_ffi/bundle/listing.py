@@ -17,7 +17,7 @@ def _plan_lines(title: str, plan: dict[str, Any], with_steps: bool) -> Iterator[
     arguments = "; ".join(f"{a['name']}: {a['is'][0].removeprefix('@')}" for a in shown)
     yield f"  {title} for {plan['target']}: {arguments}"
     if called := sorted({step["op"] for step in plan["steps"] if "op" in step}):
-        yield f"    needs the torch host, for {', '.join(called)}"
+        yield f"    needs torch, for {', '.join(called)}"
     if tuning := plan.get("tuning"):
         yield from (f"    config of {config}" for config in tuning["configs"])
         for key in tuning["tuned_for"]:

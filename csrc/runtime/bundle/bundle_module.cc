@@ -155,8 +155,8 @@ class BundleModule final : public ffi::ModuleObj {
         if (Field<std::string>(step, "step") != "call") continue;
         if (!CanRun(Field<std::string>(plan, "target"))) break;
         bundle.Refuse(
-            Field<std::string>(function, "name") +
-            " needs the torch host, because a plan of it calls " + Field<std::string>(step, "op") +
+            Field<std::string>(function, "name") + " needs torch, because a plan of it calls " +
+            Field<std::string>(step, "op") +
             ". Use tff::LoadIntoTorch or tff.load, or name the other ops to tff::LoadBundle.");
       }
     }

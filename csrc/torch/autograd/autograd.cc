@@ -145,7 +145,7 @@ class HiddenForward {
     ForgetStalePlans();
     TorchFramework framework(runner_);
     framework.AddText(needs);
-    for (size_t i = 0; i < arguments.size(); ++i) framework.Add(arguments[i], meanings_[i]);
+    framework.AddAll(arguments, meanings_);
     const std::vector<c10::Argument>& returns = op_.schema().returns();
     const size_t count = returns.size() - 3;  // The last three are the PackedContext.
     c10::SmallVector<c10::IValue, 4> results;

@@ -126,7 +126,8 @@ class OpCall {
     }
     const auto store = [&](const c10::IValue& result) {
       TORCH_CHECK(operand != operands.data() + operands.size(), op_.operator_name(),
-                  " returned more tensors than its fake implementation. Correct that.");
+                  " returned more tensors than its fake implementation does. Update its "
+                  "register_fake.");
       const ffi::AnyView slot = *operand++;
       if (slot != nullptr && result.isTensor())
         framework.Escape(slot.cast<int>()) = result.toTensor();
