@@ -67,11 +67,13 @@ class _TakenAddress(NamedTuple):
 
 
 class AddressWatch:
-    """Watches one call, and raises PendingWrite if it may write a `copyable` argument."""
+    """Watches one call, and raises PendingWrite if it may write a `copyable` argument.
+
+    `read_inputs` must cache its result, as for RealRun.
+    """
 
     def __init__(self, read_inputs: Callable[[], Inputs], copyable: Copyable) -> None:
         self._read_inputs = read_inputs
-        self._inputs: Inputs | None = None
         self._copyable = copyable
         self._taken: list[_TakenAddress] = []
         self._stopped_for: list[str] = []
@@ -79,8 +81,7 @@ class AddressWatch:
     def before_torch_call(self, func: Any, args: Any) -> None:
         if func not in _GIVE_ADDRESSES or args[0].layout != torch.strided:
             return
-        self._inputs = self._inputs or self._read_inputs()
-        names = self._inputs.read_only_names(_compat.storage_id(args[0]))
+        names = self._read_inputs().read_only_names(_compat.storage_id(args[0]))
         grads, saved = self._copyable
         if not (names := [name for name in names if name in grads or name in saved]):
             return
@@ -111,7 +112,7 @@ class AddressWatch:
 
         Callers need this because Triton replaces any error from `data_ptr()` with a TypeError.
         """
-        if (names := self._stopped_for) and self._inputs:
-            op_name = self._inputs.contract.name
+        if names := self._stopped_for:
+            op_name = self._read_inputs().contract.name
             text = f"{op_name}: it may write {names[0]} through its address"
             raise PendingWrite(text, op_name, names) from None

@@ -12,23 +12,11 @@ import torch
 
 from .. import _compat
 from ..kernel.arguments import float_to_bits
+from ..plan import steps
 from ..plan.entry import CacheEntry
 from ..plan.expr import Expr, apply, as_float, operands_first
 from ..plan.loaded import Evaluator
-from ..plan.steps import (
-    Allocate,
-    Call,
-    Foreign,
-    Launch,
-    Layout,
-    Plan,
-    Pointer,
-    Provenance,
-    Release,
-    Slot,
-    Step,
-    View,
-)
+from ..plan.steps import Layout, Plan, Pointer, Provenance, Slot
 from .builder import PlanBuilder
 from .inputs import by_name
 from .recording import InnerCall
@@ -76,9 +64,7 @@ def inline(builder: PlanBuilder, inner: InnerCall, args: Any, kwargs: dict[str, 
     value_of = inner.loaded.evaluate([hints[register] for register in sorted(hints)])
     if value_of is None:
         return NotImplemented
-    written = [
-        fake for tensor, fake in zip(inputs.tensors, tensors, strict=True) if tensor.writable
-    ]
+    written = [tensors[tensor.slot] for tensor in inputs.tensors if tensor.writable]
     builder.check_writes(inputs.contract.name, written)
     builder.provenance |= plan.provenance
     builder.provenance |= Provenance(inlined_ops=frozenset([inputs.contract.name]))
@@ -102,50 +88,42 @@ def _fits(inner: InnerCall, tensors: list[Any], scalars: list[Any]) -> bool:
     )
 
 
+@dataclasses.dataclass
 class _Splice:
-    """Copies the inner plan into the builder, rewritten in the outer plan's expressions and slots.
+    """Copies the inner plan into the builder, in terms of the outer expressions and slots."""
 
-    `tensors` are the inner call's fake arguments, and `numbers` the outer values of its input
-    registers. `value_of` gives an inner expression's value in this call.
-    """
+    builder: PlanBuilder
+    entry: CacheEntry
+    plan: Plan
+    # The inner call's fake arguments, and the outer values of its input registers.
+    tensors: list[torch.Tensor]
+    numbers: dict[int, Any]
+    # Gives an inner expression's value in this call.
+    value_of: Evaluator
 
-    def __init__(
-        self,
-        builder: PlanBuilder,
-        entry: CacheEntry,
-        plan: Plan,
-        tensors: list[torch.Tensor],
-        numbers: dict[int, Any],
-        value_of: Evaluator,
-    ) -> None:
-        self._builder = builder
-        self._entry = entry
-        self._plan = plan
-        self._tensors = tensors
-        self._numbers = numbers
-        self._value_of = value_of
+    def __post_init__(self) -> None:
         self._exprs: dict[Expr, Expr] = {}
         self._slots: dict[Slot, Slot] = {}
         self._layouts: dict[Slot, Layout] = {}
         self._offsets: dict[Slot, Expr] = {}
 
     def run(self) -> Any:
-        symbols = self._builder.symbols
-        for guard in map(self._expr, self._entry.guards):
+        symbols = self.builder.symbols
+        for guard in map(self._expr, self.entry.guards):
             if not _is_trivial(guard):
                 symbols.require(guard)
-        symbols.evaluated += map(self._expr, self._entry.evaluated)
-        self._builder.tuning_key += map(self._expr, self._entry.tuning_key)
-        for step in self._plan.steps:
-            if not isinstance(step, Release):  # The outer plan works out its own releases.
-                self._builder.steps.append(self._step(step))
-        results = tuple(map(self._result, self._plan.results))
+        symbols.evaluated += map(self._expr, self.entry.evaluated)
+        self.builder.tuning_key += map(self._expr, self.entry.tuning_key)
+        for step in self.plan.steps:
+            if outer := self._step(step):
+                self.builder.steps.append(outer)
+        results = tuple(map(self._result, self.plan.results))
         return results[0] if len(results) == 1 else results or None
 
     def _expr(self, root: Expr) -> Expr:
         for expr in operands_first(root, done=self._exprs):
             if expr.op == "input":
-                outer = self._builder.symbols.lower(self._numbers[int(expr.value)])
+                outer = self.builder.symbols.lower(self.numbers[int(expr.value)])
                 self._exprs[expr] = as_float(outer) if expr.type is float else outer
             else:
                 operands = tuple(self._exprs[operand] for operand in expr.operands)
@@ -154,7 +132,7 @@ class _Splice:
 
     def _define(self, slot: Slot, layout: Layout) -> tuple[Slot, Layout]:
         """Makes an outer slot for a tensor that the inner plan creates."""
-        self._slots[slot], self._layouts[slot] = self._builder.new_slot(), layout
+        self._slots[slot], self._layouts[slot] = self.builder.new_slot(), layout
         sizes, strides = (tuple(map(self._expr, n)) for n in (layout.sizes, layout.strides))
         return self._slots[slot], dataclasses.replace(layout, sizes=sizes, strides=strides)
 
@@ -163,18 +141,18 @@ class _Splice:
         offset = self._expr(byte_offset)
         if base in self._slots:
             return self._slots[base], offset
-        fake = self._tensors[base.index]
-        start = self._builder.byte_offset(fake)
+        fake = self.tensors[base.index]
+        start = self.builder.byte_offset(fake)
         if not start.is_constant(0):
             offset = start if offset.is_constant(0) else apply("add", start, offset)
-        return self._builder.root_of(fake).slot, offset
+        return self.builder.root_of(fake).slot, offset
 
     def _operand(self, value: Any) -> Any:
         match value:
             case Expr():
                 return self._expr(value)
             case Slot():
-                return self._slots.get(value) or self._builder.slot_of(self._tensors[value.index])
+                return self._slots.get(value) or self.builder.slot_of(self.tensors[value.index])
             case Pointer():
                 base, offset = self._place(value.base, value.byte_offset)
                 return dataclasses.replace(value, base=base, byte_offset=offset)
@@ -182,29 +160,28 @@ class _Splice:
                 return list(map(self._operand, value))
         return value
 
-    def _step(self, step: Allocate | View | Call | Foreign | Launch) -> Step:
+    def _step(self, step: steps.Step) -> steps.Step | None:
         match step:
-            case Allocate():
-                return Allocate(*self._define(step.slot, step.layout))
-            case View():
+            case steps.Allocate():
+                return steps.Allocate(*self._define(step.slot, step.layout))
+            case steps.View():
                 slot, layout = self._define(step.slot, step.layout)
                 base, offset = self._place(step.base, step.byte_offset)
                 self._offsets[step.slot] = step.byte_offset
-                return View(slot, base, layout, offset)
-            case Call():
+                return steps.View(slot, base, layout, offset)
+            case steps.Call():
                 arguments = tuple(map(self._operand, step.arguments))
                 results = tuple(result and self._define(*result) for result in step.results)
-                return Call(step.op, arguments, results)
-            case Foreign():
+                return steps.Call(step.op, arguments, results)
+            case steps.Foreign():
                 arguments = tuple(map(self._operand, step.arguments))
                 return dataclasses.replace(step, arguments=arguments, inlined=True)
-            case Launch():
-                return dataclasses.replace(
-                    step,
-                    grid=tuple(map(self._expr, step.grid)),
-                    arguments={name: self._operand(v) for name, v in step.arguments.items()},
-                    inlined=True,
-                )
+            case steps.Launch():
+                grid = tuple(map(self._expr, step.grid))
+                by_parameter = {name: self._operand(v) for name, v in step.arguments.items()}
+                return dataclasses.replace(step, grid=grid, arguments=by_parameter, inlined=True)
+            case steps.Release():
+                return None  # The outer plan works out its own releases.
 
     def _number(self, expr: Expr, is_size: bool = False, depth: int = 0) -> Any:
         """Returns an inner expression as a number for the outer host function to use.
@@ -214,17 +191,17 @@ class _Splice:
         if expr.op == "const":
             return expr.value
         if expr.op == "input" and expr.type is int:
-            number = self._numbers[int(expr.value)]
+            number = self.numbers[int(expr.value)]
             return _compat.plain_symint(number) if isinstance(number, torch.SymInt) else number
         is_polynomial = expr.op in ("add", "sub", "mul") and depth < _DEEPEST_POLYNOMIAL
         if is_polynomial and all(operand.type is int for operand in expr.operands):
             operands = (self._number(operand, depth=depth + 1) for operand in expr.operands)
             return getattr(operator, expr.op)(*operands)
-        value = self._value_of(expr)
+        value = self.value_of(expr)
         if expr.type is bool:
-            self._builder.symbols.require(apply("eq", self._expr(expr), value))
+            self.builder.symbols.require(apply("eq", self._expr(expr), value))
             return value
-        return self._builder.number(self._expr(expr), value, is_size)
+        return self.builder.number(self._expr(expr), value, is_size)
 
     def _result(self, value: Any) -> Any:
         """Returns one of the inner plan's results as a fake tensor or a number."""
@@ -241,9 +218,9 @@ class _Splice:
         offset = start // layout.dtype.itemsize
         with _compat.without_dispatch_modes():
             fake = _compat.new_fake_tensor(
-                self._builder.fake_mode, sizes, strides, offset, layout.dtype, layout.device, False
+                self.builder.fake_mode, sizes, strides, offset, layout.dtype, layout.device, False
             )
-        self._builder.add_root(fake, self._slots[value])
+        self.builder.add_root(fake, self._slots[value])
         return fake
 
 
@@ -252,6 +229,5 @@ def _is_trivial(guard: Expr) -> bool:
     if guard.op != "eq":
         return False
     left, right = guard.operands
-    return left is right or (
-        left.type is right.type is int and left.is_constant(right.value) and right.op == "const"
-    )
+    are_int_constants = all(side.op == "const" and side.type is int for side in (left, right))
+    return left is right or (are_int_constants and left.value == right.value)

@@ -136,9 +136,9 @@ class RealRun(LaunchRouter):
         finally:
             if caches_casts:
                 torch.set_autocast_cache_enabled(True)
-        if contract.results_may_alias or (
-            is_warm and not _compat.any_result_aliases(args, kwargs, result)
-        ):
+        if contract.results_may_alias:
+            return result
+        if is_warm and not _compat.any_result_aliases(args, kwargs, result):
             return result
         if not any(declared.alias_info for declared in contract.schema.returns):
             with _compat.no_torch_function():
@@ -152,11 +152,9 @@ class RealRun(LaunchRouter):
         """
         addresses = self.addresses = self.addresses or self._watch_addresses(args)
         assert addresses is not None
-        watch = (
-            contextlib.nullcontext()
-            if self._recording
-            else _compat.only_function_mode(WriteCheck(self._check_write, addresses))
-        )
+        mode = WriteCheck(self._check_write, addresses)
+        # While the call is being recorded, its CallLog makes the same checks.
+        watch = contextlib.nullcontext() if self._recording else _compat.only_function_mode(mode)
         try:
             with watch, _compat.with_autograd():
                 return fn(*args, **kwargs)

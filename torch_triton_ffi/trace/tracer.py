@@ -79,12 +79,11 @@ class Tracer(LaunchHandler):
         # If the arguments name no device, the plan is only a preview for `tff.explain`.
         self._device = inputs.device or torch.device("cpu")
         self._has_streams = self._device.type == "cuda" and torch.cuda.is_available()
-        self._is_precompiling = False
         # A function that makes the exception. Keeping the exception itself would keep its
         # traceback, and with that the call's tensors, alive.
         self._first_error: Callable[[], Exception] | None = None
         self.calls: list[SeenCall] = []
-        self._real_results: list[Any] = []
+        self._real = Recording()
         self._tunings: Iterator[Tuning] = iter(())
         self._foreign_calls: Iterator[SeenForeignCall] = iter(())
 
@@ -93,10 +92,9 @@ class Tracer(LaunchHandler):
         builder = self._builder
         self._tunings = iter(real.tunings)
         self._foreign_calls = iter(real.foreign_calls)
-        self._real_results = real.results
-        self._is_precompiling = real.is_dry
+        self._real = real
         with contextlib.suppress(Exception), self.guarded(), _compat.below_autograd():
-            results = self._results(self._run(fn, real))
+            results = self._results(self._run(fn))
             guards = builder.symbols.guards()
         close(builder.symbols)
         # The function may have caught the error, and gone down a path that real calls never take.
@@ -152,12 +150,12 @@ class Tracer(LaunchHandler):
         with self.guarded():
             raise Untraceable(text)
 
-    def _run(self, fn: Callable[..., Any], real: Recording) -> Any:
+    def _run(self, fn: Callable[..., Any]) -> Any:
         """Calls `fn` on fake arguments, with everything that observes a trace switched on."""
         builder = self._builder
         self._code_watch = CodeWatch(builder)
         args, kwargs = builder.fake_arguments()
-        watch = FunctionWatch(builder, self.guarded, self._before_step, real.calls)
+        watch = FunctionWatch(builder, self.guarded, self._before_step, self._real.calls)
         self.calls = watch.calls
         with contextlib.ExitStack() as stack:
             if self._has_streams:
@@ -217,7 +215,7 @@ class Tracer(LaunchHandler):
         """Whether `config` survives the tuner's pruning wherever the plan's guards hold."""
         if not tuner.early_config_prune or len(tuner.configs) == 1:
             return True
-        if not self._is_precompiling:  # Triton itself prunes on a key's first call.
+        if not self._real.is_dry:  # Triton itself prunes on a key's first call.
             return False
         named = dict(zip(tuner.arg_names, args, strict=False))
         with contextlib.suppress(Exception):
@@ -268,7 +266,7 @@ class Tracer(LaunchHandler):
     def _results(self, returned: Any) -> tuple[Any, ...]:
         """Converts what the host function returned to the plan's results."""
         builder, contract = self._builder, self._builder.inputs.contract
-        if contract.names is not None or contract.results_may_alias:
+        if contract.results_may_alias:
             refuse_unknown(returned)
         if contract.names is not None:
             return self._launcher_results(*returned)
@@ -284,7 +282,7 @@ class Tracer(LaunchHandler):
         """Converts a launcher's results and the values on its `ctx`, which may alias anything."""
         builder = self._builder
         tensors = {id(t): t for t in tensors_in(returned)}
-        pairs = zip(leaves((returned, context)), self._real_results, strict=False)
+        pairs = zip(leaves((returned, context)), self._real.results, strict=False)
         # A backward cannot tell that a saved tensor is a view, unless that tensor requires grad.
         bases = {
             id(fake): real.base
@@ -299,9 +297,8 @@ class Tracer(LaunchHandler):
                 root = builder.root_of(value).slot
                 is_shared = root.index < len(builder.inputs.tensors) or roots[root] > 1
                 if id(value) not in slots:
-                    slots[id(value)] = builder.result_slot(
-                        value, bases.get(id(value)) if is_shared else None
-                    )
+                    base = bases.get(id(value)) if is_shared else None
+                    slots[id(value)] = builder.result_slot(value, base)
                 return slots[id(value)]
             if value is not None and not is_plan_number(value):
                 raise Untraceable(f"it returns a {type(value).__name__}")
@@ -311,14 +308,13 @@ class Tracer(LaunchHandler):
 
     def _result(self, value: Any, type_: str) -> Any:
         """Converts one result of an op, whose type in the schema is `type_`."""
-        if type_ in ("Tensor", "Optional[Tensor]") and isinstance(value, torch.Tensor):
-            return self._builder.slot_of(value)
+        is_tensor = type_ in ("Tensor", "Optional[Tensor]")
+        if is_tensor and isinstance(value, torch.Tensor | None):
+            return None if value is None else self._builder.slot_of(value)
         if type(value) is UnknownResult:
-            if not (value.slot and type_ in ("Tensor", "Optional[Tensor]")):
+            if not (value.slot and is_tensor):
                 value.refuse()
             return value.slot
-        if type_ in ("Tensor", "Optional[Tensor]") and value is None:
-            return None
         if type_.startswith("List[") and not type_.startswith("List[List["):
             return [self._result(item, type_[len("List[") : -1]) for item in value]
         if type_ in ("int", "float", "bool", "number"):
