@@ -2,7 +2,7 @@
 
 `tff.precompile` starts in `precompile`. `examples` turns the user's arguments into fake tensors,
 and `passes` lists the calls that they stand for, forward and backward. `dry_run` traces each call
-and compiles its kernels for one of the `targets`. `describing` says which calls the plan serves.
+and compiles its kernels for one of the `targets`.
 
 `tff.save` starts in `save`. `manifest` collects each function's plans through `stored_plan`, their
 kernel variants through `kernels`, and digests of the source through `sources`. `file` writes them.

@@ -7,42 +7,41 @@ target but not launched, so the target's device need not be present.
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .. import _compat, _frozen
+from .. import _compat, _frozen, _native
 from .._errors import KernelError, Reason
 from ..backends.base import LaunchBackend
 from ..backends.routing import backend_for
 from ..backends.variants import native_kernel
 from ..kernel.arguments import Address, encode
+from ..kernel.dlpack import to_device
 from ..kernel.intercept import ForeignCall, LaunchRequest, intercept
 from ..kernel.parameters import flatten
 from ..library.op import Op
 from ..runtime.miss_handler import MissHandler
 from ..runtime.observation import inlinable_ops, note_call_of
-from ..runtime.plan_cache import TracedCall
+from ..runtime.plan_cache import PrecompiledPlan, TracedCall
 from ..trace.inputs import Inputs, ScalarInput, TensorInput
-from ..trace.pattern import current_modes, first_difference
+from ..trace.pattern import current_modes
 from ..trace.planner import also_serves, make_entry
 from ..trace.real_run import RealRun
 from ..trace.recording import InnerCall, Recording, address_of
 from . import targets
-from .describing import use_in_this_process
 from .examples import as_dispatched
-from .functions import check_has_plans
+from .functions import check_has_plans, is_alike
+from .stored_plan import describe
 
 _TRIES = 3
 
 
 class NeedsTuning(Exception):
-    """Raised when a dry run reaches an autotuner that would have to time its configs."""
+    """Raised when a dry run reaches an autotuner that would have to time its configs.
 
-    def __init__(self, kernel_name: str) -> None:
-        super().__init__(kernel_name)
-        self.kernel_name = kernel_name
+    The message is the kernel's name.
+    """
 
 
 class Unplannable(RuntimeError):
@@ -55,7 +54,7 @@ class Unplannable(RuntimeError):
         )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Job:
     """The options of one call of `tff.precompile`."""
 
@@ -185,17 +184,15 @@ def _record_dry_run(
 
     mode, args, kwargs = _fake_arguments(example)
     inputs = Inputs(example.contract, tuple(args), kwargs)
+    run = _DryRun(handler, inputs, job)
     try:
         with mode:
-            result, recording = _DryRun(handler, inputs, job).record(
-                handler.fn, args, kwargs, observe
-            )
+            result, recording = run.record(handler.fn, args, kwargs, observe)
     except Exception as error:
         if not _compat.is_data_dependent(error):
             raise
-        raise Unplannable(
-            handler.name, Reason.of_error("it reads a tensor's data", error)
-        ) from None
+        reason = Reason.of_error("it reads a tensor's data", error)
+        raise Unplannable(handler.name, reason) from None
     return inputs, result, dataclasses.replace(recording, is_dry=True)
 
 
@@ -229,16 +226,14 @@ def _try_to_plan(
         inputs, result, recording = _record_dry_run(handler, example, job)
         registers, on_compile = inputs.registers, handler.counters
         for position, known in enumerate(earlier := handler.cache.traced_ahead):
-            is_alike = (
-                known.target == job.target
-                and not first_difference(inputs, modes, known.inputs, known.modes).parts
-            )
-            if is_alike and also_serves(known.loaded, inputs, registers, recording, on_compile):
+            if not is_alike(known, job.target, inputs, modes):
+                continue
+            if also_serves(known.loaded, inputs, registers, recording, on_compile):
                 known.loaded.admit(registers)
                 if not is_inner:
                     earlier[position] = dataclasses.replace(known, is_inner=False)
                 return known, result
-            if is_alike and job.config and known.loaded.is_tuned_for(registers):
+            if job.config and known.loaded.is_tuned_for(registers):
                 _check_same_configs(handler.name, known, recording)
         _frozen.check(handler.name, "be traced", "tff.precompile was called")
         varying = [scalar.name for scalar in inputs.scalars]
@@ -250,12 +245,18 @@ def _try_to_plan(
         if new_entry.entry.plan is None:
             raise Unplannable(handler.name, new_entry.entry.reason)
         new_entry.admit(registers)
-        handler.cache.traced_ahead.append(
-            traced := TracedCall(new_entry, inputs, modes, job.target, is_inner)
-        )
+        traced = TracedCall(new_entry, inputs, modes, job.target, is_inner)
+        handler.cache.traced_ahead.append(traced)
         if job.is_local:
-            use_in_this_process(handler, traced, job.device)
+            _use_in_this_process(handler, traced, job.device)
     return traced, result
+
+
+def _use_in_this_process(handler: MissHandler, traced: TracedCall, device: torch.device) -> None:
+    """Lets a plan serve calls on `device`, with no bundle in between."""
+    description, loaded = describe(handler, traced, lambda position, value: None), traced.loaded
+    handle = _native.plan.precompiled(description, to_device(device), loaded.record)
+    handler.cache.add_precompiled({loaded.id: PrecompiledPlan(handle, description["text"])})
 
 
 def _check_same_configs(name: str, known: TracedCall, recording: Recording) -> None:

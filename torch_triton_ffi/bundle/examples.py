@@ -107,19 +107,19 @@ def _with_defaults(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict
 
 
 class _CallStopped(Exception):
-    """Ends a call inside _ArgumentCapture, which has no results of the op's types to return."""
+    """Carries the `args` and `kwargs` of a call that _ArgumentCapture has stopped."""
 
 
 class _ArgumentCapture(_compat.TorchDispatchMode):
-    """Notes the arguments with which the dispatcher calls an op, and does not run the op."""
+    """Finds the arguments with which the dispatcher calls an op, and does not run the op.
 
-    arguments: tuple[Any, dict[str, Any]]
+    It ends the call with an exception, because it has no results of the op's types to return.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
             return func(*args)
-        self.arguments = args, kwargs or {}
-        raise _CallStopped
+        raise _CallStopped(args, kwargs or {})
 
 
 @contextlib.contextmanager
@@ -131,28 +131,26 @@ def as_dispatched(
     They have been through the dispatcher's conversions and the op's autocast rule. If that rule
     applies, autocast is off inside the block, as it is inside the op.
     """
-    capture = _ArgumentCapture()
-    with (
-        _compat.below_autograd(),
-        _compat.without_autocast(),
-        capture,
-        contextlib.suppress(_CallStopped),
-    ):
-        op._overload(*args, **kwargs)
-    args, kwargs = mapped(
-        _with_defaults(op, *capture.arguments),
-        lambda value: device if isinstance(value, torch.device) and value.type == "meta" else value,
-    )
+    try:
+        with _compat.below_autograd(), _compat.without_autocast(), _ArgumentCapture():
+            op._overload(*args, **kwargs)
+    except _CallStopped as stopped:
+        dispatched = _with_defaults(op, *stopped.args)
+
+    def off_meta(value: Any) -> Any:
+        return device if isinstance(value, torch.device) and value.type == "meta" else value
+
+    args, kwargs = mapped(dispatched, off_meta)
     dtype = _compat.autocast_rules_of(op).get(device.type)
     if dtype is None or not torch.is_autocast_enabled(device.type):
         yield args, kwargs
         return
-    cast = {id(t) for t in tensors_in(args) if t.is_floating_point() and t.dtype != torch.float64}
+    floats = {id(t) for t in tensors_in(args) if t.is_floating_point() and t.dtype != torch.float64}
+
+    def cast(value: Any) -> Any:
+        return value.to(dtype).requires_grad_(value.requires_grad) if id(value) in floats else value
+
     with _compat.without_autocast():
         with _compat.below_autograd():
-            args = mapped(
-                args,
-                lambda t: t.to(dtype).requires_grad_(t.requires_grad) if id(t) in cast else t,
-                share=False,
-            )
+            args = mapped(args, cast, share=False)
         yield args, kwargs

@@ -55,7 +55,8 @@ class _Registers:
         return self._known[index]
 
     def _compute(self, index: int) -> Any:
-        op, operands = self.plan.instruction(index)
+        instruction = self.plan.instructions[index - self.plan.record["input_count"]]
+        op, operands = instruction["op"], instruction["operands"]
         values = [] if op == "const" else [self[operand] for operand in operands]
         hint = self.hints[index] if index < len(self.hints) else 0
         if not any(isinstance(value, torch.SymInt) for value in values):
@@ -91,23 +92,16 @@ class BundledPlan:
     def instructions(self) -> list[Record]:
         instructions = list(self.record["instructions"])
         for bound in self.record["bound"]:
-            instructions[bound["instruction"]] = {
-                "op": "const",
-                "operands": [self._bindings[bound["name"]]],
-            }
+            value = self._bindings[bound["name"]]
+            instructions[bound["instruction"]] = {"op": "const", "operands": [value]}
         return instructions
 
     @functools.cached_property
     def program(self) -> Any:
         import tvm_ffi
 
-        return tvm_ffi.convert(
-            {"input_count": self.record["input_count"], "instructions": self.instructions}
-        )
-
-    def instruction(self, register: int) -> tuple[str, list[int]]:
-        found = self.instructions[register - self.record["input_count"]]
-        return found["op"], found["operands"]
+        program = {"input_count": self.record["input_count"], "instructions": self.instructions}
+        return tvm_ffi.convert(program)
 
     def mismatch(self, spelled: list[str]) -> str | None:
         """Says how a call's arguments differ from the plan's, or returns None if they match.
@@ -118,13 +112,10 @@ class BundledPlan:
         for argument, given in zip(self.record["arguments"], spelled, strict=False):
             wanted = self._bindings.get(argument["is"][0], argument["is"])
             if given.endswith((" on meta", "device meta")):
-                given, wanted = (
-                    given.removesuffix("meta"),
-                    [w.rpartition(" ")[0] + " " for w in wanted],
-                )
-            if not any(
-                given == w or (w.endswith("*") and given.startswith(w[:-1])) for w in wanted
-            ):
+                given = given.removesuffix("meta")
+                wanted = [w.rpartition(" ")[0] + " " for w in wanted]
+            prefixes = tuple(w[:-1] for w in wanted if w.endswith("*"))
+            if given not in wanted and not given.startswith(prefixes):
                 return f"expected '{argument['name']}' to be {wanted[0]}, but got {given}"
         is_same_length = len(spelled) == len(self.record["arguments"])
         return None if is_same_length else "expected other lists as arguments"
@@ -140,18 +131,14 @@ class BundledPlan:
         """A hash that two plans share if their results have the same layouts at every size."""
         digests = list(range(self.record["input_count"]))
         for one in self.instructions:
-            operands = (
-                one["operands"] if one["op"] == "const" else [digests[i] for i in one["operands"]]
-            )
-            digests.append(hash((one["op"], repr(operands))))
+            op, operands = one["op"], one["operands"]
+            inputs = operands if op == "const" else [digests[i] for i in operands]
+            digests.append(hash((op, repr(inputs))))
         layouts, parts = self._layouts(), list[Any]()
         for step in self._returns():
             if step.get("type") == "tensor" and (layout := layouts.get(step["index"])):
-                numbers = [
-                    *layout["sizes"],
-                    *layout["strides"],
-                    *filter(None, [layout.get("byte_offset")]),
-                ]
+                offset = filter(None, [layout.get("byte_offset")])
+                numbers = [*layout["sizes"], *layout["strides"], *offset]
                 parts.append((layout["dtype"], *(digests[i] for i in numbers)))
             elif step.get("type") in ("int", "float", "bool"):
                 parts.append((step["type"], digests[step["index"]]))
@@ -171,11 +158,8 @@ class BundledPlan:
             layout = layouts[slot]
             dtype = dlpack.dtype_with_bits(layout["dtype"])
             assert dtype is not None
-            place = (
-                torch.device("cpu")
-                if layout["device"] == "cpu" and device.type == "cuda"
-                else device
-            )
+            stays_on_cpu = layout["device"] == "cpu" and device.type == "cuda"
+            place = torch.device("cpu") if stays_on_cpu else device
             sizes, strides = ([registers[i] for i in layout[name]] for name in ("sizes", "strides"))
             new = torch.empty_strided(sizes, strides, dtype=dtype, device=place)
             if "base" not in layout:
@@ -212,7 +196,8 @@ class BundledFake:
         self.__name__ = name
         self._contract = Contract(name, schema)
         self.plans: list[BundledPlan] = []
-        # The digests of the bundles that the plans came from, which key torch's compile caches.
+        # The digests of the bundles that the plans came from. They reach the keys of torch's
+        # compile caches because user_code/fingerprint.py follows any attribute named `value`.
         self.value: list[int] = []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

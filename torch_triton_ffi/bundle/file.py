@@ -22,11 +22,8 @@ _HEADER = struct.Struct("<8sIIQQ")
 def packed(manifest: dict[str, Any], code: bytes) -> bytes:
     """Returns the bytes of a bundle: the header, the manifest as JSON, and the kernels' code."""
     text = json.dumps(manifest, separators=(",", ":")).encode()
-    return (
-        _HEADER.pack(_MAGIC, FORMAT, zlib.crc32(code, zlib.crc32(text)), len(text), len(code))
-        + text
-        + code
-    )
+    checksum = zlib.crc32(code, zlib.crc32(text))
+    return _HEADER.pack(_MAGIC, FORMAT, checksum, len(text), len(code)) + text + code
 
 
 def _check_replaceable(path: str | os.PathLike[str], final: Path) -> None:
@@ -69,7 +66,7 @@ def write(path: str | os.PathLike[str], manifest: dict[str, Any], code: bytes) -
             draft.unlink()
 
 
-class Refusal(ValueError):
+class BundleError(ValueError):
     """Raised for a bundle that is undamaged, but conflicts with what this process has defined."""
 
 
@@ -84,5 +81,5 @@ class OpenBundle:
         self.manifest: dict[str, Any] = json.loads(text)
         self.digest = zlib.crc32(text.encode())
 
-    def refusal(self, why: str) -> Refusal:
-        return Refusal(f"cannot load the bundle {self.path}: {why}")
+    def error(self, why: str) -> BundleError:
+        return BundleError(f"cannot load the bundle {self.path}: {why}")

@@ -32,6 +32,10 @@ class Assumption(NamedTuple):
     # What "equals" and "equals float" compare with.
     value: int = 0
 
+    def stored(self) -> Record:
+        record = {"argument": self.argument, "test": self.test}
+        return record | {"value": self.value} if self.test.startswith("equals") else record
+
 
 Assumptions = tuple[Assumption, ...]
 
@@ -65,13 +69,11 @@ def _types_of(step: Launch) -> Arguments:
 
     They are the same in every call of the step, so the runtime does not compare them.
     """
-    return tuple(
-        (
-            *map(int, kind_of(value)),
-            constant_number(value.value) if isinstance(value, Constant) else 0,
-        )
-        for value in step.arguments.values()
-    )
+    types = []
+    for value in step.arguments.values():
+        number = constant_number(value.value) if isinstance(value, Constant) else 0
+        types.append((*map(int, kind_of(value)), number))
+    return tuple(types)
 
 
 def _types_in(arguments: Arguments) -> Arguments:
@@ -92,23 +94,23 @@ def _unaligned(arguments: Arguments) -> Arguments:
     )
 
 
+def _is_computed_int(value: object) -> bool:
+    return isinstance(value, Expr) and value.type is int and value.op != "const"
+
+
 def _unspecialised(kernel: NativeKernel, step: Launch, example: Arguments) -> Iterator[Arguments]:
     """Yields arguments that have the example's constexprs, and on which Triton assumes nothing.
 
     An integer's width is part of its type. The first result keeps the example's widths, the second
     has only 32-bit integers, and an elementwise kernel gets a third with 64-bit ones.
     """
-    values = list(step.arguments.values())
-    varying = [
-        i
-        for i, (value, rule) in enumerate(zip(values, kernel.rules, strict=True))
-        if isinstance(value, Expr)
-        and value.type is int
-        and value.op != "const"
-        and not rule["is_constexpr"]
-    ]
+    varying = {
+        i: value
+        for i, (value, rule) in enumerate(zip(step.arguments.values(), kernel.rules, strict=True))
+        if _is_computed_int(value) and not rule["is_constexpr"]
+    }
     # A kernel that takes a single size is elementwise, and may well get 2^31 elements or more.
-    is_elementwise = len({values[i] for i in varying}) == 1
+    is_elementwise = len(set(varying.values())) == 1
     wide_in_example = {i for i in varying if _is_wide(example[i][2])}
     for wide in (wide_in_example, set(), *[set(varying)] * is_elementwise):
         arguments = list(example)
@@ -137,9 +139,8 @@ class Kernels:
         """Compiles the variants that the step needs, and returns its kernel's index in the list."""
         native, types = native_kernel(step.kernel, step.form, step.device), _types_of(step)
         key = native, target, types
-        kernel = self._kernels.setdefault(
-            key, _Kernel(step.kernel.__name__, target, list(step.arguments))
-        )
+        new = _Kernel(step.kernel.__name__, target, list(step.arguments))
+        kernel = self._kernels.setdefault(key, new)
 
         def include(arguments: Arguments) -> None:
             if (assumed := _assumptions(native, arguments)) not in kernel.variants:
@@ -180,11 +181,7 @@ class Kernels:
             if variant.code not in places:
                 places[variant.code] = [len(code), len(variant.code)]
                 code.extend(variant.code)
-            assumes = [
-                {"argument": i, "test": test}
-                | ({"value": value} if test.startswith("equals") else {})
-                for i, test, value in assumptions
-            ]
+            assumes = [assumption.stored() for assumption in assumptions]
             return variant.record | {"code": places[variant.code], "assumes": assumes}
 
         records = [
@@ -199,11 +196,9 @@ def _best_first(variants: dict[Assumptions, Portable]) -> list[tuple[Assumptions
 
     A variant is needless if another has the same code and assumes less. On the CPU most are.
     """
-    needed = [
-        (assumed, variant)
-        for assumed, variant in variants.items()
-        if not any(
-            set(fewer) < set(assumed) and same == variant for fewer, same in variants.items()
-        )
-    ]
+
+    def is_needless(assumed: Assumptions, variant: Portable) -> bool:
+        return any(set(fewer) < set(assumed) for fewer in variants if variants[fewer] == variant)
+
+    needed = [pair for pair in variants.items() if not is_needless(*pair)]
     return sorted(needed, key=lambda pair: (-len(pair[0]), pair[0]))

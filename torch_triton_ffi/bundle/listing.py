@@ -22,9 +22,8 @@ def _plan_lines(title: str, plan: dict[str, Any], with_steps: bool) -> Iterator[
         yield from (f"    config of {config}" for config in tuning["configs"])
         for key in tuning["tuned_for"]:
             parts = zip(tuning["names"], tuning["is_float"], key, strict=True)
-            yield "    tuned for " + ", ".join(
-                f"{n} = {bits_to_float(v) if f else v}" for n, f, v in parts
-            )
+            texts = (f"{n} = {bits_to_float(v) if is_float else v}" for n, is_float, v in parts)
+            yield "    tuned for " + ", ".join(texts)
     if with_steps:
         yield "    modes: " + ", ".join(f"{name} {value}" for name, value in plan["modes"].items())
         yield textwrap.indent(plan["text"].partition("\n")[2], "    ")
@@ -49,16 +48,12 @@ def listing(path: str, with_steps: bool) -> Iterator[str]:
     """Yields the lines to print. `with_steps` adds each plan's guards and steps."""
     manifest = OpenBundle(path).manifest
     yield f"{path}: format {FORMAT}, {os.path.getsize(path):,} bytes"
-    yield "made by " + ", ".join(
-        f"{name} {version}" for name, version in manifest["made_by"].items()
-    )
+    versions = (f"{name} {version}" for name, version in manifest["made_by"].items())
+    yield "made by " + ", ".join(versions)
     yield "targets: " + ", ".join(manifest["targets"])
     for entry in manifest["functions"]:
-        yield (
-            f"\nop {entry['name']}{entry['schema']}"
-            if "schema" in entry
-            else f"\nlauncher {entry['name']}"
-        )
+        kind = "op" if "schema" in entry else "launcher"
+        yield f"\n{kind} {entry['name']}{entry.get('schema', '')}"
         for role, title in zip(ROLES, _TITLES, strict=True):
             for plan in entry[role]:
                 yield from _plan_lines(title, plan, with_steps)

@@ -8,7 +8,6 @@ from typing import Any
 from .. import _compat, _native
 from .._fork import ForkSafeLock
 from ..autograd.backward_arguments import encodings_served, formulas_of
-from ..autograd.formula import Formula
 from ..autograd.layout import layout_with
 from ..kernel.parameters import Record
 from ..launchers.define import Launcher, launchers
@@ -21,8 +20,8 @@ from ..runtime.observation import note_call_of
 from ..runtime.plan_cache import PrecompiledPlan
 from . import bindings, sourceless
 from .fakes import BundledPlan
-from .file import OpenBundle, Refusal
-from .functions import FORWARD_PLANS, ROLES, handlers_of, has_source
+from .file import BundleError, OpenBundle
+from .functions import FORWARD_PLANS, ROLES, handlers_of
 from .sources import BUILT_IN, first_change, sources_of
 
 _one_at_a_time = ForkSafeLock()
@@ -57,29 +56,27 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """
     bundle = OpenBundle(path)
     _native.bundle.check_targets(bundle.handle)
-    entries, new_ops = bundle.manifest["functions"], list[Op]()
+    entries = bundle.manifest["functions"]
+    functions, new_ops = list[Op | Launcher](), list[Op]()
     with _one_at_a_time:
         try:
-            functions = [_already_defined(bundle, entry) for entry in entries]
+            existing = [_already_defined(bundle, entry) for entry in entries]
             _check_calls(bundle)
-            for position, entry in enumerate(entries):
-                if functions[position] is None and "schema" in entry:
-                    new_ops.append(op := sourceless.define_op(entry))
-                    functions[position] = op
-            ready = [
-                f or sourceless.define_launcher(e) for f, e in zip(functions, entries, strict=True)
-            ]
-            additions = [_prepared(bundle, *pair) for pair in enumerate(ready)]
+            for entry, function in zip(entries, existing, strict=True):
+                if function is None and "schema" in entry:
+                    new_ops.append(function := sourceless.define_op(entry))
+                functions.append(function or sourceless.define_launcher(entry))
+            additions = [_prepared(bundle, *pair) for pair in enumerate(functions)]
         except BaseException as error:
             for op in new_ops:
                 _compat.undefine(op)
-            if isinstance(error, Refusal) or not isinstance(error, Exception):
+            if isinstance(error, BundleError) or not isinstance(error, Exception):
                 raise
             why = f"it is malformed: {type(error).__name__}: {error}. Save it again."
-            raise bundle.refusal(why) from error
+            raise bundle.error(why) from error
         for add in additions:
             add()
-    pairs = zip(entries, ready, strict=True)
+    pairs = zip(entries, functions, strict=True)
     return Functions({e["name"]: f for e, f in pairs if "is_for_compiled_backward" not in e})
 
 
@@ -95,7 +92,7 @@ def _already_defined(bundle: OpenBundle, entry: Record) -> Op | Launcher | None:
         return None
     op = _compat.find_custom_op(name)
     if not isinstance(op, Op):
-        raise bundle.refusal(f"{name} is defined already, and not by tff.op. Rename one of them.")
+        raise bundle.error(f"{name} is defined already, and not by tff.op. Rename one of them.")
     origin = sourceless.defined.get(op)
     ours = origin.sources if origin else sources_of(op, entry["inlined"])
     # A built-in op means the same in every release.
@@ -113,7 +110,7 @@ def _launcher_for(bundle: OpenBundle, entry: Record) -> Launcher | None:
     """Launchers may share a name, so one with the bundle's source is enough."""
     change = None
     for launcher in list(launchers):
-        if launcher._name == entry["name"] and has_source(launcher):
+        if launcher._name == entry["name"] and launcher._handler.has_source:
             change = first_change(entry["sources"], sources_of(launcher, entry["inlined"]))
             if change is None:
                 return launcher
@@ -122,8 +119,8 @@ def _launcher_for(bundle: OpenBundle, entry: Record) -> Launcher | None:
     return None
 
 
-def _other_source(bundle: OpenBundle, name: str, change: str) -> Refusal:
-    return bundle.refusal(
+def _other_source(bundle: OpenBundle, name: str, change: str) -> BundleError:
+    return bundle.error(
         f"{name} is defined already, from other source than the bundle's: its {change} "
         "differs. Save the bundle again, or load it in a process that does not define the function."
     )
@@ -131,7 +128,7 @@ def _other_source(bundle: OpenBundle, name: str, change: str) -> Refusal:
 
 def _has_same_callees(entry: Record, function: Op | Launcher) -> bool:
     """Whether the ops that are inlined in the bundle's plans still have the bundle's source."""
-    if not (entry["inlined"] and has_source(function)):
+    if not (entry["inlined"] and function._handler.has_source):
         return True
     ours = sources_of(function, entry["inlined"])
     return BUILT_IN in ours or first_change(entry["sources"], ours) is None
@@ -147,7 +144,7 @@ def _check_calls(bundle: OpenBundle) -> None:
         steps = (step for role in ROLES for plan in entry[role] for step in plan["steps"])
         for name, overload in {(step["op"], step["overload"]) for step in steps if "op" in step}:
             if name not in own and _compat.schema_named(name, overload) is None:
-                raise bundle.refusal(
+                raise bundle.error(
                     f"{entry['name']} calls {name}, which is not defined. Import the module that "
                     "defines it first."
                 )
@@ -155,31 +152,26 @@ def _check_calls(bundle: OpenBundle) -> None:
 
 def _is_from_other_release(entry: Record, function: Op | Launcher) -> bool:
     """Whether `function` is a built-in op with a formula, and the bundle's has other source."""
-    is_built_in = BUILT_IN in entry["sources"] and has_source(function)
+    is_built_in = BUILT_IN in entry["sources"] and function._handler.has_source
     return is_built_in and entry["has_gradient"] and entry["sources"] != sources_of(function)
-
-
-def _own_formula(function: Op | Launcher) -> Formula | None:
-    owner = function._backward if isinstance(function, Launcher) else function._gradient
-    return owner.formula if owner else None
 
 
 def _bindings(entry: Record, function: Op | Launcher, other: OtherRelease | None) -> Record:
     """This process's value for each name in the entry's plans. See bindings.py."""
-    formula = other.formula if other else _own_formula(function)
+    own = function._backward if isinstance(function, Launcher) else function._gradient
+    owner = other or own  # It has the formula that the entry's contexts belong to.
     found: Record = {}
     for index, text in enumerate(entry["contexts"]):
-        assert formula is not None
-        layout = layout_with(entry["name"], formula, text)
+        assert owner is not None
+        layout = layout_with(entry["name"], owner.formula, text)
         found[bindings.context_number(index)] = layout.number
         for is_new in (False, True):
             spellings = [f"'{name}'" for name in encodings_served(layout, is_new)]
             found[bindings.context_argument(index, is_new)] = spellings
     if isinstance(function, Launcher):
+        shapes = function._handler.shapes
         for index, shape in enumerate(entry["shapes"]):
-            found[bindings.shape_number(index)] = bindings.number_of_shape(
-                function._handler.shapes, shape
-            )
+            found[bindings.shape_number(index)] = bindings.number_of_shape(shapes, shape)
     for name in {a["is"][0] for role in ROLES for plan in entry[role] for a in plan["arguments"]}:
         if name.startswith(prefix := bindings.needs_argument("")):
             found[name] = _request_spellings(GradRequest.decode(name.removeprefix(prefix)), other)
@@ -216,10 +208,9 @@ def _prepared(bundle: OpenBundle, position: int, function: Op | Launcher) -> Cal
     for role in handlers:
         first = take_entry_ids(len(entry[role]))
         handles = _native.bundle.plans(bundle.handle, position, role, bound, first)
-        pairs = enumerate(zip(handles, entry[role], strict=True), first)
-        plans[role] = {
-            id_: PrecompiledPlan(handle, str(plan["text"])) for id_, (handle, plan) in pairs
-        }
+        pairs = zip(handles, entry[role], strict=True)
+        loaded = (PrecompiledPlan(handle, str(plan["text"])) for handle, plan in pairs)
+        plans[role] = dict(enumerate(loaded, first))
     inlined = list(map(str, entry["inlined"]))
 
     def add() -> None:
@@ -231,7 +222,7 @@ def _prepared(bundle: OpenBundle, position: int, function: Op | Launcher) -> Cal
         if not _has_same_callees(entry, function):
             return
         late_definitions.loaded_functions.add(function)
-        if isinstance(function, Launcher) and not has_source(function):
+        if isinstance(function, Launcher) and not function._handler.has_source:
             late_definitions.sourceless_launcher_names.add(entry["name"])
         for role, handler in handlers.items():
             with handler.cache.unchanged_since(epochs[role]) as is_current:

@@ -18,43 +18,33 @@ from ..library.op import Op
 from ..plan.steps import Call
 from ..runtime.miss_handler import MissHandler
 from ..runtime.plan_cache import TracedCall
-from ..trace.pattern import Token, first_difference, leaves_of_inputs
+from ..trace.pattern import Token, leaves_of_inputs
 from . import bindings, targets
-from .describing import describe
-from .functions import (
-    BACKWARD_PLANS,
-    FORWARD_PLANS,
-    ROLES,
-    check_has_plans,
-    handlers_of,
-    has_source,
-    name_of,
-)
+from .functions import BACKWARD_PLANS, FORWARD_PLANS, ROLES, check_has_plans, handlers_of, is_alike
 from .kernels import Kernels
-from .signatures import stored_signature
+from .sourceless import stored_signature
 from .sources import sources_of
-from .stored_plan import StoredPlan, returns_new_tensors
+from .stored_plan import StoredPlan, describe, returns_new_tensors
 
 
-def _plans_of(handler: MissHandler) -> list[tuple[TracedCall, str]]:
-    """The plans to save, each with its target.
+def _plans_of(handler: MissHandler) -> list[TracedCall]:
+    """The plans to save, each with its `target` filled in.
 
     A plan from a real call is left out if one from `tff.precompile` serves the same call.
     """
-    plans = [(traced, traced.target or "") for traced in handler.cache.traced_ahead]
+    plans = list(handler.cache.traced_ahead)
     for traced in list(handler.cache.traced):
         made, inputs = traced.loaded, traced.inputs
         if made.entry.plan is None or inputs.device is None:
             continue
         target = targets.target_of(inputs.device)
         if not any(
-            known.target == target
-            and not first_difference(inputs, traced.modes, known.inputs, known.modes).parts
+            is_alike(known, target, inputs, traced.modes)
             and known.loaded.evaluate(inputs.registers)
             and made.admitted <= known.loaded.admitted
             for known in handler.cache.traced_ahead
         ):
-            plans.append((traced, target))
+            plans.append(dataclasses.replace(traced, target=target))
     return plans
 
 
@@ -63,15 +53,18 @@ def _ops_called_by(traced: TracedCall) -> set[str]:
     return {_compat.schema_of(step.op).name for step in steps if isinstance(step, Call)}
 
 
+def _our_ops(names: set[str]) -> list[Op]:
+    return [op for op in map(_compat.find_custom_op, sorted(names)) if isinstance(op, Op)]
+
+
 def _with_callees(functions: list[Op | Launcher]) -> tuple[list[Op | Launcher], set[str]]:
     """Adds our ops that the functions' plans call. It also returns the name of every op called."""
     found, called = list(dict.fromkeys(functions)), set()
     for function in found:  # The list grows during the loop.
         check_has_plans(function)
-        for traced, _ in (pair for handler in function._handlers for pair in _plans_of(handler)):
+        for traced in (one for handler in function._handlers for one in _plans_of(handler)):
             called |= (names := _ops_called_by(traced))
-            ops = map(_compat.find_custom_op, sorted(names))
-            found += [o for o in ops if isinstance(o, Op) and has_source(o) and o not in found]
+            found += [op for op in _our_ops(names) if op._handler.has_source and op not in found]
     return found, called
 
 
@@ -81,10 +74,9 @@ def _inlined_in_backward(functions: list[Op | Launcher]) -> list[Op | Launcher]:
     torch.compile traces a backward that has its source, so a compiled graph calls them directly.
     """
     backwards = (handlers_of(f).get(BACKWARD_PLANS) for f in functions if isinstance(f, Op))
-    plans = (pair[0].plan for handler in filter(None, backwards) for pair in _plans_of(handler))
+    plans = (traced.plan for handler in filter(None, backwards) for traced in _plans_of(handler))
     names = {name for plan in plans for name in plan.provenance.inlined_ops}
-    ops = map(_compat.find_custom_op, sorted(names))
-    return [op for op in ops if isinstance(op, Op) and has_plans(op)]
+    return [op for op in _our_ops(names) if has_plans(op)]
 
 
 def has_plans(function: Op | Launcher) -> bool:
@@ -101,17 +93,17 @@ class _Entry:
         self._function, self._kernels = function, kernels
         self._contexts: dict[str, int] = {}
         self._shapes: list[Any] = []
-        self.record: Record = {"name": name_of(function)}
+        self.record: Record = {"name": function._handler.name}
         self.record |= {role: [] for role in ROLES}
         inlined: set[str] = set()
         for role, handler in handlers_of(function).items():
-            for traced, target in _plans_of(handler):
+            for traced in _plans_of(handler):
                 # A plan that was made only to be inlined must not make the op depend on torch.
                 if traced.is_inner and not is_called and _ops_called_by(traced):
                     continue
                 inlined |= traced.plan.provenance.inlined_ops
                 with frozen.on_behalf_of(handler.name):
-                    stored = self._stored(role, handler, traced, target)
+                    stored = self._stored(role, handler, traced)
                 self.record[role] += [stored] * (stored not in self.record[role])
         self.record["sources"] = sources_of(function, sorted(inlined))
         self.record |= {"inlined": sorted(inlined), "contexts": list(self._contexts)}
@@ -131,7 +123,7 @@ class _Entry:
             "only such arguments and results."
         )
 
-    def _stored(self, role: str, handler: MissHandler, traced: TracedCall, target: str) -> Record:
+    def _stored(self, role: str, handler: MissHandler, traced: TracedCall) -> Record:
         """One plan, with a name from bindings.py in place of each value of this process's own."""
         plan, inputs = traced.plan, traced.inputs
         last = len(leaves_of_inputs(inputs)) - 1
@@ -157,8 +149,8 @@ class _Entry:
             bound[len(plan.results) - 2] = bindings.context_number(self._context(layout))
         if isinstance(self._function, Launcher) and role != BACKWARD_PLANS:
             bound[0] = bindings.shape_number(self._shape(self._function, plan.results[0][0].value))
-        stored = StoredPlan(traced, target, self._kernels, bound)
-        description = describe(handler, traced, target, spell)
+        stored = StoredPlan(traced, self._kernels, bound)
+        description = describe(handler, traced, spell)
         if role == FORWARD_PLANS:
             description["arguments"][0]["name"] = "requires_grad of each tensor"
         return description | stored.fields
@@ -202,7 +194,7 @@ def manifest_of(functions: list[Op | Launcher]) -> tuple[Record, bytes]:
     functions, called = _with_callees([*direct, *_inlined_in_backward(direct)])
     kernels, records = Kernels(), list[Record]()
     for function in functions:
-        name = name_of(function)
+        name = function._handler.name
         if any(record["name"] == name for record in records):
             raise ValueError(f"tff.save: expected one function named {name}. Rename the other.")
         is_direct = function in direct
@@ -212,11 +204,10 @@ def manifest_of(functions: list[Op | Launcher]) -> tuple[Record, bytes]:
             raise ValueError(_why_no_plan(function))
     stored_kernels, code = kernels.stored()
     versions = {name: importlib.metadata.version(name) for name in ("torch", "triton")}
+    used_targets = {plan["target"] for record in records for role in ROLES for plan in record[role]}
     return {
         "made_by": {"torch_triton_ffi": __version__} | versions,
-        "targets": sorted(
-            {p["target"] for record in records for role in ROLES for p in record[role]}
-        ),
+        "targets": sorted(used_targets),
         "functions": records,
         "kernels": stored_kernels,
     }, code
@@ -224,9 +215,7 @@ def manifest_of(functions: list[Op | Launcher]) -> tuple[Record, bytes]:
 
 def _why_no_plan(function: Op | Launcher) -> str:
     reasons = [loaded.entry.reason for h in function._handlers for loaded in h.cache.entries()]
-    why = (
-        f"runs as Python: {reasons[0]}\nChange that"
-        if reasons
-        else "has none. Call tff.precompile first"
-    )
-    return f"{name_of(function)}: expected a plan to save, but it {why}."
+    expected = f"{function._handler.name}: expected a plan to save"
+    if reasons:
+        return f"{expected}, but it runs as Python: {reasons[0]}\nChange that."
+    return f"{expected}, but it has none. Call tff.precompile first."

@@ -65,19 +65,15 @@ def _usual_gradients(outputs: list[torch.Tensor], layout: ContextLayout) -> Iter
     """
     flags = tensor_flags(layout.outputs)
 
-    def gradients(used: list[bool], is_expanded: bool) -> list[Any]:
-        return [
-            out.new_empty_strided(out.shape, [0] * out.dim())
-            if is_used and is_expanded
-            else out.new_empty(out.shape)
-            if is_used or layout.materializes_grads
-            else None
-            for out, is_used in zip(outputs, used, strict=True)
-        ]
+    def gradient(out: torch.Tensor, is_used: bool, is_expanded: bool) -> torch.Tensor | None:
+        if is_used and is_expanded:
+            return out.new_empty_strided(out.shape, [0] * out.dim())
+        return out.new_empty(out.shape) if is_used or layout.materializes_grads else None
 
     alone = ([i == j for j in range(len(flags))] for i, flag in enumerate(flags) if flag)
     for used in (flags, *alone) if sum(flags) > 1 else (flags,):
-        yield from (gradients(used, is_expanded) for is_expanded in (False, True))
+        for is_expanded in (False, True):
+            yield [gradient(*pair, is_expanded) for pair in zip(outputs, used, strict=True)]
 
 
 def _plan_backward(
@@ -90,10 +86,8 @@ def _plan_backward(
     layout, intermediates, numbers = packed
     layout_text = LayoutArgument(layout).encode()
     with torch.no_grad(), _compat.without_autocast():
-        flags = tensor_flags(layout.outputs)
-        outputs = [
-            out.detach().requires_grad_(flag) for out, flag in zip(outputs, flags, strict=True)
-        ]
+        flagged = zip(outputs, tensor_flags(layout.outputs), strict=True)
+        outputs = [out.detach().requires_grad_(flag) for out, flag in flagged]
         saved = [[*inputs, *outputs, *intermediates][source] for source in layout.sources]
         for position, grads in enumerate(_usual_gradients(outputs, layout)):
             example = Inputs(handler.contract, (grads, saved, numbers, layout_text), {})

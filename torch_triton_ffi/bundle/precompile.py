@@ -15,7 +15,7 @@ from ..library.op import Op
 from ..runtime.observation import observing
 from . import targets
 from .examples import as_fakes, as_real, devices_in
-from .functions import check_has_plans, name_of
+from .functions import check_has_plans
 
 
 def precompile(
@@ -37,7 +37,7 @@ def precompile(
     from .passes import plan_all_passes
 
     function, example = resolve("precompile", fn), (args, kwargs)
-    name = name_of(function)
+    name = function._handler.name
     _check_example(name, example, config)
     function._go_native()
     devices = devices_in(example)
@@ -69,9 +69,9 @@ def precompile(
         if local:
             _call_for_real(function, example, local)
         plan()
-    except NeedsTuning as needs:
+    except NeedsTuning as untuned:
         raise RuntimeError(
-            f"{name}: expected a config for the autotuned kernel {needs.kernel_name}, which is not "
+            f"{name}: expected a config for the autotuned kernel {untuned}, which is not "
             f"tuned for this call, and cannot be without an {chosen} device. Pass "
             "config=triton.Config(...), or precompile on that device."
         ) from None

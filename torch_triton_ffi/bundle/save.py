@@ -10,7 +10,6 @@ from ..inspection.functions import resolve
 from ..launchers.define import Launcher, launchers
 from ..library.op import Op, defined_ops
 from . import file
-from .functions import name_of
 
 
 def save(path: str | os.PathLike[str], fns: object | Iterable[object] | None = None) -> None:
@@ -32,8 +31,8 @@ def save(path: str | os.PathLike[str], fns: object | Iterable[object] | None = N
     for function in functions:
         if any(handler.cache.has_bundled_plans() for handler in function._handlers):
             warnings.warn(
-                f"tff.save leaves out the plans that {name_of(function)} got from tff.load. Load "
-                "both files where you serve, or precompile every example before you load.",
+                f"tff.save leaves out the plans that {function._handler.name} got from tff.load. "
+                "Load both files where you serve, or precompile every example before you load.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -64,4 +63,4 @@ def _all_with_plans() -> list[Op | Launcher]:
             "tff.save: expected an op or a launcher with a plan, but none has one. Call them, or "
             "tff.precompile, first."
         )
-    return sorted(functions, key=name_of)
+    return sorted(functions, key=lambda function: function._handler.name)

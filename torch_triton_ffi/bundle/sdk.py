@@ -23,15 +23,9 @@ def copy_into(folder: Path, with_torch: bool) -> list[str]:
         shutil.copy(path, lib / name)
     for headers in (build.INCLUDE_DIR, *runtime.include_dirs):
         shutil.copytree(headers, include, dirs_exist_ok=True)
+    flags = [f"-I{include}", f"-L{lib}", f"-Wl,-rpath,{lib}"]
     # Our libraries find the runtime through TVM-FFI's registry, so no symbol keeps it linked.
-    flags = [
-        f"-I{include}",
-        f"-L{lib}",
-        f"-Wl,-rpath,{lib}",
-        "-Wl,--no-as-needed",
-        "-ltff",
-        "-ltvm_ffi",
-    ]
+    flags += ["-Wl,--no-as-needed", "-ltff", "-ltvm_ffi"]
     if with_torch:
         torch = build.package_dir("torch")
         flags += [f"-isystem{path}" for path in libraries["libtff_torch.so"].include_dirs[1:]]

@@ -62,11 +62,8 @@ def _is_built_in(op: Op) -> bool:
 
 def _is_generated_init(item: object, owner: object) -> bool:
     """Whether `item` is the `__init__` that `dataclasses` wrote for `owner` or its class."""
-    return (
-        dataclasses.is_dataclass(owner)
-        and isinstance(item, types.FunctionType)
-        and item.__code__.co_filename == "<string>"
-    )
+    is_generated = isinstance(item, types.FunctionType) and item.__code__.co_filename == "<string>"
+    return dataclasses.is_dataclass(owner) and is_generated
 
 
 def _text_of(function: types.FunctionType) -> str:
@@ -222,6 +219,5 @@ def first_change(bundled: dict[str, str], ours: dict[str, str]) -> str | None:
     """The label of the first digest that differs between a bundle and this process, or None."""
     if not bundled.keys() & ours.keys():
         return "host function"
-    return next(
-        (label for label in bundled if ours.get(label, bundled[label]) != bundled[label]), None
-    )
+    changed = (label for label in bundled if label in ours and ours[label] != bundled[label])
+    return next(changed, None)

@@ -1,18 +1,45 @@
 """Converts a plan to the record that a bundle stores, which refers to no live object."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from .. import _compat
 from ..kernel.arguments import leaves
 from ..kernel.parameters import Record
+from ..library.op import Op
 from ..plan.assemble import Assembler
 from ..plan.expr import Expr, const
-from ..plan.printing import format_expr
+from ..plan.printing import format_entry, format_expr
 from ..plan.steps import Foreign, Launch, Plan, Slot, View
+from ..runtime.miss_handler import MissHandler
 from ..runtime.plan_cache import TracedCall
+from ..trace.pattern import pattern_of
 from .kernels import Kernels
+
+# Gets an argument's position and value. It may return the names under which a bundle knows that
+# argument, and these then replace the value in the pattern.
+Spell = Callable[[int, Any], list[str] | None]
+
+
+def describe(handler: MissHandler, traced: TracedCall, spell: Spell) -> Record:
+    """Returns the pattern of the calls that a plan serves, and its guards and steps as text.
+
+    csrc/runtime/plan/precompiled.h matches calls against this description.
+    """
+    entry, provenance = traced.loaded.entry, traced.plan.provenance
+    inlined = map(_compat.find_custom_op, sorted(provenance.inlined_ops))
+    functions = [handler.fn, *(op._host_function for op in inlined if isinstance(op, Op))]
+    # A reason's file is a path on this machine, which has no place in a bundle.
+    reason = entry.reason and dataclasses.replace(entry.reason, file=None)
+    return {
+        "target": traced.target,
+        **pattern_of(traced.inputs, traced.modes, provenance.modes_read, functions, spell),
+        "guards": traced.loaded.guard_texts(),
+        "text": format_entry(handler.name, dataclasses.replace(entry, reason=reason)),
+    }
 
 
 class StoredPlan(Assembler):
@@ -23,11 +50,10 @@ class StoredPlan(Assembler):
     supplies its own number. See bindings.py.
     """
 
-    def __init__(
-        self, traced: TracedCall, target: str, kernels: Kernels, bound: dict[int, str]
-    ) -> None:
+    def __init__(self, traced: TracedCall, kernels: Kernels, bound: dict[int, str]) -> None:
+        assert traced.target is not None
         self._name, self._call_device = traced.inputs.contract.name, traced.inputs.device
-        self._target, self._kernels = target, kernels
+        self._target, self._kernels = traced.target, kernels
         entry, plan = traced.loaded.entry, traced.plan
         results = list(plan.results)
         for position in bound:  # Each such result is a list, and the number is its first item.
