@@ -56,14 +56,15 @@ class LayoutArgument(NamedTuple):
     def encode(self) -> str:
         return f"{self.layout.number}{_NEW_RESULTS * self.results_are_new}"
 
-
-def encode_for_graph(layout: ContextLayout) -> str:
-    return f"{formulas_of(layout.op_name).index(layout.formula)} {layout.text}"
+    def encode_for_graph(self) -> str:
+        """The form that names the layout by its text. It always asks for new results."""
+        return f"{formulas_of(self.layout.op_name).index(self.layout.formula)} {self.layout.text}"
 
 
 def encodings_served(layout: ContextLayout, results_are_new: bool) -> list[str]:
     """Each `layout` string that one plan can serve, given whether that plan's results are new."""
     encodings = [LayoutArgument(layout).encode()]
     if results_are_new and layout.formula in formulas_of(layout.op_name):
-        encodings += [LayoutArgument(layout, True).encode(), encode_for_graph(layout)]
+        new = LayoutArgument(layout, results_are_new=True)
+        encodings += [new.encode(), new.encode_for_graph()]
     return encodings

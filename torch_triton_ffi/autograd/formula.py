@@ -1,17 +1,11 @@
 """A user's derivative, from `register_autograd` or from an `autograd.Function` class."""
 
-import inspect
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import torch
 
-from ..kernel.arguments import tensors_in, with_tensors
-from ..user_code.reach import standing_for
-from .aliases import detached, presented
-from .context import Context, flags_of
 from .policy import OP_POLICY, Policy
 
 
@@ -75,36 +69,3 @@ def formula_of_class(cls: type) -> Formula | None:
         return None
     forward = None if setup_context else overridden(cls, "forward")
     return Formula(backward or cls.backward, setup_context, forward, jvp, from_class=True)  # type: ignore[attr-defined]
-
-
-def host_function_of_class(op_name: str, cls: type) -> Callable[..., Any]:
-    """A Function's forward, for calls that need no gradient. It has the op's signature."""
-    forward = overridden(cls, "forward")
-    if forward is None:
-        raise TypeError(f"{op_name}: expected {cls.__name__} to define forward. Add one.")
-    takes_context = overridden(cls, "setup_context") is None
-    signature = inspect.signature(forward)
-    signature = signature.replace(parameters=list(signature.parameters.values())[takes_context:])
-
-    def host_function(*args: Any) -> Any:
-        tensors = tensors_in(args)
-        needs = [False] * len(tensors)
-        args = with_tensors(args, iter(presented(tensors, needs)))
-        omitted = [None] * (len(signature.parameters) - len(args))
-        flags = flags_of(args, needs) + omitted
-        context = [Context(op_name, OP_POLICY, flags)] if takes_context else []
-        return detached(forward(*context, *args))
-
-    vars(host_function)["__signature__"] = signature
-    return standing_for(host_function, forward)
-
-
-def prototype_of(host_function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function from which torch can infer the schema of `host_function`.
-
-    Torch looks annotations up in a function's globals, so the prototype has the user's globals.
-    """
-    namespace = getattr(inspect.unwrap(host_function), "__globals__", {})
-    prototype = types.FunctionType((lambda: None).__code__, namespace)
-    vars(prototype)["__signature__"] = inspect.signature(host_function)
-    return prototype

@@ -29,14 +29,14 @@ class ForwardCall:
     def __init__(
         self, op_name: str, formula: Formula, inputs: Sequence[Any], needs: Sequence[bool]
     ) -> None:
-        self._op_name = op_name
         self._formula = formula
         self._inputs = self._seen_by_autograd(inputs)
         self._input_flags = flags_of(self._inputs, needs)
         self.context = Context(op_name, formula.policy, self._input_flags)
 
     def _seen_by_autograd(self, values: Sequence[Any]) -> Sequence[Any]:
-        if self._formula.policy.looks_inside_lists:
+        """Only an op's autograd looks for tensors inside lists."""
+        if self._formula.policy.forward_is_op:
             return values
         return [value if isinstance(value, torch.Tensor) else None for value in values]
 
@@ -52,19 +52,18 @@ class ForwardCall:
             return self._pack(self._seen_by_autograd(outputs), has_tangents, is_watched)
 
     def _pack(self, outputs: Sequence[Any], has_tangents: bool, is_watched: bool) -> PackedContext:
-        context, policy = self.context, self._formula.policy
+        context, state = self.context, self.context._tff_state
+        is_op = state.policy.forward_is_op
         inputs, output_tensors = tensors_in(self._inputs), tensors_in(outputs)
         known = inputs + output_tensors
-        finds_views = policy.saves_views_as_bases and (
-            not is_watched or all(map(_compat.is_plain, known))
-        )
+        finds_views = is_op and (not is_watched or all(map(_compat.is_plain, known)))
         aliased = _aliased_positions(inputs, is_watched) if finds_views else ()
-        packer = Packer(known, finds_views, context, aliased)
+        packer = Packer(state, list(known), finds_views, aliased)
         attributes = {
             name: value if packer.is_describable(value) or self._may_be_read(name) else Dropped
             for name, value in vars(context).items()
         }
-        for_jvp = context._saved_for_forward if has_tangents else ()
+        for_jvp = state.saved_for_forward if has_tangents else ()
         packer.add_bases(tensors_in((context.saved_tensors, for_jvp, attributes)))
         saved = [packer.pack(context.saved_tensors), packer.pack(for_jvp)]
         saved_count = len(packer.sources)
@@ -80,21 +79,20 @@ class ForwardCall:
             vars(intermediates[-1].untyped_storage())["objects"] = packer.objects
         differentiable = (
             (output.is_floating_point() or output.is_complex())
-            and not any(output is marked for marked in context._non_differentiable)
+            and not any(output is marked for marked in state.non_differentiable)
             for output in output_tensors
         )
         fields = LayoutFields(
             inputs=self._input_flags,
             outputs=flags_of(outputs, differentiable),
-            materializes_grads=context._materializes_grads,
+            materializes_grads=state.materializes_grads,
             sources=packer.sources,
             recipe=recipe,
             has_tangents=has_tangents,
-            dirty=[any(output is t for t in context._dirty) for output in output_tensors],
-            saved_count=len(packer.sources) if policy.saves_attributes else saved_count,
-            method="backward",
+            dirty=[any(output is t for t in state.dirty) for output in output_tensors],
+            saved_count=len(packer.sources) if is_op else saved_count,
         )
-        layout = layout_with(self._op_name, self._formula, fields.text)
+        layout = layout_with(state.op_name, self._formula, fields.text)
         return PackedContext(layout, intermediates, packer.numbers)
 
     def _may_be_read(self, attribute: str) -> bool:

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from .. import _compat
 from ..kernel.arguments import tensors_in, with_tensors
 from .backward import differentiate, intermediate_error
 from .context import tensor_flags
 from .layout import PackedContext
-from .opaque import function_named
+from .opaque import run_with_node
 
 Results = tuple[Any, ...]
 
@@ -40,8 +39,8 @@ class _WithFormula:
 
     @staticmethod
     def forward(ctx: Any, run: Callable[[], Any], *inputs: torch.Tensor) -> Any:
-        with _compat.beneath_this_level():
-            outputs, packed = run()
+        results, packed = run()
+        outputs = tensors_in(results)
         ctx.layout = layout = packed.layout
         ctx.numbers = packed.numbers
         intermediates = list(packed.intermediates)
@@ -54,10 +53,8 @@ class _WithFormula:
         if layout.has_tangents:
             ctx.save_for_forward(*saved)
         ctx.set_materialize_grads(False)
-        flags = tensor_flags(layout.outputs)
-        ctx.mark_non_differentiable(
-            *(t for t, flag in zip(outputs, flags, strict=True) if not flag)
-        )
+        flagged = zip(outputs, tensor_flags(layout.outputs), strict=True)
+        ctx.mark_non_differentiable(*(output for output, flag in flagged if not flag))
         return *outputs, *intermediates
 
     @staticmethod
@@ -80,16 +77,7 @@ def with_formula(
     op_name: str, inputs: list[torch.Tensor], run: Callable[[], tuple[Results, PackedContext]]
 ) -> tuple[Results, PackedContext]:
     """Returns `run()`, with its tensors attached to a node whose inputs are `inputs`."""
-    done = []
-
-    def flat_run() -> Any:
-        results, packed = run()
-        done.append((results, packed))
-        return tensors_in(results), packed
-
-    with _compat.single_level_functions():
-        tensors = iter(function_named(op_name, _WithFormula).apply(flat_run, *inputs))
-    results, packed = done.pop()
+    (results, packed), tensors = run_with_node(op_name, _WithFormula, inputs, run)
     results = with_tensors(results, tensors)
     intermediates = list(tensors)
     intermediates += packed.intermediates[len(intermediates) :]

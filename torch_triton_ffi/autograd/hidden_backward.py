@@ -21,15 +21,7 @@ from ..trace.addresses import BackwardContract, Copyable
 from ..trace.inputs import PendingWrite
 from ..user_code.reach import standing_for
 from .aliases import aliases_of, presented
-from .backward_arguments import (
-    SCHEMA,
-    Grads,
-    LayoutArgument,
-    encode_for_graph,
-    formulas_of,
-    grad_name,
-    saved_name,
-)
+from .backward_arguments import SCHEMA, Grads, LayoutArgument, formulas_of, grad_name, saved_name
 from .formula import Formula
 from .layout import ContextLayout
 from .opaque import is_differentiated, without_formula
@@ -153,7 +145,7 @@ class HiddenBackward:
                     "importable names and containers of them, which a compiled graph can carry, "
                     "but it holds another object. Keep on ctx what that object is made from."
                 )
-            name = encode_for_graph(layout)
+            name = LayoutArgument(layout).encode_for_graph()
             if _compat.is_recording_calls() and not self.randomness.check_before_compiling():
                 # Any random draw must be known before the call is recorded, and the fake shows it.
                 with _compat.trial_call(tensors_in((grads, saved))):
@@ -223,6 +215,4 @@ class HiddenBackward:
         return self.overload(grads, saved, numbers, layout)
 
 
-@functools.cache
-def hidden_backward_of(op_name: str) -> HiddenBackward:
-    return HiddenBackward(op_name)
+hidden_backward_of = functools.cache(HiddenBackward)

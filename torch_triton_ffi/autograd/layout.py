@@ -45,9 +45,10 @@ class LayoutFields:
     has_tangents: bool
     # For each output tensor, whether it is an input that was passed to `ctx.mark_dirty`.
     dirty: list[bool]
-    # How many of the sources count as saved for backward. See `Policy.saves_attributes`.
+    # How many of the sources count as saved for backward. See `Policy.forward_is_op`.
     saved_count: int
-    method: Literal["backward", "jvp"]  # The formula's method that reads the context.
+    # The formula's method that reads the context.
+    method: Literal["backward", "jvp"] = "backward"
 
     @functools.cached_property
     def text(self) -> str:
@@ -115,7 +116,7 @@ class ContextLayout(LayoutFields):
         context = Context(self.op_name, self.formula.policy, self.inputs)
         context.saved_tensors = for_jvp if self.method == "jvp" else for_backward
         vars(context).update(item for item in attributes.items() if item[1] is not Dropped)
-        context._dropped = [name for name, value in attributes.items() if value is Dropped]
+        context._tff_state.dropped = [name for name in attributes if attributes[name] is Dropped]
         return context
 
 

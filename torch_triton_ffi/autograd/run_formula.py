@@ -1,6 +1,5 @@
 """Calls a backward or a jvp on flat lists of tensors, and checks what it returns."""
 
-import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -67,22 +66,18 @@ def run_formula(
 ) -> list[torch.Tensor | None]:
     """Runs an op's formula on a packed context, with a copy of each tensor that it writes."""
     grads, saved = _with_copies(layout.written, grads, saved)
-    check = functools.partial(_refuse_lost_writes, layout, saved)
-    return call_formula(layout, layout.context(saved, numbers), grads, check)
+    return call_formula(layout, layout.context(saved, numbers), grads, saved)
 
 
 def call_formula(
-    layout: ContextLayout,
-    context: Context,
-    grads: Grads,
-    check: Callable[[list[torch.Tensor]], None] = lambda returned: None,
+    layout: ContextLayout, context: Context, grads: Grads, saved: Sequence[Any] = ()
 ) -> list[torch.Tensor | None]:
-    """Calls the user's method. `check` sees every tensor that it returns, wanted or not."""
+    """Calls the user's method. An op passes the `saved` tensors, to be checked for lost writes."""
     given, wanted = layout.outputs, layout.inputs
     if layout.method == "jvp":
         given, wanted = wanted, given
     returned = getattr(layout.formula, layout.method)(context, *_spread(given, iter(grads)))
-    check(tensors_in(returned))
+    _refuse_lost_writes(layout, saved, tensors_in(returned))
     return _gathered(layout, wanted, returned)
 
 
@@ -104,16 +99,16 @@ def separated(names: Collection[str], grads: Grads, saved: Any) -> tuple[list[An
     return _with_copies(sorted(names)[1:], grads, saved)
 
 
-def _refuse_lost_writes(layout: ContextLayout, saved: list[Any], returned: list[Any]) -> None:
+def _refuse_lost_writes(layout: ContextLayout, saved: Sequence[Any], returned: list[Any]) -> None:
     """Raises if the formula wrote an input that needs no gradient, and did not return its memory.
 
     Such a write is meant to update state, such as a running maximum, but it went to a copy.
     """
-    for i, source in enumerate(layout.sources):
+    for i, (source, copy) in enumerate(zip(layout.sources, saved, strict=False)):
         name = saved_name(i)
         if layout.input_needs[i] is not False or name not in layout.written - layout.reused:
             continue
-        if not any(_compat.shares_memory(saved[i], result) for result in returned):
+        if not any(_compat.shares_memory(copy, result) for result in returned):
             raise RuntimeError(
                 f"{layout.op_name}: expected a {layout.method} that writes no argument of the op, "
                 f"but it writes tensor argument {source}, and that write would be lost. Write to "

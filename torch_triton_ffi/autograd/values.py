@@ -24,7 +24,7 @@ from ..kernel.arguments import is_number
 from ..kernel.dlpack import TORCH_CONSTANTS
 from ..trace.current import bits_of, float_of
 from .aliases import copy_with_strides
-from .context import Context
+from .context import ContextState
 
 Recipe = list[Any]
 
@@ -52,8 +52,8 @@ class Kind(str, enum.Enum):
     HOLDING_TENSORS = "holding tensors"
 
 
-_SEQUENCES: dict[Kind, type] = {Kind.TUPLE: tuple, Kind.LIST: list, Kind.SIZE: torch.Size}
-_SEQUENCE_KINDS = {cls: kind for kind, cls in _SEQUENCES.items()}
+_CONTAINER_OF = {Kind.TUPLE: tuple, Kind.LIST: list, Kind.SIZE: torch.Size, Kind.DICT: dict}
+_KIND_OF: dict[type, Kind] = {cls: kind for kind, cls in _CONTAINER_OF.items()}
 _TRITON_CONFIG = ["triton.runtime.autotuner", "Config"]
 _SCOPES = ("__globals__", "__builtins__")
 # Recipes are never freed. After this many constants an op's new ones count as Python objects, so
@@ -68,7 +68,8 @@ class Dropped:
     """Stands for an object on `ctx` that the backward does not name."""
 
 
-def _lookup(module: str, path: str) -> Any:
+def find_named(module: str, path: str) -> Any:
+    """The object at a dotted `path` in a module that is already imported, or None."""
     return functools.reduce(
         lambda holder, name: getattr(holder, name, None), path.split("."), sys.modules.get(module)
     )
@@ -87,8 +88,8 @@ def _name_of(value: Any) -> list[str] | None:
     else:
         module = str(getattr(value, "__module__", ""))
         paths = (str(getattr(value, name, "")) for name in ("__qualname__", "__name__"))
-        place = [module, next((path for path in paths if _lookup(module, path) is value), "")]
-    return place if _lookup(*place) is value else None
+        place = [module, next((path for path in paths if find_named(module, path) is value), "")]
+    return place if find_named(*place) is value else None
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -112,6 +113,7 @@ def _span(tensor: torch.Tensor) -> Any:
     )
 
 
+@dataclasses.dataclass
 class Packer:
     """Makes the recipes for one `ctx`, and collects the tensors, numbers and objects that they use.
 
@@ -125,25 +127,20 @@ class Packer:
     which of those it was taken from, so each view of them has a source of its own.
     """
 
-    def __init__(
-        self,
-        tensors: Sequence[torch.Tensor],
-        finds_views: bool,
-        context: Context,
-        aliased_inputs: Collection[int] = (),
-    ) -> None:
-        self._context = context
-        self._aliased_inputs = aliased_inputs
+    state: ContextState
+    tensors: list[torch.Tensor]
+    finds_views: bool = False
+    aliased_inputs: Collection[int] = ()
+
+    def __post_init__(self) -> None:
         self._saved_whole: set[int] = set()
-        self.tensors = list(tensors)
-        self._finds_views = finds_views
         self.sources: list[int] = []  # The positions in `tensors` of those that must be saved.
         self.numbers: list[Any] = []
         self.objects: list[Any] = []  # The values that no recipe can describe.
 
     def is_describable(self, value: Any) -> bool:
         """Whether `value` can be packed with no Python object left over."""
-        trial = Packer(self.tensors, False, self._context)
+        trial = Packer(self.state, list(self.tensors))
         trial.pack(value)
         return not trial.objects
 
@@ -163,17 +160,15 @@ class Packer:
         if type(value) in (bool, type(None)):
             return [Kind.CONSTANT, value]
         if type(value) in (int, str):
-            known = _constants_by_op[self._context._op_name]
+            known = _constants_by_op[self.state.op_name]
             if value not in known and len(known) >= MAX_CONSTANTS:
                 return self._object(value)
             known.add(value)
             return [Kind.CONSTANT, value]
-        if any(value is shared for shared in self._context._shared):
+        if any(value is shared for shared in self.state.shared):
             return self._object(value)
-        if type(value) in _SEQUENCE_KINDS:
-            return [_SEQUENCE_KINDS[type(value)], *map(self.pack, value)]
-        if type(value) is dict:
-            return [Kind.DICT, *map(self.pack, value.items())]
+        if kind := _KIND_OF.get(type(value)):
+            return [kind, *map(self.pack, value.items() if kind is Kind.DICT else value)]
         if type(value) is slice:
             return [Kind.SLICE, *map(self.pack, (value.start, value.stop, value.step))]
         if type(value) is torch.device:
@@ -190,7 +185,7 @@ class Packer:
 
     def add_bases(self, saved: Sequence[torch.Tensor]) -> None:
         """Of intermediates that share memory, adds the largest, so that the rest are its views."""
-        for position, tensor in enumerate(saved if self._finds_views else ()):
+        for position, tensor in enumerate(saved if self.finds_views else ()):
             if not any(_compat.shares_memory(tensor, known) for known in self.tensors):
                 aliases = [t for t in saved[position:] if _compat.shares_memory(t, tensor)]
                 if (widest := max(aliases, key=torch.Tensor.numel)) is not tensor:
@@ -212,7 +207,7 @@ class Packer:
         is_repeated = not of_view and index in self._saved_whole
         if not of_view:
             self._saved_whole.add(index)
-        if index in self.sources and not is_repeated and index not in self._aliased_inputs:
+        if index in self.sources and not is_repeated and index not in self.aliased_inputs:
             return self.sources.index(index)
         self.sources.append(index)
         return len(self.sources) - 1
@@ -221,11 +216,11 @@ class Packer:
         for index, known in enumerate(self.tensors):
             if known is tensor:
                 return [Kind.TENSOR, self._source(index)]
-        if self._finds_views:
+        if self.finds_views:
             bases = [i for i, t in enumerate(self.tensors) if _compat.shares_memory(t, tensor)]
             # Arguments may share memory, so the one that the tensor was taken from comes first.
-            is_detached = id(tensor) in self._context._detached
-            origin = self._context._detached[id(tensor)][1] if is_detached else tensor
+            is_detached = id(tensor) in self.state.detached
+            origin = self.state.detached[id(tensor)][1] if is_detached else tensor
             own = [i for i in bases if _compat.base_id(origin) == _compat.base_id(self.tensors[i])]
             for index in own or bases:
                 if view := self._view(tensor, self.tensors[index]):
@@ -242,20 +237,13 @@ class Packer:
         start = view.storage_offset() - base.storage_offset()
         if start == 0:
             packed = view.is_contiguous() and base.is_contiguous()
-            same_rank = view.dim() == base.dim()
-            if (
-                same_rank
-                and view.shape == base.shape
-                and (packed or view.stride() == base.stride())
-            ):
+            same_shape = view.dim() == base.dim() and view.shape == base.shape
+            if same_shape and (packed or view.stride() == base.stride()):
                 return [Kind.TENSOR]
             if packed and view.numel() == base.numel():
                 return [Kind.RESHAPE, self.pack(view.shape)]
-        if (
-            _compat.is_dense(base)
-            and view.numel() != 0
-            and 0 <= start <= base.numel() - _span(view)
-        ):
+        can_stride = _compat.is_dense(base) and view.numel() != 0
+        if can_stride and 0 <= start <= base.numel() - _span(view):
             return [Kind.STRIDED, self.pack((base.stride(), view.shape, view.stride(), start))]
         return None
 
@@ -287,23 +275,21 @@ def unpack(
             return float_of(next(numbers))
         case [Kind.CONSTANT, value]:
             return value
-        case [Kind.DICT, *items]:
-            return dict(map(part, items))
         case [Kind.SLICE, *bounds]:
             return slice(*map(part, bounds))
         case [Kind.DEVICE, name]:
             return torch.device(name)
         case [Kind.NAMED, module, path]:
-            return Dropped if recipe == _DROPPED_RECIPE else _lookup(module, path)
+            return Dropped if recipe == _DROPPED_RECIPE else find_named(module, path)
         case [Kind.NAMEDTUPLE, module, path, items]:
-            return _lookup(module, path)._make(part(items))
+            return find_named(module, path)._make(part(items))
         case [Kind.DATACLASS, module, path, fields]:
-            instance = object.__new__(_lookup(module, path))
+            instance = object.__new__(find_named(module, path))
             vars(instance).update(part(fields))
             return instance
         case [Kind.OBJECT, *_]:
             return next(objects)
-    return _SEQUENCES[recipe[0]](map(part, recipe[1:]))
+    return _CONTAINER_OF[recipe[0]](map(part, recipe[1:]))
 
 
 def kinds_in(recipe: Recipe) -> set[Kind]:

@@ -16,7 +16,7 @@ from ..autograd.formula import Formula, overridden
 from ..launchers.define import Launcher
 from ..launchers.function import signature_of
 from ..library.gradients.hidden_forward import hidden_forward_schema
-from ..library.op import Op
+from ..library.op import Op, OpOptions
 from .fakes import BundledFake
 from .functions import BACKWARD_PLANS, FORWARD_PLANS, PLANS
 
@@ -66,7 +66,7 @@ def define_op(entry: dict[str, Any]) -> Op:
     tags = [getattr(torch.Tag, tag) for tag in entry["tags"] if tag in torch.Tag.__members__]
     tags = [tag for tag in tags if tag != torch.Tag.pt2_compliant_tag]
     fake = fakes[PLANS]  # It also stands in for the host function.
-    op = Op(name, schema, fake, fake, __name__, None, tags, strict=False, has_source=False)
+    op = Op(name, schema, fake, fake, OpOptions(__name__, tags=tags, has_source=False))
     try:
         defined[op] = Origin(entry["sources"], fakes)
         for kind, dtype in entry["autocast"].items():

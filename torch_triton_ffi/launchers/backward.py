@@ -34,7 +34,9 @@ class BackwardMissHandler(MissHandler):
             after = {
                 name: identities(value)
                 for name, value in vars(context).items()
-                if name in before or name in context._absent or self._may_ask_for_attributes
+                if name in before
+                or name in context._tff_state.absent
+                or self._may_ask_for_attributes
             }
             return results if after == before else [*results, *CONTEXT_CHANGED]
 

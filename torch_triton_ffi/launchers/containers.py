@@ -24,19 +24,12 @@ def containers_in(value: Any) -> list[Any]:
     return [item for item in _walk(value) if isinstance(item, list | dict)]
 
 
-def identities(value: Any) -> list[Any]:
-    """A snapshot of `value`. Two are equal if nothing in it was added, removed or replaced."""
-    return [_Identity(item) for item in _walk(value)]
+def identities(value: Any) -> list[tuple[int, Any]]:
+    """A snapshot of `value`. Two are equal if nothing in it was added, removed or replaced.
 
-
-class _Identity:
-    """Compares by identity, and keeps its item alive so that the item's id is not reused."""
-
-    def __init__(self, item: Any) -> None:
-        self._item = item
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self._item is other._item
+    The ids decide a comparison. Each item is kept with its id only so that the id is not reused.
+    """
+    return [(id(item), item) for item in _walk(value)]
 
 
 @contextlib.contextmanager

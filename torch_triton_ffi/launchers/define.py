@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from .._signatures import P, R
 from ..autograd.cpu_nodes import differentiable_on_cpu, on_cpu
 from ..autograd.formula import base_for_subclass, is_function_class, members_of_class
 from ..autograd.native import native_gradient
+from ..autograd.values import find_named
 from ..dispatcher.undefined_ops import watch_undefined_ops
 from ..kernel.arguments import tensors_in
 from ..runtime.late_definitions import warn_if_defined_late
@@ -94,14 +94,9 @@ class Launcher(Generic[P, R]):
     def __reduce__(self) -> Any:
         """Pickles a decorated function by its name, and any other launcher by its function."""
         path = getattr(self, "__qualname__", "")
-        found: Any = sys.modules.get(self.__module__)
-        for part in path.split("."):
-            found = getattr(found, part, None)
-        return (
-            path
-            if found is self
-            else (functools.partial(launcher, strict=self._strict), (self._definition,))
-        )
+        if find_named(self.__module__, path) is self:
+            return path
+        return functools.partial(launcher, strict=self._strict), (self._definition,)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A bound method, a partial or a module is copied, so the copy uses the copied state."""

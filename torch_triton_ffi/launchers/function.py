@@ -32,11 +32,8 @@ def forward_of(
                 output = cls.forward(context, *args)
             results.append(output)
         # The caller may read or change these containers around the backward, so no copy will do.
-        context._shared = [
-            given
-            for given in containers_in(args)
-            if type(given) is dict or backward.may_change_lists
-        ]
+        shared = [c for c in containers_in(args) if type(c) is dict or backward.may_change_lists]
+        context._tff_state.shared = shared
         if not needs_gradient:
             context.saved_tensors = ()
             vars(context).clear()

@@ -49,22 +49,18 @@ class AutocastTwin:
     """
 
     def __init__(
-        self,
-        op: _compat.OpOverload,
-        library: torch.library.Library,
-        fn: Callable[..., Any],
-        randomness: Randomness,
+        self, op: _compat.CustomOp, fn: Callable[..., Any], randomness: Randomness
     ) -> None:
-        self._op = op
+        self._op = op._overload
         self._probe = AutocastProbe(fn)
         self._randomness = randomness
-        schema = _compat.schema_of(op)
+        schema = _compat.schema_of(self._op)
         arguments, results = split_schema(schema)
         self.overload = _compat.define_op(
-            library,
+            op._library,
             f"{schema.name}__autocast",
             f"(str _autocast, {arguments}) -> ({results})",
-            _compat.tags_to_share(op),
+            _compat.tags_to_share(self._op),
             kernel=self._call_op,
             autograd_kernel=self._autograd_kernel,
             fake=self._fake,

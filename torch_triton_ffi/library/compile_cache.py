@@ -37,7 +37,5 @@ def _digest_for_graph(graph: torch.fx.GraphModule | None) -> str:
 
 
 def extend_compile_cache_keys() -> None:
-    when_imported(
-        in_torch.COMPILE_CACHE_MODULE,
-        lambda: in_torch.compile_cache_keys.install(_digest_for_graph),
-    )
+    install = in_torch.compile_cache_keys.install
+    when_imported(in_torch.COMPILE_CACHE_MODULE, lambda: install(_digest_for_graph))

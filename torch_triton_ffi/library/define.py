@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+import types
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol, TypedDict, overload
 
@@ -10,18 +11,17 @@ import torch
 from typing_extensions import Unpack
 
 from .._signatures import P, R
-from ..autograd.formula import (
-    formula_of_class,
-    host_function_of_class,
-    is_function_class,
-    overridden,
-    prototype_of,
-)
+from ..autograd.aliases import detached, presented
+from ..autograd.context import Context, flags_of
+from ..autograd.formula import formula_of_class, is_function_class, overridden
+from ..autograd.policy import OP_POLICY
 from ..direct.function import NativeFunction
+from ..kernel.arguments import tensors_in, with_tensors
 from ..runtime.late_definitions import warning_of_dropped_plans
+from ..user_code.reach import standing_for
 from .compile_cache import extend_compile_cache_keys
 from .function_op import FunctionOp
-from .op import DeviceTypes, Op, as_list, replacing
+from .op import DeviceTypes, Op, OpOptions, as_list, replacing
 from .schema import check_differentiable, checked_schema
 
 QUALIFIED_NAME = re.compile(r"[A-Za-z_]\w*::[A-Za-z_]\w*", re.ASCII)
@@ -96,35 +96,31 @@ def op(
             raise ValueError(
                 f"{name}: expected device_types such as 'cuda' or 'cpu', but got {device_type!r}."
             ) from None
-    if not isinstance(tags, Collection | None) or not all(
-        isinstance(t, torch.Tag) for t in tags or ()
-    ):
+    is_collection = isinstance(tags, Collection | None)
+    if not is_collection or not all(isinstance(tag, torch.Tag) for tag in tags or ()):
         raise TypeError(
             f"{name}: expected 'tags' to be a sequence of torch.Tag, but got {tags!r}. Write "
             "tags=[torch.Tag.pointwise], for example."
         )
     mutated = mutates_args if isinstance(mutates_args, str) else tuple(mutates_args)
-
-    module = sys._getframe(1).f_globals.get("__name__", "")
+    options = OpOptions(sys._getframe(1).f_globals.get("__name__", ""), device_types, tags, strict)
 
     def register(fn: Callable[..., Any]) -> Op:
         with warning_of_dropped_plans(name), replacing(name):
-            return register_any(fn)
+            if is_function_class(fn):
+                return register_class(fn)
+            if isinstance(fn, getattr(sys.modules.get("tvm_ffi"), "Function", ())):
+                return register_native(NativeFunction(name, None, lambda on_compile: fn))
+            return register_native(fn) if isinstance(fn, NativeFunction) else register_function(fn)
 
-    def register_any(fn: Callable[..., Any]) -> Op:
-        if is_function_class(fn):
-            return register_class(fn)
-        if isinstance(fn, getattr(sys.modules.get("tvm_ffi"), "Function", ())):
-            return register_native(NativeFunction(name, None, lambda on_compile: fn))
-        if isinstance(fn, NativeFunction):
-            return register_native(fn)
+    def register_function(fn: Callable[..., Any]) -> Op:
         if not callable(fn) or isinstance(fn, type):
             raise TypeError(
                 f"{name}: expected a host function, but got {fn!r}. Pass a function or an "
                 "autograd.Function class."
             )
         text = checked_schema(name, fn, mutated, schema)
-        return Op(name, text, fn, fn, module, device_types, tags, strict)
+        return Op(name, text, fn, fn, options)
 
     def register_native(fn: NativeFunction) -> Op:
         if not (schema or fn._stub):
@@ -133,7 +129,7 @@ def op(
                 "as schema='(Tensor x) -> Tensor'."
             )
         text = checked_schema(name, fn._stub or fn, mutated, schema)
-        return FunctionOp(name, text, fn, fn, module, device_types, tags, strict)
+        return FunctionOp(name, text, fn, fn, options)
 
     def register_class(cls: type) -> Op:
         if mutated:
@@ -142,11 +138,11 @@ def op(
                 f"writes its arguments can have no backward, but got {mutates_args!r}. Write to "
                 "clones, and return them."
             )
-        host_function = host_function_of_class(name, cls)
-        text = checked_schema(name, prototype_of(host_function), mutated, schema)
+        host_function = _host_function_of_class(name, cls)
+        text = checked_schema(name, _prototype_of(host_function), mutated, schema)
         check_differentiable(name, text)
-        defined = Op(name, text, host_function, cls, module, device_types, tags, strict)
-        vars(defined)["__signature__"] = inspect.signature(prototype_of(host_function))
+        defined = Op(name, text, host_function, cls, options)
+        vars(defined)["__signature__"] = inspect.signature(host_function)
         if formula := formula_of_class(cls):
             defined._use_formula(formula)
         if vmap := overridden(cls, "vmap"):
@@ -154,3 +150,36 @@ def op(
         return defined
 
     return register if fn is None else register(fn)
+
+
+def _host_function_of_class(op_name: str, cls: type) -> Callable[..., Any]:
+    """A Function's forward, for calls that need no gradient. It has the op's signature."""
+    forward = overridden(cls, "forward")
+    if forward is None:
+        raise TypeError(f"{op_name}: expected {cls.__name__} to define forward. Add one.")
+    takes_context = overridden(cls, "setup_context") is None
+    signature = inspect.signature(forward)
+    signature = signature.replace(parameters=list(signature.parameters.values())[takes_context:])
+
+    def host_function(*args: Any) -> Any:
+        tensors = tensors_in(args)
+        needs = [False] * len(tensors)
+        args = with_tensors(args, iter(presented(tensors, needs)))
+        omitted = [None] * (len(signature.parameters) - len(args))
+        flags = flags_of(args, needs) + omitted
+        context = [Context(op_name, OP_POLICY, flags)] if takes_context else []
+        return detached(forward(*context, *args))
+
+    vars(host_function)["__signature__"] = signature
+    return standing_for(host_function, forward)
+
+
+def _prototype_of(host_function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function from which torch can infer the schema of `host_function`.
+
+    Torch looks annotations up in a function's globals, so the prototype has the user's globals.
+    """
+    namespace = getattr(inspect.unwrap(host_function), "__globals__", {})
+    prototype = types.FunctionType((lambda: None).__code__, namespace)
+    vars(prototype)["__signature__"] = inspect.signature(host_function)
+    return prototype

@@ -6,7 +6,7 @@ import functools
 import importlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 import torch
 
@@ -51,6 +51,16 @@ def _device_types_of(args: Any) -> set[str]:
     return kinds - {"cpu"} or kinds
 
 
+class OpOptions(NamedTuple):
+    """Where an op comes from, and the options that `tff.op` describes."""
+
+    module: str  # The module that defines the op, which unpickling imports.
+    device_types: DeviceTypes = None
+    tags: Sequence[torch.Tag] | None = None
+    strict: bool = False
+    has_source: bool = True  # An op that a bundle defines has none.
+
+
 class Op(_compat.CustomOp, Generic[P, R]):
     """A registered host function. Its `register_*` methods are those of a torch custom op.
 
@@ -63,21 +73,9 @@ class Op(_compat.CustomOp, Generic[P, R]):
     _handler_class = OpMissHandler
 
     def __init__(
-        self,
-        name: str,
-        schema: str,
-        fn: Callable[..., Any],
-        definition: Callable[..., Any],
-        module: str,
-        device_types: DeviceTypes,
-        tags: Sequence[torch.Tag] | None,
-        strict: bool,
-        has_source: bool = True,
+        self, name: str, schema: str, fn: Callable[..., Any], definition: Any, options: OpOptions
     ) -> None:
-        """`fn` is the host function, and `definition` the function or class it was made from.
-
-        `module` is the module that defines the op, which unpickling imports.
-        """
+        """`fn` is the host function, and `definition` the function or class it was made from."""
 
         @functools.wraps(fn)
         def python_kernel(*args: Any, **kwargs: Any) -> Any:
@@ -85,30 +83,33 @@ class Op(_compat.CustomOp, Generic[P, R]):
 
         self._randomness = randomness = Randomness(name)
         super().__init__(
-            name, schema, python_kernel, tags, self._differentiate, randomness.before_fake
+            name, schema, python_kernel, options.tags, self._differentiate, randomness.before_fake
         )
         functools.update_wrapper(self, definition, updated=())
         self._definition = definition
         self._host_function = fn
-        self._defined_in = module
-        self._strict = strict
+        self._defined_in = options.module
+        self._strict = options.strict
         is_class = isinstance(definition, type)
         self._contract = Contract(name, _compat.schema_of(self._overload), uses_autograd=is_class)
         self._handler = self._handler_class(
             fn,
             self._contract,
-            strict,
-            has_source,
+            options.strict,
+            options.has_source,
             go_native=self._go_native,
             check_real_run=randomness.check_real_run,
         )
+        self._takes_tensors = any("Tensor" in str(a.type) for a in self._contract.schema.arguments)
+        # The op's own overload, and those of the hidden ops that are removed with it.
+        self._overloads = [self._overload]
         self._gradient: kernels.Gradient | None = None
         self._entry: Callable[..., Any] = self._overload
         self._lock = ForkSafeLock()
         self._kernels = NativeKernels()
         self._is_native = False
         self._was_compiled = False
-        self._host_device_types = set(as_list(device_types))
+        self._host_device_types = set(as_list(options.device_types))
         self._user_device_types: set[str | None] = set()
         self._sharding_rule: Callable[..., Any] | None = None
         if is_class:
@@ -121,15 +122,15 @@ class Op(_compat.CustomOp, Generic[P, R]):
                 randomness.watching(functools.partial(call_without_launching, fn))
             )
         if self._takes_tensors:
-            self._twin = AutocastTwin(self._overload, self._library, fn, randomness)
+            self._twin = AutocastTwin(self, fn, randomness)
+            self._overloads.append(self._twin.overload)
             for overload in self._overloads:
                 resolve_written_views(self._library, overload)
         randomness.add(self._overloads, fn)
         self._when_undefined(self._retire)
         defined_ops.add(self)
         if _native.is_built():
-            with contextlib.suppress(BuildError):  # The first call reports the error.
-                self._go_native()
+            self._try_to_go_native()
 
     if TYPE_CHECKING:
 
@@ -205,14 +206,11 @@ class Op(_compat.CustomOp, Generic[P, R]):
             formula = dataclasses.replace(formula, forward=self._checking_device(formula.forward))
         with calls_paused(self._contract.name), self._lock:
             self._kernels.detach_all()
-            self._gradient = self._gradient or kernels.Gradient(
-                self._overload,
-                self._library,
-                self._host_function,
-                self._call_body,
-                self._call_fake,
-                self._randomness,
-            )
+            if not self._gradient:
+                self._gradient = kernels.Gradient(
+                    self, self._host_function, self._call_body, self._randomness
+                )
+                self._overloads.append(self._gradient.forward)
             self._gradient.serve(formula, self._strict, self._go_native)
             self._attach()
         self._forget_compiled_code()
@@ -230,10 +228,6 @@ class Op(_compat.CustomOp, Generic[P, R]):
             return forward(*args, **kwargs)
 
         return standing_for(checked, forward)
-
-    @property
-    def _takes_tensors(self) -> bool:
-        return any("Tensor" in str(formal.type) for formal in self._contract.schema.arguments)
 
     @property
     def _handlers(self) -> list[OpMissHandler]:
@@ -258,16 +252,6 @@ class Op(_compat.CustomOp, Generic[P, R]):
         return self._handler.look_up(args, kwargs)
 
     @property
-    def _overloads(self) -> list[_compat.OpOverload]:
-        """The op's own overload, and those of the hidden ops that are removed with it."""
-        twin = [self._twin.overload] if hasattr(self, "_twin") else []
-        return [
-            self._overload,
-            *twin,
-            *([self._gradient.handler.overload] if self._gradient else []),
-        ]
-
-    @property
     def _has_overlooked_draws(self) -> bool:
         backward = self._gradient and self._gradient.backward.randomness.was_overlooked
         return self._randomness.was_overlooked or bool(backward)
@@ -282,9 +266,6 @@ class Op(_compat.CustomOp, Generic[P, R]):
         """Calls the host function, or the op if `register_kernel` serves this device."""
         served = all(map(self._is_served_by_host_function, _device_types_of(args)))
         return (self._host_function if served else self._overload)(*args, **kwargs)
-
-    def _call_fake(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _compat.fake_of(self._overload)(*args, **kwargs)
 
     def _differentiate(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The Python kernel at the Autograd key."""

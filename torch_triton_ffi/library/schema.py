@@ -104,8 +104,3 @@ def as_results(schema: torch.FunctionSchema, output: Any) -> tuple[Any, ...]:
             f"{type(output).__name__}. Correct the function or its annotations."
         )
     return tuple(output)
-
-
-def as_output(results: tuple[Any, ...]) -> Any:
-    """The inverse of `as_results`."""
-    return results[0] if len(results) == 1 else results

@@ -27,7 +27,6 @@ from ...autograd.forward import ForwardCall
 from ...autograd.hidden_backward import hidden_backward_of
 from ...autograd.layout import PackedContext, split_results
 from ...autograd.native import NativeGradient, native_gradient
-from ...autograd.opaque import is_differentiated
 from ...dispatcher.batching import loop_over_batch
 from ...dispatcher.fake import call_without_launching
 from ...dispatcher.op_misses import OpMissHandler
@@ -39,7 +38,7 @@ from ...trace.torch_writes import written_by
 from ...user_code.reach import names_in
 from ...user_code.reachable import Reachable
 from ..autocast import AutocastState
-from ..schema import as_output, as_results, complete_arguments
+from ..schema import as_results, complete_arguments
 from . import expected, shards
 from .hidden_forward import hidden_forward, hidden_forward_schema, set_up
 from .request import GradRequest
@@ -100,46 +99,42 @@ class OtherRelease(NamedTuple):
 class Gradient:
     """Differentiates an op that has a formula, and owns the op's hidden forward.
 
-    `call_op` runs the op's body, and `call_fake` its fake. `serve` sets the formula.
+    `call_op` runs the op's body. `serve` sets the formula.
     """
 
     def __init__(
         self,
-        overload: _compat.OpOverload,
-        library: torch.library.Library,
+        op: _compat.CustomOp,
         host_function: Callable[..., Any],
         call_op: Callable[..., Any],
-        call_fake: Callable[..., Any],
         randomness: Randomness,
     ) -> None:
-        self._overload = overload
-        self._schema = schema = _compat.schema_of(overload)
+        self._overload = op._overload
+        self._schema = schema = _compat.schema_of(op._overload)
         self._host_function = host_function
         self._call_op = call_op
-        self._call_fake = call_fake
         self._randomness = randomness
         self.backward = hidden_backward_of(schema.name)
-        self.forward_name = f"{schema.name}__forward"
         self.other_releases: dict[str, OtherRelease] = {}  # By digest, oldest first.
         # An op that returns a view cannot use the hidden forward, whose results must be new.
         self._returns_views = any(result.alias_info for result in schema.returns)
 
-        self._forward = _compat.define_op(
-            library,
-            self.forward_name,
+        self.forward = _compat.define_op(
+            op._library,
+            f"{schema.name}__forward",
             hidden_forward_schema(schema),
-            _compat.tags_to_share(overload),
+            _compat.tags_to_share(op._overload),
             kernel=lambda *args, **kwargs: self.handler(*args, **kwargs),
             autograd_kernel=self._forward_kernel,
             fake=self._forward_fake,
         )
-        loop_over_batch(library, self._forward)
+        loop_over_batch(op._library, self.forward)
 
     def serve(self, formula: Formula, strict: bool, go_native: Callable[[], None]) -> None:
         """Makes `formula` the op's formula, with new miss handlers for both hidden ops."""
         self.formula = formula
         forward = hidden_forward(self._schema, formula, self._host_function, self._call_op)
-        contract = Contract(self._schema.name, _compat.schema_of(self._forward), uses_autograd=True)
+        contract = Contract(self._schema.name, _compat.schema_of(self.forward), uses_autograd=True)
         self.handler = OpMissHandler(
             forward,
             contract,
@@ -149,7 +144,7 @@ class Gradient:
             check_real_run=self._randomness.check_real_run,
             retry_normalized=self._under_ambient_autocast,
         )
-        self._randomness.add([self._forward], formula.setup_context)
+        self._randomness.add([self.forward], formula.setup_context)
         vars(self).pop("_public_op_may_mislead", None)
         self.backward.serve(formula, strict)
         self.backward_handler = self.backward.handler
@@ -161,7 +156,7 @@ class Gradient:
             return NotImplemented
         plain = dataclasses.replace(request, autocast=AutocastState())
         with request.autocast.entered():
-            return self._forward(plain.encode(), *args, **kwargs)
+            return self.forward(plain.encode(), *args, **kwargs)
 
     def look_up(self, args: Any, kwargs: dict[str, Any]) -> "Route | None":
         """The hidden forward's cached route for a call, with the arguments that C++ would pass."""
@@ -173,7 +168,7 @@ class Gradient:
         if self._returns_views:
             return NativeGradient()
         fields = native_gradient(self._schema.name, self.formula.policy, self.backward_handler)
-        fields["forward_name"] = self.forward_name
+        fields["forward_name"] = self.handler.contract.schema.name
         fields["forward_plans"] = self.handler.cache.runner_function
         return fields
 
@@ -192,9 +187,8 @@ class Gradient:
         """Serves a call of the public op that is being differentiated."""
         if self.formula.jvp is None:
             _refuse_tangents(self._schema, args)
-        sharded = shards.has_dtensors(args) and shards.call_on_shards(self._overload, args, kwargs)
-        if sharded:
-            return sharded()
+        if (output := shards.call_on_shards(self._overload, args, kwargs)) is not NotImplemented:
+            return output
         inputs = tensors_in(args)
         request = self._request_for(inputs, GradRequest((False,) * len(inputs)))
         if self._needs_hidden_forward():
@@ -203,7 +197,7 @@ class Gradient:
         else:
             run = functools.partial(self._run_and_set_up, call_below, request, args, kwargs)
             results, _ = graph.with_formula(self._schema.name, inputs, run)
-        return as_output(results)
+        return results[0] if len(results) == 1 else results
 
     def _needs_hidden_forward(self) -> bool:
         """If not, the public op is called, because subclasses and modes may have rules for it."""
@@ -253,9 +247,8 @@ class Gradient:
 
         def call(request: GradRequest) -> tuple[graph.Results, PackedContext]:
             below = (request.encode(), *args)
-            return split_results(
-                _compat.redispatch_below_autograd(self._forward, keys, below, kwargs)
-            )
+            returned = _compat.redispatch_below_autograd(self.forward, keys, below, kwargs)
+            return split_results(returned)
 
         def try_out(request: GradRequest) -> PackedContext:
             with _compat.trial_call(tensors_in(args)):
@@ -279,9 +272,9 @@ class Gradient:
     def _forward_kernel(self, keys: Any, request_text: str, /, *args: Any, **kwargs: Any) -> Any:
         """The hidden forward's own Autograd kernel, which the next level of a transform reaches."""
         inputs = tensors_in(args)
-        if not is_differentiated(inputs):
+        if not opaque.is_differentiated(inputs):
             below = (request_text, *args)
-            return _compat.redispatch_below_autograd(self._forward, keys, below, kwargs)
+            return _compat.redispatch_below_autograd(self.forward, keys, below, kwargs)
         if self.formula.jvp is None:
             _refuse_tangents(self._schema, args)
         request = self._request_for(inputs, GradRequest.decode(request_text))
@@ -293,7 +286,7 @@ class Gradient:
         bundle = GradRequest.decode(request_text).bundle
         formula = self.other_releases[bundle].formula if bundle else self.formula
         forward = formula.forward_stand_in or hidden_forward(
-            self._schema, formula, self._host_function, self._call_fake
+            self._schema, formula, self._host_function, _compat.fake_of(self._overload)
         )
         fake: Callable[..., Any] = functools.partial(call_without_launching, forward)
         # A formula with no forward of its own runs the op's fake, where a draw may mean nothing.

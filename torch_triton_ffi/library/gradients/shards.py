@@ -6,18 +6,13 @@ is local, and needs no rule.
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ... import _compat
 from ...kernel.arguments import leaves, tensors_in, with_tensors
-
-
-def has_dtensors(args: Any) -> bool:
-    module = sys.modules.get(_compat.DTENSOR_MODULE)
-    return any(isinstance(tensor, getattr(module, "DTensor", ())) for tensor in tensors_in(args))
 
 
 class _ScaleGradient(torch.autograd.Function):
@@ -33,14 +28,17 @@ class _ScaleGradient(torch.autograd.Function):
         return grad * ctx.factor, None
 
 
-def call_on_shards(op: _compat.OpOverload, args: Any, kwargs: Any) -> Callable[[], Any] | None:
-    """Returns a function that makes the call, or None if the rule has a non-linear reduction."""
+def call_on_shards(op: _compat.OpOverload, args: Any, kwargs: Any) -> Any:
+    """Makes the call, or returns NotImplemented if it has no DTensor or a non-linear reduction."""
+    module = sys.modules.get(_compat.DTENSOR_MODULE)
+    if not any(isinstance(tensor, getattr(module, "DTensor", ())) for tensor in tensors_in(args)):
+        return NotImplemented
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     inputs, outputs = _compat.choose_sharding(op, args, kwargs)
     outputs = [spec for spec in leaves(outputs) if spec is not None]
     if not _all_reduce_by(inputs, ("sum",)) or not _all_reduce_by(outputs, ("sum", "avg")):
-        return None
+        return NotImplemented
     mesh = inputs[0].mesh
     # Along these mesh dimensions the ranks do different work.
     split = [
@@ -74,11 +72,8 @@ def call_on_shards(op: _compat.OpOverload, args: Any, kwargs: Any) -> Callable[[
             shard, mesh, spec.placements, shape=spec.shape, stride=spec.stride
         )
 
-    def call() -> Any:
-        results = op(*with_tensors(args, map(to_shard, tensors_in(args), inputs)), **kwargs)
-        return with_tensors(results, map(from_shard, tensors_in(results), outputs))
-
-    return call
+    results = op(*with_tensors(args, map(to_shard, tensors_in(args), inputs)), **kwargs)
+    return with_tensors(results, map(from_shard, tensors_in(results), outputs))
 
 
 def _all_reduce_by(specs: Sequence[Any], reductions: tuple[str, ...]) -> bool:
