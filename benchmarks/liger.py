@@ -44,7 +44,7 @@ def shortened(reason: str) -> str:
     return line if len(line) <= REASON_LENGTH else f"{line[: REASON_LENGTH - 1]}…"
 
 
-def tier(is_native: bool, lines: list[str]) -> str:
+def route(is_native: bool, lines: list[str]) -> str:
     """From the lines of `tff.explain`, or of warnings, that are about one direction."""
     text = "\n".join(lines)
     if is_native:
@@ -54,7 +54,7 @@ def tier(is_native: bool, lines: list[str]) -> str:
     return f"Python: {shortened(reason[1])}" if reason else "Python"
 
 
-def tiers(launcher: Any, args: tuple[Any, ...], incoming: list[torch.Tensor]) -> dict[str, str]:
+def routes(launcher: Any, args: tuple[Any, ...], incoming: list[torch.Tensor]) -> dict[str, str]:
     """How a repeated call runs in each direction."""
     warned: dict[str, list[str]] = {direction: [] for direction in BOTH}
     is_native = {}
@@ -79,18 +79,18 @@ def tiers(launcher: Any, args: tuple[Any, ...], incoming: list[torch.Tensor]) ->
         "forward": [first],
         "backward": [line for line in rest if line.startswith("The backward of")],
     }
-    return {name: tier(is_native[name], headings[name] + warned[name]) for name in BOTH}
+    return {name: route(is_native[name], headings[name] + warned[name]) for name in BOTH}
 
 
 def measure(case: Case) -> tuple[dict[str, str], list[float]]:
-    """The tiers, and the microseconds of `apply` and the launcher: forward, then both ways."""
+    """The routes, and the microseconds of `apply` and the launcher: forward, then both ways."""
     if case.cls is None:
         raise LookupError("the installed Liger lacks this class")
     launcher, inputs = tff.launcher(case.cls), Inputs(SETTINGS[0], DEVICE)
     args = case.arguments(inputs)
     with short_tuning(), mock.patch.object(timing, "BATCHES", BATCHES):
         incoming = [inputs.gradient(output) for output in differentiable(case.cls.apply(*args))]
-        found = tiers(launcher, args, incoming)
+        found = routes(launcher, args, incoming)
         names = {"args": args, "leaves": differentiable(args), "incoming": incoming}
         names |= {"grad": torch.autograd.grad, "differentiable": differentiable}
         batches = {

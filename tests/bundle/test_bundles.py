@@ -88,7 +88,7 @@ def test_examples_add_up_and_share_their_constexprs(path):
 
 
 @pytest.mark.parametrize(
-    ("make", "lack"),
+    ("make", "miss_reason"),
     [
         (lambda: randn(4, 40), r"kernel row_sum_kernel .* lacks BLOCK=64 .*shape \[4, 40\]"),
         (lambda: randn(1, 16), r"the guard `2 <= x.size\(0\)`"),
@@ -97,7 +97,7 @@ def test_examples_add_up_and_share_their_constexprs(path):
     ],
 )
 @pytest.mark.usefixtures("new_row_sum_kernel")
-def test_an_unserved_call_names_what_is_lacking(path, make, lack):
+def test_an_unserved_call_names_what_is_lacking(path, make, miss_reason):
     op = define(row_sum)
     tff.precompile(op, meta(4, 16))
     loaded = without_source(path, op)

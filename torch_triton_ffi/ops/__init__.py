@@ -16,9 +16,7 @@ Each op has a module of its own, with these parts. layer_norm.py is a short exam
 Every op can draw on checks.py (argument checks), rows.py (tile sizes) and rules.py (autograd, vmap,
 DTensor and autocast). norms.py, gates.py and losses.py hold what one family of ops shares.
 
-To add an op, write `<name>.py` here and its kernels in kernels/. Then export it from the package's
-`__init__.py`, add its calls to tests/support/op_cases.py, and describe it in
-docs/reference/builtins.md.
+CONTRIBUTING.md lists the steps for adding an op.
 
 Throughout this folder, `by_x` names the gradient of the loss with respect to `x`. A tensor is often
 treated as a matrix of `count` rows, each `width` elements long.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from typing_extensions import assert_never
 
 from .. import _compat
 from ..kernel import dlpack
@@ -149,6 +150,8 @@ class Assembler(abc.ABC):
                 yield self._foreign(step)
             case steps.Release():
                 yield {"step": "release", "value": step.slot.index}
+            case _:
+                assert_never(step)
 
     def _result(self, result: Any) -> Iterator[Record]:
         if isinstance(result, list):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from typing_extensions import assert_never
 
 from .._compat import OpOverload
 from ..kernel.arguments import CallForm, leaves
@@ -25,6 +26,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class Layout:
+    """A tensor's dtype and device, with its sizes and strides as expressions."""
+
     dtype: torch.dtype
     device: torch.device
     sizes: tuple[Expr, ...]
@@ -171,6 +174,10 @@ def _slots_touched(step: Step) -> Iterator[Slot]:
             yield from (leaf for leaf in used if isinstance(leaf, Slot))
         case Launch():
             yield from (arg.base for arg in step.arguments.values() if isinstance(arg, Pointer))
+        case Release():
+            yield step.slot
+        case _:
+            assert_never(step)
 
 
 def with_releases(steps: list[Step], kept: set[Slot]) -> tuple[Step, ...]:
