@@ -1,3 +1,5 @@
+"""Fixtures that all tests share."""
+
 import os
 
 import pytest

@@ -122,7 +122,7 @@ class KernelError(RuntimeError):
 class TraceError(Exception):
     """This attempt to trace a call gave no plan.
 
-    The planner may try again at a less general tier, with more of the arguments held constant.
+    The planner may try again with more of the arguments held constant.
     """
 
     def __init__(self, why: str | Reason) -> None:
@@ -131,7 +131,7 @@ class TraceError(Exception):
 
 
 class Untraceable(TraceError):
-    """No tier can give a plan for the call, so there is no point in trying again."""
+    """No attempt can give a plan for the call, so there is no point in trying again."""
 
 
 class Mismatch(TraceError):

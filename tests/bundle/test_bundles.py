@@ -101,7 +101,7 @@ def test_an_unserved_call_names_what_is_lacking(path, make, miss_reason):
     op = define(row_sum)
     tff.precompile(op, meta(4, 16))
     loaded = without_source(path, op)
-    with pytest.raises(RuntimeError, match=f"test::row_sum_.*{lack}.*Precompile"):
+    with pytest.raises(RuntimeError, match=f"test::row_sum_.*{miss_reason}.*Precompile"):
         loaded(make())
     tff.reset()
     with ready(loaded):

@@ -5,8 +5,10 @@ import dataclasses
 import pytest
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensorMode
 
 import torch_triton_ffi as tff
+from torch_triton_ffi.runtime import trace_policy
 
 from helpers import assert_identical, define, randn
 from sample_kernels import affine
@@ -71,7 +73,40 @@ def test_arguments_that_an_autocast_rule_converts_get_the_plan_of_the_converted_
     doubled(x)
     with torch.autocast(x.device.type, torch.bfloat16):
         assert "bfloat16" in tff.explain(doubled, x)
+        assert "bfloat16" in assert_explains_without_running(doubled, x)
     assert "float32" in tff.explain(doubled, x)
+
+
+def test_an_argument_that_no_plan_takes_is_explained_without_a_run():
+    @define
+    def first_sorted(x: Tensor, y: Tensor) -> Tensor:
+        return x.sort()[0] + y  # This raises for a sparse tensor.
+
+    text = assert_explains_without_running(first_sorted, randn(5).to_sparse(), randn(5))
+    assert "plans take only strided tensors" in text
+
+
+def test_a_negated_view_and_a_default_device_find_the_plan():
+    x = randn(5)
+    tff.softmax(x)
+    negated = torch.complex(x, x).conj().imag
+    tff.softmax(negated)
+    assert "runs natively" in assert_explains_without_running(tff.softmax, negated)
+    with torch.device(x.device):
+        assert "runs natively" in assert_explains_without_running(tff.softmax, x)
+
+
+def test_a_launcher_past_its_limit_is_not_run(monkeypatch):
+    monkeypatch.setattr(trace_policy, "MAX_PLANS", 1)
+    launcher, x = tff.launcher(lambda x, label: affine(x, 2.0)), randn(5)
+    launcher(x, "first")
+    assert "limit of plans" in assert_explains_without_running(launcher, x, "second")
+
+
+def test_a_fake_mode_is_not_told_of_the_real_plan():
+    tff.softmax(x := randn(5))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert "does not run its host function" in tff.explain(tff.softmax, x)
 
 
 def test_wrong_arguments_raise_as_the_call_would():

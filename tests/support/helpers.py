@@ -1,3 +1,5 @@
+"""Helpers that define test ops, compare results and prove that a call ran natively."""
+
 import contextlib
 import itertools
 import os

@@ -22,18 +22,21 @@ class MissKind(enum.Enum):
     UNSUPPORTED = enum.auto()
     # A plan started and then raised.
     FAILED = enum.auto()
-    # The call has not been through the plan runner. Only Python makes a miss of this kind.
+    # The call has not been through the plan runner, as when the native build has failed.
     NOT_TRIED = enum.auto()
 
 
 class Miss(NamedTuple):
+    """Why no plan ran a call, with what Python needs in order to file a new entry for it."""
+
     kind: MissKind
     # The reason in words, or the message of a failure. For NO_ENTRY_MATCHES it says how the call
     # differs from the closest precompiled plan, and is empty if the function has none.
     text: str = ""
     # The cache entry that a FALLBACK or a LOOKED_UP call selected.
     entry_id: int = NO_ENTRY
-    # What a new entry for this call must be filed under. See csrc/runtime/plan/call_key.cc.
+    # What a new entry for this call must be filed under. A FALLBACK has no key or registers. See
+    # csrc/runtime/plan/call_key.cc.
     key: tuple[int, ...] = ()
     # The sizes, strides, offsets and numbers of the call, which an entry's expressions read.
     registers: tuple[int, ...] = ()

@@ -26,6 +26,8 @@ Wrap = Callable[[Any], Any]
 
 
 class Lifetime(enum.Enum):
+    """How long a patch stays installed. The values are the words in docs/reference/patches.md."""
+
     PROCESS = "Permanent"
     BLOCK = "Temporary"
     OBJECT = "That object's"

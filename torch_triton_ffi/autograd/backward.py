@@ -1,7 +1,7 @@
 """Chooses how to run an op's backward or jvp when a C++ node has not run a plan for it.
 
 If nothing is watching, the hidden backward runs. Autograd with `create_graph=True`, a compiler, a
-transform or a mode gets to see the formula's own torch calls instead, which is to run it "in view".
+transform or a mode gets to see the formula's own torch calls instead, which is to run it "visibly".
 If those calls would not tell the whole story, as when the formula launches a kernel itself, the
 watcher sees one call of the hidden backward, which raises if it is differentiated.
 """
@@ -42,7 +42,7 @@ class _WouldWrite(BaseException):
 
 
 class _Watch(TorchFunctionMode):
-    """Checks each torch call of a formula that runs in view, and raises if the run must stop."""
+    """Checks each torch call of a formula that runs visibly, and raises if the run must stop."""
 
     def __init__(self, layout: ContextLayout, grads: Grads, saved: Sequence[torch.Tensor]) -> None:
         self._layout = layout
@@ -108,8 +108,8 @@ class _Launches(LaunchRouter):
         return super().launch(request)
 
 
-def _run_in_view(layout: ContextLayout, grads: Grads, saved: Any, numbers: Any) -> Any:
-    """Runs the formula in view. It starts again, on a copy, whenever it would write an argument."""
+def _run_visibly(layout: ContextLayout, grads: Grads, saved: Any, numbers: Any) -> Any:
+    """Runs the formula visibly. If it is about to write an argument, it is run again on a copy."""
     if _compat.is_building_graph():
         grads = aliases_of(grads)
     first_node = _compat.next_node_number()
@@ -145,15 +145,15 @@ def differentiate(
         if not (watched or torch.is_grad_enabled()):
             return hidden.call(layout, grads, saved, numbers, visibly=False)
         # Tracers and transforms mishandle as_strided, and wrap the tensor that holds the objects.
-        in_view = plain or not (
+        can_be_shown = plain or not (
             Kind.STRIDED in layout.kinds or (layout.has_objects and not _compat.is_plain(saved[-1]))
         )
     # A graph of the formula's own calls would hold a number from Python's `random` as a constant.
     if _compat.is_building_graph() and hidden.randomness.check_before_compiling():
-        in_view = False
+        can_be_shown = False
     try:
-        if in_view and layout.formula.has_source and Kind.HOLDING_TENSORS not in layout.kinds:
-            return _run_in_view(layout, grads, saved, numbers)  # type: ignore[no-any-return]
+        if can_be_shown and layout.formula.has_source and Kind.HOLDING_TENSORS not in layout.kinds:
+            return _run_visibly(layout, grads, saved, numbers)  # type: ignore[no-any-return]
     except _Opaque:
         pass
     except Exception:

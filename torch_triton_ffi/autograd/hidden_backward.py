@@ -109,7 +109,10 @@ class HiddenBackward:
         return LayoutArgument.decode(self.op_name, text).layout
 
     def _copyable(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Copyable:
-        """An input that needs no gradient is left out, because it may be the formula's state."""
+        """The arguments that the backward may be given copies of.
+
+        Inputs that need no gradient are excluded, because the formula may mean to update them.
+        """
         found = self._layout(layout)
         sources = [i for i, needs in enumerate(found.input_needs) if needs is not False]
         return Copyable(

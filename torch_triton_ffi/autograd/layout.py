@@ -104,7 +104,11 @@ class ContextLayout(LayoutFields):
         return layout_with(self.op_name, self.formula, dataclasses.replace(self, method="jvp").text)
 
     def context(self, saved: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Context:
-        """Rebuilds `ctx`. `saved` has a tensor for each source, and then any that has objects."""
+        """Rebuilds `ctx`.
+
+        `saved` has one tensor for each source, followed by the tensor that carries Python objects,
+        if there is one.
+        """
         objects = ()
         if self.has_objects:
             refuse_tracing("its forward keeps a Python object on ctx")

@@ -25,12 +25,12 @@ class NativeGradient(TypedDict, total=False):
     # These five are for the nodes.
     node_name: str
     policy: dict[str, bool]
-    backward_plans: Any  # The backward's plan runner.
+    backward_runner: Any  # The backward's plan runner.
     intermediate_error: str
     changed_context_error: str
     # An op also gives the name and the plan runner of its hidden forward.
     forward_name: str
-    forward_plans: Any
+    forward_runner: Any
 
 
 def native_gradient(name: str, policy: Policy, backward: MissHandler) -> NativeGradient:
@@ -38,7 +38,7 @@ def native_gradient(name: str, policy: Policy, backward: MissHandler) -> NativeG
     return NativeGradient(
         node_name=f"{name}Backward",
         policy=dataclasses.asdict(policy),
-        backward_plans=backward.cache.runner_function,
+        backward_runner=backward.cache.runner_function,
         intermediate_error=intermediate_error(name),
         changed_context_error=(
             f"{name}: expected one backward through this call, because the backward changes its "

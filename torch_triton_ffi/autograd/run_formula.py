@@ -92,9 +92,9 @@ def _with_copies(names: Collection[str], grads: Grads, saved: Any) -> tuple[list
 
 
 def separated(names: Collection[str], grads: Grads, saved: Any) -> tuple[list[Any], list[Any]]:
-    """The arguments, in which those with these names no longer share their memory.
+    """Copies all but one of the named arguments, which share memory.
 
-    A write to shared memory does not show which argument it went through. The next attempt does.
+    On the next run, a write then shows which argument it went through.
     """
     return _with_copies(sorted(names)[1:], grads, saved)
 

@@ -184,7 +184,7 @@ class Packer:
         return self._object(value)
 
     def add_bases(self, saved: Sequence[torch.Tensor]) -> None:
-        """Of intermediates that share memory, adds the largest, so that the rest are its views."""
+        """Saves the largest of intermediates that share memory, so the others can be its views."""
         for position, tensor in enumerate(saved if self.finds_views else ()):
             if not any(_compat.shares_memory(tensor, known) for known in self.tensors):
                 aliases = [t for t in saved[position:] if _compat.shares_memory(t, tensor)]

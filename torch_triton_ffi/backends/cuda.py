@@ -19,6 +19,8 @@ from .base import Backend, Portable
 
 
 class CudaBackend(Backend):
+    """Compiles variants with Triton, and describes them for launches through the CUDA driver."""
+
     runs_stages_hook = True
 
     def __init__(self) -> None:

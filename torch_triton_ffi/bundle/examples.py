@@ -13,7 +13,7 @@ import torch
 
 from .. import _compat
 from ..inspection.explain import copy_with_layout
-from ..kernel.arguments import leaves, map_leaves, tensors_in
+from ..kernel.arguments import leaves, map_leaves
 from ..library.op import Op
 
 
@@ -141,16 +141,5 @@ def as_dispatched(
         return device if isinstance(value, torch.device) and value.type == "meta" else value
 
     args, kwargs = mapped(dispatched, off_meta)
-    dtype = _compat.autocast_rules_of(op).get(device.type)
-    if dtype is None or not torch.is_autocast_enabled(device.type):
-        yield args, kwargs
-        return
-    floats = {id(t) for t in tensors_in(args) if t.is_floating_point() and t.dtype != torch.float64}
-
-    def cast(value: Any) -> Any:
-        return value.to(dtype).requires_grad_(value.requires_grad) if id(value) in floats else value
-
-    with _compat.without_autocast():
-        with _compat.below_autograd():
-            args = mapped(args, cast, share=False)
+    with op._under_autocast_rule(args, device.type) as args:
         yield args, kwargs

@@ -111,7 +111,7 @@ def _replacing_earlier_names() -> Iterator[None]:
                 registry.register_global_func(name, function)
 
 
-def load_host(
+def load_host_function(
     name: str, source: Source, kernels: dict[str, Any], flags: Flags, on_compile: Callable[[], None]
 ) -> Any:
     """Compiles and loads `source`, and returns the host function that it registers.

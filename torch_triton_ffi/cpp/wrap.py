@@ -9,7 +9,7 @@ from .. import _compat
 from .._signatures import P, R
 from ..direct.function import NativeFunction
 from ..direct.jit import jit
-from .build import load_host
+from .build import load_host_function
 from .flags import flags_for
 from .launches import KernelForCpp
 from .source import read_source
@@ -77,7 +77,7 @@ def _decorator(fns: Iterable[Any], code: Code, *extras: Words, with_torch: bool)
         def load(on_compile: Callable[[], None]) -> Any:
             launches = {name: KernelForCpp(name, each).launch for name, each in kernels.items()}
             flags = flags_for(with_torch, *words)
-            return load_host(name, source, launches, flags, on_compile)
+            return load_host_function(name, source, launches, flags, on_compile)
 
         return NativeFunction(name, None if isinstance(stub, str) else stub, load)
 

@@ -173,8 +173,8 @@ def _load(binary: Binary, device: torch.device, on_compile: Callable[[], None]) 
     positions = {list(signature.types).index(n): i for i, n in enumerate(signature.passed)}
     parameters = [p | {"argument": positions[p["argument"]]} for p in record["parameters"]]
     place = dlpack.to_device(device)
-    return _native.torch.binary_launcher(
-        _native.kernel.variant_launcher(record | {"parameters": parameters}, place),
+    return _native.torch.binary_launch_function(
+        _native.kernel.variant_launch_function(record | {"parameters": parameters}, place),
         binary.name,
         place,
         [positions[index] for index in record["written"]],

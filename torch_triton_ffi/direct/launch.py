@@ -253,7 +253,7 @@ class DirectKernel:
         # Tuning keys that chose the same config share one loaded variant.
         key = (id(compiled), repr((parameters, device)))
         if key not in self._variants:
-            make = _native.kernel.variant_launcher
+            make = _native.kernel.variant_launch_function
             self._variants[key] = make(record | {"parameters": parameters}, to_device(device))
         return KnownLaunch(
             variant=self._variants[key],

@@ -57,12 +57,11 @@ class OpMissHandler(MissHandler):
         attach = _native.torch.attach
         return attach(self.contract.schema.name, dispatch_key, self.cache.runner_function)
 
-    def look_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Route | None":
-        """The cached route for exactly these arguments, if there is one. Nothing runs."""
-        miss = _native.bridge().look_up_op_call(
-            self.cache.runner_function, self.contract.schema.name, args, kwargs
-        )
-        return self.cached_route(miss)
+    def look_up_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Route | None":
+        """As `look_up`, for the arguments that the op's kernel would get."""
+        name, runner = self.contract.schema.name, self.cache.runner_function
+        miss = _native.bridge().look_up_op_call(runner, name, args, kwargs)
+        return self.look_up(MissedCall(miss, self.contract, args, kwargs))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         miss = take_miss()
@@ -120,7 +119,7 @@ class OpMissHandler(MissHandler):
 
     @property
     def _can_run_python(self) -> bool:
-        """An op's launches are checked against its schema, which takes Triton."""
+        """Running an op as Python needs Triton, to check its launches against `mutates_args`."""
         return self.can_trace
 
     def _record(self, call: MissedCall) -> tuple[Any, Recording]:

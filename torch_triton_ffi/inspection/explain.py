@@ -21,8 +21,8 @@ from .functions import resolve
 def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
     """The plan that serves this call, or the reason and source line that keep it in Python.
 
-    If no plan is found for these arguments, the function runs once, on copies of the tensors that
-    it may write. For a call that needs a gradient, the plans that the backward has so far follow.
+    If the call has to be traced first, the function runs once, on copies of the tensors that it
+    may write. For a call that needs a gradient, the plans that the backward has so far follow.
     """
     function = resolve("explain", fn)
     forward, backward = function._handlers_for(is_differentiated(tensors_in((args, kwargs))))

@@ -82,8 +82,9 @@ def frozen(*, warn: bool = False) -> Iterator[None]:
     Args:
         warn: Log a warning to the logger "torch_triton_ffi" instead, and do the work.
     """
-    with contextlib.suppress(ImportError):  # the program has blocked Triton's import
-        when_imported("triton", _watch_triton)
+    if not in_triton.autotuner_benchmark.is_installed(_watching):
+        with contextlib.suppress(ImportError):  # The program has blocked Triton's import.
+            when_imported("triton", _watch_triton)
     _frozen.open_blocks.append(bool(warn))
     try:
         yield

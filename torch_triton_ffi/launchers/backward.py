@@ -51,7 +51,10 @@ class BackwardMissHandler(MissHandler):
 
     @functools.cached_property
     def _may_ask_for_attributes(self) -> bool:
-        """A second backward may take a branch that has not run yet, so this goes by the code."""
+        """Whether the backward's code may test for a missing attribute of `ctx`.
+
+        This reads the code, because a second backward may take a branch that has not run yet.
+        """
         return bool(names_in(self.formula.backward) & {"hasattr", "getattr", "AttributeError"})
 
     @functools.cached_property
@@ -68,11 +71,11 @@ class BackwardMissHandler(MissHandler):
 
     def _on_miss(self, layout: ContextLayout, grads: Grads, saved: Any, numbers: Any) -> Any:
         args = (grads, saved, numbers, LayoutArgument(layout).encode())
-        return self.serve(MissedCall(take_miss(), self.contract, args, {}))
+        call = MissedCall(take_miss(), self.contract, args, {})
+        # The node tries no plan while autograd builds a graph of the backward, or a mode is on.
+        return self._run_python(call) if call.miss.kind is MissKind.NOT_TRIED else self.serve(call)
 
     def _why_python_is_expected(self, call: MissedCall) -> str | None:
-        if call.miss.kind is MissKind.NOT_TRIED:
-            return "autograd is building a graph of it, or a mode is on"
         if not self.has_native_forward():
             return "its forward runs as Python"
         if call.miss.kind is MissKind.UNSUPPORTED and not self._is_hook_set():

@@ -123,12 +123,10 @@ class Launcher(Generic[P, R]):
     def _look_up(self, args: Any, kwargs: dict[str, Any]) -> "Route | None":
         """The route of a call, or None if it has to be traced first. Nothing runs."""
         self._go_native()
-        miss = self._lookup_entry(*args, **kwargs)
-        if miss is None:
+        route: Route | None = self._lookup_entry(*args, **kwargs)
+        if route is NotImplemented:
             return Fallback(Reason("it gets a tensor subclass, or a mode or transform is on"))
-        if miss.kind is MissKind.UNSUPPORTED:
-            return self._handler.route(MissedCall(miss, self._handler.contract, args, kwargs))
-        return self._handler.cached_route(miss)
+        return route
 
     def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
         try:

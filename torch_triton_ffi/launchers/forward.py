@@ -1,5 +1,6 @@
 """Serves the calls of a launcher that csrc/torch/python/launcher_entry.cc passes on."""
 
+import functools
 import inspect
 import struct
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .._native.miss import Miss
+from .._native.miss import Miss, MissKind
 from ..autograd.cpu_nodes import send_nodes_to_cpu
 from ..kernel.arguments import constant_types, tensors_in
 from ..runtime.miss_handler import MissHandler
@@ -53,7 +54,8 @@ class LauncherMissHandler(MissHandler):
     def entry_fields(self) -> dict[str, Any]:
         return {
             "runner": self.cache.runner_function,
-            "on_miss": self._on_miss,
+            "on_miss": functools.partial(self._from_entry, self.serve),
+            "on_lookup": functools.partial(self._from_entry, self.look_up),
             "constant_types": constant_types(),
             "reported_types": self._reported_types,
             "shapes": self.shapes.by_number,
@@ -70,10 +72,22 @@ class LauncherMissHandler(MissHandler):
         self._reported_types.clear()
 
     @_compat.never_compiled
-    def _on_miss(self, prefix: tuple[Miss, bool], /, *args: Any, **kwargs: Any) -> Any:
+    def _from_entry(
+        self,
+        method: Callable[[MissedCall], Any],
+        prefix: tuple[Miss, bool],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         miss, needs_gradient = prefix
         args = (needs_gradient, *args) if self.contract.is_class else args
-        return self.serve(MissedCall(miss, self.contract, args, kwargs))
+        return method(MissedCall(miss, self.contract, args, kwargs))
+
+    def _why_python_is_expected(self, call: MissedCall) -> str | None:
+        """An argument that plans cannot take is reported even in Triton's interpreter."""
+        has_no_entry = call.miss.kind is MissKind.NO_ENTRY_MATCHES
+        return super()._why_python_is_expected(call) if has_no_entry else None
 
     def _run_python(self, call: MissedCall, is_warm: bool = False) -> Any:
         """Returns NotImplemented, on which the native entry calls the undecorated function."""

@@ -47,6 +47,8 @@ class _FunctionHandler(OpMissHandler):
 
 
 class FunctionOp(Op):
+    """An op whose kernel calls one TVM-FFI function directly, with no plan."""
+
     _handler_class = _FunctionHandler
 
     def _call_body(self, /, *args: Any, **kwargs: Any) -> Any:

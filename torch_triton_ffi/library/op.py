@@ -24,7 +24,7 @@ from ..dispatcher.native_kernels import NativeKernels
 from ..dispatcher.op_misses import OpMissHandler
 from ..dispatcher.randomness import Randomness
 from ..dispatcher.undefined_ops import forget_plans_after_defining, watch_undefined_ops
-from ..kernel.arguments import tensors_in
+from ..kernel.arguments import tensors_in, with_tensors
 from ..runtime.late_definitions import warning_of_dropped_plans
 from ..runtime.observation import forget_plans_that_use
 from ..runtime.routes import Route
@@ -244,12 +244,45 @@ class Op(_compat.CustomOp, Generic[P, R]):
         return written_by(self._overload, args, kwargs)
 
     def _look_up(self, args: Any, kwargs: dict[str, Any]) -> "Route | None":
-        """The cached route for exactly these arguments, if there is one. Nothing runs."""
-        if not self._try_to_go_native():
+        """The route of a call, found without running anything.
+
+        It is None if the call has to be traced first, or if only making the call can show where it
+        goes, as for a tensor subclass.
+        """
+        device_types = _device_types_of(args)
+        is_direct = (
+            not _compat.has_dispatch_modes()
+            and all(map(_compat.is_plain, tensors_in(args)))
+            and "meta" not in device_types
+            and all(map(self._is_served_by_host_function, device_types))
+        )
+        if not (is_direct and self._try_to_go_native()):
             return None
-        if self._gradient and is_differentiated(tensors_in((args, kwargs))):
-            return self._gradient.look_up(args, kwargs)
-        return self._handler.look_up(args, kwargs)
+        device_type = next(iter(device_types), "cpu")
+        with _compat.no_torch_function(), self._under_autocast_rule(args, device_type) as args:
+            plain = (t.resolve_neg().resolve_conj() for t in tensors_in(args))
+            args = with_tensors(args, plain)
+            if self._gradient and is_differentiated(tensors_in(args)):
+                return self._gradient.look_up(args, kwargs)
+            return self._handler.look_up_arguments(args, kwargs)
+
+    @contextlib.contextmanager
+    def _under_autocast_rule(self, args: Any, device_type: str) -> Iterator[Any]:
+        """Yields `args` as `register_autocast` would cast them. If it does, autocast is off."""
+        dtype = _compat.autocast_rules_of(self).get(device_type)
+        if dtype is None or not torch.is_autocast_enabled(device_type):
+            yield args
+            return
+
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_floating_point() or tensor.dtype in (dtype, torch.float64):
+                return tensor
+            return tensor.to(dtype).requires_grad_(tensor.requires_grad)
+
+        with _compat.without_autocast():
+            with _compat.below_autograd():
+                args = with_tensors(args, map(cast, tensors_in(args)))
+            yield args
 
     @property
     def _has_overlooked_draws(self) -> bool:

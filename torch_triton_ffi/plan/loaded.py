@@ -108,7 +108,7 @@ class LoadedEntry(Assembler):
         operands: list[Record] = []
 
         def recipe(argument: Any) -> list[Any]:
-            """An FfiRecipe of csrc/torch/ffi/function_step.cc."""
+            """Says how to build one argument, for FfiRecipe in csrc/torch/ffi/function_step.cc."""
             if isinstance(argument, list):
                 return ["list", *map(recipe, argument)]
             if isinstance(argument, Constant):

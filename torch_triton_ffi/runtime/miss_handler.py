@@ -79,7 +79,7 @@ class MissHandler:
         return self.has_source and _compat.has_triton()
 
     def serve(self, call: MissedCall) -> Any:
-        """Gives the call's result."""
+        """Raises a plan's failure, or falls back to Python, or runs the function and traces it."""
         miss = call.miss
         if miss.kind is MissKind.FAILED:
             raise self._error_of(miss)
@@ -88,7 +88,8 @@ class MissHandler:
             return self._run_python(call, is_warm=True)
 
         is_explained = observation is not None and observation.is_explained
-        route = self.route(call, use_precompiled=is_explained) or self._why_not_trace(call)
+        # `tff.explain` has looked the call up, which counted it against the limits already.
+        route = self._route(call, use_precompiled=is_explained, check_limits=not is_explained)
         if observation:
             observation.inputs = call.inputs()
         if route is None:
@@ -96,8 +97,6 @@ class MissHandler:
             route = loaded and _route_of(loaded)
         elif isinstance(route, Fallback):
             self._check_may_fall_back(route, is_explained)
-            if is_explained and route.is_expected:
-                route = self._with_preview(route, call)
             result = self._run_python(call)
         else:
             result = self._run_natively(call)
@@ -110,51 +109,55 @@ class MissHandler:
             self._warn_once(route.reason)
         return result
 
-    def cached_route(self, miss: Miss) -> "Route | None":
-        """The route of the cache entry that the miss names, if it names one."""
-        found = self.cache.find(miss.entry_id)
-        return found if isinstance(found, PrecompiledPlan | None) else _route_of(found)
+    def look_up(self, call: MissedCall) -> "Route | None":
+        """The route of a call, or None if the call has to be traced first. Nothing runs."""
+        route = self._route(call, use_precompiled=True, check_limits=True)
+        if isinstance(route, Fallback) and route.is_expected:
+            from ..trace.planner import preview_entry
 
-    def route(self, call: MissedCall, *, use_precompiled: bool = True) -> "Route | None":
-        """How to serve a call, or None if it needs a trace. This changes no entry."""
+            return dataclasses.replace(route, preview=preview_entry(self.fn, call.inputs()))
+        return route
+
+    def _route(
+        self, call: MissedCall, *, use_precompiled: bool, check_limits: bool
+    ) -> "Route | None":
         miss = call.miss
-        cached = self.cached_route(miss)
-        if cached and (use_precompiled or not isinstance(cached, PrecompiledPlan)):
-            return cached
-        was_looked_up = miss.kind not in (MissKind.UNSUPPORTED, MissKind.NOT_TRIED)
+        found = self.cache.find(miss.entry_id)
+        if isinstance(found, PrecompiledPlan):
+            if use_precompiled:
+                return found
+        elif found:
+            return _route_of(found)
+        if miss.kind is MissKind.FALLBACK:
+            return Fallback(Reason("its plans were just forgotten"), is_expected=not self._strict)
+        was_looked_up = miss.kind in (MissKind.NO_ENTRY_MATCHES, MissKind.LOOKED_UP)
         if was_looked_up and not self.can_trace:
-            raise self._unserved(
-                miss.text or "expected a bundle with a plan for it, but none is loaded"
-            )
-        if why := self._why_python_is_expected(call):
-            return Fallback(Reason(why), is_expected=True)
+            why = miss.text or "expected a bundle with a plan for it, but none is loaded"
+            raise self._unserved(why)
+        if expected := self._why_python_is_expected(call):
+            return Fallback(Reason(expected), is_expected=True)
         if miss.kind is not MissKind.NOT_TRIED and self._is_hook_set():
             return self._fallback(_HOOK_IS_SET)
-        return None if was_looked_up else self._fallback(miss.text)
+        if not was_looked_up:
+            return self._fallback(miss.text)
+        if unchecked := _compat.why_triton_is_unchecked():
+            return self._fallback(unchecked)
+        if check_limits and (limit := self._policy.limit_reached(miss, call.inputs())):
+            return self._fallback(limit)
+        if not _compat.can_use_dispatch_modes():
+            return self._fallback("dispatch modes are switched off")
+        return None
 
     def _why_python_is_expected(self, call: MissedCall) -> str | None:
-        """Why no launch of this call could be native, if that is so."""
+        """The reason that no launch can be native here, such as Triton's interpreter, or None."""
         is_interpreted = self.can_trace and _compat.triton_interprets()
         return "TRITON_INTERPRET=1 is set" if is_interpreted else None
 
     def _is_hook_set(self) -> bool:
         return _compat.has_triton() and hooks.are_launch_hooks_set()
 
-    def _why_not_trace(self, call: MissedCall) -> Fallback | None:
-        why = _compat.why_triton_is_unchecked() or self._policy.limit_reached(
-            call.miss, call.inputs()
-        )
-        if not why and not _compat.can_use_dispatch_modes():
-            why = "dispatch modes are switched off"
-        return self._fallback(why) if why else None
-
     def _fallback(self, why: str) -> Fallback:
         return Fallback(Reason.of_function(why, self.fn))
-
-    def _with_preview(self, fallback: Fallback, call: MissedCall) -> Fallback:
-        from ..trace.planner import preview_entry
-
-        return dataclasses.replace(fallback, preview=preview_entry(self.fn, call.inputs()))
 
     def _run_and_trace(self, call: MissedCall) -> tuple[Any, "LoadedEntry | None"]:
         """Runs the call for real, and then traces it and checks the plan against that run."""
@@ -181,7 +184,7 @@ class MissHandler:
         raise NotImplementedError
 
     def _run_natively(self, call: MissedCall) -> Any:
-        """Serves an observed call that has a plan."""
+        """Serves a call that has a plan and came here only to be observed. Ops override this."""
         return self._run_python(call)
 
     def _check_may_fall_back(self, fallback: Fallback, is_explained: bool) -> None:

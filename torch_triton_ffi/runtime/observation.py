@@ -24,6 +24,8 @@ from .routes import Fallback, Route
 
 @dataclass
 class Observation:
+    """A request to learn how the next call of one function is served, and then the answer."""
+
     cache: PlanCache
     # An explained call gives no warning and no strict error. Any other observed call is traced
     # even if a precompiled plan serves it, because such a plan has no Python form to inline.

@@ -107,7 +107,7 @@ class PlanCache:
         return list(self._by_key.get(key, ()))
 
     def entries(self) -> list["LoadedEntry"]:
-        """Those traced from real calls, oldest first."""
+        """The entries that were traced from real calls, oldest first."""
         return [call.loaded for call in list(self.traced)]
 
     def has_plans(self) -> bool:
@@ -128,15 +128,16 @@ class PlanCache:
         self._by_id[loaded.id] = loaded
 
     def add_precompiled(self, plans_by_id: dict[int, PrecompiledPlan]) -> None:
-        """The caller holds the lock."""
+        """Adds precompiled plans. The caller holds the lock."""
         self._precompiled = self._precompiled | plans_by_id
         handles = [plan.handle for plan in self._precompiled.values()]
         _native.plan_runner.set_precompiled(self.runner, handles)
 
     def clear(self) -> None:
         with self.lock:
+            # The runner forgets first, because `traced` keeps the constants in its keys alive.
+            if self._runner is not None:
+                _native.plan_runner.forget_plans(self._runner)
             self._times_cleared += 1
             self._by_key, self._by_id, self._precompiled = {}, {}, {}
             self.traced, self.traced_ahead = [], []
-            if self._runner is not None:
-                _native.plan_runner.forget_plans(self._runner)

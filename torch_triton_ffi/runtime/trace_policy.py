@@ -31,14 +31,15 @@ MAX_PLANS = 1024
 MAX_PLANS_PER_KEY = 32
 # The most tuning keys that one entry records.
 MAX_TUNED = 65536
-# This many entries are made freely. Each further one needs a native call to pay for it, or else
-# its call must have been seen before.
+# This many entries are traced unconditionally. After that, a miss is traced only if there has been
+# one native call for each entry, or if the same call has missed before.
 PLANS_ON_TRUST = 64
 # After this many calls that were not repeated, C++ takes over the search for repeats.
 UNREPEATED_IN_PYTHON = 64
 # After this many fall-backs under one key for one reason, other sizes are assumed to fail alike.
 FALLBACKS_ALIKE = 4
-# If NumPy's generator moves during this many calls, the function is assumed to be what draws.
+# After NumPy's generator has advanced during this many calls, we assume that this function draws
+# from it, and not another thread.
 CALLS_TO_BLAME_FOR_DRAWS = 256
 
 _FULL = "it has reached its limit of plans; tff.explain on an earlier call shows their guards"
@@ -58,7 +59,8 @@ class _History:
     varying_scalars: set[str] = field(default_factory=set)
     # Calls that were not traced, by key and registers. The inputs keep a key's constants alive.
     recent: dict[tuple[Key, Key], Inputs] = field(default_factory=dict)
-    # Tuning keys made of whole sizes, which a stream of new sizes would add without end.
+    # How many admitted tuning keys contain raw sizes. They count towards the limits, because each
+    # new size adds one.
     tuning_keys_by_size: int = 0
     # The fall-back that C++ reports for each limit that has been reached.
     limit_entry_ids: dict[str, int] = field(default_factory=dict)
@@ -206,7 +208,11 @@ class TracePolicy:
                     del self._being_traced[key]
 
     def _awaits_call_without_draws(self, key: Key, real: Recording) -> bool:
-        """Only a call during which NumPy's generator stands still shows that `fn` draws nothing."""
+        """Whether to put off tracing, because NumPy's generator advanced during this call.
+
+        Another thread may have drawn from it. Only a call during which it stands still shows that
+        the function draws nothing.
+        """
         if randomness.NUMPY not in real.moved_generators or randomness.is_likely_drawer(self._fn):
             return False
         self._history.calls_with_draws[key] += 1

@@ -140,6 +140,8 @@ class _TracedNumber(Traced):
 
 
 class TracedInt(_TracedNumber, torch.SymInt):  # type: ignore[misc]
+    """The int that a host function sees during a trace. Using its value adds a guard."""
+
     def __index__(self) -> int:
         return int(_pin(self))
 
@@ -153,6 +155,8 @@ class TracedInt(_TracedNumber, torch.SymInt):  # type: ignore[misc]
 
 
 class TracedFloat(_TracedNumber, torch.SymFloat):  # type: ignore[misc]
+    """The float that a host function sees during a trace. Using its value adds a guard."""
+
     def is_integer(self) -> bool:
         return bool(_pin(self).is_integer())
 
@@ -161,6 +165,8 @@ class TracedFloat(_TracedNumber, torch.SymFloat):  # type: ignore[misc]
 
 
 class TracedBool(_TracedNumber, torch.SymBool):  # type: ignore[misc]
+    """The bool that a host function sees during a trace. Using its value adds a guard."""
+
     def __bool__(self) -> bool:
         return bool(_pin(self))
 

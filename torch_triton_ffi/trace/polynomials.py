@@ -1,4 +1,7 @@
-"""The arithmetic that a trace leaves to sympy. See Note [Arithmetic stays out of sympy]."""
+"""The arithmetic that a trace leaves to sympy.
+
+See Note [Arithmetic stays out of sympy] in numbers.py.
+"""
 
 from typing import Any
 

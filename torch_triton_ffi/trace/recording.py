@@ -63,6 +63,8 @@ def seen(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class SeenLaunch:
+    """One kernel launch of a real run."""
+
     kernel: Any
     grid: tuple[int, ...]
     arguments: dict[str, Any]
@@ -71,6 +73,8 @@ class SeenLaunch:
 
 @dataclass(frozen=True)
 class SeenForeignCall:
+    """One call of a TVM-FFI function in a real run."""
+
     function: Any
     # The leaves of its arguments.
     arguments: list[Any]

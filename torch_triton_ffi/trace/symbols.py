@@ -120,7 +120,8 @@ class Symbols:
     """The numbers of one trace, and the guards that the trace has put on them.
 
     `constants` names the numbers that must not be symbolic. A number goes by the name of its input,
-    or else of the operation that computes it. See Note [Arithmetic stays out of sympy].
+    or else of the operation that computes it. See Note [Arithmetic stays out of sympy] in
+    numbers.py.
     """
 
     def __init__(self, constants: Collection[str]) -> None:

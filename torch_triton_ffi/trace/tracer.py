@@ -191,7 +191,7 @@ class Tracer(LaunchHandler):
         return _compat.is_jit_callable(inner) or self.enters(inner)
 
     def tune(self, tuner: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Launches with the config of the real run. See Note [Tuned plans]."""
+        """Launches with the config of the real run. See Note [Tuned plans] in plan/loaded.py."""
         tuning = next(self._tunings, Tuning(tuner.configs[0], True))  # A preview has no tunings.
         config = tuning.config
         if config is None:

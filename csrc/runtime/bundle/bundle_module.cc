@@ -109,6 +109,7 @@ class StandaloneOp {
   std::atomic<int> replay_count_ = 0;
 };
 
+// A bundle as a TVM-FFI module, with one function for each op.
 class BundleModule final : public ffi::ModuleObj {
  public:
   BundleModule(const std::string& path, const std::vector<std::string>& only) {

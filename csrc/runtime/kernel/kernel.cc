@@ -30,7 +30,7 @@ void LoadVariant(Ref<Kernel> kernel, DLDevice device, ffi::Array<Words> argument
 }
 
 // Returns `launch(parallel_for, grid, cells)`, with which the CPU back end launches from Python.
-ffi::Function CpuLauncher(Record variant) {
+ffi::Function CpuLaunchFunction(Record variant) {
   return ffi::Function::FromTyped(
       [function = CpuFunction(variant)](void* pool, Words grid, Words cells) {
         function.Launch({grid[0], grid[1], grid[2]}, reinterpret_cast<ParallelFor>(pool),
@@ -39,7 +39,7 @@ ffi::Function CpuLauncher(Record variant) {
 }
 
 // Loads a variant for direct launches, and returns a function that takes a KernelCall's address.
-ffi::Function VariantLauncher(Record variant, DLDevice device) {
+ffi::Function VariantLaunchFunction(Record variant, DLDevice device) {
   return ffi::Function::FromTyped([loaded = Variant(variant, device)](void* call) {
     loaded.Launch(*static_cast<const KernelCall*>(call));
   });
@@ -76,8 +76,8 @@ TVM_FFI_STATIC_INIT_BLOCK() {
            })
       .def("tff.kernel.variant_key", KeyOfVariant)
       .def("tff.kernel.load_variant", LoadVariant)
-      .def("tff.kernel.cpu_launcher", CpuLauncher)
-      .def("tff.kernel.variant_launcher", VariantLauncher)
+      .def("tff.kernel.cpu_launch_function", CpuLaunchFunction)
+      .def("tff.kernel.variant_launch_function", VariantLaunchFunction)
       .def("tff.kernel.ask_allocators", Variant::AskAllocators);
 }
 

@@ -45,9 +45,9 @@ Miss PlanRunner::MissOf(const Plan* found, Framework& framework, std::span<const
   if (found == nullptr && !framework.OnlyLooksUp()) {
     id = plans_.load()->miss_filter().FallbackFor(key, inputs, native_calls());
   }
-  const Miss::Kind kind = id == kNoEntry                ? Miss::kNoEntryMatches
-                          : found && found->is_native() ? Miss::kLookedUp
-                                                        : Miss::kFallback;
+  // A fall-back is a warm call too, and needs no copy of its key.
+  if (id != kNoEntry && !(found && found->is_native())) return {Miss::kFallback, {}, id};
+  const Miss::Kind kind = found ? Miss::kLookedUp : Miss::kNoEntryMatches;
   return {kind, {}, id, {key.begin(), key.end()}, {inputs.begin(), inputs.end()}};
 }
 

@@ -44,7 +44,7 @@ std::shared_ptr<const Formula> ReadFormula(const Gradient& gradient) {
       .node_name = gradient.at("node_name").cast<std::string>(),
       .policy = {policy.at("backward_is_op"), policy.at("backward_may_change_context"),
                  policy.at("refuses_gradients_of_intermediates")},
-      .backward_runner = gradient.at("backward_plans").cast<ffi::Function>(),
+      .backward_runner = gradient.at("backward_runner").cast<ffi::Function>(),
       .intermediate_error = gradient.at("intermediate_error").cast<std::string>(),
       .changed_context_error = gradient.at("changed_context_error").cast<std::string>(),
   });
@@ -64,7 +64,8 @@ class Header {
   bool has_objects() const { return words_[2].toInt() != 0; }
   bool is_differentiable(size_t output) const { return words_[kFirstOutput + output].toInt() & 1; }
   bool is_dirty(size_t output) const { return words_[kFirstOutput + output].toInt() & 2; }
-  // The position of each tensor to save, or the complement of the position of one to keep.
+  // For each tensor of the context, its index `i` if it is saved for backward, or `~i` if it is
+  // only an attribute of ctx.
   Values sources() const { return words_.slice(kFirstOutput + output_count_); }
 
  private:
@@ -131,7 +132,7 @@ class HiddenForward {
  public:
   HiddenForward(const c10::FunctionSchema& schema, const Gradient& gradient)
       : op_(FindOp(gradient.at("forward_name").cast<std::string>())),
-        runner_(gradient.at("forward_plans").cast<ffi::Function>()),
+        runner_(gradient.at("forward_runner").cast<ffi::Function>()),
         meanings_(IntMeanings(schema)),
         formula_(ReadFormula(gradient)) {}
 

@@ -236,8 +236,9 @@ class HostKernel {
 
 // Returns `launch(x, y, z, *arguments)` for tff.launch_kernel, which has checked the types.
 // `must_be_aligned` has the name of each argument that must be a multiple of 16, and "" for others.
-ffi::Function BinaryLauncher(ffi::Function variant, std::string kernel, DLDevice device,
-                             ffi::Array<int> written, ffi::Array<ffi::String> must_be_aligned) {
+ffi::Function BinaryLaunchFunction(ffi::Function variant, std::string kernel, DLDevice device,
+                                   ffi::Array<int> written,
+                                   ffi::Array<ffi::String> must_be_aligned) {
   const KnownLaunch known{variant, {written.begin(), written.end()}};
   return ffi::Function::FromPacked([=](ffi::PackedArgs values, ffi::Any*) {
     ValueReader reader;
@@ -269,7 +270,7 @@ py::object MakeHostKernel(py::dict fields) {
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {
-  ffi::reflection::GlobalDef().def("tff.torch.binary_launcher", BinaryLauncher);
+  ffi::reflection::GlobalDef().def("tff.torch.binary_launch_function", BinaryLaunchFunction);
 }
 
 }  // namespace tff

@@ -114,13 +114,13 @@ std::vector<c10::IValue> ToValues(py::handle tensors_or_ints) {
 // Runs a launcher's plan, and leaves any other call to its miss handler or its undecorated
 // function.
 //
-// With `only_looks_up` it runs nothing and returns the call's Miss, or None if the call would never
-// reach the plan runner.
+// With `only_looks_up` it runs nothing. It returns what `on_lookup` makes of the call's Miss, or
+// NotImplemented if the call would go straight to the undecorated function.
 class LauncherEntry final : public Callable {
  public:
   LauncherEntry(py::dict fields, bool only_looks_up)
       : runner_(FromPython(fields["runner"]).cast<ffi::Function>()),
-        on_miss_(fields["on_miss"].ptr()),
+        on_miss_(fields[only_looks_up ? "on_lookup" : "on_miss"].ptr()),
         undecorated_(fields["undecorated"].ptr()),
         undecorated_on_cpu_(fields["undecorated_on_cpu"].ptr()),
         constant_types_(fields["constant_types"].ptr()),
@@ -180,13 +180,13 @@ class LauncherEntry final : public Callable {
       return call.PassTo(reader.has_cuda_tensor ? undecorated_ : undecorated_on_cpu_);
     };
     if (reader.has_special_tensor || HasDispatchModes() || IsWatchedByFunctionMode()) {
-      return only_looks_up_ ? py::none() : undecorated();
+      return only_looks_up_ ? py::handle(Py_NotImplemented).cast<py::object>() : undecorated();
     }
-    if (PyTypeObject* type = reader.unsupported) {
-      if (only_looks_up_) return ToPython(UnsupportedArgument(type));
-      if (!PySet_Contains(reported_types_.ptr(), reinterpret_cast<PyObject*>(type))) {
-        call.PassTo(on_miss_, py::make_tuple(ToPython(UnsupportedArgument(type)), false));
-        PySet_Add(reported_types_.ptr(), reinterpret_cast<PyObject*>(type));
+    if (auto* type = reinterpret_cast<PyObject*>(reader.unsupported)) {
+      if (only_looks_up_) return Report(call, UnsupportedArgument(type), false);
+      if (!PySet_Contains(reported_types_.ptr(), type)) {
+        Report(call, UnsupportedArgument(type), false);
+        PySet_Add(reported_types_.ptr(), type);
       }
       return undecorated();
     }
@@ -202,13 +202,13 @@ class LauncherEntry final : public Callable {
       framework->Add(needs_gradient);
       no_grad.emplace(false);
     }
-    if (only_looks_up_) return ToPython(framework->LookUp());
+    if (only_looks_up_) return Report(call, framework->LookUp(), needs_gradient);
     if (CallWithoutGil(*framework)) return Finish(*framework, inputs, needs_gradient);
 
     // Python has reported this fall-back already, so only a strict launcher has more to say.
     const Miss& miss = framework->miss();
     if (miss.kind == Miss::kFallback && !strict_) return undecorated();
-    const py::object result = call.PassTo(on_miss_, py::make_tuple(ToPython(miss), needs_gradient));
+    const py::object result = Report(call, miss, needs_gradient);
     if (result.ptr() == Py_NotImplemented) return undecorated();
     const auto parts = ItemsOf(result.ptr());
     auto output = py::reinterpret_borrow<py::object>(parts[0]);
@@ -222,9 +222,13 @@ class LauncherEntry final : public Callable {
     return framework.Call();
   }
 
-  static Miss UnsupportedArgument(PyTypeObject* type) {
-    const py::str name = py::handle(reinterpret_cast<PyObject*>(type)).attr("__name__");
-    return {Miss::kUnsupported, "it gets a " + std::string(name) + " that plans cannot take"};
+  static Miss UnsupportedArgument(py::handle type) {
+    const auto name = type.attr("__name__").cast<std::string>();
+    return {Miss::kNotTried, "it gets a " + name + " that plans cannot take"};
+  }
+
+  py::object Report(const PythonCall& call, const Miss& miss, bool needs_gradient) const {
+    return call.PassTo(on_miss_, py::make_tuple(ToPython(miss), needs_gradient));
   }
 
   py::object Finish(TorchFramework& framework, const Tensors& inputs, bool needs_gradient) const {

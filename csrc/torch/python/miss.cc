@@ -21,8 +21,12 @@ void ImportMissClass() {
 }
 
 py::object ToPython(const Miss& miss) {
-  return miss_class(py::handle(PyTuple_GET_ITEM(miss_kinds.ptr(), miss.kind)), miss.text,
-                    miss.entry_id, ToTuple(miss.key), ToTuple(miss.registers), miss.error_kind);
+  const py::handle kind = PyTuple_GET_ITEM(miss_kinds.ptr(), miss.kind);
+  const py::tuple fields = py::make_tuple(kind, miss.text, miss.entry_id, ToTuple(miss.key),
+                                          ToTuple(miss.registers), miss.error_kind);
+  // This is `tuple.__new__(Miss, fields)`, which unlike `Miss(*fields)` runs no Python.
+  auto* const type = reinterpret_cast<PyTypeObject*>(miss_class.ptr());
+  return Steal(PyTuple_Type.tp_new(type, py::make_tuple(fields).ptr(), nullptr));
 }
 
 py::object TakeMiss() {

@@ -34,6 +34,7 @@ struct PythonCall {
   py::object PassTo(py::handle function, py::handle first) const;
 };
 
+// The base of every entry.
 class Callable {
  public:
   virtual ~Callable() = default;

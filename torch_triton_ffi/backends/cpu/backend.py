@@ -96,7 +96,7 @@ def _build(kernel: Any, lower: Callable[[], Any], request: LaunchRequest | None)
         _native.bridge()
         function = toolchain.load(source)[ENTRY]
     record["cpu_entry"] = ctypes.cast(function, ctypes.c_void_p).value
-    launch = _native.kernel.cpu_launcher(record)
+    launch = _native.kernel.cpu_launch_function(record)
     written = frozenset(record["written"])
     return CpuKernel(kernel, kernel.__name__, signature, written, record, launch)
 

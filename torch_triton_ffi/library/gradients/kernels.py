@@ -6,10 +6,10 @@ modes, transforms, tracers or tangents.
 Note [Another release's ctx]
 A built-in op accepts a bundle from any release, but that release's forward may put other things on
 `ctx` than ours does. So its forward plans must only ever be paired with its own backward plans. In
-an eager call the layout's number sees to that. A compiled graph fixes the backward in advance, and
-normally takes ours, which needs a new trace of the forward. While no trace is possible, the graph
-takes both halves from the bundle instead. Its request then names the bundle, so that no other plan
-can serve it.
+an eager call, the number of the context's layout selects the right one. A compiled graph fixes the
+backward in advance, and normally takes ours, which needs a new trace of the forward. While no trace
+is possible, the graph takes both halves from the bundle instead. Its request then names the bundle,
+so that no other plan can serve it.
 """
 
 import contextlib
@@ -159,17 +159,17 @@ class Gradient:
             return self.forward(plain.encode(), *args, **kwargs)
 
     def look_up(self, args: Any, kwargs: dict[str, Any]) -> "Route | None":
-        """The hidden forward's cached route for a call, with the arguments that C++ would pass."""
+        """The hidden forward's route for a call, with the arguments that C++ would pass."""
         request = GradRequest(tuple(tensor.requires_grad for tensor in tensors_in((args, kwargs))))
         with torch.no_grad():
-            return self.handler.look_up((request.encode(), *args), kwargs)
+            return self.handler.look_up_arguments((request.encode(), *args), kwargs)
 
     def native_gradient(self) -> NativeGradient:
         if self._returns_views:
             return NativeGradient()
         fields = native_gradient(self._schema.name, self.formula.policy, self.backward_handler)
         fields["forward_name"] = self.handler.contract.schema.name
-        fields["forward_plans"] = self.handler.cache.runner_function
+        fields["forward_runner"] = self.handler.cache.runner_function
         return fields
 
     def formulas_for_graphs(self) -> list[Formula]:
@@ -200,7 +200,10 @@ class Gradient:
         return results[0] if len(results) == 1 else results
 
     def _needs_hidden_forward(self) -> bool:
-        """If not, the public op is called, because subclasses and modes may have rules for it."""
+        """Whether this call must use the hidden forward.
+
+        Otherwise it uses the public op, for which subclasses and modes may have rules.
+        """
         return self.formula.from_class or (not self._returns_views and self._public_op_may_mislead)
 
     @functools.cached_property

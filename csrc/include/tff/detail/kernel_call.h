@@ -24,6 +24,7 @@ struct KernelArgument {
   int64_t bits;
 };
 
+// The grid and arguments of one launch, with the framework that supplies its stream.
 struct KernelCall {
   LaunchServices& framework;
   Grid grid;
