@@ -21,8 +21,8 @@ from helpers import CHECKOUT_PATH, ROOT, run_python
 
 def test_the_page_lists_exactly_the_declared_patches():
     page = (ROOT / "docs/reference/patches.md").read_text()
-    rows = re.findall(r"^\| (.*) \| (.*) \| (.*) \| (.*) \|$", page, re.MULTILINE)
-    declared = [(d.target, d.when, d.why, d.lifetime.value) for d in _patches.declarations]
+    rows = re.findall(r"^\| (.*) \| .+ \| (.*) \| (.*) \|$", page, re.MULTILINE)
+    declared = [(d.target, d.why, d.lifetime.value) for d in _patches.declarations]
     assert [row for row in rows if row[0] != "What"] == declared
     for path in re.findall(r"\(`(\S+\.py)`\)", page):
         assert (ROOT / "torch_triton_ffi" / path).is_file()
@@ -79,7 +79,7 @@ def add(monkeypatch):
     monkeypatch.setattr(registry, "declarations", [])
     monkeypatch.setattr(registry, "_installations", {})
 
-    @registry.patch("value", "In a test", Lifetime.BLOCK, per_object=True)
+    @registry.patch("value", Lifetime.BLOCK, per_object=True)
     def add(undo, owner, then=lambda: None):
         wrap_attribute(undo, owner, "value", lambda value: value + 1)
         then()

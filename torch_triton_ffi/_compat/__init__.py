@@ -14,13 +14,11 @@ from torch._ops import OpOverload as OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from .autograd import *
-from .checkpoint import *
 from .compile import *
 from .device_state import *
 from .dispatch import *
 from .dtensor import *
 from .effects import *
-from .flops import *
 from .library import *
 from .modules import *
 from .op_entries import *

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.overrides import _get_current_function_mode_stack as _function_modes
 from torch.utils import _device, _python_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -82,8 +83,7 @@ def can_use_dispatch_modes() -> bool:
 @contextlib.contextmanager
 def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
     """Makes `mode` the only function mode, and in force even if the caller disabled them."""
-    count = torch._C._len_torch_function_stack()
-    others = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    others = [torch._C._pop_torch_function_stack() for _ in _function_modes()]
     try:
         with contextlib.ExitStack() as stack:
             if not torch._C._is_torch_function_enabled():
@@ -98,8 +98,7 @@ def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None
 
 def has_function_modes() -> bool:
     """Whether a TorchFunctionMode is on, other than the one that sets a default device."""
-    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
-    return any(not isinstance(mode, _device.DeviceContext) for mode in modes)
+    return any(not isinstance(mode, _device.DeviceContext) for mode in _function_modes())
 
 
 def callers_default_device() -> torch.device | None:
@@ -108,8 +107,7 @@ def callers_default_device() -> torch.device | None:
     The mode that holds that device is off the stack while the op runs, so it may have to be found
     among the Python frames.
     """
-    for index in range(torch._C._len_torch_function_stack()):
-        mode = torch._C._get_function_stack_at(index)
+    for mode in _function_modes():
         if isinstance(mode, _device.DeviceContext):
             return mode.device
     frame: Any = sys._getframe()

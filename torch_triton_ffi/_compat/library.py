@@ -1,4 +1,4 @@
-"""Ops, their schemas and their registration."""
+"""Ops, their schemas, their registration and the rules that torch holds for them."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -8,6 +8,7 @@ import torch
 from torch._library import custom_ops, utils
 from torch._ops import OpOverload, OpOverloadPacket
 
+from .._patches import when_imported
 from .compile import importing_dynamo_first, without_dynamo
 from .op_entries import supersede_namesakes
 
@@ -111,13 +112,8 @@ def fake_of(op: OpOverload) -> Any:
 def rules_of(op: CustomOp) -> list[Any]:
     """The fake, vmap, dispatch and autocast rules and the tags that torch holds for the op."""
     autocast = {name: value for name, value in vars(op).items() if name.startswith("_autocast")}
-    return [
-        op._abstract_fn,
-        op._vmap_fn,
-        op._torch_dispatch_fns,
-        autocast,
-        list(map(str, op._tags)),
-    ]
+    tags = list(map(str, op._tags))
+    return [op._abstract_fn, op._vmap_fn, op._torch_dispatch_fns, autocast, tags]
 
 
 def autocast_rules_of(op: CustomOp) -> dict[str, torch.dtype]:
@@ -193,3 +189,26 @@ def is_dtype(argument: Any) -> bool:
 def is_enum(argument: Any) -> bool:
     """Whether the dispatcher boxes this schema argument as an int, although it is no number."""
     return any(name in str(argument.real_type) for name in ("ScalarType", "Layout", "Format"))
+
+
+def count_flops_with(op_name: str, formula: Callable[..., int]) -> None:
+    """Makes `FlopCounterMode` count an op by `formula`, which gets a shape for each tensor.
+
+    The formula is registered once the counter's module is imported. We do not import it
+    ourselves, because it imports Triton.
+    """
+    namespace, _, name = op_name.partition("::")
+
+    def of_hidden_op(state: str, *args: Any, **kwargs: Any) -> int:
+        return formula(*args, **kwargs)
+
+    def register() -> None:
+        from torch.utils.flop_counter import register_flop_formula
+
+        # In training and under autocast, a mode may see one of the op's hidden ops in its place.
+        formulas = {"": formula, "__forward": of_hidden_op, "__autocast": of_hidden_op}
+        for suffix, count in formulas.items():
+            if packet := getattr(getattr(torch.ops, namespace), name + suffix, None):
+                register_flop_formula(packet)(count)
+
+    when_imported("torch.utils.flop_counter", register)

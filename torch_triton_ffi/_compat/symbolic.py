@@ -99,9 +99,8 @@ def new_fake_tensor(
     with mode.shape_env.suppress_guards():
         meta = torch.empty(0, dtype=dtype, device="meta")
         meta.set_(meta.untyped_storage(), offset, sizes, strides)
-        return mode.fake_tensor_converter.from_meta_and_device(mode, meta, device).requires_grad_(
-            requires_grad
-        )
+        fake = mode.fake_tensor_converter.from_meta_and_device(mode, meta, device)
+        return fake.requires_grad_(requires_grad)
 
 
 def restate_layout(fake: Any, sizes: Sequence[Any], strides: Sequence[Any], offset: Any) -> None:

@@ -196,10 +196,8 @@ def descriptor_classes() -> tuple[Any, ...]:
     from triton.tools import tensor_descriptor
 
     names = ("TensorDescriptor", "TensorDescriptorIm2Col")
-    found = (
-        getattr(module, name, None) for module in (tensor_descriptor, hopper) for name in names
-    )
-    return tuple(filter(None, found))
+    modules = (tensor_descriptor, hopper)
+    return tuple(getattr(m, name) for m in modules for name in names if hasattr(m, name))
 
 
 def launch_option_names() -> list[str]:

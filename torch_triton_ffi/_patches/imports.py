@@ -29,20 +29,16 @@ class _Watcher(importlib.abc.MetaPathFinder):
         finally:
             self._finding.name = None
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, lambda: self._notify(name))
+            spec.loader = _Loader(spec.loader, name)
         return spec
-
-    def _notify(self, name: str) -> None:
-        for callback in self.waiting.pop(name, ()):
-            callback()
 
 
 class _Loader(importlib.abc.Loader):
-    """Runs a module with its real loader, which the module keeps, and then calls `when_done`."""
+    """Runs a module with its real loader, which the module keeps, and then its callbacks."""
 
-    def __init__(self, loader: Any, when_done: Callable[[], None]) -> None:
+    def __init__(self, loader: Any, module_name: str) -> None:
         self._loader = loader
-        self._when_done = when_done
+        self._module_name = module_name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -51,7 +47,8 @@ class _Loader(importlib.abc.Loader):
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        self._when_done()
+        for callback in _watcher.waiting.pop(self._module_name, ()):
+            callback()
 
 
 _watcher = _Watcher()

@@ -8,10 +8,8 @@ from typing import Any
 
 from .registry import Lifetime, add_name, declare, patch, prepend
 
-_IN_A_FAKE = "While a host function runs as an op's fake"
 
-
-@patch("`sys.meta_path`", "On import, or when we first have a module to wait for", Lifetime.PROCESS)
+@patch("`sys.meta_path`", Lifetime.PROCESS)
 def import_finder(undo: ExitStack, finder: importlib.abc.MetaPathFinder) -> None:
     """Tells us when Inductor, DTensor, the FLOP counter or Triton has been imported, so that we
     need not import them. The other finders still find and load every module.
@@ -19,7 +17,7 @@ def import_finder(undo: ExitStack, finder: importlib.abc.MetaPathFinder) -> None
     prepend(undo, sys.meta_path, finder)
 
 
-@patch("`warnings.filters`", "During a trace", Lifetime.BLOCK, per_object=True)
+@patch("`warnings.filters`", Lifetime.BLOCK, per_object=True)
 def warning_filter(undo: ExitStack, entry: tuple[Any, ...]) -> None:
     """Hides the tracing thread's warnings, which the real run has already shown.
 
@@ -28,13 +26,13 @@ def warning_filter(undo: ExitStack, entry: tuple[Any, ...]) -> None:
     prepend(undo, warnings.filters, entry)  # type: ignore[arg-type]
 
 
-@patch("`isinstance` in a user's module", _IN_A_FAKE, Lifetime.BLOCK, per_object=True)
+@patch("`isinstance` in a user's module", Lifetime.BLOCK, per_object=True)
 def global_isinstance(undo: ExitStack, namespace: dict[str, Any], shadow: object) -> None:
     """Makes `isinstance(n, int)` true of torch.compile's SymInts, on that thread only."""
     add_name(undo, namespace, "isinstance", shadow)
 
 
-@patch("`type` in a user's module", _IN_A_FAKE, Lifetime.BLOCK, per_object=True)
+@patch("`type` in a user's module", Lifetime.BLOCK, per_object=True)
 def global_type(undo: ExitStack, namespace: dict[str, Any], shadow: object) -> None:
     """Does the same for `type(n) is int`, if the code has such a comparison."""
     add_name(undo, namespace, "type", shadow)
@@ -42,19 +40,16 @@ def global_type(undo: ExitStack, namespace: dict[str, Any], shadow: object) -> N
 
 declare(
     "The thread's profile function",
-    "While a host function runs on a miss",
     Lifetime.BLOCK,
     "Sees calls that torch's modes miss, such as a stream synchronisation (`trace/code_watch.py`).",
 )
 declare(
     "The builtins of a traced frame",
-    "When a frame that names `type` or `isinstance` starts",
     Lifetime.OBJECT,
     "Makes both treat a traced int as an `int` (`trace/type_tests.py`).",
 )
 declare(
     "The SIGINT handler",
-    "During a trace or a slow import on the main thread",
     Lifetime.BLOCK,
     "Defers Ctrl-C, which would leave torch's state half changed (`_interrupts.py`).",
 )

@@ -19,7 +19,7 @@ _LOGGERS_OF_SYMBOLIC_ERRORS = (
 )
 
 
-@patch("`FxGraphHashDetails.__init__`", "Once Inductor is imported", Lifetime.PROCESS)
+@patch("`FxGraphHashDetails.__init__`", Lifetime.PROCESS)
 def compile_cache_keys(undo: ExitStack, digest: Callable[[Any], str]) -> None:
     """Adds our ops' code to the keys of torch.compile's caches, so that an edit takes effect.
 
@@ -37,7 +37,7 @@ def compile_cache_keys(undo: ExitStack, digest: Callable[[Any], str]) -> None:
     wrap_attribute(undo, sys.modules[COMPILE_CACHE_MODULE].FxGraphHashDetails, "__init__", wrap)
 
 
-@patch("The loggers of fake tensors and symbolic shapes", "The first trace", Lifetime.PROCESS)
+@patch("The loggers of fake tensors and symbolic shapes", Lifetime.PROCESS)
 def log_filter(undo: ExitStack, record_filter: Any) -> None:
     """Hides the errors that torch logs on a tracing thread, after which the call still succeeds."""
     for logger in map(logging.getLogger, _LOGGERS_OF_SYMBOLIC_ERRORS):
@@ -45,18 +45,13 @@ def log_filter(undo: ExitStack, record_filter: Any) -> None:
         undo.callback(logger.removeFilter, record_filter)
 
 
-@patch(
-    "`torch.ops.<namespace>.__getattr__`",
-    "The first change to an existing op in that namespace",
-    Lifetime.PROCESS,
-    per_object=True,
-)
+@patch("`torch.ops.<namespace>.__getattr__`", Lifetime.PROCESS, per_object=True)
 def missing_op_lookup(undo: ExitStack, namespace: Any, look_up: Callable[[str], Any]) -> None:
     """Makes other threads wait for an op that is being redefined, instead of finding it missing."""
     add_name(undo, vars(namespace), "__getattr__", look_up)
 
 
-@patch("`torch.cuda.get_device_properties`", "While precompiling for another GPU", Lifetime.BLOCK)
+@patch("`torch.cuda.get_device_properties`", Lifetime.BLOCK)
 def device_properties(undo: ExitStack, wrap: Wrap) -> None:
     """Describes the target GPU to that thread. `get_device_capability` calls this function too."""
     wrap_attribute(undo, torch.cuda, "get_device_properties", wrap)
@@ -65,7 +60,6 @@ def device_properties(undo: ExitStack, wrap: Wrap) -> None:
 @patch(
     "`torch.cuda.current_device`, `_exchange_device`, `_maybe_exchange_device`, and the CUDA "
     "device guard in C++",
-    "While precompiling for a GPU on a machine with none",
     Lifetime.BLOCK,
 )
 def current_device(undo: ExitStack, wrap: Wrap, pretend_gpu: Callable[[bool], bool]) -> None:
@@ -78,26 +72,22 @@ def current_device(undo: ExitStack, wrap: Wrap, pretend_gpu: Callable[[bool], bo
 
 declare(
     "The `torch.ops` overload and packet of one of our ops",
-    "When the op is defined or becomes native",
     Lifetime.OBJECT,
     "Sends their calls straight to C++, and an earlier definition's calls to the latest one "
     "(`_compat/op_entries.py`).",
 )
 declare(
     "An FX node's `meta`, and the dependencies of Inductor's graph",
-    "When torch.compile meets an op that draws random numbers",
     Lifetime.OBJECT,
     "Stops the call from being recomputed, reordered or replayed (`_compat/effects.py`).",
 )
 declare(
     "The backward of an `autograd.Function`'s node",
-    "When code that we run on the CPU applies the Function",
     Lifetime.OBJECT,
     "Sends that backward's kernels to the CPU back end too (`_compat/autograd.py`).",
 )
 declare(
     "A module's `__class__`",
-    "`tff.patch`, until `tff.unpatch`",
     Lifetime.OBJECT,
     "Gives that one module a `forward` that calls the built-in ops (`patching/patch.py`).",
 )

@@ -10,7 +10,6 @@ ROPE_NAME = "_tff_rope"
 
 @patch(
     f"A new global `{ROPE_NAME}` in a model's `modeling_*` module",
-    "The first `tff.patch` of its attention",
     Lifetime.PROCESS,
     per_object=True,
 )

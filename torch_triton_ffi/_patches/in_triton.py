@@ -13,26 +13,17 @@ from typing import Any
 
 from .registry import Lifetime, Wrap, patch, wrap_attribute
 
-_FIRST_RUN = "The first host function to run"
-_FIRST_FROZEN = "The first `tff.frozen`, once Triton is imported"
-_FIRST_MISS = "The first miss"
 
-
-@patch(
-    "`JITFunction.run`, `InterpretedFunction.run`", _FIRST_RUN, Lifetime.PROCESS, per_object=True
-)
+@patch("`run` of kernels and of autotuners", Lifetime.PROCESS, per_object=True)
 def kernel_run(undo: ExitStack, cls: type, wrap: Wrap) -> None:
-    """Lets us record, skip or redirect the launches of a thread that is running a host function."""
+    """Lets us record, skip or redirect the launches of a thread that is running a host function,
+    and tells a trace which autotuner chose which config. The classes are `JITFunction`,
+    `InterpretedFunction`, `Autotuner` and its subclasses.
+    """
     wrap_attribute(undo, cls, "run", wrap)
 
 
-@patch("`run` of `Autotuner` and of its subclasses", _FIRST_RUN, Lifetime.PROCESS, per_object=True)
-def autotuner_run(undo: ExitStack, cls: type, wrap: Wrap) -> None:
-    """Tells a trace which config was chosen, and by which autotuner."""
-    wrap_attribute(undo, cls, "run", wrap)
-
-
-@patch("`KernelInterface.__getitem__`", _FIRST_RUN, Lifetime.PROCESS)
+@patch("`KernelInterface.__getitem__`", Lifetime.PROCESS)
 def kernel_grid(undo: ExitStack, wrap: Wrap) -> None:
     """Lets an op's fake skip the whole launch of a wrapper, such as one that a library defines."""
     from triton.runtime import KernelInterface
@@ -40,12 +31,7 @@ def kernel_grid(undo: ExitStack, wrap: Wrap) -> None:
     wrap_attribute(undo, KernelInterface, "__getitem__", wrap)
 
 
-@patch(
-    "`Autotuner._bench`",
-    f"{_FIRST_RUN}, and again at the first `tff.frozen`",
-    Lifetime.PROCESS,
-    per_object=True,
-)
+@patch("`Autotuner._bench`", Lifetime.PROCESS, per_object=True)
 def autotuner_benchmark(undo: ExitStack, wrap: Wrap) -> None:
     """Keeps our checks out of the times that an autotuner measures, and reports tuning to
     `tff.frozen`.
@@ -55,7 +41,7 @@ def autotuner_benchmark(undo: ExitStack, wrap: Wrap) -> None:
     wrap_attribute(undo, Autotuner, "_bench", wrap)
 
 
-@patch("`JITFunction._do_compile`", _FIRST_FROZEN, Lifetime.PROCESS)
+@patch("`JITFunction._do_compile`", Lifetime.PROCESS)
 def kernel_compile(undo: ExitStack, wrap: Wrap) -> None:
     """Reports each compile to `tff.frozen`."""
     from triton.runtime import JITFunction
@@ -63,7 +49,7 @@ def kernel_compile(undo: ExitStack, wrap: Wrap) -> None:
     wrap_attribute(undo, JITFunction, "_do_compile", wrap)
 
 
-@patch("`triton.runtime.driver.active`", "While precompiling for another GPU", Lifetime.BLOCK)
+@patch("`triton.runtime.driver.active`", Lifetime.BLOCK)
 def active_driver(undo: ExitStack, wrap: Wrap) -> None:
     """Describes the target GPU to that thread.
 
@@ -92,7 +78,6 @@ def _then_calling(notify: Callable[..., object]) -> Wrap:
 @patch(
     "`__setattr__`, `__delattr__` and `scope` of the groups in `triton.knobs`, and `HookChain.add` "
     "and `remove`",
-    _FIRST_MISS,
     Lifetime.PROCESS,
 )
 def knobs(
@@ -129,7 +114,7 @@ def knobs(
         wrap_attribute(undo, knobs.HookChain, method, _then_calling(lambda *args: on_change()))
 
 
-@patch("`JITFunction.__setattr__` and `add_pre_run_hook`", _FIRST_MISS, Lifetime.PROCESS)
+@patch("`JITFunction.__setattr__` and `add_pre_run_hook`", Lifetime.PROCESS)
 def kernel_settings(undo: ExitStack, on_change: Callable[[], object]) -> None:
     """Drops cached variants when a kernel gets a pre-run hook, or its `debug` is switched."""
     from triton.runtime import JITFunction
@@ -147,11 +132,7 @@ def kernel_settings(undo: ExitStack, on_change: Callable[[], object]) -> None:
     wrap_attribute(undo, JITFunction, "add_pre_run_hook", _then_calling(lambda *args: on_change()))
 
 
-@patch(
-    "The `ContextVar` behind `triton.set_allocator`",
-    "The first kernel that needs scratch memory",
-    Lifetime.PROCESS,
-)
+@patch("The `ContextVar` behind `triton.set_allocator`", Lifetime.PROCESS)
 def allocator(
     undo: ExitStack, on_set: Callable[[], object], find_earlier: Callable[[], object]
 ) -> None:

@@ -10,7 +10,7 @@ from .registry import Lifetime, patch
 _SWITCH = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
 
 
-@patch(f"`{_SWITCH}` in the environment", "While we import `tvm_ffi`", Lifetime.BLOCK)
+@patch(f"`{_SWITCH}` in the environment", Lifetime.BLOCK)
 def no_torch_addon(undo: ExitStack) -> None:
     """Turns off TVM-FFI's own patches for older torch. They start CUDA, which a forked child could
     then not use. A value that the user has set is kept.
@@ -20,11 +20,7 @@ def no_torch_addon(undo: ExitStack) -> None:
         undo.callback(os.environ.pop, _SWITCH, None)
 
 
-@patch(
-    "The call slot of `tvm_ffi.Function`",
-    "The first host function to run after `tvm_ffi` is imported",
-    Lifetime.PROCESS,
-)
+@patch("The call slot of `tvm_ffi.Function`", Lifetime.PROCESS)
 def function_calls(
     undo: ExitStack, watch_calls_of: Callable[[type, Any], None], on_call: Callable[..., Any]
 ) -> None:

@@ -2,7 +2,7 @@
 
 A patch is a function that makes a change, and pushes the reverse of that change on an ExitStack:
 
-    @patch("`Autotuner._bench`", "The first trace", Lifetime.PROCESS)
+    @patch("`Autotuner._bench`", Lifetime.PROCESS)
     def benchmark(undo: ExitStack, wrap: Wrap) -> None:
         '''The first paragraph gives the reason.'''
         wrap_attribute(undo, Autotuner, "_bench", wrap)
@@ -34,10 +34,12 @@ class Lifetime(enum.Enum):
 
 
 class Declaration(NamedTuple):
-    """One row of docs/reference/patches.md. The text is Markdown."""
+    """One row of docs/reference/patches.md, which also says when the patch is installed.
+
+    The text is Markdown.
+    """
 
     target: str
-    when: str
     lifetime: Lifetime
     why: str
 
@@ -45,9 +47,9 @@ class Declaration(NamedTuple):
 declarations: list[Declaration] = []
 
 
-def declare(target: str, when: str, lifetime: Lifetime, why: str) -> Declaration:
+def declare(target: str, lifetime: Lifetime, why: str) -> Declaration:
     """Lists a patch. Call it directly only for one that other code both makes and ends."""
-    declarations.append(declaration := Declaration(target, when, lifetime, why))
+    declarations.append(declaration := Declaration(target, lifetime, why))
     return declaration
 
 
@@ -62,6 +64,7 @@ class _Installation:
 _installations: dict[tuple["Patch[...]", int], _Installation] = {}
 
 
+@dataclass(eq=False)
 class Patch(Generic[Arguments]):
     """A declared change that any thread may ask for, and that is made only once.
 
@@ -69,19 +72,13 @@ class Patch(Generic[Arguments]):
     deadlock with the thread that is importing Triton and installs another patch as that ends.
     """
 
-    def __init__(
-        self,
-        declaration: Declaration,
-        change: Callable[Concatenate[ExitStack, Arguments], None],
-        per_object: bool,
-    ) -> None:
-        self.declaration = declaration
-        self.lock = ForkSafeLock()
-        self._change = change
-        self._per_object = per_object
+    declaration: Declaration
+    change: Callable[Concatenate[ExitStack, Arguments], None]
+    per_object: bool
+    lock: ForkSafeLock = field(default_factory=ForkSafeLock)
 
     def _key(self, args: tuple[object, ...]) -> tuple["Patch[...]", int]:
-        return self, id(args[0]) if self._per_object else 0
+        return self, id(args[0]) if self.per_object else 0
 
     def is_installed(self, *patched_object: object) -> bool:
         installation = _installations.get(self._key(patched_object))
@@ -98,7 +95,7 @@ class Patch(Generic[Arguments]):
             _remove(key)  # A forked child may have inherited half of another thread's change.
             installation = _installations[key] = _Installation()
             try:
-                self._change(installation.undo, *args, **kwargs)
+                self.change(installation.undo, *args, **kwargs)
                 installation.is_complete = True
             except BaseException:
                 _remove(key)
@@ -134,13 +131,13 @@ def _remove(key: tuple[Patch[...], int]) -> None:
 
 
 def patch(
-    target: str, when: str, lifetime: Lifetime, per_object: bool = False
+    target: str, lifetime: Lifetime, per_object: bool = False
 ) -> Callable[[Callable[Concatenate[ExitStack, Arguments], None]], Patch[Arguments]]:
     """Declares a patch. One that is `per_object` is made once for each first argument."""
 
     def decorate(change: Callable[Concatenate[ExitStack, Arguments], None]) -> Patch[Arguments]:
         why = (inspect.getdoc(change) or "").partition("\n\n")[0].replace("\n", " ")
-        return Patch(declare(target, when, lifetime, why), change, per_object)
+        return Patch(declare(target, lifetime, why), change, per_object)
 
     return decorate
 

@@ -62,11 +62,9 @@ def local_device(target: str) -> torch.device | None:
     """A device of this machine that matches the target, preferably the current GPU, or None."""
     if not is_gpu(target):
         return torch.device("cpu")
-    indices = (
-        [torch.cuda.current_device(), *range(torch.cuda.device_count())]
-        if torch.cuda.is_available()
-        else []
-    )
+    if not torch.cuda.is_available():
+        return None
+    indices = [torch.cuda.current_device(), *range(torch.cuda.device_count())]
     devices = (torch.device("cuda", index) for index in indices)
     return next((device for device in devices if target_of(device) == target), None)
 

@@ -42,11 +42,6 @@ _random_ops: set[str] = set()
 _lock = ForkSafeLock()
 
 
-def _draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether this call of an ATen op, or of one of our ops, draws random numbers."""
-    return draws(op, args, kwargs) or _compat.op_name_of(op) in _random_ops
-
-
 def _is_random_name(name: str, mentions_dropout: bool) -> bool:
     """Whether a name in code suggests a draw. Attention draws only if it has dropout."""
     if name in _RANDOM_NAMES:
@@ -85,7 +80,7 @@ def _drew(call: SeenCall) -> bool:
 
 
 class _DrawWatch(_compat.TorchDispatchMode):
-    """A dispatch mode that calls `on_draw` after each op that draws."""
+    """A dispatch mode that calls `on_draw` after each op that draws, whether ATen's or ours."""
 
     def __init__(self, on_draw: Callable[[], None]) -> None:
         super().__init__()
@@ -93,7 +88,7 @@ class _DrawWatch(_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if _draws(func, args, kwargs or {}):
+        if draws(func, args, kwargs or {}) or _compat.op_name_of(func) in _random_ops:
             self._on_draw()
         return result
 

@@ -235,7 +235,7 @@ def _install_hooks() -> None:
         in_triton.kernel_run.install(cls, _hook_launch)
     for cls in _subclasses(Autotuner):
         if "run" in vars(cls) and "_tff_direct" not in vars(cls):
-            in_triton.autotuner_run.install(cls, lambda run: _hook_wrapper(_hook_tuning(run), None))
+            in_triton.kernel_run.install(cls, lambda run: _hook_wrapper(_hook_tuning(run), None))
     if "tvm_ffi" in sys.modules and not in_tvm_ffi.function_calls.is_installed():
         with contextlib.suppress(BuildError):  # the first real call reports a failed build
             in_tvm_ffi.function_calls.install(_native.bridge().watch_calls_of, _on_foreign_call)

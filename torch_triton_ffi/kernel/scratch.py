@@ -48,16 +48,12 @@ class _AllocatorWatch:
 
     def start(self) -> None:
         """Starts watching. Call it before the first native launch that needs scratch memory."""
-        in_triton.allocator.install(self._note_new_allocator, self._look_for_allocators)
+        in_triton.allocator.install(lambda: self._ask(True), self._look_for_allocators)
 
     def reset(self) -> None:
         """Stops the calls into Python, if no context has an allocator any more."""
         if self._is_asking:
             self._look_for_allocators()
-
-    def _note_new_allocator(self) -> None:
-        with self._lock:
-            self._ask(True)
 
     def _look_for_allocators(self) -> None:
         with self._lock:
@@ -65,8 +61,9 @@ class _AllocatorWatch:
             self._ask(any(one is not None and one is not _from_torch for one in found))
 
     def _ask(self, is_asking: bool) -> None:
-        self._is_asking = is_asking
-        _native.kernel.ask_allocators(is_asking)
+        with self._lock:
+            self._is_asking = is_asking
+            _native.kernel.ask_allocators(is_asking)
 
 
 allocator_watch = _AllocatorWatch()
