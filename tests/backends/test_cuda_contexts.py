@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+from pathlib import Path
 
 import pytest
 import torch
@@ -177,4 +178,5 @@ def check_in_a_green_context(bundle):
 def test_in_a_green_context_a_launch_keeps_its_order_and_its_sms(tmp_path):
     """In a process of its own, because a failure would leave the green context current."""
     code = "import sys, test_cuda_contexts as t; t.check_in_a_green_context(sys.argv[1])"
-    run_python("-c", code, tmp_path / "green.tff", PYTHONPATH=CHECKOUT_PATH)
+    here = Path(__file__).parent
+    run_python("-c", code, tmp_path / "green.tff", cwd=here, PYTHONPATH=CHECKOUT_PATH)
