@@ -12,6 +12,7 @@ from .. import _compat, _native
 from .._fork import ForkSafeLock
 from ..kernel import hooks
 from ..kernel.arguments import tensors_in
+from ..kernel.counters import Counters
 from ..kernel.intercept import call_foreign
 from .arrays import ReadOnlyView, as_plain_tensors, call_with_tensors, has_arrays
 
@@ -41,7 +42,7 @@ class NativeFunction:
         self._lock = ForkSafeLock()
         self._loaded: Any = None
         self._entry: Callable[..., Any] = self._in_python
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._counters = Counters()
         self._count_calls: Callable[[], int] = lambda: 0
         hooks.caches.add(self)
 
@@ -59,20 +60,18 @@ class NativeFunction:
         return str(getattr(self, "__qualname__", self.__name__))
 
     def counts(self) -> collections.Counter[str]:
-        counts = self._counts.copy()
-        counts["native_calls"] += self._count_calls()
-        return counts
+        return self._counters.read({"native_calls": self._count_calls()})
 
     def forget_plans(self) -> None:
         """Does nothing, because a native function has no plans."""
 
     def reset(self) -> None:
-        self._counts = collections.Counter(native_calls=-self._count_calls())
+        self._counters.restart({"native_calls": self._count_calls()})
 
     def loaded(self) -> Any:
         with self._lock:
             if self._loaded is None:
-                self._loaded = self._load(lambda: self._counts.update(compiles=1))
+                self._loaded = self._load(self._counters)
             return self._loaded
 
     @functools.cached_property

@@ -21,6 +21,7 @@ from .._native.build import BuildError
 from ..backends.routing import LaunchRouter, backend_for
 from ..kernel import hooks
 from ..kernel.arguments import constant_types, encode, is_number, tensors_in
+from ..kernel.counters import Counters
 from ..kernel.dlpack import to_device
 from ..kernel.intercept import LaunchHandler, LaunchRequest, current_handler, intercept
 from ..kernel.parameters import OPTION_RULE, ParameterRule, Record, flatten, rule_of
@@ -96,21 +97,23 @@ class DirectKernel:
         self._kernel = kernel.fn if self._tuner else kernel
         self.name = f"kernel {self._kernel.__name__}"
         self._on_new_entry = on_new_entry
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._counters = Counters()
         self._native_calls = bytearray(8)
         self._has_warned = False
         self._variants: dict[tuple[int, str], Any] = {}
         self.forget_plans()
         hooks.caches.add(self)
 
-    def counts(self) -> collections.Counter[str]:
+    def _counted_natively(self) -> dict[str, int]:
         (native_calls,) = struct.unpack("q", self._native_calls)
-        return self._counts + collections.Counter(native_calls=native_calls)
+        return {"native_calls": native_calls}
+
+    def counts(self) -> collections.Counter[str]:
+        return self._counters.read(self._counted_natively())
 
     def reset(self) -> None:
         self.forget_plans()
-        self._counts.clear()
-        self._native_calls[:] = bytes(8)
+        self._counters.restart(self._counted_natively())
 
     def forget_plans(self) -> None:
         self._native_entry: Any = None
@@ -189,8 +192,8 @@ class DirectKernel:
         to constants by address, so `kept`, which must live as long as that cache, keeps them alive.
         """
         handler = current_handler()
-        self._counts["python_calls"] += 1
-        recorder = _LaunchRecorder(handler.for_misses() if handler else None, self._count_compile)
+        self._counters.count("python_calls")
+        recorder = _LaunchRecorder(handler.for_misses() if handler else None, self._counters)
         is_recorded = has_key or handler is None or _has_read_only(args, kwargs)
         with intercept(recorder if is_recorded else recorder.inner):
             compiled = self._outer.run(*args, grid=grid, warmup=False, **kwargs)
@@ -207,9 +210,6 @@ class DirectKernel:
         if known:
             kept.append(_without_tensors((args, tuple(kwargs.values()))))
         return MissOutcome(compiled, known)
-
-    def _count_compile(self) -> None:
-        self._counts["compiles"] += 1
 
     def _known_launch(
         self, made: LaunchRequest, compiled: Any, args: Any, kwargs: Any

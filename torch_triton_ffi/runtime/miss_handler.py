@@ -11,10 +11,10 @@ from .._errors import KernelError, Reason
 from .._native.miss import Miss, MissKind
 from ..backends.variants import take_compile_error
 from ..kernel import hooks
+from ..kernel.counters import Counters
 from ..trace.inputs import Contract, PendingWrite
 from ..trace.real_run import RealRun
 from ..trace.recording import Recording
-from .counters import Counters
 from .observation import observe_inner_call, take_observation
 from .plan_cache import PlanCache, PrecompiledPlan
 from .routes import Fallback, MissedCall, Route

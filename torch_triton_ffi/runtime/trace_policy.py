@@ -15,13 +15,13 @@ from .. import _frozen, _native
 from .._errors import Reason
 from .._native.miss import Miss
 from ..kernel.arguments import float_to_bits
+from ..kernel.counters import Counters
 from ..plan.entry import CacheEntry
 from ..plan.printing import format_expr
 from ..trace import randomness
 from ..trace.inputs import Inputs
 from ..trace.pattern import current_modes, first_difference
 from ..trace.recording import Recording
-from .counters import Counters
 from .plan_cache import Key, PlanCache
 
 if TYPE_CHECKING:

@@ -9,14 +9,15 @@ CounterName = Literal["native_calls", "python_calls", "traces", "compiles"]
 
 
 class Counters:
-    """What Python has counted for one host function.
+    """What Python has counted for one host function, kernel or native function.
 
-    This object is also the function's `on_compile` callback: calling it counts a compile, and
-    `op_name` tells `tff.frozen` whose compile that is. Plans hold it in C++, where the garbage
-    collector cannot see, so it must not refer to anything that refers to those plans.
+    This object is also its owner's `on_compile` callback: calling it counts a compile. A host
+    function gives `op_name`, which tells `tff.frozen` whose compile that is. Plans hold this object
+    in C++, where the garbage collector cannot see, so it must not refer to anything that refers to
+    those plans.
     """
 
-    def __init__(self, op_name: str) -> None:
+    def __init__(self, op_name: str | None = None) -> None:
         self.op_name = op_name
         self._lock = ForkSafeLock()
         self._counts: collections.Counter[str] = collections.Counter()
