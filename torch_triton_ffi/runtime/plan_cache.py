@@ -67,9 +67,8 @@ class PlanCache:
         self.traced_ahead: list[TracedCall] = []
         self._times_cleared = 0
 
-    @property
-    def runner(self) -> "api.PlanRunner":
-        """The PlanRunner. It is made on first use, because that needs the native libraries."""
+    def _ensure_runner(self) -> "api.PlanRunner":
+        """Makes the PlanRunner on first use, because making it needs the native libraries."""
         if self._runner is None:
             runner = _native.plan_runner.create()
             function = _native.plan_runner.as_function(runner)
@@ -79,9 +78,14 @@ class PlanCache:
         return self._runner
 
     @property
+    def runner(self) -> "api.PlanRunner":
+        return self._ensure_runner()
+
+    @property
     def runner_function(self) -> "api.Function":
         """The runner as the TVM-FFI function that native kernels and entries call."""
-        return self.runner and self._runner_function
+        self._ensure_runner()
+        return self._runner_function
 
     @property
     def native_calls(self) -> int:
