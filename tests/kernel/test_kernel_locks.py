@@ -1,5 +1,6 @@
 """Tuning, building and loading hold no lock that a user's code or a forked child can hang on."""
 
+import ast
 import concurrent.futures
 import shutil
 import threading
@@ -148,3 +149,20 @@ _FORK = """
 def test_a_child_forked_while_another_thread_holds_a_lock_can_call_ops(tmp_path):
     shutil.copy(__file__, tmp_path)  # the script imports this module
     run_script(tmp_path, _FORK)
+
+
+def test_threads_parse_kernels_one_at_a_time(monkeypatch):
+    """In some releases of Python 3.11, two calls of `ast.parse` that overlap corrupt each other."""
+    parse, inside, most_inside = ast.parse, [], []
+
+    def slow_parse(source):
+        inside.append(source)
+        threading.Event().wait(0.02)
+        most_inside.append(len(inside))
+        return parse(inside.pop())
+
+    with intercept(LaunchRouter()), monkeypatch.context() as patch:
+        patch.setattr(ast, "parse", slow_parse)
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: increment.parse(), range(4)))
+    assert most_inside == [1] * 4

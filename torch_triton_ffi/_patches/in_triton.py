@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from .._fork import ForkSafeLock
 from .registry import Lifetime, Wrap, patch, wrap_attribute
 
 
@@ -47,6 +48,26 @@ def kernel_compile(undo: ExitStack, wrap: Wrap) -> None:
     from triton.runtime import JITFunction
 
     wrap_attribute(undo, JITFunction, "_do_compile", wrap)
+
+
+@patch("`JITCallable.parse`", Lifetime.PROCESS)
+def kernel_parse(undo: ExitStack) -> None:
+    """Lets one thread at a time parse a kernel's source. In Python 3.11.5 to 3.11.7, `ast.parse`
+    may raise SystemError if another thread calls it meanwhile.
+    """
+    from triton.runtime.jit import JITCallable
+
+    lock = ForkSafeLock()
+
+    def wrap(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @functools.wraps(parse)
+        def parse_alone(kernel: Any) -> Any:
+            with lock:
+                return parse(kernel)
+
+        return parse_alone
+
+    wrap_attribute(undo, JITCallable, "parse", wrap)
 
 
 @patch("`triton.runtime.driver.active`", Lifetime.BLOCK)

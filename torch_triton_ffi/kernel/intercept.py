@@ -231,6 +231,7 @@ def _install_hooks() -> None:
 
     in_triton.kernel_grid.install(lambda getitem: _hook_wrapper(getitem, _skip))
     in_triton.autotuner_benchmark.install(_hook_benchmark)
+    in_triton.kernel_parse.install()
     for cls in _compat.launchable_classes():
         in_triton.kernel_run.install(cls, _hook_launch)
     for cls in _subclasses(Autotuner):
