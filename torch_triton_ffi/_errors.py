@@ -38,6 +38,10 @@ def is_user_file(path: str) -> bool:
     return not _is_standard_library(path)
 
 
+def is_own_file(path: str) -> bool:
+    return path.startswith(_PACKAGE)
+
+
 def _is_standard_library(path: str) -> bool:
     return path.startswith((_STDLIB, "<frozen")) and "-packages" not in path
 
@@ -139,6 +143,10 @@ class Mismatch(TraceError):
 
     That may be temporary, for example when the real call filled a cache that the trace then found.
     """
+
+
+class StateChanged(Mismatch):
+    """Something that the function reads changed while it ran, so no attempt will do better."""
 
 
 class OutOfRange(TraceError):

@@ -22,6 +22,7 @@ from .effects import *
 from .library import *
 from .modules import *
 from .op_entries import *
+from .settings import *
 from .symbolic import *
 from .tensors import *
 from .triton_compiler import *

@@ -1,7 +1,10 @@
 """The private parts of `torch.nn`."""
 
+import os
+
 import torch
 
+NN_MODULES_FOLDER = os.path.dirname(torch.nn.modules.__file__) + os.sep
 DropoutModule = torch.nn.modules.dropout._DropoutNd
 
 

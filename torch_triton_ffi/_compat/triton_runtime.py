@@ -102,6 +102,11 @@ def is_jit_callable(value: object) -> bool:
     return isinstance(value, tuple(launchable_classes()))
 
 
+def globals_of_kernel(kernel: Any) -> list[tuple[dict[str, Any], str]]:
+    """The namespace and name of each global that Triton checks before it launches `kernel`."""
+    return [(scope, name) for (name, _), (_, scope) in kernel.used_global_vals.items()]
+
+
 def innermost_kernel(kernel: Any) -> Any:
     """The `@triton.jit` function beneath any autotuners and heuristics."""
     while not is_jit_callable(kernel):

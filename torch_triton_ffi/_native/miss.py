@@ -24,6 +24,8 @@ class MissKind(enum.Enum):
     FAILED = enum.auto()
     # The call has not been through the plan runner, as when the native build has failed.
     NOT_TRIED = enum.auto()
+    # No plan was tried, because `tff.disabled` or TFF_CHECK=1 has Python serve every call.
+    DIVERTED = enum.auto()
 
 
 class Miss(NamedTuple):

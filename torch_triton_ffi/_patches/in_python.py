@@ -3,7 +3,9 @@
 import importlib.abc
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
+from types import CodeType
 from typing import Any
 
 from .registry import Lifetime, add_name, declare, patch, prepend
@@ -38,6 +40,44 @@ def global_type(undo: ExitStack, namespace: dict[str, Any], shadow: object) -> N
     add_name(undo, namespace, "type", shadow)
 
 
+_TOOL_NAME = "torch_triton_ffi"
+# Python reserves the other IDs for debuggers, coverage tools, profilers and optimizers.
+_TOOL_IDS = (4, 3)
+
+
+def _tool_named(name: str | None) -> int:
+    monitoring: Any = vars(sys)["monitoring"]
+    for tool in _TOOL_IDS:
+        if monitoring.get_tool(tool) == name:
+            return tool
+    raise RuntimeError(f"other tools are using the IDs {_TOOL_IDS} of sys.monitoring")
+
+
+@patch("A tool ID of `sys.monitoring`", Lifetime.BLOCK)
+def monitoring_tool(undo: ExitStack, on_instruction: Callable[[CodeType, int], None]) -> None:
+    """Receives the instruction events of the next row."""
+    monitoring, tool = vars(sys)["monitoring"], _tool_named(None)
+    monitoring.use_tool_id(tool, _TOOL_NAME)
+    undo.callback(monitoring.free_tool_id, tool)
+    monitoring.register_callback(tool, monitoring.events.INSTRUCTION, on_instruction)
+    undo.callback(monitoring.register_callback, tool, monitoring.events.INSTRUCTION, None)
+
+
+@patch("The monitored events of a traced function's code", Lifetime.BLOCK, per_object=True)
+def instruction_events(undo: ExitStack, code: CodeType) -> None:
+    """Shows which globals, attributes and items the function reads. Another thread that runs the
+    same code meanwhile is only slower.
+    """
+    monitoring, tool = vars(sys)["monitoring"], _tool_named(_TOOL_NAME)
+    monitoring.set_local_events(tool, code, monitoring.events.INSTRUCTION)
+    undo.callback(monitoring.set_local_events, tool, code, 0)
+
+
+declare(
+    "The thread's trace function",
+    Lifetime.BLOCK,
+    "Shows which globals, attributes and items the function reads (`trace/instruction_events.py`).",
+)
 declare(
     "The thread's profile function",
     Lifetime.BLOCK,
@@ -47,6 +87,11 @@ declare(
     "The builtins of a traced frame",
     Lifetime.OBJECT,
     "Makes both treat a traced int as an `int` (`trace/type_tests.py`).",
+)
+declare(
+    "The watchers of a dict that a plan depends on",
+    Lifetime.OBJECT,
+    "Counts the dict's changes, so that a warm call need not compare its items (`plan/state.py`).",
 )
 declare(
     "The SIGINT handler",

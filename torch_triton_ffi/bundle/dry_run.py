@@ -226,7 +226,7 @@ def _try_to_plan(
         inputs, result, recording = _record_dry_run(handler, example, job)
         registers, on_compile = inputs.registers, handler.counters
         for position, known in enumerate(earlier := handler.cache.traced_ahead):
-            if not is_alike(known, job.target, inputs, modes):
+            if not is_alike(known, job.target, inputs, modes) or known.loaded.state.changed_reads():
                 continue
             if also_serves(known.loaded, inputs, registers, recording, on_compile):
                 known.loaded.admit(registers)

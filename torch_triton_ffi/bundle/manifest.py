@@ -30,10 +30,16 @@ from .stored_plan import StoredPlan, describe, returns_new_tensors
 def _plans_of(handler: MissHandler) -> list[TracedCall]:
     """The plans to save, each with its `target` filled in.
 
-    A plan from a real call is left out if one from `tff.precompile` serves the same call.
+    A plan from a real call is left out if one from `tff.precompile` serves the same call. So is
+    every stale plan, because a bundle cannot check Python's state.
     """
-    plans = list(handler.cache.traced_ahead)
-    for traced in list(handler.cache.traced):
+
+    def current(calls: list[TracedCall]) -> list[TracedCall]:
+        return [traced for traced in list(calls) if not traced.loaded.state.changed_reads()]
+
+    ahead = current(handler.cache.traced_ahead)
+    plans = list(ahead)
+    for traced in current(handler.cache.traced):
         made, inputs = traced.loaded, traced.inputs
         if made.entry.plan is None or inputs.device is None:
             continue
@@ -42,7 +48,7 @@ def _plans_of(handler: MissHandler) -> list[TracedCall]:
             is_alike(known, target, inputs, traced.modes)
             and known.loaded.evaluate(inputs.registers)
             and made.admitted <= known.loaded.admitted
-            for known in handler.cache.traced_ahead
+            for known in ahead
         ):
             plans.append(dataclasses.replace(traced, target=target))
     return plans

@@ -53,7 +53,7 @@ class StoredPlan(Assembler):
     def __init__(self, traced: TracedCall, kernels: Kernels, bound: dict[int, str]) -> None:
         assert traced.target is not None
         self._name, self._call_device = traced.inputs.contract.name, traced.inputs.device
-        self._target, self._kernels = traced.target, kernels
+        self._target, self._kernels, self._state = traced.target, kernels, traced.loaded.state
         entry, plan = traced.loaded.entry, traced.plan
         results = list(plan.results)
         for position in bound:  # Each such result is a list, and the number is its first item.
@@ -86,6 +86,10 @@ class StoredPlan(Assembler):
         if device.type == "cuda" and device.index is not None and device != self._call_device:
             raise self._unsavable("uses two GPUs")
         return device.type
+
+    def _variable(self, variable: Expr) -> Expr:
+        """A bundle keeps the values that Python's state has when it is saved."""
+        return const(self._state.latest_value_of(variable))
 
     def _device_text(self, device: torch.device) -> str:
         return self._device(device)

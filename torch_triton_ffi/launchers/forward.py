@@ -61,6 +61,7 @@ class LauncherMissHandler(MissHandler):
             "shapes": self.shapes.by_number,
             "python_calls": self._passed_on,
             "strict": self._strict,
+            "profiler_name": self.name,
         }
 
     def _counted_natively(self) -> dict[str, int]:

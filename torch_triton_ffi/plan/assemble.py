@@ -1,7 +1,8 @@
 """Turns a cache entry into the record that csrc/runtime/plan/plan.cc reads."""
 
 import abc
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,8 +33,9 @@ def kind_of(value: Pointer | Expr | Constant) -> tuple[ArgumentKind, int]:
 class _Program:
     """Lays expressions out as instructions. Each distinct computation gets one register."""
 
-    def __init__(self, input_count: int) -> None:
+    def __init__(self, input_count: int, resolve_variable: Callable[[Expr], Expr]) -> None:
         self._input_count = input_count
+        self._resolve_variable = resolve_variable
         self._by_instruction: dict[tuple[str, tuple[int, ...]], int] = {}
         self.registers: dict[Expr, int] = {}
 
@@ -51,6 +53,10 @@ class _Program:
                 register = int(expr.value)
             elif expr.op == "bits":
                 register = operands[0]
+            elif expr.op == "variable":
+                register = self.register(self._resolve_variable(expr))
+            elif expr.op == "address":
+                register = self.emit("variable", int(expr.value))
             elif expr.op == "const":
                 bits = float_to_bits(expr.value) if expr.type is float else int(expr.value)
                 register = self.emit("const", bits)
@@ -60,7 +66,11 @@ class _Program:
         return self.registers[root]
 
     def instructions(self) -> list[Record]:
-        return [{"op": op, "operands": operands} for op, operands in self._by_instruction]
+        return [
+            {"op": op, "operands": operands}
+            | ({"address": ctypes.c_void_p(operands[0])} if op == "variable" else {})
+            for op, operands in self._by_instruction
+        ]
 
 
 class Assembler(abc.ABC):
@@ -75,7 +85,7 @@ class Assembler(abc.ABC):
         plan = entry.plan or Plan()
         # One slot more than the plan's own holds the scratch memory of kernels.
         self._scratch_slot = plan.slot_count
-        self._program = _Program(entry.input_count)
+        self._program = _Program(entry.input_count, self._variable)
         self._guards: dict[int, Expr] = {}
         for guard in entry.guards:
             self._guards[self._program.emit("require", self._program.register(guard))] = guard
@@ -107,6 +117,10 @@ class Assembler(abc.ABC):
 
     @abc.abstractmethod
     def _foreign(self, step: steps.Foreign) -> Record: ...
+
+    @abc.abstractmethod
+    def _variable(self, variable: Expr) -> Expr:
+        """Where the program gets a variable's value: a constant, or an "address" to load from."""
 
     def _device_text(self, device: torch.device) -> str:
         return str(device)

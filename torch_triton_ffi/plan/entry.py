@@ -5,6 +5,7 @@ from typing import Any
 
 from .._errors import Reason
 from .expr import Expr
+from .state import Read
 from .steps import Plan
 
 
@@ -31,3 +32,5 @@ class CacheEntry:
     # [Tuned plans] in loaded.py.
     choices: tuple[Any, ...] = ()
     tuning_key: tuple[Expr, ...] = ()
+    # The Python state that the function read. The entry selects no call while that differs.
+    reads: tuple[Read, ...] = ()

@@ -17,13 +17,13 @@ _GIVE_FLOAT = {"float", "fadd", "fsub", "fmul", "fdiv", "fpow", "fneg", "fabs"}
 # Compared by identity: expressions share operands, so a deep comparison can take exponential time.
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
-    """A constant, an input of the call, or an operation on other expressions."""
+    """A constant, an input of the call, a variable (see state.py), or an operation on others."""
 
     op: str
     type: type
     operands: tuple["Expr", ...] = ()
-    value: Number = 0  # a constant's value, or an input's register
-    name: str = ""  # an input's name
+    value: Number = 0  # a constant's value, an input's register, or the id of a variable's Read
+    name: str = ""  # an input's or a variable's name
 
     def is_constant(self, value: Number) -> bool:
         return self.op == "const" and self.value == value
@@ -76,6 +76,11 @@ def operands_first(
             pending.append((expr, True))
             if descends(expr):
                 pending += [(operand, False) for operand in reversed(expr.operands)]
+
+
+def leaves_of(root: Expr) -> list[Expr]:
+    """The inputs and variables that an expression depends on."""
+    return [expr for expr in operands_first(root) if expr.op in ("input", "variable")]
 
 
 def fold(op: str, operands: list[Expr]) -> Expr:

@@ -14,7 +14,8 @@ from ..kernel.arguments import bits_to_float
 from ..kernel.parameters import Record
 from .assemble import Assembler
 from .entry import CacheEntry
-from .expr import Expr, Number
+from .expr import Expr, Number, leaves_of
+from .state import Read, StateGuard
 from .steps import Constant, Foreign, Launch
 
 # Gives the value that an expression has on one call.
@@ -41,6 +42,7 @@ class LoadedEntry(Assembler):
 
     def __init__(self, entry: CacheEntry, on_compile: Callable[[], None]) -> None:
         self._on_compile = on_compile
+        self.state = StateGuard(entry.reads)
         super().__init__(entry)
         self.id = take_entry_ids(1)
         self._tuned_for = _native.plan.key_set() if entry.tuning_key else None
@@ -54,6 +56,7 @@ class LoadedEntry(Assembler):
                 "tuning_key": self._tuning_key,
                 "tuned_for": self._tuned_for,
             }
+            | ({"state_holds": self.state.native_check} if entry.reads else {})
         )
         self.fields = {}
 
@@ -93,6 +96,22 @@ class LoadedEntry(Assembler):
         """How many registers are computed before a failure, and the guard that fails, if any."""
         reached = len(_native.plan.evaluate_until_failure(self.record, inputs))
         return reached, self._guards.get(reached)
+
+    def changes_since_trace(self, inputs: Sequence[int]) -> list[Read]:
+        """The state that keeps this entry from serving the call. If there is any, it is stale.
+
+        That includes the variables of a failing guard that tests nothing else.
+        """
+        if changed := self.state.changed_reads():
+            return changed
+        _, guard = self.failing_guard(inputs)
+        leaves = leaves_of(guard) if guard else []
+        if any(leaf.op == "input" for leaf in leaves):
+            return []
+        return list(map(self.state.read_of, leaves))
+
+    def _variable(self, variable: Expr) -> Expr:
+        return Expr("address", variable.type, value=self.state.address_of(variable))
 
     def _device(self, device: torch.device) -> Any:
         return dlpack.to_device(device)

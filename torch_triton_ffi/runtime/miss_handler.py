@@ -142,8 +142,8 @@ class MissHandler:
             return self._fallback(miss.text)
         if unchecked := _compat.why_triton_is_unchecked():
             return self._fallback(unchecked)
-        if check_limits and (limit := self._policy.limit_reached(miss, call.inputs())):
-            return self._fallback(limit)
+        if check_limits and (limit := self._policy.why_not_to_trace(miss, call.inputs())):
+            return Fallback(limit)
         if not _compat.can_use_dispatch_modes():
             return self._fallback("dispatch modes are switched off")
         return None

@@ -1,7 +1,9 @@
 """The cache entries of one host function, kept in step with its native plan runner."""
 
 import contextlib
-from collections.abc import Iterator
+import sys
+import types
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -31,6 +33,8 @@ class TracedCall:
     target: str | None = None
     # Whether it was precompiled only because another host function calls this one.
     is_inner: bool = False
+    # What the entry of a real call is filed under.
+    key: Key = ()
 
     @property
     def plan(self) -> Plan:
@@ -124,7 +128,7 @@ class PlanCache:
         """Files an entry under `key`. The caller holds the lock."""
         self._by_key.setdefault(key, []).append(loaded)
         self.add_without_key(loaded)
-        self.traced.append(TracedCall(loaded, inputs, current_modes()))
+        self.traced.append(TracedCall(loaded, inputs, current_modes(), key=key))
         _native.plan_runner.install(self.runner, key, loaded.record)
 
     def add_without_key(self, loaded: "LoadedEntry") -> None:
@@ -137,11 +141,34 @@ class PlanCache:
         handles = [plan.handle for plan in self._precompiled.values()]
         _native.plan_runner.set_precompiled(self.runner, handles)
 
+    def drop(self, entries: Collection["LoadedEntry"]) -> None:
+        """Removes some of the traced entries. The caller holds the lock."""
+        self._forget_traced()
+        self.traced = [call for call in self.traced if call.loaded not in entries]
+        self._by_key = {}
+        for call in self.traced:
+            self._by_key.setdefault(call.key, []).append(call.loaded)
+            _native.plan_runner.install(self.runner, call.key, call.loaded.record)
+        for loaded in entries:
+            self._by_id.pop(loaded.id, None)
+
+    def _forget_traced(self) -> None:
+        """C++ borrows the constants in keys and the values in state guards, so it gets a reference
+        to their owners, which it keeps until the calls that are running have ended.
+        """
+        borrowed = types.SimpleNamespace(calls=(self.traced, self.traced_ahead))
+        _native.plan_runner.forget_plans(self.runner, borrowed)
+
+    def __del__(self) -> None:
+        """An autograd node may keep the runner, which must not look at freed objects."""
+        if (self.traced or self.traced_ahead) and not sys.is_finalizing():
+            self.clear()
+
     def clear(self) -> None:
         with self.lock:
-            # The runner forgets first, because `traced` keeps the constants in its keys alive.
             if self._runner is not None:
-                _native.plan_runner.forget_plans(self._runner)
+                _native.plan_runner.set_precompiled(self._runner, [])
+                self._forget_traced()
             self._times_cleared += 1
             self._by_key, self._by_id, self._precompiled = {}, {}, {}
             self.traced, self.traced_ahead = [], []

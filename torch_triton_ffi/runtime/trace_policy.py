@@ -23,6 +23,7 @@ from ..trace.inputs import Inputs
 from ..trace.pattern import current_modes, first_difference
 from ..trace.recording import Recording
 from .plan_cache import Key, PlanCache
+from .state_changes import StateChanges
 
 if TYPE_CHECKING:
     from ..plan.loaded import LoadedEntry
@@ -64,6 +65,7 @@ class _History:
     tuning_keys_by_size: int = 0
     # The fall-back that C++ reports for each limit that has been reached.
     limit_entry_ids: dict[str, int] = field(default_factory=dict)
+    state: StateChanges = field(default_factory=StateChanges)
 
 
 class TracePolicy:
@@ -83,11 +85,29 @@ class TracePolicy:
             self._cache.clear()
             self._history = _History(self._cache.native_calls)
 
-    def limit_reached(self, miss: Miss, inputs: Inputs) -> str | None:
-        """The limit that keeps this miss from being traced, if there is one.
+    def why_not_to_trace(self, miss: Miss, inputs: Inputs) -> Reason | None:
+        """The limit that keeps this miss from being traced, if there is one."""
+        if unsettled := self._handle_stale_entries(miss):
+            return unsettled
+        limit = self._limit_reached(miss, inputs)
+        return Reason.of_function(limit, self._fn) if limit else None
 
-        The plan runner is told of the limit, so that later misses go straight to Python.
-        """
+    def _handle_stale_entries(self, miss: Miss) -> Reason | None:
+        # Reading state can run a user's code, so the lock is not held for that.
+        state, alike = self._history.state, self._cache.entries_for(miss.key)
+        changes = {loaded: loaded.changes_since_trace(miss.registers) for loaded in alike}
+        stale = {loaded: reads for loaded, reads in changes.items() if reads}
+        if not stale:
+            return None
+        if unsettled := state.why_not_to_trace(stale[next(reversed(stale))]):
+            return unsettled
+        if useless := state.entries_to_drop(stale):
+            with self._cache.lock:
+                self._cache.drop(useless)
+        return None
+
+    def _limit_reached(self, miss: Miss, inputs: Inputs) -> str | None:
+        """The plan runner is told of the limit, so that later misses go straight to Python."""
         cache = self._cache
         with cache.lock:
             if len(cache.traced) >= MAX_PLANS:
@@ -141,6 +161,10 @@ class TracePolicy:
     def what_is_new(self, miss: Miss, inputs: Inputs) -> str | None:
         """How this call differs from the closest entry, or None if it may need no trace."""
         alike, traced = self._cache.entries_for(miss.key), list(self._cache.traced)
+        changes = [loaded.state.changed_reads() for loaded in alike]
+        if alike and all(changes):
+            return f"`{changes[-1][0].name}` has changed"
+        alike = [loaded for loaded, changed in zip(alike, changes, strict=True) if not changed]
         if any(loaded.evaluate(miss.registers) for loaded in alike):
             return None
         if alike:
@@ -180,13 +204,14 @@ class TracePolicy:
                     return None
                 if self._awaits_call_without_draws(miss.key, real):
                     return None
-                varying = self._varying_scalars(inputs)
+                varying = {*self._varying_scalars(inputs), *self._history.state.varying}
             if not frozen_knows:
                 _frozen.check(inputs.contract.name, "be traced", "its kernels have other configs")
             loaded, is_doubtful = make_entry(
                 self._fn, inputs, miss.registers, varying, real, on_compile
             )
             self._counters.count("traces")
+            self._history.state.note_trace()
             with cache.unchanged_since(epoch) as is_current:
                 return self._keep(miss, inputs, loaded, is_doubtful) if is_current else None
 

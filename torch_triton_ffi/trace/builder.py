@@ -14,10 +14,12 @@ from .. import _compat
 from .._errors import Untraceable
 from ..kernel import dlpack
 from ..plan import expr
+from ..plan.state import Read
 from ..plan.steps import Layout, Provenance, Slot, Step, View
 from .inputs import Inputs, ScalarInput, SchemaViolation, TensorInput, undeclared_write_text
 from .numbers import traced
 from .pattern import OptionalMode
+from .state_record import StateRecord
 from .symbols import Symbols, is_long
 from .tensors import watch_tensors
 
@@ -52,6 +54,9 @@ class PlanBuilder:
         self.steps: list[Step] = []
         self.tuning_key: list[expr.Expr] = []
         self.provenance = Provenance()
+        self.state = StateRecord()
+        self.variable_names: set[str] = set()
+        self._variables: dict[Read, Any] = {}
         self.slot_count = len(inputs.tensors)
         self.symbolic = symbolic
         self.written: set[int] = set()  # The indices of the slots that torch ops write.
@@ -93,6 +98,13 @@ class PlanBuilder:
             return self.symbols.define(source, hint, is_size=is_size)
         self.symbols.require_same(source, expr.const(hint))
         return hint
+
+    def variable(self, read: Read) -> Any:
+        """The traced number for a variable. Every use of one variable gets the same number."""
+        if read not in self._variables:
+            self.variable_names.add(read.name)
+            self._variables[read] = traced(self.symbols, self.number(read.as_expr(), read.value))
+        return self._variables[read]
 
     def _fake_input(self, tensor: TensorInput) -> torch.Tensor:
         rank = len(tensor.sizes)

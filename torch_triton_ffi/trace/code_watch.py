@@ -2,7 +2,8 @@
 
 Torch's function and dispatch modes see only calls into torch. They miss a stream synchronisation,
 a draw from `random`, or a `with` that swallows errors. A profile function on the tracing thread
-reports those calls to this file: see csrc/torch/python/call_watch.cc.
+reports those calls to this file: see csrc/torch/python/call_watch.cc. This file also passes the
+function's instructions on to state_watch.py.
 """
 
 import contextlib
@@ -21,10 +22,12 @@ from .. import _compat, _native
 from .._errors import TraceError, Untraceable, is_called_by_user, is_user_file, is_user_frame
 from .._fork import IMPORT_SYSTEM
 from ..user_code import error_handlers
+from ..user_code.bytecode import first_argument_of
 from ..user_code.comparisons import tests_identity_of_bools
-from . import randomness
+from . import randomness, state_watch
 from .builder import PlanBuilder
 from .current import refuse_on_return, refuse_tracing
+from .instruction_events import InstructionEvents
 from .pattern import GETTERS
 from .symbols import COMPARISONS
 from .type_tests import give_stand_ins
@@ -59,7 +62,7 @@ class _WatchedFiles(dict[str, bool]):
         files = {code.co_filename for code in codes if not isinstance(code, str)}
         files |= {contextlib.__file__, random.__file__, IMPORT_SYSTEM}
         files |= set(_compat.FILES_THAT_USE_CUDA_STATE)
-        self[path] = path in files or is_user_file(path)
+        self[path] = path in files or state_watch.may_be_watched(path)
         return self[path]
 
 
@@ -76,10 +79,10 @@ class _OpenWith(NamedTuple):
 class CodeWatch:
     """Runs one traced call, and fails the trace if the call does something that no plan can."""
 
-    def __init__(self, builder: PlanBuilder) -> None:
+    def __init__(self, builder: PlanBuilder, state: state_watch.StateWatch) -> None:
         self._builder = builder
+        self._state = state
         self._outermost: FrameType | None = None
-        self._is_paused = False
         # The outermost frame of the last import. Code that runs on import is not watched.
         self._import: FrameType | None = None
         self._open_withs: dict[int, _OpenWith] = {}  # The key is the id of the context manager.
@@ -88,21 +91,31 @@ class CodeWatch:
 
     def call(self, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._outermost = sys._getframe()
+        self._state.places.callable(fn)
         try:
-            run = functools.partial(fn, *args, **kwargs)
-            return _native.bridge().call_watched(run, self._on_call, _watched_files)
+            with InstructionEvents(self._on_instruction) as self._events:
+                run = functools.partial(fn, *args, **kwargs)
+                on_instruction = self._events.from_trace_function
+                return _native.bridge().call_watched(
+                    run, self._on_call, on_instruction, _watched_files
+                )
         finally:
             self._outermost = self._import = None
+            self._state.close()
             self._open_withs.clear()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Stops watching during another op's fake implementation, which a plan never runs."""
-        was_paused, self._is_paused = self._is_paused, True
+        """Allows everything during another op's fake implementation, which a plan never runs.
+
+        The state that the fake reads is still recorded, because the plan has the shapes it gave.
+        """
+        record = self._builder.state
+        was_paused, record.is_in_fake = record.is_in_fake, True
         try:
             yield
         finally:
-            self._is_paused = was_paused
+            record.is_in_fake = was_paused
 
     def _frames(self, innermost: FrameType) -> Iterator[FrameType]:
         frames = (frame for frame, _ in traceback.walk_stack(innermost))
@@ -127,13 +140,29 @@ class CodeWatch:
 
     def _on_call(self, frame: FrameType, builtin: Any) -> None:
         """`frame` is starting if `builtin` is None, and otherwise is about to call `builtin`."""
-        if self._is_paused or (self._import and self._import in self._frames(frame)):
+        if self._is_importing(frame):
             return
         self._import = frame if frame.f_code.co_filename == IMPORT_SYSTEM else None
+        if builtin is None and state_watch.is_watched(frame):
+            self._events.add(frame)
+            self._state.on_frame(frame)
+        if self._builder.state.is_in_fake:
+            return
         if builtin is None:
             self._on_frame(frame)
         else:
             self._on_builtin(frame, builtin)
+
+    def _is_importing(self, frame: FrameType) -> bool:
+        return self._import is not None and self._import in self._frames(frame)
+
+    def _on_instruction(self, frame: FrameType, offset: int) -> None:
+        # From Python 3.12 on, events come by code object, and some code is watched only at times.
+        if state_watch.is_watched(frame) and not self._is_importing(frame):
+            try:
+                self._state.on_instruction(frame, offset)
+            except Exception as error:  # The function must not get an error that it did not cause.
+                refuse_on_return(error)
 
     def _on_builtin(self, caller: FrameType, builtin: Any) -> None:
         owner = builtin.__self__
@@ -160,9 +189,9 @@ class CodeWatch:
         elif code in _CHANGES_EXIT_STACK and is_called_by_user(frame):
             refuse_on_return(Untraceable(_HANDLES_ERRORS))
         elif code.co_name == "__enter__":
-            self._on_enter(error_handlers.manager_of(frame))
+            self._on_enter(first_argument_of(frame))
         elif self._is_exit(code):
-            block = self._open_withs.pop(id(error_handlers.manager_of(frame)), _OpenWith(0, None))
+            block = self._open_withs.pop(id(first_argument_of(frame)), _OpenWith(0, None))
             has_steps = block.steps_before < len(self._builder.steps)
             if has_steps and error_handlers.exit_may_handle_errors(frame):
                 refuse_on_return(Untraceable(_HANDLES_ERRORS))

@@ -66,6 +66,7 @@ def inline(builder: PlanBuilder, inner: InnerCall, args: Any, kwargs: dict[str, 
         return NotImplemented
     written = [tensors[tensor.slot] for tensor in inputs.tensors if tensor.writable]
     builder.check_writes(inputs.contract.name, written)
+    builder.state.inherit(inner.loaded.entry.reads)
     builder.provenance |= plan.provenance
     builder.provenance |= Provenance(inlined_ops=frozenset([inputs.contract.name]))
     return _Splice(builder, inner.loaded.entry, plan, tensors, numbers, value_of).run()

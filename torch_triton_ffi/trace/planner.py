@@ -1,11 +1,11 @@
 """Finds the most general cache entry whose plan reproduces a real call."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
-from .. import _interrupts
-from .._errors import Mismatch, OutOfRange, Reason, TraceError, Untraceable
+from .. import _interrupts, _native
+from .._errors import Mismatch, OutOfRange, Reason, StateChanged, TraceError, Untraceable
 from ..backends.variants import native_kernel
 from ..plan.entry import CacheEntry
 from ..plan.expr import Expr, apply, input_
@@ -20,19 +20,26 @@ from .verify import CheckedLaunch, verify
 # Larger calls run as Python, because a trace takes milliseconds for each input and each call.
 MAX_INPUTS = 4096
 MAX_CALLS = 8192
+_UNKNOWN_PYTHON = "this Python is too new to be traced; use 3.14, or upgrade torch_triton_ffi"
 
 
-def _tracers(inputs: Inputs, varying: Collection[str]) -> Iterator[Tracer]:
+# The numbers that are known to change: the names of arguments, and the identities of places.
+Varying = Collection[Hashable]
+
+
+def _tracers(inputs: Inputs, varying: Varying) -> Iterator[Tracer]:
     """Yields ever less general attempts. The caller takes the next only if the last has failed.
 
-    The first has symbolic sizes, and symbols for the `varying` number arguments. Later ones fix
+    The first has symbolic sizes, and symbols for the `varying` numbers. Later ones fix
     more of those numbers, and the last fixes the sizes too.
     """
     scalars = {scalar.name for scalar in inputs.scalars}
-    constants = scalars - set(varying)
+    constants = {name for name in scalars if name not in varying}
     while True:
-        yield (tracer := Tracer(inputs, symbolic=True, constants=constants))
-        more = (tracer.needed_constants - constants) or (scalars - constants)
+        yield (tracer := Tracer(inputs, symbolic=True, constants=constants, varying=varying))
+        more = (tracer.needed_constants - constants) or (
+            scalars | tracer.variable_names
+        ) - constants
         if not more:
             break
         constants = constants | more
@@ -42,7 +49,7 @@ def _tracers(inputs: Inputs, varying: Collection[str]) -> Iterator[Tracer]:
 def _most_general_entry(
     fn: Callable[..., Any],
     inputs: Inputs,
-    varying: Collection[str],
+    varying: Varying,
     attempt: Callable[[Tracer], CacheEntry],
 ) -> tuple[CacheEntry, type[TraceError] | None]:
     """The first entry that `attempt` gives, or else a fall-back and the class of the last error."""
@@ -55,9 +62,9 @@ def _most_general_entry(
             except TraceError as error:
                 reason, failure = error.reason, type(error)
                 # These two are raised after the function has returned, so they have no line in it.
-                if issubclass(failure, Mismatch | OutOfRange):
+                if failure in (Mismatch, OutOfRange):
                     reason = Reason.of_function(reason.text, fn)
-                if failure is Untraceable:
+                if failure in (Untraceable, StateChanged):
                     break
             else:
                 return dataclasses.replace(entry, reason=reason if entry.is_exact else None), None
@@ -83,7 +90,7 @@ def also_serves(
     on_compile: Callable[[], None],
 ) -> bool:
     """Whether an entry that was made for another call is right for the recorded one too."""
-    value_of = loaded.evaluate(registers)
+    value_of = None if loaded.state.changed_reads() else loaded.evaluate(registers)
     if value_of is None or not loaded.entry.tuning_key:
         return value_of is not None
     if loaded.entry.choices != real.choices:
@@ -107,7 +114,7 @@ def make_entry(
     fn: Callable[..., Any],
     inputs: Inputs,
     registers: Sequence[int],
-    varying: Collection[str],
+    varying: Varying,
     real: Recording,
     on_compile: Callable[[], None],
 ) -> tuple[LoadedEntry, bool]:
@@ -133,6 +140,8 @@ def make_entry(
             raise TraceError(why) from error
         return entry
 
+    if not _native.bridge().knows_frames:
+        return fallback(Reason.of_function(_UNKNOWN_PYTHON, fn)), False
     if why := real.obstacle or _too_large(registers, real):
         return fallback(Reason.of_function(why, fn)), False
     moved = real.moved_generators
@@ -145,7 +154,7 @@ def make_entry(
     if failure is OutOfRange or not loaded.evaluate(registers):
         only_this_call = (apply("eq", input_(i, ""), bits) for i, bits in enumerate(registers))
         return fallback(entry.reason, tuple(only_this_call)), False
-    return loaded, failure is Mismatch
+    return loaded, failure in (Mismatch, StateChanged)
 
 
 def preview_entry(fn: Callable[..., Any], inputs: Inputs) -> CacheEntry:

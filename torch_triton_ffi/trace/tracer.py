@@ -8,20 +8,21 @@ import collections
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from triton.runtime import Autotuner, Heuristics
 
 from .. import _compat, _interrupts
-from .._errors import Reason, TraceError, Untraceable
+from .._errors import Reason, StateChanged, TraceError, Untraceable
 from ..kernel.arguments import BoundLaunch, leaves, tensors_in
 from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.tuning import deciding_values
 from ..kernel.unknown_result import UnknownResult, refuse_unknown
 from ..plan.entry import CacheEntry
 from ..plan.expr import as_float, reinterpreted
+from ..plan.state import Read
 from ..plan.steps import Plan, Provenance, Slot, with_releases
 from . import current
 from .builder import PlanBuilder
@@ -31,8 +32,14 @@ from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .numbers import close, traced
 from .recording import Recording, SeenCall, SeenForeignCall, SeenTensor, Tuning
+from .state_record import located
+from .state_watch import StateWatch
 from .symbols import SYMBOLIC, is_plan_number
 from .torch_calls import FunctionWatch, OpRecorder
+
+_CHANGES_STATE = (
+    "it reads {}, which changes while it runs; change that outside the function, and pass it in"
+)
 
 
 def _numerics_settings() -> tuple[Any, ...]:
@@ -68,14 +75,23 @@ class _CompiledKernelStandIn:
 class Tracer(LaunchHandler):
     """One attempt to trace a call. The host function's launches come here and become steps.
 
-    Sizes are symbols if `symbolic` is set, and otherwise fixed. `constants` names the number
-    arguments that are fixed in either case.
+    Sizes are symbols if `symbolic` is set, and otherwise fixed. `constants` names the numbers that
+    are fixed in either case. `varying` has the places whose numbers become variables.
     """
 
-    def __init__(self, inputs: Inputs, *, symbolic: bool, constants: Collection[str]) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        *,
+        symbolic: bool,
+        constants: Collection[str],
+        varying: Collection[Hashable] = (),
+    ) -> None:
         self._symbolic = symbolic
         with _compat.below_autograd():
             self._builder = PlanBuilder(inputs, symbolic, constants)
+        self._state_watch = StateWatch(self._builder, varying)
+        self._reads: tuple[Read, ...] = ()
         # If the arguments name no device, the plan is only a preview for `tff.explain`.
         self._device = inputs.device or torch.device("cpu")
         self._has_streams = self._device.type == "cuda" and torch.cuda.is_available()
@@ -97,6 +113,10 @@ class Tracer(LaunchHandler):
             results = self._results(self._run(fn))
             guards = builder.symbols.guards()
         close(builder.symbols)
+        with _compat.no_torch_function():
+            self._reads, changed = builder.state.finish()
+        if changed:
+            self.note(StateChanged(located(changed, _CHANGES_STATE)))
         # The function may have caught the error, and gone down a path that real calls never take.
         if self._first_error is not None:
             raise self._first_error()
@@ -117,6 +137,7 @@ class Tracer(LaunchHandler):
             evaluated=tuple(builder.symbols.evaluated),
             choices=real.choices,
             tuning_key=tuple(dict.fromkeys(builder.tuning_key)),
+            reads=self._reads,
         )
 
     @property
@@ -124,13 +145,19 @@ class Tracer(LaunchHandler):
         """The numbers that this attempt found the function to need as plain Python values."""
         return self._builder.symbols.needed_constants
 
+    @property
+    def variable_names(self) -> set[str]:
+        return self._builder.variable_names
+
     def fallback_entry(self, reason: Reason) -> CacheEntry:
         """Returns an entry that runs as Python every call that takes the path traced so far."""
         try:
             guards = self._builder.symbols.guards()
         except TraceError:
             guards = ()
-        return CacheEntry(self._builder.inputs.register_count, guards, reason=reason)
+        # Running Python is right in any state, so no tensor need be kept alive for a guard.
+        reads = tuple(read for read in self._reads if read.is_variable or not _has_tensor(read))
+        return CacheEntry(self._builder.inputs.register_count, guards, reason=reason, reads=reads)
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -153,7 +180,7 @@ class Tracer(LaunchHandler):
     def _run(self, fn: Callable[..., Any]) -> Any:
         """Calls `fn` on fake arguments, with everything that observes a trace switched on."""
         builder = self._builder
-        self._code_watch = CodeWatch(builder)
+        self._code_watch = CodeWatch(builder, self._state_watch)
         args, kwargs = builder.fake_arguments()
         watch = FunctionWatch(builder, self.guarded, self._before_step, self._real.calls)
         self.calls = watch.calls
@@ -234,6 +261,8 @@ class Tracer(LaunchHandler):
             with _compat.no_torch_function():
                 step = LaunchLowering(self._builder, kernel, self._device).step(bound, grid)
             self._builder.steps.append(step)
+            for namespace, name in _compat.globals_of_kernel(kernel):
+                self._state_watch.places.global_(namespace, name)
         return _CompiledKernelStandIn(self.refuse)
 
     def call_foreign(self, request: ForeignCall) -> Any:
@@ -324,6 +353,10 @@ class Tracer(LaunchHandler):
             if type_ in ("number", number.type.__name__):
                 return number
         raise Untraceable(f"it returns a {type(value).__name__} where its schema has {type_}")
+
+
+def _has_tensor(read: Read) -> bool:
+    return any(issubclass(type(each), torch.Tensor) for each in (read.value, read.place.holder))
 
 
 def _error_factory(error: Exception) -> Callable[[], Exception]:

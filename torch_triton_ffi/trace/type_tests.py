@@ -79,16 +79,17 @@ class _TypeStandInClass(type):
 
 
 _Type = _TypeStandInClass("type", (type,), {})
-_STAND_INS = {"type": _Type, "isinstance": _isinstance}
+STAND_INS = {"type": _Type, "isinstance": _isinstance}
 # A suspended generator may go on using these after its trace, so this dict is never freed.
 _builtins: dict[str, Any] = {}
 
 
 def give_stand_ins(frame: FrameType) -> None:
     """Makes a user's frame that is just starting use the stand-ins, if its code names one."""
-    if frame.f_builtins is _builtins or _STAND_INS.keys().isdisjoint(frame.f_code.co_names):
+    if frame.f_builtins is _builtins or STAND_INS.keys().isdisjoint(frame.f_code.co_names):
         return
-    _builtins.update(vars(builtins) | _STAND_INS)
-    has_usual_builtins = frame.f_builtins is vars(builtins)
-    if not (has_usual_builtins and _native.bridge().set_builtins(frame, _builtins)):
+    _builtins.update(vars(builtins) | STAND_INS)
+    if frame.f_builtins is vars(builtins):
+        _native.bridge().set_builtins(frame, _builtins)
+    else:
         current.refuse_on_return(Untraceable("it tests a type where a trace cannot answer"))

@@ -11,7 +11,7 @@ from ..plan.steps import Allocate, Call, Constant, Foreign, Launch, Plan, Pointe
 from .inputs import Inputs
 from .recording import Recording, SeenCall, SeenForeignCall, SeenLaunch, SeenTensor
 
-_ADVICE = "; a host function must depend only on its arguments"
+_ADVICE = "; make it do the same when it is called twice"
 
 
 class CheckedLaunch(NamedTuple):

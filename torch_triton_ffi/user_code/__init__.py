@@ -12,4 +12,5 @@ The others each answer one question, and so does bundle/sources.py:
 - fingerprint.py: has any of that code changed since torch.compile cached a graph?
 - comparisons.py: does it test the identity or the type of a value?
 - error_handlers.py: would it catch an error from a launch?
+- stack.py: where does a running frame keep the operands of an instruction?
 """

@@ -6,10 +6,12 @@ import importlib.util
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple, TypeGuard
 
 from .._errors import is_user_file
+
+BRANCHES = frozenset((*dis.hasjrel, *dis.hasjabs))
 
 
 class Named(NamedTuple):
@@ -23,6 +25,12 @@ def is_user_function(item: object) -> TypeGuard[FunctionType]:
     return isinstance(item, FunctionType) and is_user_file(item.__code__.co_filename)
 
 
+def first_argument_of(frame: FrameType) -> Any:
+    """The `self` of the method that is starting in `frame`."""
+    code = frame.f_code
+    return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+
+
 def nested_code(code: CodeType) -> Iterator[CodeType]:
     """Yields `code`, and the code of the functions, lambdas and comprehensions inside it."""
     yield code
@@ -31,7 +39,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def instructions_of(code: CodeType) -> dict[int, dis.Instruction]:
     """Maps each offset in `code` to its instruction, in order."""
     return {instruction.offset: instruction for instruction in dis.get_instructions(code)}

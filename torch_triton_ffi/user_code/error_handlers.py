@@ -12,12 +12,10 @@ import inspect
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any
 
 from .._errors import is_user_file
-from .bytecode import instructions_of
+from .bytecode import BRANCHES, first_argument_of, instructions_of
 
-_BRANCHES = frozenset((*dis.hasjrel, *dis.hasjabs))
 # In a handler, these show that it may do something other than clean up and raise again.
 _CATCHES = ("POP_EXCEPT", "RAISE_VARARGS", "RETURN_VALUE", "RETURN_CONST")
 
@@ -56,15 +54,9 @@ def is_inside_try(frame: FrameType) -> bool:
     return any(True for offset in offsets for _ in _handlers_at(code, offset))
 
 
-def manager_of(frame: FrameType) -> Any:
-    """The context manager whose `__enter__` or `__exit__` is running in `frame`."""
-    code = frame.f_code
-    return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-
-
 def exit_may_handle_errors(frame: FrameType) -> bool:
     """Whether the `__exit__` that is starting in `frame` could swallow an error or react to one."""
-    code, manager = frame.f_code, manager_of(frame)
+    code, manager = frame.f_code, first_argument_of(frame)
     if code.co_filename != contextlib.__file__:
         return is_user_file(code.co_filename) and not _ignores_errors(code)
     generator = getattr(manager, "gen", None)
@@ -85,7 +77,7 @@ def _only_cleans_up(paused: FrameType) -> bool:
                 continue
             if instruction.opname in _CATCHES:
                 return False
-            if instruction.opcode in _BRANCHES:
+            if instruction.opcode in BRANCHES:
                 last_target, has_branch = max(last_target, instruction.argval), True
             elif instruction.opname == "RERAISE" and instruction.offset >= last_target:
                 break

@@ -51,7 +51,7 @@ inline constexpr int64_t kNoEntry = -1;
 
 // Why no plan ran a call. torch_triton_ffi/_native/miss.py mirrors this and describes each field.
 struct Miss {
-  enum Kind { kNoEntryMatches, kFallback, kLookedUp, kUnsupported, kFailed, kNotTried };
+  enum Kind { kNoEntryMatches, kFallback, kLookedUp, kUnsupported, kFailed, kNotTried, kDiverted };
 
   Kind kind;
   std::string text = {};

@@ -198,6 +198,7 @@ Plan::Plan(const Record& record)
       slot_count_(Field<int>(record, "slot_count")),
       program_(record),
       tuning_key_(ListField<int>(record, "tuning_key")) {
+  if (record.count("state_holds") != 0) state_holds_ = Field<ffi::Function>(record, "state_holds");
   if (!tuning_key_.empty()) tuned_for_ = Field<Ref<KeySet>>(record, "tuned_for");
   for (const Record& step : ListField<Record>(record, "steps")) {
     if (Field<ffi::String>(step, "step") == "launch") {
@@ -223,7 +224,7 @@ Plan::Plan(const Record& record)
 }
 
 bool Plan::Serves(Registers& registers) const {
-  if (!program_.Run(registers)) return false;
+  if (!StateHolds() || !program_.Run(registers)) return false;
   if (tuning_key_.empty()) return true;
   SmallVector<int64_t, 32> key;
   for (int index : tuning_key_) key.push_back(registers[index]);

@@ -3,6 +3,7 @@
 
 #include <tff/detail/table.h>
 #include <tff/framework.h>
+#include <tvm/ffi/function.h>
 #include <tvm/ffi/optional.h>
 
 #include <functional>
@@ -64,8 +65,11 @@ class Plan {
   // False for a fall-back entry, which has guards but no steps: Python must run its calls.
   bool is_native() const { return is_native_; }
 
-  // Whether the guards hold and the tuning key is known. `registers` starts with the call's inputs,
-  // and this computes the rest.
+  // Whether the state outside the call, such as Python's globals, is as the plan assumes. This also
+  // brings the program's variables up to date. A plan from a bundle assumes nothing.
+  bool StateHolds() const { return !state_holds_.defined() || state_holds_().cast<bool>(); }
+  // Whether the state and the guards hold, and the tuning key is known. `registers` starts with the
+  // call's inputs, and this computes the rest.
   bool Serves(Registers& registers) const;
   // Whether each kernel from a bundle has a variant for these values. If not, `miss_reason` says
   // why, unless it is null.
@@ -82,6 +86,7 @@ class Plan {
   int64_t id_;
   bool is_native_;
   int slot_count_;
+  ffi::Function state_holds_;
   Program program_;
   // The registers that decide the autotuners' choice, and the values of those registers for which
   // this plan has the right configs.

@@ -71,9 +71,9 @@ void PlanRunner::SetPrecompiled(const ffi::Array<Ref<PrecompiledPlan>>& plans) {
       precompiled_.exchange(plans.empty() ? nullptr : new PrecompiledPlans(plans))));
 }
 
-void PlanRunner::ForgetPlans() {
+void PlanRunner::ForgetPlans(ffi::Any borrowed) {
   Retire(std::shared_ptr<PlanTable>(plans_.exchange(new PlanTable)));
-  SetPrecompiled({});
+  Retire(std::make_shared<ffi::Any>(std::move(borrowed)));
 }
 
 void PlanRunner::Retire(std::shared_ptr<void> plans) {

@@ -26,8 +26,8 @@ class PlanRunner : public ffi::Object {
   // See MissFilter. ForgetPlans undoes both.
   void StopAllMisses(int64_t entry_id);
   void StopUnrepeatedMisses(int64_t entry_id, int64_t until_native_calls);
-  // Drops every plan, the precompiled ones too.
-  void ForgetPlans();
+  // Drops the installed plans. `borrowed` is kept until no call is using a dropped plan.
+  void ForgetPlans(ffi::Any borrowed);
   // Replaces the precompiled plans, which are tried before the installed ones.
   void SetPrecompiled(const ffi::Array<Ref<PrecompiledPlan>>& plans);
   int64_t native_calls() const { return native_calls_.load(std::memory_order_relaxed); }

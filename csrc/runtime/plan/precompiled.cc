@@ -62,6 +62,9 @@ double PrecompiledPlan::Distance(const int64_t* registers) const {
 
 std::pair<std::string, size_t> PrecompiledPlan::MissReason(const Plan& plan,
                                                            Registers& registers) const {
+  if (!plan.StateHolds()) {
+    return {"expected the globals and attributes that it read when it was precompiled", 0};
+  }
   const size_t failed = plan.program().RunUntilFailure(registers);
   if (failed == plan.program().register_count()) {
     std::string miss_reason = "expected sizes that its kernels were tuned for";

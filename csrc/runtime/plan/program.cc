@@ -1,6 +1,7 @@
 #include "plan/program.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cmath>
 
@@ -8,7 +9,7 @@ namespace tff {
 
 // clang-format off
 enum class Program::Op : uint8_t {
-  kConst, kRequire, kSelect,
+  kConst, kVariable, kRequire, kSelect,
   kAdd, kSub, kMul, kFloorDiv, kMod, kPow, kMin, kMax, kAnd, kOr, kXor, kNextPowerOf2,
   kEq, kNe, kLt, kLe, kNot,
   kToFloat, kFloor, kCeil, kTrunc,
@@ -58,7 +59,8 @@ Program::Program(const Record& plan) : input_count_(Field<int64_t>(plan, "input_
   for (const Record& record : ListField<Record>(plan, "instructions")) {
     // clang-format off
     const Op op = EnumField<Op>(record, "op", {
-        {"const", Op::kConst}, {"require", Op::kRequire}, {"select", Op::kSelect},
+        {"const", Op::kConst}, {"variable", Op::kVariable},
+        {"require", Op::kRequire}, {"select", Op::kSelect},
         {"add", Op::kAdd}, {"sub", Op::kSub}, {"mul", Op::kMul}, {"floordiv", Op::kFloorDiv},
         {"mod", Op::kMod}, {"pow", Op::kPow}, {"min", Op::kMin}, {"max", Op::kMax},
         {"and", Op::kAnd}, {"or", Op::kOr}, {"xor", Op::kXor},
@@ -70,8 +72,12 @@ Program::Program(const Record& plan) : input_count_(Field<int64_t>(plan, "input_
         {"feq", Op::kFEq}, {"flt", Op::kFLt}, {"fle", Op::kFLe}});
     // clang-format on
     std::vector<int64_t> operands = ListField<int64_t>(record, "operands");
-    for (int64_t operand : operands) {
-      if (op != Op::kConst) CheckIndex("operand", operand, register_count());
+    if (op == Op::kVariable) {
+      // The address comes as a pointer, which the JSON of a bundle cannot hold.
+      operands = {reinterpret_cast<int64_t>(Field<void*>(record, "address"))};
+      if (operands[0] == 0) TVM_FFI_THROW(ValueError) << "'address' is null";
+    } else if (op != Op::kConst) {
+      for (int64_t operand : operands) CheckIndex("operand", operand, register_count());
     }
     operands.resize(3, op == Op::kConst ? 0 : operands.at(0));
     instructions_.push_back({op, operands[0], operands[1], operands[2]});
@@ -81,13 +87,17 @@ Program::Program(const Record& plan) : input_count_(Field<int64_t>(plan, "input_
 [[gnu::always_inline]] inline bool Program::Execute(const Instruction& instruction,
                                                     const int64_t* registers, int64_t& result) {
   if (instruction.op == Op::kConst) return Give(instruction.a, result);
+  if (instruction.op == Op::kVariable) [[unlikely]] {
+    const auto* variable = reinterpret_cast<const std::atomic<int64_t>*>(instruction.a);
+    return Give(variable->load(std::memory_order_relaxed), result);
+  }
   const int64_t a = registers[instruction.a];
   const int64_t b = registers[instruction.b];
   const double x = AsFloat(a);
   const double y = AsFloat(b);
   // clang-format off
   switch (instruction.op) {
-    case Op::kConst: break;
+    case Op::kConst: case Op::kVariable: break;
     case Op::kRequire: return (result = a) != 0;
     case Op::kSelect: return Give(a != 0 ? b : registers[instruction.c], result);
     case Op::kAdd: return !__builtin_add_overflow(a, b, &result);

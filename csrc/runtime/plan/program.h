@@ -28,7 +28,8 @@ class Program {
   enum class Op : uint8_t;
   struct Instruction {
     Op op;
-    int64_t a, b, c;  // register numbers, except that `a` is a constant's value
+    // Register numbers, except that `a` is a constant's value or a variable's address.
+    int64_t a, b, c;
   };
 
   static bool Execute(const Instruction& instruction, const int64_t* registers, int64_t& result);

@@ -100,7 +100,7 @@ class HostKernel {
   void Launch(const LaunchRequest& request) {
     ValueReader reader;
     Cache& cache = *cache_.load();
-    const bool has_key = is_cacheable_ && !HasLaunchHooks() && Read(request, cache, reader);
+    const bool has_key = is_cacheable_ && !TritonMustLaunch() && Read(request, cache, reader);
     const Cached* known = has_key ? cache.Find(reader.key.span()) : nullptr;
     if (known == nullptr) return InPython(request, has_key ? &reader.key : nullptr, cache);
 

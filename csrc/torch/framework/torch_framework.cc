@@ -26,6 +26,8 @@ namespace {
 // See torch_triton_ffi/runtime/observation.py.
 thread_local const void* observed_runner = nullptr;
 std::atomic<bool> has_launch_hooks = false;
+// See torch_triton_ffi/_switches.py.
+std::atomic<bool> is_disabled = false, diverts_calls = false;
 
 constexpr char kTooFewResults[] =
     "a plan has fewer results than its schema. Save its bundle again.";
@@ -125,7 +127,12 @@ bool IsPlain(const c10::TensorImpl& tensor) {
          (tensor.unsafe_storage().data() != nullptr || tensor.numel() == 0);
 }
 
-bool HasLaunchHooks() { return has_launch_hooks.load(std::memory_order_relaxed); }
+void SetSwitches(bool disabled, bool checking) {
+  is_disabled = disabled;
+  diverts_calls = disabled || checking;
+}
+
+bool TritonMustLaunch() { return has_launch_hooks || is_disabled; }
 
 std::vector<IntMeaning> IntMeanings(const c10::FunctionSchema& schema) {
   std::vector<IntMeaning> meanings;
@@ -203,7 +210,7 @@ c10::IValue ToIValue(ffi::AnyView scalar) {
 }
 
 TorchFramework::TorchFramework(const ffi::Function& runner, bool is_watched)
-    : runner_(runner), supported_(!is_watched && !HasLaunchHooks()) {
+    : runner_(runner), supported_(!is_watched && !has_launch_hooks) {
   arguments_.push_back(static_cast<void*>(static_cast<Framework*>(this)));
 }
 
@@ -275,6 +282,10 @@ bool TorchFramework::Call() {
     context_.push_back(Word(*device));
     device_ = {kDLCUDA, device->index()};
   }
+  if (diverts_calls && !ignores_diversion_) [[unlikely]] {
+    miss_ = {Miss::kDiverted};
+    return false;
+  }
   if (!supported_) {
     miss_ = {Miss::kUnsupported,
              "plans take only strided tensors of common dtypes, numbers and strings"};
@@ -307,7 +318,7 @@ bool TorchFramework::CallBoxed(const c10::FunctionSchema& schema,
 }
 
 Miss& TorchFramework::LookUp() {
-  only_looks_up_ = true;
+  only_looks_up_ = ignores_diversion_ = true;
   Call();
   return *miss_;
 }

@@ -56,6 +56,8 @@ class TorchFramework final : public Framework {
   // As AddAll and then Call. On success, it replaces the arguments on `stack` by the op's results.
   bool CallBoxed(const c10::FunctionSchema& schema, const std::vector<IntMeaning>& meanings,
                  std::vector<c10::IValue>& stack);
+  // Lets Call run a plan although calls are being diverted to Python, which makes this call itself.
+  void IgnoreDiversion() { ignores_diversion_ = true; }
   // Finds the cache entry that Call would use, and reports it as a miss without running it.
   Miss& LookUp();
   Miss& miss() { return *miss_; }
@@ -95,6 +97,7 @@ class TorchFramework final : public Framework {
   const ffi::Function& runner_;
   bool supported_;
   bool only_looks_up_ = false;
+  bool ignores_diversion_ = false;
   c10::OptionalDeviceGuard device_guard_;
   std::optional<c10::Device> tensor_device_;
   std::optional<c10::Device> named_device_;
@@ -131,8 +134,10 @@ inline bool HasDispatchModes() {
   return !kNoModes.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_);
 }
 
-// Whether a Triton launch hook may be set, which only launches from Python reach.
-bool HasLaunchHooks();
+// Python reports here each change of `tff.disabled`, and whether TFF_CHECK=1 is set.
+void SetSwitches(bool disabled, bool checking);
+// Whether direct launches must go through Triton's Python, for a launch hook or `tff.disabled`.
+bool TritonMustLaunch();
 
 // The meaning of each argument of the schema.
 std::vector<IntMeaning> IntMeanings(const c10::FunctionSchema& schema);

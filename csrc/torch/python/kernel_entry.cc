@@ -177,7 +177,7 @@ class KernelEntry final : public Callable {
   };
 
   bool Read(const PythonCall& call, PythonReader& reader) const {
-    if (HasLaunchHooks() || HasDispatchModes() || IsWatchedByFunctionMode()) return false;
+    if (TritonMustLaunch() || HasDispatchModes() || IsWatchedByFunctionMode()) return false;
     if (call.positional_count > ItemsOf(names_.ptr()).size()) return false;
     const auto position_of = [&](size_t i) {
       PyObject* found = PyDict_GetItem(positions_.ptr(), call.name_of(i));

@@ -1,6 +1,7 @@
 // The entry from Python to a tff.launcher. Its Python half is in torch_triton_ffi/launchers.
 #include "python/python_call.h"
 
+#include <ATen/record_function.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 
@@ -111,16 +112,23 @@ std::vector<c10::IValue> ToValues(py::handle tensors_or_ints) {
   return values;
 }
 
+enum class Purpose {
+  kCall,
+  // Run nothing. Return what `on_lookup` makes of the call's Miss, or NotImplemented if the call
+  // would go straight to the undecorated function.
+  kLookUp,
+  // Run the plan for a call that has been diverted to the miss handler. Take and return what the
+  // handler's host function does, or return the call's Miss.
+  kRunPlan,
+};
+
 // Runs a launcher's plan, and leaves any other call to its miss handler or its undecorated
 // function.
-//
-// With `only_looks_up` it runs nothing. It returns what `on_lookup` makes of the call's Miss, or
-// NotImplemented if the call would go straight to the undecorated function.
 class LauncherEntry final : public Callable {
  public:
-  LauncherEntry(py::dict fields, bool only_looks_up)
+  LauncherEntry(py::dict fields, Purpose purpose)
       : runner_(FromPython(fields["runner"]).cast<ffi::Function>()),
-        on_miss_(fields[only_looks_up ? "on_lookup" : "on_miss"].ptr()),
+        on_miss_(fields[purpose == Purpose::kLookUp ? "on_lookup" : "on_miss"].ptr()),
         undecorated_(fields["undecorated"].ptr()),
         undecorated_on_cpu_(fields["undecorated_on_cpu"].ptr()),
         constant_types_(fields["constant_types"].ptr()),
@@ -128,7 +136,8 @@ class LauncherEntry final : public Callable {
         shapes_(fields["shapes"].ptr()),
         python_calls_(fields["python_calls"].ptr()),
         strict_(fields["strict"].cast<bool>()),
-        only_looks_up_(only_looks_up) {
+        purpose_(purpose),
+        profiler_name_(fields["profiler_name"].cast<std::string>()) {
     if (fields.contains("gradient")) {
       graph_.emplace(FromPython(fields["gradient"]).cast<Gradient>());
       names_ = fields["names"].ptr();
@@ -139,6 +148,12 @@ class LauncherEntry final : public Callable {
   }
 
   py::object Call(const PythonCall& call) override {
+    if (purpose_ == Purpose::kRunPlan) return RunPlanOnly(call);
+    std::optional<at::RecordFunction> profiled;
+    auto observers = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+    if (observers && purpose_ == Purpose::kCall) [[unlikely]] {
+      BeginProfiling(profiled.emplace(std::move(*observers)), call);
+    }
     if (!graph_ || (call.keyword_count() == 0 && call.positional_count >= least_count_)) {
       return Serve(call);
     }
@@ -147,6 +162,34 @@ class LauncherEntry final : public Callable {
   }
 
  private:
+  // Shows the call in torch's profiler as an op would be shown, with its tensors as the inputs.
+  void BeginProfiling(at::RecordFunction& event, const PythonCall& call) const {
+    std::vector<c10::IValue> inputs;
+    for (PyObject* value : event.needsInputs() ? call.all() : std::span<PyObject* const>()) {
+      inputs.push_back(THPVariable_Check(value) ? THPVariable_Unpack(value) : c10::IValue());
+    }
+    event.before(profiler_name_.c_str(),
+                 c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
+  }
+
+  py::object RunPlanOnly(const PythonCall& call) const {
+    TorchFramework framework(runner_, /*is_watched=*/false);
+    framework.IgnoreDiversion();
+    const size_t skipped = graph_ ? 1 : 0;  // A Function's first value is `needs_gradient`.
+    ArgumentReader(framework, constant_types_)
+        .Read({call.values + skipped, call.positional_count - skipped, call.keywords});
+    if (graph_) framework.Add(call.values[0] == Py_True);
+    if (!CallWithoutGil(framework)) return ToPython(framework.miss());
+    py::list results;
+    results.append(TakeOutput(framework));
+    for (int part = 0; graph_ && part < 3; ++part) {
+      py::list values;
+      for (const c10::IValue& value : framework.TakeList()) values.append(Unbox(value));
+      results.append(values);
+    }
+    return results;
+  }
+
   // Turns keywords and defaults into positional arguments, because a Function's backward returns
   // gradients by position. Python handles the unusual cases and reports the errors.
   py::object Bind(const PythonCall& call) const {
@@ -169,6 +212,7 @@ class LauncherEntry final : public Callable {
   }
 
   py::object Serve(const PythonCall& call) {
+    const bool only_looks_up = purpose_ == Purpose::kLookUp;
     std::optional<TorchFramework> framework(std::in_place, runner_, /*is_watched=*/false);
     ArgumentReader reader(*framework, constant_types_);
     reader.Read(call);
@@ -180,10 +224,10 @@ class LauncherEntry final : public Callable {
       return call.PassTo(reader.has_cuda_tensor ? undecorated_ : undecorated_on_cpu_);
     };
     if (reader.has_special_tensor || HasDispatchModes() || IsWatchedByFunctionMode()) {
-      return only_looks_up_ ? py::handle(Py_NotImplemented).cast<py::object>() : undecorated();
+      return only_looks_up ? py::handle(Py_NotImplemented).cast<py::object>() : undecorated();
     }
     if (auto* type = reinterpret_cast<PyObject*>(reader.unsupported)) {
-      if (only_looks_up_) return Report(call, UnsupportedArgument(type), false);
+      if (only_looks_up) return Report(call, UnsupportedArgument(type), false);
       if (!PySet_Contains(reported_types_.ptr(), type)) {
         Report(call, UnsupportedArgument(type), false);
         PySet_Add(reported_types_.ptr(), type);
@@ -202,7 +246,7 @@ class LauncherEntry final : public Callable {
       framework->Add(needs_gradient);
       no_grad.emplace(false);
     }
-    if (only_looks_up_) return Report(call, framework->LookUp(), needs_gradient);
+    if (only_looks_up) return Report(call, framework->LookUp(), needs_gradient);
     if (CallWithoutGil(*framework)) return Finish(*framework, inputs, needs_gradient);
 
     // Python has reported this fall-back already, so only a strict launcher has more to say.
@@ -231,10 +275,14 @@ class LauncherEntry final : public Callable {
     return call.PassTo(on_miss_, py::make_tuple(ToPython(miss), needs_gradient));
   }
 
-  py::object Finish(TorchFramework& framework, const Tensors& inputs, bool needs_gradient) const {
+  py::object TakeOutput(TorchFramework& framework) const {
     const c10::IValue* leaf = framework.TakeList().data();
     PyObject* shape = PyList_GET_ITEM(shapes_.ptr(), leaf++->toInt());
-    py::object output = BuildResult(shape, leaf);
+    return BuildResult(shape, leaf);
+  }
+
+  py::object Finish(TorchFramework& framework, const Tensors& inputs, bool needs_gradient) const {
+    py::object output = TakeOutput(framework);
     if (!graph_) return output;
     return WithGraph(output, inputs,
                      {framework.TakeList(), framework.TakeList(), framework.TakeList()},
@@ -266,7 +314,9 @@ class LauncherEntry final : public Callable {
   ffi::Function runner_;
   py::handle on_miss_, undecorated_, undecorated_on_cpu_;
   py::handle constant_types_, reported_types_, shapes_, python_calls_;
-  bool strict_, only_looks_up_;
+  bool strict_;
+  Purpose purpose_;
+  std::string profiler_name_;
   // The rest is for an autograd.Function.
   std::optional<FunctionGraph> graph_;
   py::handle names_, defaults_, bind_;
@@ -276,11 +326,15 @@ class LauncherEntry final : public Callable {
 }  // namespace
 
 std::unique_ptr<Callable> MakeLauncherEntry(py::dict fields) {
-  return std::make_unique<LauncherEntry>(fields, /*only_looks_up=*/false);
+  return std::make_unique<LauncherEntry>(fields, Purpose::kCall);
 }
 
 std::unique_ptr<Callable> MakeLauncherLookup(py::dict fields) {
-  return std::make_unique<LauncherEntry>(fields, /*only_looks_up=*/true);
+  return std::make_unique<LauncherEntry>(fields, Purpose::kLookUp);
+}
+
+std::unique_ptr<Callable> MakeLauncherPlanCall(py::dict fields) {
+  return std::make_unique<LauncherEntry>(fields, Purpose::kRunPlan);
 }
 
 }  // namespace tff

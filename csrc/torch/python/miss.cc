@@ -1,4 +1,4 @@
-// Gives Python a Miss, either from a call that no plan ran or from a lookup.
+// Gives Python a Miss, from a call that no plan ran, a lookup or a diverted call.
 #include "python/python_call.h"
 
 #include <torch/csrc/jit/python/pybind_utils.h>
@@ -44,6 +44,23 @@ py::object LookUpOpCall(py::handle runner, const std::string& op_name, py::tuple
   TorchFramework framework(function);
   framework.AddAll(stack, IntMeanings(schema));
   return ToPython(framework.LookUp());
+}
+
+py::object RunPlan(py::handle runner, const c10::FunctionSchema& schema, py::tuple args,
+                   py::dict kwargs) {
+  torch::jit::Stack stack =
+      torch::jit::createStackForSchema(schema, args, py::kwargs(kwargs), std::nullopt);
+  const auto function = FromPython(runner).cast<ffi::Function>();
+  TorchFramework framework(function);
+  framework.IgnoreDiversion();
+  const auto run = [&] {
+    py::gil_scoped_release no_gil;
+    return framework.CallBoxed(schema, IntMeanings(schema), stack);
+  };
+  if (!run()) return ToPython(framework.miss());
+  py::list results;
+  for (c10::IValue& result : stack) results.append(Unbox(std::move(result)));
+  return results;
 }
 
 }  // namespace tff

@@ -9,6 +9,7 @@
 
 #include "dispatch/gate.h"
 #include "dispatch/undefined_ops.h"
+#include "framework/torch_framework.h"
 
 namespace tff {
 namespace {
@@ -47,6 +48,7 @@ PyObject* NewEntry(PyTypeObject* type, PyObject* arguments, PyObject*) {
   auto callable = kind == "op"         ? MakeOpEntry(fields)
                   : kind == "launcher" ? MakeLauncherEntry(fields)
                   : kind == "lookup"   ? MakeLauncherLookup(fields)
+                  : kind == "plan"     ? MakeLauncherPlanCall(fields)
                   : kind == "function" ? MakeFunctionEntry(fields)
                                        : MakeKernelEntry(fields);
   auto* entry = reinterpret_cast<Entry*>(type->tp_alloc(type, 0));
@@ -172,6 +174,8 @@ PyMODINIT_FUNC PyInit_tff_torch() {
   module.def("route_calls_to_entry", RouteCallsToEntry);
   module.def("take_miss", TakeMiss);
   module.def("look_up_op_call", LookUpOpCall);
+  module.def("run_plan", RunPlan);
+  module.def("set_switches", SetSwitches);
   module.def("is_inside_gate",
              [](std::string_view op) { return Gate::Of(op).HasThisThreadInside(); });
   module.def("try_to_close_gate", [](std::string_view op, bool holds_new_calls) {
@@ -188,7 +192,8 @@ PyMODINIT_FUNC PyInit_tff_torch() {
   module.def("host_kernel", MakeHostKernel);
   module.def("watch_calls_of", WatchCallsOf);
   module.def("call_watched", CallWatched);
-  module.def("set_builtins", SetFrameBuiltins);
+  DefineFrameFunctions(module);
+  DefineStateFunctions(module);
   module.def("tensor_at", TensorAt);
   module.def("read_dlpack", ReadDlPack);
   return module.release().ptr();

@@ -46,6 +46,7 @@ class Callable {
 std::unique_ptr<Callable> MakeOpEntry(py::dict fields);
 std::unique_ptr<Callable> MakeLauncherEntry(py::dict fields);
 std::unique_ptr<Callable> MakeLauncherLookup(py::dict fields);
+std::unique_ptr<Callable> MakeLauncherPlanCall(py::dict fields);
 std::unique_ptr<Callable> MakeKernelEntry(py::dict fields);
 std::unique_ptr<Callable> MakeFunctionEntry(py::dict fields);
 
@@ -53,6 +54,9 @@ std::unique_ptr<Callable> MakeFunctionEntry(py::dict fields);
 py::object TakeMiss();
 py::object LookUpOpCall(py::handle runner, const std::string& op_name, py::tuple args,
                         py::dict kwargs);
+// Runs the plan for a diverted call, and returns a list of its results or else its Miss.
+py::object RunPlan(py::handle runner, const c10::FunctionSchema& schema, py::tuple args,
+                   py::dict kwargs);
 py::object MakeHostKernel(py::dict fields);
 void WatchCallsOf(py::handle type, py::handle watcher);
 void WatchUndefinedOps(py::object callback);
@@ -62,9 +66,13 @@ py::object TensorAt(py::handle owner, uintptr_t address, at::ScalarType dtype, i
 py::object ReadDlPack(py::capsule capsule);
 // Runs `function()`. Meanwhile, wherever `watched_files[file name]` is True, `on_call(frame, None)`
 // hears of each frame that starts, and `on_call(frame, builtin)` of each builtin that one calls.
-py::object CallWatched(py::handle function, py::handle on_call, py::handle watched_files);
-// See frame_builtins.cc.
-bool SetFrameBuiltins(py::handle frame, py::dict builtins);
+// Before Python 3.12, `on_instruction(frame)` hears of each instruction of the frames that have
+// `f_trace_opcodes` set.
+py::object CallWatched(py::handle function, py::handle on_call, py::handle on_instruction,
+                       py::handle watched_files);
+// These add the functions of frames.cc and state_guard.cc to the module.
+void DefineFrameFunctions(py::module_& module);
+void DefineStateFunctions(py::module_& module);
 
 // Takes a new reference, or raises Python's error if that is null.
 inline py::object Steal(PyObject* object) {

@@ -1,0 +1,23 @@
+"""How Python reads torch's and Triton's global settings, so that a trace can guard them."""
+
+import os
+import types
+
+import torch
+
+BACKEND_FLAGS_FOLDER = os.path.dirname(torch.backends.__file__) + os.sep
+_OTHER_GETTERS = (torch.get_num_threads, torch.is_anomaly_enabled)
+
+
+def is_flag_getter(function: object) -> bool:
+    """Whether this is one of the functions in C++ through which `torch.backends` reads a flag."""
+    if type(function) is not types.BuiltinFunctionType:
+        return False
+    name = function.__name__
+    is_private_getter = name.startswith("_get_") and vars(torch._C).get(name) is function
+    return is_private_getter or function in _OTHER_GETTERS
+
+
+def is_triton_settings(value: object) -> bool:
+    """Whether this is a group in `triton.knobs`, whose attributes may read the environment in C."""
+    return type(value).__module__ == "triton.knobs"

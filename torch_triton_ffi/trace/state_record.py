@@ -1,0 +1,217 @@
+"""Collects the places that one trace reads and writes, and decides which of them need a guard.
+
+A place needs no guard in these cases:
+
+- Its holder was made during the call, as a local list is.
+- The function assigns to it before reading it.
+- The function only adds to it, as to a counter of calls or a log.
+
+If the function reads a place and leaves another value there, no plan is right, because a plan does
+not repeat Python's side effects.
+"""
+
+import dataclasses
+import linecache
+import sys
+import types
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .. import _native
+from .._errors import Reason, Untraceable
+from ..plan.state import Kind, Place, Read
+from .symbols import Traced
+
+
+@dataclass(eq=False)
+class Access:
+    """What one trace has done with one place."""
+
+    # The value before the function first touched the place.
+    value: Any
+    name: str
+    line: tuple[str, int] | None
+    # The number of reads that depend on the exact value.
+    uses: int = 0
+    is_written: bool = False
+    # Whether the first access was an assignment, so that later reads get the function's own value.
+    is_own: bool = False
+    # Whether two reads have found different values, although we saw no assignment between them.
+    is_unsteady: bool = False
+    variable: Read | None = None
+
+    @property
+    def where(self) -> Reason:
+        if self.line is None:
+            return Reason(self.name)
+        return Reason(self.name, *self.line, linecache.getline(*self.line).strip())
+
+
+@dataclass(eq=False)
+class _Holder:
+    """An object with the accesses to its places. Only `value` refers to that object."""
+
+    value: Any
+    accesses: dict[tuple[Kind, Hashable], Access] = field(default_factory=dict)
+    # For a container that a method such as `append` has changed, the accesses to what it held.
+    earlier_contents: list[Access] | None = None
+    was_read_after_change: bool = False
+
+    def reference_count(self) -> int:
+        return sys.getrefcount(self.value)
+
+
+_UNSHARED = _Holder(object()).reference_count()
+
+
+class StateRecord:
+    """The accesses of one trace. Set `line` to the user's file and line before each access."""
+
+    def __init__(self) -> None:
+        self.line: tuple[str, int] | None = None
+        # Whether the running code is another op's fake, whose real call is a step of the plan.
+        self.is_in_fake = False
+        self._holders: dict[int, _Holder] = {}
+        self._written_by_caller: set[Hashable] = set()
+        self._inherited: dict[Read, None] = {}
+
+    def _holder(self, value: Any) -> _Holder:
+        if id(value) not in self._holders:
+            self._holders[id(value)] = _Holder(value)
+        return self._holders[id(value)]
+
+    def _access(self, place: Place, name: str) -> Access:
+        accesses = self._holder(place.holder).accesses
+        if (place.kind, place.key) not in accesses:
+            accesses[place.kind, place.key] = Access(place.fetch(), name, self.line)
+        return accesses[place.kind, place.key]
+
+    def read(self, place: Place, name: str) -> Access | None:
+        """Records a read. The result is None if the function has changed the value itself."""
+        holder = self._holder(place.holder)
+        if self.is_in_fake:
+            self._check_not_set_by_caller(place, name)
+        if holder.earlier_contents is not None:
+            if not holder.was_read_after_change:
+                holder.was_read_after_change = True
+                for access in holder.earlier_contents:
+                    access.uses += 1
+            return None
+        is_repeated = (place.kind, place.key) in holder.accesses
+        access = self._access(place, name)
+        if access.is_own:
+            return None
+        access.uses += 1
+        if access.is_written:
+            return None
+        if is_repeated:
+            self.check_again(place, access)
+        return access
+
+    def check_again(self, place: Place, access: Access) -> None:
+        """Notices if another thread has changed a place while the function was reading it."""
+        access.is_unsteady |= access.variable is None and not place.has(access.value)
+
+    def read_written_items(self, container: Any) -> None:
+        """Records that a read of a whole container has also read the items that were assigned."""
+        for access in self._holder(container).accesses.values():
+            access.uses += access.is_written and not access.is_own
+
+    def write(self, place: Place, name: str) -> Access:
+        """Records an assignment that is about to happen."""
+        is_first = (place.kind, place.key) not in self._holder(place.holder).accesses
+        access = self._access(place, name)
+        access.is_own |= is_first
+        access.is_written = True
+        if not self.is_in_fake:
+            self._written_by_caller.add(place.identity)
+        return access
+
+    def mutate(self, container: Any, places: Iterator[tuple[Place, str]]) -> None:
+        """Records that a container is about to change. `places` yields those of its contents."""
+        holder = self._holder(container)
+        if not self.is_in_fake:
+            self._written_by_caller.add(id(container))
+        if holder.earlier_contents is None:
+            holder.earlier_contents = [self._access(*pair) for pair in places]
+            for access in holder.accesses.values():
+                access.is_written = True
+
+    def has_written(self, place: Place) -> bool:
+        holder = self._holders.get(id(place.holder))
+        if holder is None:
+            return False
+        access = holder.accesses.get((place.kind, place.key))
+        return holder.earlier_contents is not None or (access is not None and access.is_written)
+
+    def inherit(self, reads: tuple[Read, ...]) -> None:
+        """Adds the reads of an op whose plan is being inlined."""
+        for read in reads:
+            self._check_not_set_by_caller(read.place, read.name)
+        self._inherited |= dict.fromkeys(reads)
+
+    def _check_not_set_by_caller(self, place: Place, name: str) -> None:
+        """A plan would not make that assignment, so the op that it calls would miss it."""
+        if not self._written_by_caller.isdisjoint((place.identity, id(place.holder))):
+            raise Untraceable(
+                f"it sets `{name}`, which an op that it calls reads; pass the value as an argument"
+            )
+
+    def finish(self) -> tuple[tuple[Read, ...], Reason | None]:
+        """Call this once the function's results have been dropped.
+
+        Returns the reads to guard, and the first place that changed during the call, if any did.
+        """
+        self._drop_temporaries()
+        reads, changed = dict(self._inherited), None
+        for place, access in self._accesses():
+            if access.variable:
+                reads[access.variable] = None
+            if access.is_written:
+                _untrace(place)
+            if access.uses <= 0:
+                continue
+            if not (access.is_unsteady or (access.is_written and not place.has(access.value))):
+                reads[Read(place, access.value, access.where, is_written=access.is_written)] = None
+            elif not (access.is_written and access.value is _native.bridge().ABSENT):
+                # That exception is for a memo whose key exists only in a trace, as a fake's class.
+                changed = changed or access.where
+        self._holders.clear()
+        return tuple(reads), changed
+
+    def _accesses(self) -> Iterator[tuple[Place, Access]]:
+        for holder in self._holders.values():
+            for (kind, key), access in holder.accesses.items():
+                yield Place(kind, holder.value, key), access
+
+    def _drop_temporaries(self) -> None:
+        """Forgets the objects that only this record keeps alive, since the call has made those."""
+        count = None
+        while count != (count := len(self._holders)):
+            for key in list(self._holders):
+                if self._holders[key].reference_count() == _UNSHARED:
+                    del self._holders[key]
+
+
+def variable_for(place: Place, access: Access) -> Read:
+    """Turns the latest use of `access` from one of its exact value into one of a variable."""
+    access.uses -= 1
+    access.variable = access.variable or Read(place, access.value, access.where, is_variable=True)
+    return access.variable
+
+
+def located(where: Reason, text: str) -> Reason:
+    """A reason at the line of `where`. `{}` in `text` stands for the place's name."""
+    return dataclasses.replace(where, text=text.format(f"`{where.text}`"))
+
+
+def _untrace(place: Place) -> None:
+    """Puts a plain number in place of a traced one that the function has stored."""
+    value = place.fetch()
+    if not issubclass(type(value), Traced):
+        return
+    if place.kind is Kind.ITEM:
+        dict.__setitem__(place.holder, place.key, value.traced_value)
+    elif type(place.holder) is types.CellType:
+        place.holder.cell_contents = value.traced_value
