@@ -4,6 +4,8 @@ The names in `__all__` are the whole public API. Every submodule but `nn` is pri
 """
 
 from . import nn
+from ._errors import Error, FallbackWarning
+from ._switches import disabled
 from .bundle.load import load
 from .bundle.precompile import precompile
 from .bundle.save import save
@@ -30,10 +32,13 @@ from .patching.patch import patch, unpatch
 
 __version__ = "0.1.0"
 __all__ = [
+    "Error",
+    "FallbackWarning",
     "add",
     "add_rms_norm",
     "build_kernel",
     "cross_entropy",
+    "disabled",
     "explain",
     "frozen",
     "geglu",

@@ -1,4 +1,4 @@
-"""The package's internal errors, and the `Reason` that points a user to a line of their code.
+"""The package's errors and warnings, and the `Reason` that points a user to a line of their code.
 
 Finding that line means telling the user's files from those of torch, Triton and this package.
 """
@@ -6,6 +6,7 @@ Finding that line means telling the user's files from those of torch, Triton and
 import dataclasses
 import functools
 import inspect
+import linecache
 import os
 import sysconfig
 import traceback
@@ -63,9 +64,16 @@ def is_called_by_user(frame: FrameType | None) -> bool:
     return frame is not None and is_user_frame(frame)
 
 
+# A file's path, and the number of a line in it.
+Line = tuple[str, int]
+
+
 @dataclasses.dataclass(frozen=True)
 class Reason:
-    """Why a call was refused or runs as Python, with the user's source line if that is known."""
+    """Why a call was refused or runs as Python, with the user's source line if that is known.
+
+    The text of a fall-back has its cause, a semicolon, and then what to change.
+    """
 
     text: str
     file: str | None = None
@@ -79,6 +87,10 @@ class Reason:
             if is_user_file(frame.filename):
                 return cls(text, frame.filename, frame.lineno, frame.line)
         return cls(text)
+
+    @classmethod
+    def on_line(cls, text: str, line: Line | None) -> "Reason":
+        return cls(text, *line, linecache.getline(*line).strip()) if line else cls(text)
 
     @classmethod
     def of_error(cls, text: str, error: BaseException) -> "Reason":
@@ -99,7 +111,54 @@ class Reason:
         return f"{self.text}\n  at {self.file}:{self.line}: {self.source}"
 
 
-class KernelError(RuntimeError):
+class Error(Exception):
+    """The base of the errors that this package raises.
+
+    Each is also an instance of the built-in class that fits it, such as ValueError.
+    """
+
+    __module__ = "torch_triton_ffi"
+
+
+class FallbackWarning(RuntimeWarning):
+    """A function runs as Python, or is traced again and again, so it is slower than it could be."""
+
+    __module__ = "torch_triton_ffi"
+
+
+class TffRuntimeError(Error, RuntimeError): ...
+
+
+class TffNotImplementedError(Error, NotImplementedError): ...
+
+
+class TffTypeError(Error, TypeError): ...
+
+
+class TffValueError(Error, ValueError): ...
+
+
+class TffLookupError(Error, LookupError): ...
+
+
+class TffIndexError(Error, IndexError): ...
+
+
+class TffKeyError(Error, KeyError): ...
+
+
+_OUR_CLASS_OF = {cls.__bases__[1]: cls for cls in Error.__subclasses__()}
+# TVM-FFI carries an error through C++ by the name of its class.
+for _builtin, _ours in _OUR_CLASS_OF.items():
+    _ours.__name__ = _builtin.__name__
+
+
+def our_class_of(kind: type[Exception]) -> type[Exception]:
+    """The `tff.Error` that stands for a built-in class. Any other class stays as it is."""
+    return _OUR_CLASS_OF.get(kind, kind)
+
+
+class KernelError(TffRuntimeError):
     """A kernel could not be compiled or launched.
 
     The code that raises this does not know which op is running. A caller that does know catches the
@@ -120,7 +179,7 @@ class KernelError(RuntimeError):
         return cls(NotImplementedError, f"{reason}\n{remedy}")
 
     def for_op(self, op_name: str) -> Exception:
-        return self._kind(f"{op_name}: {self}")
+        return our_class_of(self._kind)(f"{op_name}: {self}")
 
 
 class TraceError(Exception):

@@ -1,22 +1,31 @@
 """The state behind `tff.frozen()`, which forbids tracing, compiling and tuning after warm-up.
 
+Every trace, compile and tuning is announced here, so this is also where they are logged.
+
 It is in the lowest layer so that every layer can check it. kernel/frozen.py has `tff.frozen`
 itself.
 """
 
 import logging
 
-_log = logging.getLogger("torch_triton_ffi")
+from ._errors import TffRuntimeError
+
+log = logging.getLogger("torch_triton_ffi")
 # One entry for each `tff.frozen()` block that is open on any thread: its `warn` argument.
 open_blocks: list[bool] = []
 
 
-class FrozenError(RuntimeError):
+class FrozenError(TffRuntimeError):
     """A call inside `tff.frozen()` needed to trace, compile or tune."""
 
 
 def is_on() -> bool:
     return bool(open_blocks)
+
+
+def is_reporting() -> bool:
+    """Whether `check` will use its reason, which may take time to work out."""
+    return is_on() or log.isEnabledFor(logging.INFO)
 
 
 def check(name: str, work: str, why: str) -> None:
@@ -25,8 +34,9 @@ def check(name: str, work: str, why: str) -> None:
     Call this before the work starts. The message reads "`name` would have to `work` ...: `why`".
     """
     if not (warns := list(open_blocks)):
+        log.info("%s has to %s: %s.", name, work, why)
         return
     text = f"{name} would have to {work} inside tff.frozen(): {why}."
     if not all(warns):
         raise FrozenError(f"{text} Precompile such a call first, or load a bundle that has it.")
-    _log.warning(text.replace("would have", "has", 1))
+    log.warning(text.replace("would have", "has", 1))

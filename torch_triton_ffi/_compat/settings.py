@@ -14,7 +14,9 @@ def is_flag_getter(function: object) -> bool:
     if type(function) is not types.BuiltinFunctionType:
         return False
     name = function.__name__
-    is_private_getter = name.startswith("_get_") and vars(torch._C).get(name) is function
+    is_private_getter = (
+        name.startswith(("_get_", "_cuda_get_")) and vars(torch._C).get(name) is function
+    )
     return is_private_getter or function in _OTHER_GETTERS
 
 

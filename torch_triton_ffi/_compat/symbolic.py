@@ -189,6 +189,11 @@ def is_data_dependent(error: Exception) -> bool:
     return isinstance(error, (*DATA_DEPENDENT_ERRORS, GuardOnDataDependentSymNode))
 
 
+def guards_of(shape_env: Any, start: int) -> list[Any]:
+    """The sympy conditions that `shape_env` has guarded on, from position `start` on."""
+    return [guard.expr for guard in shape_env.guards[start:]]
+
+
 def assumptions_of(shape_env: Any) -> list[Any]:
     """Everything that `shape_env` has assumed, as sympy conditions.
 
@@ -196,7 +201,7 @@ def assumptions_of(shape_env: Any) -> list[Any]:
     """
     import sympy
 
-    conditions = [guard.expr for guard in shape_env.guards]
+    conditions = guards_of(shape_env, 0)
     for checks in shape_env.deferred_runtime_asserts.values():
         conditions += [check.expr for check in checks]
     for symbol, value in shape_env.replacements.items():

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+from .._errors import TffRuntimeError
 from .triton_runtime import gpu_target, variant_choice
 
 
@@ -85,7 +86,7 @@ class FrontEnd:
         self.key: str = kernel.cache_key + jit.compute_cache_key({}, classes, options)
         for (name, _), (value, scope) in kernel.used_global_vals.items():
             if scope.get(name) != value:
-                raise RuntimeError(
+                raise TffRuntimeError(
                     f"Global variable {name} has changed since kernel {kernel.__name__} was "
                     f"compiled, from {value} to {scope.get(name)}. Pass it as an argument."
                 )

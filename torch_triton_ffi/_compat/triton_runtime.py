@@ -47,12 +47,15 @@ def why_triton_is_unchecked() -> str | None:
     import triton
 
     if platform := _foreign_platform():
-        return f"Triton launches kernels on {platform} here, and native launches need NVIDIA's CUDA"
+        return (
+            f"Triton launches kernels on {platform} here, and native launches need NVIDIA's CUDA; "
+            "use an NVIDIA GPU, or ignore this"
+        )
     if ".".join(triton.__version__.split(".")[:2]) in CHECKED_TRITONS:
         return None
     return (
         f"Triton {triton.__version__} may launch kernels otherwise than the releases that "
-        f"torch_triton_ffi knows, {CHECKED_TRITONS[0]} to {CHECKED_TRITONS[-1]}. Use one of those, "
+        f"torch_triton_ffi knows, {CHECKED_TRITONS[0]} to {CHECKED_TRITONS[-1]}; use one of those, "
         "or upgrade torch_triton_ffi"
     )
 

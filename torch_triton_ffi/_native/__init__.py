@@ -11,6 +11,7 @@ import importlib.util
 import weakref
 from typing import TYPE_CHECKING, Any, cast
 
+from .. import _switches
 from .._fork import ForkSafeLock
 from .._patches import in_tvm_ffi
 from . import build, shutdown
@@ -54,10 +55,12 @@ def bridge() -> "api.Bridge":
             raise _failure.with_traceback(None)
         if _bridge is None:
             try:
-                _bridge = _load()
+                loaded = _load()
             except build.BuildError as error:
                 _failure = error
                 raise
+            _switches.connect(loaded.set_switches)
+            _bridge = loaded
         return _bridge
 
 

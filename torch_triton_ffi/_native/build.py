@@ -66,6 +66,9 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 MAX_LIBRARIES = 64
 
 
+BUILD_REMEDY = "run `python -m torch_triton_ffi build` until it succeeds"
+
+
 class BuildError(RuntimeError):
     """A native library could not be built."""
 

@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
+from .._errors import TffNotImplementedError
 from ..backends.routing import LaunchRouter
 from ..kernel.arguments import tensors_in
 from ..kernel.intercept import LaunchRequest, intercept
@@ -170,7 +171,7 @@ def _check_forward_over_reverse(layout: ContextLayout, saved: Sequence[torch.Ten
         return
     for source, tensor in zip(layout.sources, saved, strict=False):
         if source >= layout.first_intermediate and tensor.is_floating_point():
-            raise NotImplementedError(intermediate_error(layout.op_name))
+            raise TffNotImplementedError(intermediate_error(layout.op_name))
 
 
 def intermediate_error(op_name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._errors import TffRuntimeError, TffTypeError
 from ..kernel.arguments import leaves
 from .policy import Policy
 
@@ -76,7 +77,7 @@ class Context:
         if name not in self.__slots__ and hasattr(self, "_tff_state"):
             if name in self._tff_state.dropped:
                 # This is no AttributeError, because `getattr` and `hasattr` would swallow that.
-                raise RuntimeError(
+                raise TffRuntimeError(
                     f"{self._tff_state.op_name}: expected the backward to name each object that it "
                     f"reads from ctx, but it does not name ctx.{name}, which was dropped. Read it "
                     f"as ctx.{name}."
@@ -102,7 +103,7 @@ class Context:
 
     def mark_dirty(self, *tensors: torch.Tensor) -> None:
         if self._tff_state.policy.forward_is_op:
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"{self._tff_state.op_name}: expected a forward that writes no argument, but it "
                 "calls ctx.mark_dirty. Write to a clone of the argument, and return that."
             )
@@ -111,7 +112,7 @@ class Context:
     def _checked(self, method: str, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
         for position, tensor in enumerate(tensors):
             if not isinstance(tensor, torch.Tensor | None):
-                raise TypeError(
+                raise TffTypeError(
                     f"{self._tff_state.op_name}: expected argument {position} of ctx.{method} to "
                     f"be a tensor or None, but got a {type(tensor).__name__}. Make it an attribute "
                     "of ctx."

@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 
 import torch
 
+from .._errors import TffTypeError
 from .policy import OP_POLICY, Policy
 
 
@@ -54,7 +55,7 @@ def members_of_class(cls: Any, replacement: object) -> dict[str, Any]:
 def base_for_subclass(decorated: object, definition: Any) -> type:
     """What `class Child(decorated)` inherits from: the Function as it was before the decorator."""
     if not is_function_class(definition):
-        raise TypeError(
+        raise TffTypeError(
             f"expected a decorated autograd.Function as a base class, but {decorated!r} was made "
             "from a function. Call it from the new class's forward instead."
         )

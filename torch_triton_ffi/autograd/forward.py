@@ -69,7 +69,10 @@ class ForwardCall:
         saved_count = len(packer.sources)
         recipe = [Kind.TUPLE, *saved, packer.pack(attributes)]
         if packer.objects:
-            refuse_tracing(f"it keeps a {type(packer.objects[0]).__name__} on ctx")
+            refuse_tracing(
+                f"it keeps a {type(packer.objects[0]).__name__} on ctx; "
+                "keep what that object is made from"
+            )
         if Kind.HOLDING_TENSORS in kinds_in(recipe):
             packer.add_stand_in()
         intermediates = packer.tensors[len(known) :]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._errors import TffRuntimeError
 from ..kernel.arguments import tensors_in, with_tensors
 from .backward import differentiate, intermediate_error
 from .context import tensor_flags
@@ -60,7 +61,7 @@ class _WithFormula:
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
         if tensors_in(grads[len(ctx.outputs) :]):
-            raise RuntimeError(intermediate_error(ctx.layout.op_name))
+            raise TffRuntimeError(intermediate_error(ctx.layout.op_name))
         given = _materialized(ctx, grads[: len(ctx.outputs)], ctx.outputs)
         saved = [*ctx.saved_tensors, *ctx.object_holder]
         return None, *differentiate(ctx.layout, given, saved, ctx.numbers)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffNotImplementedError, TffRuntimeError
 from .._fork import ForkSafeLock
 from ..dispatcher.batching import call_under_legacy_vmap, loop_over_batch
 from ..dispatcher.fake import call_without_launching
@@ -143,7 +144,7 @@ class HiddenBackward:
         name = LayoutArgument(layout, results_are_new=visibly).encode()
         if _compat.is_building_graph():
             if layout.has_objects:
-                raise RuntimeError(
+                raise TffRuntimeError(
                     f"{self.op_name}: expected ctx to hold only tensors, numbers, strings, dtypes, "
                     "importable names and containers of them, which a compiled graph can carry, "
                     "but it holds another object. Keep on ctx what that object is made from."
@@ -174,7 +175,7 @@ class HiddenBackward:
                 "from a bundle. Import the module that defines it before tff.load."
             )
         if any(map(_compat.has_tangent, tensors)):
-            raise NotImplementedError(error)
+            raise TffNotImplementedError(error)
         return without_formula(f"{self.op_name}__backward", tensors, [], error, below)
 
     def _fake(self, *args: Any) -> Any:
@@ -186,7 +187,7 @@ class HiddenBackward:
         except Exception as error:
             if not _compat.is_data_dependent(error):
                 raise
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"{self.op_name}: expected a backward that runs on fake tensors, but it depends on "
                 "a tensor's data. Move that part into an op with register_fake, and call that."
             ) from error

@@ -111,7 +111,9 @@ class ContextLayout(LayoutFields):
         """
         objects = ()
         if self.has_objects:
-            refuse_tracing("its forward keeps a Python object on ctx")
+            refuse_tracing(
+                "its forward keeps a Python object on ctx; keep what that object is made from"
+            )
             objects = vars(saved[-1].untyped_storage())["objects"]
         with _compat.no_torch_function():
             for_backward, for_jvp, attributes = unpack(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffRuntimeError
 from ..kernel.arguments import tensors_in, with_tensors
 
 
@@ -60,7 +61,7 @@ class _WithoutFormula:
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        raise RuntimeError(ctx.error)
+        raise TffRuntimeError(ctx.error)
 
     jvp = backward
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffRuntimeError
 from ..kernel.arguments import tensors_in
 from .aliases import copy_with_strides
 from .backward_arguments import Grads, grad_name, saved_name
@@ -30,7 +31,7 @@ def _gathered(layout: ContextLayout, flags: Flags, returned: Any) -> list[torch.
     is_bare_list = isinstance(returned, list) and not isinstance(flags[0], list)
     values = list(returned) if isinstance(returned, tuple) or is_bare_list else [returned]
     if tensor_flags(flags[len(values) :]) or tensors_in(values[len(flags) :]):
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"{intro} {len(flags)} values, one for each {per}, but got {len(values)}. Return None "
             f"for each {per} that has no {kind}."
         )
@@ -39,7 +40,7 @@ def _gathered(layout: ContextLayout, flags: Flags, returned: Any) -> list[torch.
         if isinstance(flag, list):
             value = [None] * len(flag) if value is None else value
             if not isinstance(value, list | tuple) or len(value) != len(flag):
-                raise RuntimeError(
+                raise TffRuntimeError(
                     f"{intro} a list of {len(flag)} for {per} {position}, which is a list of "
                     f"tensors, but got {_described(value)}. Return a {kind} or None for each."
                 )
@@ -47,7 +48,7 @@ def _gathered(layout: ContextLayout, flags: Flags, returned: Any) -> list[torch.
         for wanted, result in pairs:
             if result is not None and (wanted is None or not isinstance(result, torch.Tensor)):
                 expected = "None" if wanted is None else "a tensor or None"
-                raise RuntimeError(
+                raise TffRuntimeError(
                     f"{intro} {expected} for {per} {position}, but got {_described(result)}. "
                     f"Return the {kind}s in the order of the {per}s."
                 )
@@ -109,7 +110,7 @@ def _refuse_lost_writes(layout: ContextLayout, saved: Sequence[Any], returned: l
         if layout.input_needs[i] is not False or name not in layout.written - layout.reused:
             continue
         if not any(_compat.shares_memory(copy, result) for result in returned):
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"{layout.op_name}: expected a {layout.method} that writes no argument of the op, "
                 f"but it writes tensor argument {source}, and that write would be lost. Write to "
                 "a clone of it, or update it in a tensor hook."

@@ -61,5 +61,9 @@ class Backend(LaunchBackend):
         """
 
     @abc.abstractmethod
+    def summary(self, compiled: Any) -> str:
+        """The options and resources of a variant that `describe` has loaded, for `tff.explain`."""
+
+    @abc.abstractmethod
     def export(self, request: LaunchRequest, target: str) -> Portable:
         """Compiles the variant for `request` for a bundle. `target` need not be on this machine."""

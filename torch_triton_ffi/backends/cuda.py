@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffNotImplementedError, TffRuntimeError
 from ..kernel import frozen
 from ..kernel.intercept import LaunchRequest
 from ..kernel.parameters import Record, descriptors_of, parameter_records
@@ -84,6 +85,14 @@ class CudaBackend(Backend):
             "allocator": allocator,
         }
 
+    def summary(self, compiled: Any) -> str:
+        metadata = compiled.metadata
+        return (
+            f"num_warps={metadata.num_warps}, num_stages={metadata.num_stages}, "
+            f"num_ctas={metadata.num_ctas}, {compiled.n_regs} registers, {compiled.n_spills} "
+            f"spills, {metadata.shared} bytes of shared memory"
+        )
+
     def export(self, request: LaunchRequest, target: str) -> Portable:
         architecture = int(target.removeprefix("sm_"))
         front_end = _compat.FrontEnd(request.kernel, request.args, request.kwargs, architecture)
@@ -95,15 +104,15 @@ class CudaBackend(Backend):
         metadata = compiled.metadata
         parameters = self._parameters(compiled, request)
         if any(parameter.get("is_im2col") for parameter in parameters):
-            raise NotImplementedError("plans do not support im2col tensor descriptors")
+            raise TffNotImplementedError("plans do not support im2col tensor descriptors")
         if metadata.profile_scratch_size:
-            raise NotImplementedError(
+            raise TffNotImplementedError(
                 f"kernel {metadata.name} is instrumented, and only Triton's launcher can give it "
                 "a profiler's memory. Set instrumentation_mode before the call, not during it."
             )
         entry = re.search(r"\.entry\s[^(]*\(([^)]*)\)", compiled.asm.get("ptx", ""))
         if entry and entry[1].count(".param") != len(parameters) + 2:
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"this version of Triton passes parameters to {metadata.name} in a way that "
                 "torch_triton_ffi does not know. Install the Triton that your torch pins."
             )

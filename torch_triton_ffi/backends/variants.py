@@ -65,6 +65,14 @@ class NativeKernel:
         # For each device or bundle target, the arguments of one launch of each variant so far.
         self.examples: dict[torch.device | str, list[Arguments]] = {}
         self._exported: dict[tuple[str, tuple[int, ...]], Portable] = {}
+        self._summaries: dict[tuple[int, ...], str] = {}
+
+    def _key_of(self, device: torch.device, arguments: Sequence[Sequence[int]]) -> tuple[int, ...]:
+        return tuple(_native.kernel.variant_key(self.handle, to_device(device), arguments))
+
+    def summary(self, device: torch.device, values: Sequence[Any]) -> str | None:
+        """What the back end says of the variant for `values`, or None if no plan has used that."""
+        return self._summaries.get(self._key_of(device, list(map(encode, values))))
 
     def _request(self, arguments: Sequence[Sequence[int]]) -> LaunchRequest:
         """Rebuilds a launch from encoded arguments, with an `Address` in place of each tensor."""
@@ -90,6 +98,7 @@ class NativeKernel:
             except BaseException as error:
                 _failure.error = error
                 raise
+            self._summaries[self._key_of(place, arguments)] = self._backend.summary(compiled)
             self.examples.setdefault(place, []).append(tuple(map(tuple, arguments)))
             return record
 
@@ -97,8 +106,7 @@ class NativeKernel:
 
     def export(self, target: str, arguments: Arguments, on_compile: Callable[[], None]) -> Portable:
         """Compiles the variant for `arguments` for a bundle's target, at most once."""
-        words = _native.kernel.variant_key(self.handle, to_device(_CPU), arguments)  # any device
-        key = target, tuple(words)
+        key = target, self._key_of(_CPU, arguments)  # Any device gives a key that will do here.
         if key not in self._exported:
             frozen.check_compile(self._kernel.__name__, f"it has no such variant for {target}")
             self._exported[key] = self._backend.export(self._request(arguments), target)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _frozen, _native
-from .._errors import KernelError, Reason
+from .._errors import KernelError, Reason, TffRuntimeError, TffValueError
 from ..backends.base import LaunchBackend
 from ..backends.routing import backend_for
 from ..backends.variants import native_kernel
@@ -44,7 +44,7 @@ class NeedsTuning(Exception):
     """
 
 
-class Unplannable(RuntimeError):
+class Unplannable(TffRuntimeError):
     """Raised for an example call that would run as Python."""
 
     def __init__(self, name: str, reason: Reason | str | None) -> None:
@@ -207,7 +207,7 @@ def plan_ahead(
     for _ in range(_TRIES):
         if kept := _try_to_plan(handler, example, job, is_inner):
             return kept
-    raise RuntimeError(
+    raise TffRuntimeError(
         f"{handler.name}: its plans were forgotten {_TRIES} times while it was being precompiled. "
         "Precompile while nothing calls tff.reset() or defines an op again."
     )
@@ -263,7 +263,7 @@ def _check_same_configs(name: str, known: TracedCall, recording: Recording) -> N
     """Raises if a call that is already precompiled is now given different autotuner configs."""
     if known.loaded.entry.choices != recording.choices:
         configs = "; ".join(dict.fromkeys(known.plan.provenance.configs))
-        raise ValueError(
+        raise TffValueError(
             f"{name}: expected one 'config' for a tuning key, but this call is precompiled with "
             f"another ({configs}). Call tff.reset() first, to start again."
         )

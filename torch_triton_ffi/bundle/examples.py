@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from .. import _compat
-from ..inspection.explain import copy_with_layout
 from ..kernel.arguments import leaves, map_leaves
+from ..kernel.copies import with_copies
 from ..library.op import Op
 
 
@@ -81,7 +81,7 @@ def as_real(example: Any, device: torch.device, written: list[torch.Tensor]) -> 
             zeros = torch.zeros(count, dtype=value.dtype, device=device)
             copy = zeros.as_strided(value.shape, value.stride(), value.storage_offset())
         else:
-            copy = copy_with_layout(value) if any(value is t for t in written) else value
+            copy = with_copies(value, [value]) if any(value is t for t in written) else value
         return copy.detach().requires_grad_(value.requires_grad)
 
     return mapped(example, real)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
+from .._errors import TffRuntimeError
 from ..kernel import dlpack
 from ..kernel.arguments import bits_to_float, float_to_bits
 from ..kernel.parameters import Record
@@ -231,7 +232,7 @@ class BundledFake:
         return chosen
 
     def _unserved(self, miss_reason: str) -> RuntimeError:
-        return RuntimeError(
+        return TffRuntimeError(
             f"{self.__name__}: {miss_reason}. Precompile such a call, and save the bundle again."
         )
 

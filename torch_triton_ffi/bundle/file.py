@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native
+from .._errors import TffValueError
 
 FORMAT = 1
 _MAGIC = b"\x89TFF\r\n\x1a\n"
@@ -36,7 +37,7 @@ def _check_replaceable(path: str | os.PathLike[str], final: Path) -> None:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
     # /proc/self/fd also has links to regular files that no folder holds, such as deleted ones.
     if not (stat.S_ISREG(found.st_mode) and final.exists() and final.samefile(path)):
-        raise ValueError(
+        raise TffValueError(
             f"tff.save: expected 'path' to be a regular file or a new one, but {os.fspath(path)} "
             "is a pipe, a socket, a device or a file with no name. Save to a file, and copy that."
         )
@@ -57,7 +58,7 @@ def write(path: str | os.PathLike[str], manifest: dict[str, Any], code: bytes) -
         try:
             OpenBundle(draft)  # This refuses what tff.load would, such as too large a file.
         except ValueError as error:
-            raise ValueError(f"tff.save: {str(error).replace(str(draft), str(path))}") from None
+            raise TffValueError(f"tff.save: {str(error).replace(str(draft), str(path))}") from None
         draft.replace(final)
     except OSError as error:
         raise type(error)(error.errno, f"tff.save: {error.strerror}", str(path)) from None
@@ -66,7 +67,7 @@ def write(path: str | os.PathLike[str], manifest: dict[str, Any], code: bytes) -
             draft.unlink()
 
 
-class BundleError(ValueError):
+class BundleError(TffValueError):
     """Raised for a bundle that is undamaged, but conflicts with what this process has defined."""
 
 

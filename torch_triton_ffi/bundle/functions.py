@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from .._errors import TffTypeError
 from ..launchers.define import Launcher
 from ..library.function_op import FunctionOp
 from ..library.op import Op
@@ -34,19 +35,19 @@ def check_has_plans(function: Any, device: torch.device | None = None) -> None:
     """Raises unless `function` can have plans to save, on `device` if one is given."""
     name = function._handler.name
     if isinstance(function, FunctionOp):
-        raise TypeError(
+        raise TffTypeError(
             f"{name}: expected an op whose host function is Python, for a bundle, but it is one "
             "TVM-FFI function, which has no plan. Write its host function in Python."
         )
     if not function._handler.has_source:
-        raise TypeError(
+        raise TffTypeError(
             f"{name}: expected a function with its source, but it comes from a bundle. Import the "
             "module that defines it."
         )
     if not (device and isinstance(function, Op)):
         return
     if not function._is_served_by_host_function(device.type):
-        raise TypeError(
+        raise TffTypeError(
             f"{name}: expected a device that its host function serves, but got {device.type}, "
             "which register_kernel or device_types excludes. Name another target."
         )

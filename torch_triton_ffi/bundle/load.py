@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _compat, _native
+from .._errors import TffKeyError, TffValueError
 from .._fork import ForkSafeLock
 from ..autograd.backward_arguments import encodings_served, formulas_of
 from ..autograd.layout import layout_with
@@ -35,7 +36,7 @@ class Functions(dict[str, Any]):
 
     def __missing__(self, key: str) -> Any:
         if key not in self:
-            raise KeyError(f"expected one of {list(self)}, but got {key!r}")
+            raise TffKeyError(f"expected one of {list(self)}, but got {key!r}")
         return self._ending_in(key)[0]
 
     def __contains__(self, key: object) -> bool:
@@ -86,7 +87,7 @@ def _already_defined(bundle: OpenBundle, entry: Record) -> Op | Launcher | None:
     if "schema" not in entry:
         return _launcher_for(bundle, entry)
     if not QUALIFIED_NAME.fullmatch(name):
-        raise ValueError(f"{name!r} is no op's name")
+        raise TffValueError(f"{name!r} is no op's name")
     schema, existing = _compat.parse_schema(name + entry["schema"]), _compat.schema_named(name)
     if existing is None:
         return None
@@ -139,7 +140,7 @@ def _check_calls(bundle: OpenBundle) -> None:
     entries = bundle.manifest["functions"]
     own = {entry["name"] for entry in entries}
     if len(own) != len(entries):
-        raise ValueError("two functions have one name")
+        raise TffValueError("two functions have one name")
     for entry in entries:
         steps = (step for role in ROLES for plan in entry[role] for step in plan["steps"])
         for name, overload in {(step["op"], step["overload"]) for step in steps if "op" in step}:

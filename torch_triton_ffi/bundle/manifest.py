@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffValueError
 from ..autograd.backward_arguments import LayoutArgument
 from ..autograd.layout import ContextLayout, layout_numbered
 from ..kernel import dlpack, frozen
@@ -123,7 +124,7 @@ class _Entry:
         return self._contexts.setdefault(layout.text, len(self._contexts))
 
     def _unstorable(self, what: str) -> ValueError:
-        return ValueError(
+        return TffValueError(
             f"{self.record['name']}: expected tensors, numbers, strings, dtypes and plain "
             f"containers, which any process has, but it {what}. Call it from a function that has "
             "only such arguments and results."
@@ -202,12 +203,12 @@ def manifest_of(functions: list[Op | Launcher]) -> tuple[Record, bytes]:
     for function in functions:
         name = function._handler.name
         if any(record["name"] == name for record in records):
-            raise ValueError(f"tff.save: expected one function named {name}. Rename the other.")
+            raise TffValueError(f"tff.save: expected one function named {name}. Rename the other.")
         is_direct = function in direct
         record = _Entry(function, kernels, name in called or not is_direct).record
         records.append(record if is_direct else record | {"is_for_compiled_backward": True})
         if not any(records[-1][role] for role in ROLES):
-            raise ValueError(_why_no_plan(function))
+            raise TffValueError(_why_no_plan(function))
     stored_kernels, code = kernels.stored()
     versions = {name: importlib.metadata.version(name) for name in ("torch", "triton")}
     used_targets = {plan["target"] for record in records for role in ROLES for plan in record[role]}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffRuntimeError, TffTypeError
 from ..inspection.functions import resolve
 from ..kernel.arguments import tensors_in
 from ..launchers.define import Launcher
@@ -70,7 +71,7 @@ def precompile(
             _call_for_real(function, example, local)
         plan()
     except NeedsTuning as untuned:
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"{name}: expected a config for the autotuned kernel {untuned}, which is not "
             f"tuned for this call, and cannot be without an {chosen} device. Pass "
             "config=triton.Config(...), or precompile on that device."
@@ -81,20 +82,20 @@ def _check_example(name: str, example: Any, config: Any) -> None:
     """Raises if the example, the config or this process's Triton cannot be precompiled with."""
     for tensor in tensors_in(example):
         if tensor.layout != torch.strided or tensor.is_nested or not _compat.is_plain(tensor):
-            raise TypeError(
+            raise TffTypeError(
                 f"{name}: expected plain strided tensors as examples, but got a "
                 f"{type(tensor).__name__} of {tensor.layout}. Pass a real or a meta tensor."
             )
     configs = config.values() if isinstance(config, Mapping) else filter(None, [config])
     if not all(hasattr(one, "all_kwargs") for one in configs):
-        raise TypeError(
+        raise TffTypeError(
             f"{name}: expected 'config' to be a triton.Config, or a dict of them by kernel, but "
             f"got {config!r}. Write config=triton.Config({{'BLOCK': 128}})."
         )
     if _compat.triton_interprets():
-        raise RuntimeError(f"{name}: expected kernels that compile. Unset TRITON_INTERPRET.")
+        raise TffRuntimeError(f"{name}: expected kernels that compile. Unset TRITON_INTERPRET.")
     if why := _compat.why_triton_is_unchecked():
-        raise RuntimeError(f"{name}: {why}.")
+        raise TffRuntimeError(f"{name}: {why}.")
 
 
 def _warn_of_misspelt_kernels(name: str, config: Mapping[Any, Any], used: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
+from .._errors import TffTypeError, TffValueError
 from ..inspection.functions import resolve
 from ..launchers.define import Launcher, launchers
 from ..library.op import Op, defined_ops
@@ -41,7 +42,7 @@ def save(path: str | os.PathLike[str], fns: object | Iterable[object] | None = N
 
 def _listed(fns: object) -> list[Op | Launcher]:
     if isinstance(fns, torch.nn.Module):
-        raise TypeError(
+        raise TffTypeError(
             f"tff.save: expected 'fns' to be ops or launchers, but got a {type(fns).__name__}. Run "
             "the model, and then call tff.save(path) to save every op that it used."
         )
@@ -49,7 +50,9 @@ def _listed(fns: object) -> list[Op | Launcher]:
     is_many = isinstance(listed, Iterable) and not callable(listed) and not isinstance(listed, str)
     functions = [resolve("save", fn) for fn in (listed if is_many else [listed])]  # type: ignore[attr-defined]
     if not functions:
-        raise ValueError("tff.save: expected 'fns' to have an op or a launcher, but it is empty.")
+        raise TffValueError(
+            "tff.save: expected 'fns' to have an op or a launcher, but it is empty."
+        )
     return functions
 
 
@@ -59,7 +62,7 @@ def _all_with_plans() -> list[Op | Launcher]:
     known: list[Op | Launcher] = [*defined_ops, *launchers]
     functions = list(filter(has_plans, known))
     if not functions:
-        raise ValueError(
+        raise TffValueError(
             "tff.save: expected an op or a launcher with a plan, but none has one. Call them, or "
             "tff.precompile, first."
         )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .. import _compat
+from .._errors import TffRuntimeError
 from ..autograd.backward_arguments import SCHEMA
 from ..autograd.formula import Formula, overridden
 from ..launchers.define import Launcher
@@ -50,7 +51,7 @@ def formula_without_source(name: str, fakes: dict[str, BundledFake]) -> Formula:
     """A formula that only a bundle's plans can run."""
 
     def refuse(*args: Any) -> NoReturn:
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"the backward of {name}: expected a call that the bundle has a plan for, because the "
             "forward came from it. Precompile such a call, and save the bundle again."
         )
@@ -101,7 +102,7 @@ def _stand_in_for(entry: dict[str, Any]) -> Any:
     """A function or a Function with the entry's name and signature, which only raises."""
 
     def refuse(*args: Any) -> NoReturn:
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"{entry['name']}: expected plain tensors, a call that its bundle has a plan for, and "
             "no mode, transform or compiler, because a launcher needs its source for those. Import "
             "the module that defines it before tff.load, or save it as an op."

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffValueError
+from ..inspection.plan_text import plan_text
 from ..kernel.arguments import leaves
 from ..kernel.parameters import Record
 from ..library.op import Op
 from ..plan.assemble import Assembler
 from ..plan.expr import Expr, const
-from ..plan.printing import format_entry, format_expr
+from ..plan.printing import format_expr
 from ..plan.steps import Foreign, Launch, Plan, Slot, View
 from ..runtime.miss_handler import MissHandler
 from ..runtime.plan_cache import TracedCall
@@ -34,11 +36,13 @@ def describe(handler: MissHandler, traced: TracedCall, spell: Spell) -> Record:
     functions = [handler.fn, *(op._host_function for op in inlined if isinstance(op, Op))]
     # A reason's file is a path on this machine, which has no place in a bundle.
     reason = entry.reason and dataclasses.replace(entry.reason, file=None)
+    # Nor has Python's state, which a bundle does not check, and which may hold a secret.
+    stored = dataclasses.replace(entry, reason=reason, reads=())
     return {
         "target": traced.target,
         **pattern_of(traced.inputs, traced.modes, provenance.modes_read, functions, spell),
         "guards": traced.loaded.guard_texts(),
-        "text": format_entry(handler.name, dataclasses.replace(entry, reason=reason)),
+        "text": plan_text(handler.name, handler, stored, traced.inputs),
     }
 
 
@@ -77,7 +81,7 @@ class StoredPlan(Assembler):
             }
 
     def _unsavable(self, what: str) -> ValueError:
-        return ValueError(
+        return TffValueError(
             f"{self._name}: expected a plan that a bundle can hold, but it {what}. Leave this "
             "function out of tff.save's 'fns'."
         )

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _compat, _native
+from .._errors import TffValueError
 from .._patches import in_torch, in_triton
 from .._patches.registry import Wrap
 
@@ -52,7 +53,7 @@ def parse(target: object) -> str:
     if isinstance(target, str) and (match := _GPU.fullmatch(target)):
         return f"sm_{match[1]}"
     got = "a tensor" if isinstance(target, torch.Tensor) else repr(target)
-    raise ValueError(
+    raise TffValueError(
         f"tff.precompile: expected a 'target' such as 'sm_90' or 'cpu', but got {got}. If it is an "
         "argument of the op, pass it by position."
     )

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _frozen, _native
+from .._errors import TffRuntimeError
 from .._fork import ForkSafeLock
 from .._native import build, code_cache
 from .flags import Flags
@@ -126,13 +127,15 @@ def load_host_function(
         try:
             module["tff_initialize"](_native.torch.allocate, list(kernels.values()))
         except Exception as error:
-            raise RuntimeError(f"{name}: a static init block of its C++ failed: {error}") from None
+            raise TffRuntimeError(
+                f"{name}: a static init block of its C++ failed: {error}"
+            ) from None
         finally:
             function = tvm_ffi.get_global_func(global_name(name), allow_missing=True)
             if function is not None:
                 tvm_ffi.remove_global_func(global_name(name))
     if function is None:
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"{name}: expected its C++ to register a function under {name.upper()}_NAME, but it "
             "did not. End the source with TFF_HOST(YourFunction);"
         )

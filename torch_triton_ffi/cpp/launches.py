@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
+from .._errors import TffRuntimeError, TffTypeError, TffValueError, our_class_of
 from ..direct.arrays import ReadOnlyView, on_stream
 from ..direct.jit import direct_kernel_of
 from ..direct.launch import GridOfOptions, KnownLaunch
@@ -35,7 +36,7 @@ class KernelForCpp:
     def __init__(self, name: str, kernel: Any) -> None:
         direct = direct_kernel_of(kernel)
         if direct is None:
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"kernel {name}: expected a compiled kernel, for a host function in C++, but "
                 "TRITON_INTERPRET=1 is set. Unset it: kernels run on the CPU without it."
             )
@@ -104,7 +105,7 @@ class KernelForCpp:
         except (TypeError, KeyError) as error:
             if self._name in str(error):
                 raise
-            raise type(error)(
+            raise our_class_of(type(error))(
                 f"kernel {self._name}: expected a launch that fits {self._kernel.arg_names} and "
                 f"its configs, but Triton says: {error}. Correct the launch in C++."
             ) from error
@@ -113,7 +114,7 @@ class KernelForCpp:
         args = tuple(value for name, value in arguments if not name)
         kwargs = {name: value for name, value in arguments if name}
         if len(args) + len(kwargs) < len(arguments) or any(n for n, _ in arguments[: len(args)]):
-            raise TypeError(
+            raise TffTypeError(
                 f"kernel {self._name}: expected positional arguments and then each name once, but "
                 f"got {[name or '(positional)' for name, _ in arguments]}. Correct the launch."
             )
@@ -129,7 +130,7 @@ class KernelForCpp:
         if device_id is not None:
             devices = list(dict.fromkeys([*devices, torch.device("cuda", device_id)]))
         if len(devices) > 1:
-            raise ValueError(
+            raise TffValueError(
                 f"kernel {self._name}: expected its tensors and its device_id to agree, but got "
                 f"{devices[0]} and {devices[1]}. Move them to one device."
             )

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .._errors import TffTypeError
+
 _FILE_NAME = re.compile(r"[^\n;{}#]*\.(cc|cpp|cxx|cu)")
 
 
@@ -43,7 +45,7 @@ def read_source(caller: str, code: Any, frame: types.FrameType) -> Source:
         path = Path(name).absolute() if isinstance(name, str) and os.path.isfile(name) else None
         code = code.read()
     elif not isinstance(code, str) or _FILE_NAME.fullmatch(code):
-        raise TypeError(
+        raise TffTypeError(
             f"{caller}: expected 'code' to be a Path, an open file or source text, but got "
             f"{code!r}. Pass a file's name as pathlib.Path(name)."
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any, Protocol, overload
 
 from .. import _compat
+from .._errors import TffTypeError, TffValueError
 from .._signatures import P, R
 from ..direct.function import NativeFunction
 from ..direct.jit import jit
@@ -87,7 +88,7 @@ def _decorator(fns: Iterable[Any], code: Code, *extras: Words, with_torch: bool)
 def _check_identifier(caller: str, expected: str, name: str, given: Any) -> None:
     """The name becomes part of a C++ macro, so it must be an identifier."""
     if not name.isidentifier():
-        raise ValueError(
+        raise TffValueError(
             f"{caller}: expected {expected} that can name a macro, but got {given!r}. Use letters, "
             "digits and underscores."
         )
@@ -95,7 +96,7 @@ def _check_identifier(caller: str, expected: str, name: str, given: Any) -> None
 
 def _words(caller: str, name: str, words: Words) -> list[str]:
     if isinstance(words, str | os.PathLike):
-        raise TypeError(
+        raise TffTypeError(
             f"{caller}: expected a list as '{name}', but got {words!r}. Put it in a list."
         )
     return [os.fspath(word) for word in words or ()]
@@ -106,7 +107,7 @@ def _by_name(caller: str, fns: Iterable[Any]) -> dict[str, Any]:
 
     listed = list(fns) if isinstance(fns, Iterable) else None
     if listed is None or not all(isinstance(kernel, KernelInterface) for kernel in listed):
-        raise TypeError(
+        raise TffTypeError(
             f"{caller}: expected 'fns' to be a list of Triton kernels, but got {fns!r}. Write "
             "[my_kernel]."
         )
@@ -115,7 +116,7 @@ def _by_name(caller: str, fns: Iterable[Any]) -> dict[str, Any]:
         name = _compat.innermost_kernel(kernel).fn.__name__
         _check_identifier(caller, "a kernel", name, name)
         if name.upper() in map(str.upper, kernels):
-            raise ValueError(
+            raise TffValueError(
                 f"{caller}: expected each of 'fns' to have a macro of its own, but two would be "
                 f"{name.upper()}_STUB. Rename one."
             )

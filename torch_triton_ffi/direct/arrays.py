@@ -17,6 +17,7 @@ import numpy
 import torch
 
 from .. import _compat, _native
+from .._errors import TffRuntimeError, TffTypeError, TffValueError
 from ..kernel import dlpack
 from ..kernel.arguments import leaves, sequence_of, tensors_in, with_tensors
 
@@ -45,7 +46,7 @@ class ArrayView(torch.Tensor):
 
     def _check_whole(self) -> None:
         if not self.is_whole:
-            raise TypeError(
+            raise TffTypeError(
                 "expected an array of known extent in reset_to_zero and restore_value, but got a "
                 "bare pointer, or strides that torch cannot hold. Pass a contiguous array."
             )
@@ -66,7 +67,7 @@ class ReadOnlyView(ArrayView):
     description = "a read-only array. Pass a writable copy of it."
 
     def zero_(self, *others: Any) -> NoReturn:
-        raise ValueError(
+        raise TffValueError(
             f"an autotuner's reset_to_zero or restore_value writes to {self.description}"
         )
 
@@ -77,7 +78,7 @@ def check_not_read_only(kernel: str, written: dict[str, Any]) -> None:
     """Raises if any of `written`, the arguments that a kernel writes, is a ReadOnlyView."""
     for name, value in written.items():
         if isinstance(value, ReadOnlyView):
-            raise ValueError(f"kernel {kernel} writes through '{name}' to {value.description}")
+            raise TffValueError(f"kernel {kernel} writes through '{name}' to {value.description}")
 
 
 def as_plain_tensors(values: Sequence[Any]) -> Any:
@@ -112,7 +113,7 @@ def gpu_of(address: int) -> int:
         value = ctypes.c_int()
         failed = driver.cuPointerGetAttribute(ctypes.byref(value), number, ctypes.c_uint64(address))
         if failed not in (0, *_UNKNOWN_TO_DRIVER):
-            raise RuntimeError(f"cannot ask the driver where a pointer is: CUDA error {failed}")
+            raise TffRuntimeError(f"cannot ask the driver where a pointer is: CUDA error {failed}")
         return -1 if failed else value.value
 
     return attribute(_DEVICE_ORDINAL) if attribute(_MEMORY_TYPE) == _DEVICE_MEMORY else -1
@@ -152,7 +153,7 @@ def _view(
 def _torch_dtype(what: str, dtype: Any) -> torch.dtype:
     found = dlpack.dtype_named(dtype) if getattr(dtype, "isnative", True) else None
     if found is None:
-        raise TypeError(
+        raise TffTypeError(
             f"{what}: expected a numeric dtype in this machine's byte order, but got {dtype}. "
             "Convert the array."
         )
@@ -166,7 +167,7 @@ def _from_numpy(what: str, array: Any) -> torch.Tensor:
             return torch.from_numpy(array)
     dtype = _torch_dtype(what, array.dtype)
     if not flags.aligned:
-        raise ValueError(f"{what}: expected aligned elements, but got a packed array. Copy it.")
+        raise TffValueError(f"{what}: expected aligned elements, but got a packed array. Copy it.")
     layout = array.shape, [stride // array.itemsize for stride in array.strides]
     return _view(array, array.ctypes.data, dtype, -1, layout, not flags.writeable)
 
@@ -174,7 +175,9 @@ def _from_numpy(what: str, array: Any) -> torch.Tensor:
 def _from_dlpack(what: str, array: Any) -> torch.Tensor:
     kind, index = array.__dlpack_device__()
     if kind not in _DLPACK_GPUS + _DLPACK_CPUS:
-        raise ValueError(f"{what}: expected an array on the CPU or a CUDA device. Move it to one.")
+        raise TffValueError(
+            f"{what}: expected an array on the CPU or a CUDA device. Move it to one."
+        )
     gpu = index if kind in _DLPACK_GPUS else -1
     # Given our stream, the array's library makes that stream wait until the data is ready.
     options = {}

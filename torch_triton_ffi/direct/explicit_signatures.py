@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
+from .._errors import TffRuntimeError, TffTypeError, TffValueError
 from ..backends.base import Backend
 from ..backends.routing import backend_for
 from ..kernel import dlpack
@@ -38,7 +39,7 @@ class Binary:
 
 def _jit_function(caller: str, name: str, kernel: Any) -> Any:
     if not _compat.is_jit_callable(kernel):
-        raise TypeError(
+        raise TffTypeError(
             f"{caller}: expected '{name}' to be a @triton.jit kernel, but got {kernel!r}. For an "
             "autotuned one, pass its .fn and give a config's values as constants."
         )
@@ -51,7 +52,7 @@ def _device_of(device: Any) -> torch.device:
     chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     gpus = range(torch.cuda.device_count())
     if chosen.type != "cpu" and (chosen.type != "cuda" or (chosen.index or 0) not in gpus):
-        raise ValueError(
+        raise TffValueError(
             f"tff.build_kernel: expected 'device' to be the CPU or one of {len(gpus)} GPUs, but "
             f"got {device!r}. To compile for a GPU that is not here, pass a target such as 'sm_90'."
         )
@@ -79,12 +80,12 @@ def build_kernel(
     """
     kernel = _jit_function("tff.build_kernel", "kernel", kernel)
     if device is not None and target is not None:
-        raise ValueError(
+        raise TffValueError(
             f"tff.build_kernel: expected 'device' or 'target', but got {device!r} and {target!r}. "
             "Leave one out."
         )
     if not isinstance(num_warps, int) or num_warps < 1 or num_warps & (num_warps - 1):
-        raise ValueError(
+        raise TffValueError(
             f"tff.build_kernel: expected 'num_warps' to be a power of 2, but got {num_warps!r}. "
             "Try 4 or 8."
         )
@@ -97,7 +98,7 @@ def build_kernel(
     elif match := _TARGET.fullmatch(str(target)):
         backend, target = backend_for(_CUDA), f"sm_{match[1]}"
     else:
-        raise ValueError(
+        raise TffValueError(
             f"tff.build_kernel: expected a 'target' such as 'sm_90', but got {target!r}. For the "
             "CPU, pass device='cpu'."
         )
@@ -118,13 +119,13 @@ def launch_kernel(fn: Any, binary: Binary, grid: Any, **arguments: Any) -> None:
             left out.
     """
     if not isinstance(binary, Binary):
-        raise TypeError(
+        raise TffTypeError(
             f"tff.launch_kernel: expected 'binary' to come from tff.build_kernel, but got "
             f"{binary!r}."
         )
     signature = binary._signature
     if _jit_function("tff.launch_kernel", "fn", fn).fn is not signature.kernel.fn:
-        raise ValueError(
+        raise TffValueError(
             f"tff.launch_kernel: expected 'fn' to be the kernel {binary.name} that 'binary' was "
             f"built from, but got another, {fn.__name__}. Build a binary for that kernel."
         )
@@ -146,7 +147,7 @@ def _function_for(binary: Binary, values: dict[str, Any]) -> NativeFunction:
     devices = {v.device: name for name, v in values.items() if isinstance(v, torch.Tensor)}
     if len(devices) > 1:
         places = " and ".join(f"'{name}' on {device}" for device, name in devices.items())
-        raise ValueError(
+        raise TffValueError(
             f"kernel {binary.name}: expected tensors on one device, but got {places}. Move them."
         )
     device = next(iter(devices), None) or torch.device("cpu")
@@ -161,9 +162,9 @@ def _function_for(binary: Binary, values: dict[str, Any]) -> NativeFunction:
 def _load(binary: Binary, device: torch.device, on_compile: Callable[[], None]) -> Any:
     backend, signature = backend_for(device), binary._signature
     if why := _compat.why_triton_is_unchecked():
-        raise RuntimeError(f"kernel {binary.name}: {why}.")
+        raise TffRuntimeError(f"kernel {binary.name}: {why}.")
     if backend is not binary._backend or backend.target_of(device) != binary.target:
-        raise ValueError(
+        raise TffValueError(
             f"kernel {binary.name}: expected tensors on a device of its target, {binary.target}, "
             f"but got them on {device}. Move them, or build it with device='{device}'."
         )

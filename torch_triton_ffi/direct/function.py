@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
+from .._errors import TffTypeError
 from .._fork import ForkSafeLock
 from ..kernel import hooks
 from ..kernel.arguments import tensors_in
@@ -42,7 +43,7 @@ class NativeFunction:
         self._lock = ForkSafeLock()
         self._loaded: Any = None
         self._entry: Callable[..., Any] = self._in_python
-        self._counters = Counters()
+        self.counters = Counters()
         self._count_calls: Callable[[], int] = lambda: 0
         hooks.caches.add(self)
 
@@ -60,18 +61,18 @@ class NativeFunction:
         return str(getattr(self, "__qualname__", self.__name__))
 
     def counts(self) -> collections.Counter[str]:
-        return self._counters.read({"native_calls": self._count_calls()})
+        return self.counters.read({"native_calls": self._count_calls()})
 
     def forget_plans(self) -> None:
         """Does nothing, because a native function has no plans."""
 
     def reset(self) -> None:
-        self._counters.restart({"native_calls": self._count_calls()})
+        self.counters.restart({"native_calls": self._count_calls()})
 
     def loaded(self) -> Any:
         with self._lock:
             if self._loaded is None:
-                self._loaded = self._load(self._counters)
+                self._loaded = self._load(self.counters)
             return self._loaded
 
     @functools.cached_property
@@ -110,12 +111,12 @@ class NativeFunction:
         """
         try:
             if self.__signature__ is None:
-                raise TypeError("it has no stub to name its parameters")
+                raise TffTypeError("it has no stub to name its parameters")
             bound = self.__signature__.bind(*args, **kwargs)
         except TypeError as error:
             if not kwargs:
                 return args
-            raise TypeError(f"{self.__name__}: {error}. Pass its arguments in order.") from None
+            raise TffTypeError(f"{self.__name__}: {error}. Pass its arguments in order.") from None
         bound.apply_defaults()
         return *bound.args, *bound.kwargs.values()
 
@@ -132,7 +133,7 @@ class NativeFunction:
             # We cannot tell what the C++ writes or how far it reads, so it gets only ordinary
             # tensors.
             if isinstance(tensor, ReadOnlyView) or not getattr(tensor, "is_whole", True):
-                raise TypeError(
+                raise TffTypeError(
                     f"{self.__name__}: expected writable arrays that torch could hold, but got a "
                     "read-only one, a bare pointer or negative strides. Pass a copy."
                 )

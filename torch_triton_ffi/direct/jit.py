@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from .. import _compat
+from .._errors import TffTypeError
 from ..backends.routing import launching_on_cpu
 from ..kernel.arguments import tensors_in
 from ..kernel.interpreted import undoing_writes
@@ -30,7 +31,7 @@ def jit(kernel: Kernel) -> Kernel:
     from triton.runtime import KernelInterface
 
     if not isinstance(kernel, KernelInterface):
-        raise TypeError(
+        raise TffTypeError(
             f"tff.jit: expected a Triton kernel, but got {kernel!r}. Put @tff.jit above "
             "@triton.jit."
         )

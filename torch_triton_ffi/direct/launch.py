@@ -16,10 +16,11 @@ from typing import Any, NamedTuple, TypedDict
 import numpy
 import torch
 
-from .. import _compat, _native
+from .. import _compat, _native, _switches
+from .._errors import FallbackWarning
 from .._native.build import BuildError
 from ..backends.routing import LaunchRouter, backend_for
-from ..kernel import hooks
+from ..kernel import frozen, hooks
 from ..kernel.arguments import constant_types, encode, is_number, tensors_in
 from ..kernel.counters import Counters
 from ..kernel.dlpack import to_device
@@ -97,7 +98,7 @@ class DirectKernel:
         self._kernel = kernel.fn if self._tuner else kernel
         self.name = f"kernel {self._kernel.__name__}"
         self._on_new_entry = on_new_entry
-        self._counters = Counters()
+        self.counters = Counters()
         self._native_calls = bytearray(8)
         self._has_warned = False
         self._variants: dict[tuple[int, str], Any] = {}
@@ -109,11 +110,11 @@ class DirectKernel:
         return {"native_calls": native_calls}
 
     def counts(self) -> collections.Counter[str]:
-        return self._counters.read(self._counted_natively())
+        return self.counters.read(self._counted_natively())
 
     def reset(self) -> None:
         self.forget_plans()
-        self._counters.restart(self._counted_natively())
+        self.counters.restart(self._counted_natively())
 
     def forget_plans(self) -> None:
         self._native_entry: Any = None
@@ -191,20 +192,24 @@ class DirectKernel:
         `has_key` says that C++ could read the arguments, and would cache the launch. A key refers
         to constants by address, so `kept`, which must live as long as that cache, keeps them alive.
         """
+        frozen.watch_triton_if_reporting()
         handler = current_handler()
-        self._counters.count("python_calls")
-        recorder = _LaunchRecorder(handler.for_misses() if handler else None, self._counters)
+        self.counters.count("python_calls")
+        recorder = _LaunchRecorder(handler.for_misses() if handler else None, self.counters)
         is_recorded = has_key or handler is None or _has_read_only(args, kwargs)
-        with intercept(recorder if is_recorded else recorder.inner):
+        with (
+            intercept(recorder if is_recorded else recorder.inner),
+            frozen.on_behalf_of(None if handler else "tff.jit"),
+        ):
             compiled = self._outer.run(*args, grid=grid, warmup=False, **kwargs)
-        hooked = _native.is_loaded() and hooks.are_launch_hooks_set()
+        hooked = _switches.is_disabled or (_native.is_loaded() and hooks.are_launch_hooks_set())
         if not has_key or hooked or len(kept) >= MAX_KNOWN_LAUNCHES or recorder.request is None:
             return MissOutcome(compiled)
         if why := _compat.why_triton_is_unchecked():
             if not self._has_warned:
                 self._has_warned = True
                 message = f"{self.name} runs as Python, which is slower: {why}"
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+                warnings.warn(message, FallbackWarning, stacklevel=3)
             return MissOutcome(compiled)
         known = self._known_launch(recorder.request, compiled, args, kwargs)
         if known:
@@ -328,3 +333,8 @@ def direct_kernel(kernel: Any) -> DirectKernel:
     if id(kernel) not in _direct_kernels:
         _direct_kernels[id(kernel)] = DirectKernel(kernel)
     return _direct_kernels[id(kernel)]
+
+
+def is_shared(direct: DirectKernel) -> bool:
+    """Whether this came from `direct_kernel`, and so serves other functions' launches."""
+    return _direct_kernels.get(id(direct._outer)) is direct

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffRuntimeError
 from ..kernel.arguments import tensors_in, with_tensors
 
 
@@ -58,7 +59,7 @@ def _stacked(name: str, samples: list[Any], count: int) -> tuple[Any, Any]:
         pairs = [_stacked(name, list(items), count) for items in zip(*samples, strict=True)]
         return type(first)(pair[0] for pair in pairs), type(first)(pair[1] for pair in pairs)
     if isinstance(first, torch.Tensor | list | tuple) or any(other != first for other in samples):
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"{name}: under vmap, expected ctx to hold the same numbers for every sample and no "
             "Python object, but it does not. Keep what varies in a tensor."
         )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffRuntimeError
 from ..kernel.arguments import map_leaves, tensors_in
 from ..kernel.intercept import ForeignCall, LaunchHandler, intercept
 from ..kernel.unknown_result import UnknownResult, refuse_unknown
@@ -18,7 +19,7 @@ class _SkipLaunches(LaunchHandler):
 
     def call_foreign(self, request: ForeignCall) -> Any:
         def refuse() -> None:
-            raise RuntimeError(
+            raise TffRuntimeError(
                 "expected an op with a fake implementation, but its results depend on what "
                 f"{request.name} returns, which only a real call can tell. Give the op one with "
                 "register_fake."

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import _compat, _native
+from .._errors import TffRuntimeError
 
 _POLL_SECONDS = 0.0002
 
@@ -51,7 +52,7 @@ def note_undefined(overload: _compat.OpOverload) -> None:
 def successor_of(name: str, is_packet: bool = False) -> Any:
     """Returns the op that now has this name, for a call through an entry of the removed one."""
     if _compat.schema_named(name) is None:
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"{name}: expected the op to be defined, but it has been removed, as all are when the "
             "interpreter exits. Define it again, or call it earlier."
         )
@@ -104,7 +105,7 @@ def calls_paused(name: str) -> Iterator[None]:
         return
     bridge, namespace = _native.bridge(), name.partition("::")[0]
     if bridge.is_inside_gate(name):
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"{name}: expected no change to the op from inside its own call, which is using its "
             "kernels. Make the change before or after the call."
         )

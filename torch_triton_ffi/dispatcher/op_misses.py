@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _compat, _frozen, _native
-from .._native.build import BuildError
+from .._native.build import BUILD_REMEDY, BuildError
 from .._native.miss import Miss, MissKind
 from ..kernel.arguments import tensors_in
 from ..runtime.miss_handler import MissHandler, take_miss, under_default_device
 from ..runtime.observation import inlinable_ops
-from ..runtime.routes import MissedCall, Route
+from ..runtime.routes import Answer, MissedCall
 from ..trace.inputs import Contract
 from ..trace.real_run import RealRun
 from ..trace.recording import Recording
@@ -57,15 +57,17 @@ class OpMissHandler(MissHandler):
         attach = _native.torch.attach
         return attach(self.contract.schema.name, dispatch_key, self.cache.runner_function)
 
-    def look_up_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Route | None":
+    def look_up_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Answer":
         """As `look_up`, for the arguments that the op's kernel would get."""
         name, runner = self.contract.schema.name, self.cache.runner_function
         miss = _native.bridge().look_up_op_call(runner, name, args, kwargs)
         return self.look_up(MissedCall(miss, self.contract, args, kwargs))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        miss = take_miss()
-        call = MissedCall(miss, self.contract, args, kwargs)
+        return self.serve(MissedCall(take_miss(), self.contract, args, kwargs))
+
+    def serve(self, call: MissedCall) -> Any:
+        miss, args, kwargs = call.miss, call.args, call.kwargs
         if miss.kind is MissKind.NOT_TRIED and not self._why_python_is_expected(call):
             return self._go_native_and_retry(call)
         if miss.kind is MissKind.UNSUPPORTED and (resolved := self._resolve_lazy_views(args)):
@@ -75,16 +77,18 @@ class OpMissHandler(MissHandler):
             result = self._retry_normalized(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        return self.serve(call)
+        return super().serve(call)
 
     def _go_native_and_retry(self, call: MissedCall) -> Any:
         """Serves a call that came before the native kernels were registered."""
         if _thread.retried is self:
-            return self._serve_untried(call, "no native kernel serves it")
+            return self._serve_untried(
+                call, "no native kernel serves it; enable the op's own kernel"
+            )
         try:
             self._go_native()
         except BuildError as error:
-            return self._serve_untried(call, f"the native build failed: {error}")
+            return self._serve_untried(call, f"the native build failed: {error}; {BUILD_REMEDY}")
         _thread.retried = self
         try:
             return self._run_natively(call)
@@ -93,7 +97,7 @@ class OpMissHandler(MissHandler):
 
     def _serve_untried(self, call: MissedCall, why: str) -> Any:
         call.miss = Miss(MissKind.NOT_TRIED, why)
-        return self.serve(call)
+        return super().serve(call)
 
     def _resolve_lazy_views(self, args: tuple[Any, ...]) -> list[Any] | None:
         """The arguments with plain copies of negated, conjugated and zero tensors, if any are.
@@ -114,7 +118,7 @@ class OpMissHandler(MissHandler):
     def _why_python_is_expected(self, call: MissedCall) -> str | None:
         why = super()._why_python_is_expected(call)
         if not why and self.can_trace and call.inputs().device is None:
-            return "its arguments name no CUDA or CPU device"
+            return "its arguments name no CUDA or CPU device; pass a tensor or a torch.device"
         return why
 
     @property

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffRuntimeError
 from .._fork import ForkSafeLock
 from ..kernel.arguments import tensors_in, with_tensors
 from ..trace.randomness import draws
@@ -160,7 +161,7 @@ class Randomness:
         if self._has_read_code:  # Then a graph has been built with the op.
             _compat.forget_compiled_code()
         if _compat.is_in_compiled_graph():
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"{self._op_name}: expected to know before torch.compile ran that the op draws "
                 "random numbers, but only this call showed it, so the compiled graph may have "
                 "merged or repeated its calls. Pass tags=[torch.Tag.nondeterministic_seeded] to "
@@ -187,7 +188,7 @@ class Randomness:
     def _functionalize(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Runs in place of functionalization's own handling of a call."""
         if not _compat.can_record_effects(mode):
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"{self._op_name}: expected an op that draws random numbers to be called where "
                 "torch.compile can keep its calls in order, but it is inside a construct such as "
                 "torch.cond or a nested compile region. Call it outside that, or draw the seed "

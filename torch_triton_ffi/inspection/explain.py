@@ -2,20 +2,17 @@
 
 from typing import Any
 
-import torch
-
-from .. import _compat
 from ..autograd.opaque import is_differentiated
-from ..kernel.arguments import map_leaves, tensors_in
-from ..launchers.define import Launcher
+from ..kernel.arguments import tensors_in
+from ..kernel.copies import with_copies
 from ..library.function_op import FunctionOp
-from ..library.op import Op
-from ..plan.printing import format_entry
 from ..runtime.miss_handler import MissHandler
 from ..runtime.observation import observing
 from ..runtime.plan_cache import PrecompiledPlan
-from ..runtime.routes import Fallback, Route
+from ..runtime.routes import Answer, SelectedPlan, answer_for
 from .functions import resolve
+from .kernel_text import kernel_lines
+from .plan_text import plan_text
 
 
 def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
@@ -28,48 +25,42 @@ def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
     forward, backward = function._handlers_for(is_differentiated(tensors_in((args, kwargs))))
     if isinstance(function, FunctionOp) and backward is None:
         return f"{forward.name} runs natively, with no plan: it is one TVM-FFI function"
-    route = function._look_up(args, kwargs)
-    if route is None:
+    answer = function._look_up(args, kwargs)
+    if answer is None:
         with observing(forward.cache, is_explained=True) as seen:
-            _call_on_copies(function, args, kwargs)
+            args, kwargs = with_copies((args, kwargs), function._may_write(args, kwargs))
+            function(*args, **kwargs)
         if seen.inputs is None:
             return (
                 f"{forward.name} does not run its host function for these arguments: its fake "
                 "implementation or a kernel from register_kernel serves them"
             )
-        route = seen.route
-    return "\n\n".join([_format_route(forward.name, route), *_backward_texts(forward, backward)])
+        answer = answer_for(seen.route, seen.inputs)
+    texts = [_answer_text(forward, answer)]
+    for traced in list(backward.cache.traced) if backward else []:
+        assert backward is not None
+        title = f"The backward of {forward.name}"
+        texts.append(_entry_text(title, backward, SelectedPlan(traced.loaded, traced.inputs)))
+    return "\n\n".join(texts)
 
 
-def _format_route(name: str, route: "Route | None") -> str:
-    if route is None:
+def _answer_text(handler: MissHandler, answer: Answer) -> str:
+    name = handler.name
+    if answer is None:
         return (
             f"{name} has no plan yet, because this call autotuned, another thread is tracing it, "
             "or an op was defined again. Call tff.explain again."
         )
-    if isinstance(route, PrecompiledPlan):
-        return route.text
-    if not isinstance(route, Fallback):
-        return format_entry(name, route.entry)
-    text = f"{name} runs as Python: {route.reason}"
-    return f"{text}\n{format_entry('Otherwise it', route.preview)}" if route.preview else text
+    if isinstance(answer, PrecompiledPlan):
+        return answer.text
+    if isinstance(answer, SelectedPlan):
+        return _entry_text(name, handler, answer)
+    text = f"{name} runs as Python: {answer.reason}"
+    return (
+        f"{text}\n{plan_text('Otherwise it', handler, *answer.preview)}" if answer.preview else text
+    )
 
 
-def _backward_texts(forward: MissHandler, backward: MissHandler | None) -> list[str]:
-    entries = backward.cache.entries() if backward else []
-    return [format_entry(f"The backward of {forward.name}", loaded.entry) for loaded in entries]
-
-
-def _call_on_copies(function: Op | Launcher, args: Any, kwargs: dict[str, Any]) -> None:
-    copies = {id(t): copy_with_layout(t) for t in function._may_write(args, kwargs)}
-    args, kwargs = map_leaves(lambda leaf: copies.get(id(leaf), leaf), (args, kwargs))
-    function(*args, **kwargs)
-
-
-def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy that selects the same plan, because it keeps the strides and the storage offset."""
-    if not _compat.is_plain(tensor) or tensor.layout != torch.strided:
-        return tensor.clone()
-    storage = tensor.untyped_storage().clone()
-    copy = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-    return copy.requires_grad_(tensor.requires_grad)
+def _entry_text(title: str, handler: MissHandler, selected: SelectedPlan) -> str:
+    loaded, inputs = selected.loaded, selected.inputs
+    return plan_text(title, handler, loaded.entry, inputs, kernel_lines(loaded, inputs))

@@ -1,11 +1,13 @@
 """The counts behind `tff.stats`."""
 
 import collections
+import itertools
 from typing import Literal
 
 from .._fork import ForkSafeLock
 
 CounterName = Literal["native_calls", "python_calls", "traces", "compiles"]
+_serials = itertools.count()
 
 
 class Counters:
@@ -19,6 +21,8 @@ class Counters:
 
     def __init__(self, op_name: str | None = None) -> None:
         self.op_name = op_name
+        # It orders functions by when they were defined.
+        self.serial = next(_serials)
         self._lock = ForkSafeLock()
         self._counts: collections.Counter[str] = collections.Counter()
 

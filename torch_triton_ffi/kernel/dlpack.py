@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from .._errors import TffTypeError
+
 # The dtypes that the runtime supports. A dtype's position here identifies it in a variant's key.
 # csrc/torch/framework/torch_framework.cc has the same list.
 DTYPES = (
@@ -77,7 +79,7 @@ def triton_dtype(dtype: torch.dtype) -> Any:
 
     names = {ours: theirs for theirs, ours in TRITON_NAMES.items()}
     if dtype_name(dtype) not in names:
-        raise TypeError(f"expected a dtype that Triton has, but got {dtype}. Use a real dtype.")
+        raise TffTypeError(f"expected a dtype that Triton has, but got {dtype}. Use a real dtype.")
     return tl.str_to_ty(names[dtype_name(dtype)], None)
 
 

@@ -1,4 +1,4 @@
-"""`tff.frozen`, and the hooks that report Triton's compiles and tuning to it."""
+"""`tff.frozen`, and the hooks that report Triton's compiles and tuning to it and the log."""
 
 import contextlib
 import functools
@@ -32,9 +32,15 @@ class on_behalf_of:
         _caller.name = self._outer
 
 
+def _is_reported() -> bool:
+    """`tff.frozen` forbids everyone's compiles, but the log tells only of ours."""
+    return _frozen.is_on() or (_caller.name is not None and _frozen.is_reporting())
+
+
 def check_compile(kernel_name: str, why: str) -> None:
     """Call this before compiling a kernel. Inside `tff.frozen` it raises or warns."""
-    _frozen.check(_caller.name or "Triton", f"compile kernel {kernel_name}", why)
+    if _is_reported():
+        _frozen.check(_caller.name or "Triton", f"compile kernel {kernel_name}", why)
 
 
 def check_variant(kernel_name: str, new: dict[str, str], earlier: list[dict[str, str]]) -> None:
@@ -42,7 +48,7 @@ def check_variant(kernel_name: str, new: dict[str, str], earlier: list[dict[str,
 
     Each variant is given as a description of Triton's specialisation for each parameter.
     """
-    if not _frozen.is_on():
+    if not _is_reported():
         return
 
     def changes_from(old: dict[str, str]) -> list[str]:
@@ -56,7 +62,7 @@ def check_variant(kernel_name: str, new: dict[str, str], earlier: list[dict[str,
 def _watching(benchmark: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(benchmark)
     def watched(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _frozen.is_on():
+        if _is_reported():
             named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
             key = [f"{name}={named[name]}" for name in tuner.keys if name in named]
             dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
@@ -75,6 +81,13 @@ def _watch_triton() -> None:
     in_triton.autotuner_benchmark.install(_watching)
 
 
+def watch_triton_if_reporting() -> None:
+    """Installs the hooks, unless neither `tff.frozen` nor the log would use them."""
+    if _frozen.is_reporting() and not in_triton.autotuner_benchmark.is_installed(_watching):
+        with contextlib.suppress(ImportError):  # The program has blocked Triton's import.
+            when_imported("triton", _watch_triton)
+
+
 @contextlib.contextmanager
 def frozen(*, warn: bool = False) -> Iterator[None]:
     """Raises on any trace, compile or tuning, on any thread, for as long as the block is open.
@@ -82,11 +95,9 @@ def frozen(*, warn: bool = False) -> Iterator[None]:
     Args:
         warn: Log a warning to the logger "torch_triton_ffi" instead, and do the work.
     """
-    if not in_triton.autotuner_benchmark.is_installed(_watching):
-        with contextlib.suppress(ImportError):  # The program has blocked Triton's import.
-            when_imported("triton", _watch_triton)
     _frozen.open_blocks.append(bool(warn))
     try:
+        watch_triton_if_reporting()
         yield
     finally:
         _frozen.open_blocks.remove(bool(warn))

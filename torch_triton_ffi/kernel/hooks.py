@@ -10,12 +10,14 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from .. import _compat, _native
 from .._patches import in_triton
 from .intercept import current_handler
 from .scratch import allocator_watch
+
+Member = TypeVar("Member")
 
 
 class HasPlans(Protocol):
@@ -56,7 +58,7 @@ class _Sweeps:
     def running(self) -> Iterator[list[HasPlans]]:
         self._threads.append(threading.get_ident())
         try:
-            yield _all_caches()
+            yield list_of(caches)
         finally:
             self._epoch = object()
             self._threads.remove(threading.get_ident())
@@ -65,10 +67,10 @@ class _Sweeps:
 sweeps = _Sweeps()
 
 
-def _all_caches() -> list[HasPlans]:
+def list_of(members: "weakref.WeakSet[Member]") -> list[Member]:
     while True:
         with contextlib.suppress(RuntimeError):  # another thread has added one meanwhile
-            return list(caches)
+            return list(members)
 
 
 def forget_all_plans() -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _native
-from .._errors import KernelError, is_user_file
+from .._errors import KernelError, TffTypeError, is_user_file
 from .._native.build import BuildError
 from .._patches import in_triton, in_tvm_ffi
 from .arguments import BoundLaunch, leaves, tensors_in
@@ -191,7 +191,7 @@ def call_foreign(function: Any, name: str, args: tuple[Any, ...], run: Callable[
     def forward() -> Any:
         for tensor in tensors_in(args):
             if not _compat.is_plain(tensor) or tensor.is_meta:
-                raise TypeError(
+                raise TffTypeError(
                     f"{name}: expected tensors with memory of their own, but got a "
                     f"{type(tensor).__name__} on {tensor.device}. Call it from a tff.op."
                 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._errors import TffTypeError, TffValueError
 from . import dlpack
 from .arguments import without_constexpr
 from .parameters import range_of
@@ -34,18 +35,18 @@ class Signature:
         defaults = {p.name: p.default for p in kernel.params if p.is_constexpr and p.has_default}
         constants = {name: without_constexpr(v) for name, v in (defaults | dict(given)).items()}
         if unknown := [name for name in constants if name not in kernel.arg_names]:
-            raise ValueError(
+            raise TffValueError(
                 f"{where}: expected 'constants' to name its parameters, but got {unknown[0]!r}. "
                 f"Choose from {kernel.arg_names}."
             )
         if unset := [p.name for p in kernel.params if p.is_constexpr and p.name not in constants]:
-            raise ValueError(
+            raise TffValueError(
                 f"{where}: expected a value for the constexpr '{unset[0]}'. Add it to 'constants'."
             )
         names = [name for name in kernel.arg_names if name not in constants]
         words = [word.strip() for word in str(text).split(",")] if text else []
         if not isinstance(text, str) or len(words) != len(names):
-            raise ValueError(
+            raise TffValueError(
                 f"{where}: expected 'signature' to be {len(names)} types, for {names}, but got "
                 f"{text!r}. Write them as in '*fp32,i32'."
             )
@@ -66,7 +67,7 @@ class Signature:
         fixed = self.options | self.constants
         for name, value in arguments.items():
             if name not in self.types and name not in fixed:
-                raise TypeError(
+                raise TffTypeError(
                     f"kernel {self.kernel.__name__}: expected arguments among {list(self.types)}, "
                     f"but got '{name}'. Remove it."
                 )
@@ -76,7 +77,7 @@ class Signature:
         for parameter in (p for p in self.kernel.params if p.name not in self.constants):
             name = parameter.name
             if name not in arguments and not parameter.has_default:
-                raise TypeError(
+                raise TffTypeError(
                     f"kernel {self.kernel.__name__}: expected the argument '{name}', of type "
                     f"{self.types[name]}. Pass it by name."
                 )
@@ -120,7 +121,7 @@ def _checked_type(where: str, word: str) -> str:
     is_pointer = type_.startswith("*") and type_[1:] in dlpack.TRITON_NAMES
     if is_pointer or _INTEGERS.fullmatch(type_) or word in dlpack.TRITON_FLOATS:
         return type_
-    raise ValueError(
+    raise TffValueError(
         f"{where}: expected a type such as *fp32, *bf16:16, i32 or fp32, but got {word!r}. "
         "Correct 'signature'."
     )

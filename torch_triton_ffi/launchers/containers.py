@@ -41,6 +41,6 @@ def left_alone(arguments: tuple[Any, ...]) -> Iterator[list[Any]]:
     before, results = identities(arguments), list[Any]()
     yield results
     if identities(arguments) != before:
-        refuse_tracing("it changes a list or dict that it is given")
+        refuse_tracing("it changes a list or dict that it is given; change a copy")
     if set(map(id, containers_in(arguments))) & set(map(id, containers_in(results))):
-        refuse_tracing("it returns a list or dict that it is given")
+        refuse_tracing("it returns a list or dict that it is given; return a copy")

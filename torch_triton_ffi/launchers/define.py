@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, overload
 import torch
 
 from .. import _compat, _native
-from .._errors import Reason
+from .._errors import Reason, TffTypeError
 from .._fork import ForkSafeLock
-from .._native.build import BuildError
+from .._native.build import BUILD_REMEDY, BuildError
 from .._native.miss import Miss, MissKind
 from .._signatures import P, R
 from ..autograd.cpu_nodes import differentiable_on_cpu, on_cpu
@@ -23,7 +23,7 @@ from ..dispatcher.undefined_ops import watch_undefined_ops
 from ..kernel.arguments import tensors_in
 from ..runtime.late_definitions import warn_if_defined_late
 from ..runtime.miss_handler import MissHandler
-from ..runtime.routes import Fallback, MissedCall, Route
+from ..runtime.routes import Answer, Fallback, MissedCall
 from . import function
 from .backward import BackwardMissHandler
 from .forward import LauncherMissHandler, host_function_of
@@ -120,19 +120,24 @@ class Launcher(Generic[P, R]):
     def _may_write(self, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
         return tensors_in((args, kwargs))
 
-    def _look_up(self, args: Any, kwargs: dict[str, Any]) -> "Route | None":
+    def _look_up(self, args: Any, kwargs: dict[str, Any]) -> "Answer":
         """The route of a call, or None if it has to be traced first. Nothing runs."""
         self._go_native()
-        route: Route | None = self._lookup_entry(*args, **kwargs)
+        route: Answer = self._lookup_entry(*args, **kwargs)
         if route is NotImplemented:
-            return Fallback(Reason("it gets a tensor subclass, or a mode or transform is on"))
+            return Fallback(
+                Reason(
+                    "it gets a tensor subclass, or a mode or transform is on; "
+                    "pass plain tensors, outside any mode"
+                )
+            )
         return route
 
     def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             self._go_native()
         except BuildError as error:
-            miss = Miss(MissKind.NOT_TRIED, f"the native build failed: {error}")
+            miss = Miss(MissKind.NOT_TRIED, f"the native build failed: {error}; {BUILD_REMEDY}")
             self._handler.serve(MissedCall(miss, self._handler.contract, args, kwargs))
             return self._undecorated()["undecorated_on_cpu"](*args, **kwargs)
         return self._entry(*args, **kwargs)
@@ -159,6 +164,7 @@ class Launcher(Generic[P, R]):
                 policy = self._backward.formula.policy
                 fields["gradient"] = native_gradient(self._name, policy, self._backward)
             self._lookup_entry = bridge.Entry("lookup", fields)
+            self._handler.plan_entry = bridge.Entry("plan", fields)
             self._entry = bridge.Entry("launcher", fields)
             bridge.route_calls_to_entry(type(self))
 
@@ -193,12 +199,12 @@ def launcher(fn: Any = None, /, *, strict: bool = False) -> Any:
     if is_function_class(owner := getattr(fn, "__self__", None)) and fn == owner.apply:  # type: ignore[attr-defined]
         fn = owner
     if not callable(fn) or (isinstance(fn, type) and not is_function_class(fn)):
-        raise TypeError(
+        raise TffTypeError(
             f"tff.launcher: expected a host function, but got {fn!r}. Pass a function or an "
             "autograd.Function class."
         )
     if hasattr(fn, "arg_names") and hasattr(fn, "run"):
-        raise TypeError(
+        raise TffTypeError(
             f"tff.launcher: expected a host function, but got the kernel {fn!r}. Use tff.jit for "
             "a kernel."
         )

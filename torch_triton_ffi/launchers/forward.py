@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _compat
+from .. import _compat, _switches
 from .._native.miss import Miss, MissKind
 from ..autograd.cpu_nodes import send_nodes_to_cpu
 from ..kernel.arguments import constant_types, tensors_in
@@ -46,6 +46,8 @@ class LauncherMissHandler(MissHandler):
         contract = Contract.of_launcher(name, names=names, is_class=is_class)
         super().__init__(fn, contract, strict, has_source)
         self.shapes = shapes
+        # The native entry that runs a diverted call's plan. The launcher sets it.
+        self.plan_entry: Callable[..., list[Any] | Miss]
         # The native entry counts here the calls that it passes to the undecorated function.
         self._passed_on = bytearray(8)
         # The native entry notes here each unsupported type of argument that it has reported.
@@ -87,12 +89,22 @@ class LauncherMissHandler(MissHandler):
 
     def _why_python_is_expected(self, call: MissedCall) -> str | None:
         """An argument that plans cannot take is reported even in Triton's interpreter."""
-        has_no_entry = call.miss.kind is MissKind.NO_ENTRY_MATCHES
-        return super()._why_python_is_expected(call) if has_no_entry else None
+        may_be_expected = call.miss.kind is MissKind.NO_ENTRY_MATCHES or _switches.is_disabled
+        return super()._why_python_is_expected(call) if may_be_expected else None
 
     def _run_python(self, call: MissedCall, is_warm: bool = False) -> Any:
         """Returns NotImplemented, on which the native entry calls the undecorated function."""
         return NotImplemented
+
+    def _run_plan(self, call: MissedCall) -> list[Any] | Miss:
+        return self.plan_entry(*call.args, **call.kwargs)
+
+    def _run_reference(self, call: MissedCall) -> list[Any]:
+        flat, *context = super()._run_reference(call)
+        return [flat.original, *context]
+
+    def _as_returned(self, results: list[Any]) -> Any:
+        return results
 
     def _record(self, call: MissedCall) -> tuple[Any, Recording]:
         tensors = tensors_in((call.args, call.kwargs))
@@ -106,11 +118,13 @@ class LauncherMissHandler(MissHandler):
             rewrote_history = any(_compat.history_of(t) is not before for t, before in pairs)
             joins_graph = rewrote_history or self._returns_history(tensors, tensors_in(results))
         if call.inputs().device is None:
-            real.obstacle = "its arguments name no CUDA or CPU device"
+            real.obstacle = (
+                "its arguments name no CUDA or CPU device; pass a tensor or a torch.device"
+            )
         elif joins_graph:
             real.obstacle = (
-                "autograd records one of its calls. A launcher can do that only for an "
-                "autograd.Function class, so wrap that class rather than its caller"
+                "autograd records one of its calls, which a launcher can do only for an "
+                "autograd.Function class; wrap that class rather than its caller"
             )
             # An autotuner's `restore_value` makes such calls, but only while it times configs.
             real.unsettled |= real.timed

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffTypeError
 from ..autograd.formula import overridden
 from ..autograd.forward import ForwardCall
 from ..user_code.reach import standing_for
@@ -68,10 +69,10 @@ def binding_fields(name: str, cls: Any) -> dict[str, Any]:
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise TypeError(f"{name}: {error}") from None
+            raise TffTypeError(f"{name}: {error}") from None
         bound.apply_defaults()
         if bound.kwargs:
-            raise TypeError(
+            raise TffTypeError(
                 f"{name}: expected arguments that forward takes by position, but got "
                 f"'{next(iter(bound.kwargs))}'. Move it before the * in forward."
             )

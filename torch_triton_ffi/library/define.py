@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypedDict, overload
 import torch
 from typing_extensions import Unpack
 
+from .._errors import TffTypeError, TffValueError
 from .._signatures import P, R
 from ..autograd.aliases import detached, presented
 from ..autograd.context import Context, flags_of
@@ -85,7 +86,7 @@ def op(
         strict: Raise where a call would otherwise fall back to Python.
     """
     if not isinstance(name, str) or not QUALIFIED_NAME.fullmatch(name):
-        raise ValueError(
+        raise TffValueError(
             f"tff.op: expected a name of the form 'namespace::name', but got {name!r}. Write "
             "@tff.op('mylib::my_op', mutates_args=())."
         )
@@ -93,12 +94,12 @@ def op(
         try:
             torch.device(device_type)
         except RuntimeError:
-            raise ValueError(
+            raise TffValueError(
                 f"{name}: expected device_types such as 'cuda' or 'cpu', but got {device_type!r}."
             ) from None
     is_collection = isinstance(tags, Collection | None)
     if not is_collection or not all(isinstance(tag, torch.Tag) for tag in tags or ()):
-        raise TypeError(
+        raise TffTypeError(
             f"{name}: expected 'tags' to be a sequence of torch.Tag, but got {tags!r}. Write "
             "tags=[torch.Tag.pointwise], for example."
         )
@@ -115,7 +116,7 @@ def op(
 
     def register_function(fn: Callable[..., Any]) -> Op:
         if not callable(fn) or isinstance(fn, type):
-            raise TypeError(
+            raise TffTypeError(
                 f"{name}: expected a host function, but got {fn!r}. Pass a function or an "
                 "autograd.Function class."
             )
@@ -124,7 +125,7 @@ def op(
 
     def register_native(fn: NativeFunction) -> Op:
         if not (schema or fn._stub):
-            raise TypeError(
+            raise TffTypeError(
                 f"{name}: expected a schema, for a function with no annotated stub. Pass one such "
                 "as schema='(Tensor x) -> Tensor'."
             )
@@ -133,7 +134,7 @@ def op(
 
     def register_class(cls: type) -> Op:
         if mutated:
-            raise ValueError(
+            raise TffValueError(
                 f"{name}: expected mutates_args=() for an autograd.Function, because an op that "
                 f"writes its arguments can have no backward, but got {mutates_args!r}. Write to "
                 "clones, and return them."
@@ -156,7 +157,7 @@ def _host_function_of_class(op_name: str, cls: type) -> Callable[..., Any]:
     """A Function's forward, for calls that need no gradient. It has the op's signature."""
     forward = overridden(cls, "forward")
     if forward is None:
-        raise TypeError(f"{op_name}: expected {cls.__name__} to define forward. Add one.")
+        raise TffTypeError(f"{op_name}: expected {cls.__name__} to define forward. Add one.")
     takes_context = overridden(cls, "setup_context") is None
     signature = inspect.signature(forward)
     signature = signature.replace(parameters=list(signature.parameters.values())[takes_context:])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffRuntimeError
 from ..kernel.arguments import tensors_in, with_tensors
 from ..trace.torch_writes import written_by
 
@@ -55,7 +56,7 @@ def _refuse_overlaps(name: str, views: list[torch.Tensor], written: list[torch.T
     for view in filter(_has_memory, views):
         others = (t for t in written if t is not view and _compat.shares_memory(t, view))
         if any(_overlap(view, other) for other in others):
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"{name}: expected a conjugated or negated view that it writes to overlap no other "
                 "written argument, but one does. Call resolve_conj() and resolve_neg() on it first."
             )

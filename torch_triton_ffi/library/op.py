@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 import torch
 
 from .. import _compat, _native
+from .._errors import TffLookupError, TffNotImplementedError, TffTypeError
 from .._fork import ForkSafeLock
 from .._native.build import BuildError
 from .._patches import when_imported
@@ -27,7 +28,7 @@ from ..dispatcher.undefined_ops import forget_plans_after_defining, watch_undefi
 from ..kernel.arguments import tensors_in, with_tensors
 from ..runtime.late_definitions import warning_of_dropped_plans
 from ..runtime.observation import forget_plans_that_use
-from ..runtime.routes import Route
+from ..runtime.routes import Answer
 from ..trace.inputs import Contract
 from ..trace.torch_writes import written_by
 from ..user_code.reach import standing_for
@@ -189,7 +190,7 @@ class Op(_compat.CustomOp, Generic[P, R]):
     def register_sharding(self, rule: Callable[..., Any], /) -> Callable[..., Any]:
         """Registers a DTensor rule, as torch.distributed.tensor's `register_sharding` takes it."""
         if not callable(rule):
-            raise TypeError(
+            raise TffTypeError(
                 f"{self._contract.name}: expected a sharding rule, but got {rule!r}. Pass a "
                 "function that gives a list of (output placements, input placements)."
             )
@@ -221,7 +222,7 @@ class Op(_compat.CustomOp, Generic[P, R]):
         def checked(*args: Any, **kwargs: Any) -> Any:
             served = {"meta", *self._host_device_types, *self._user_device_types}
             if None not in served and (others := _device_types_of(args) - served):
-                raise NotImplementedError(
+                raise TffNotImplementedError(
                     f"{self._contract.name}: expected tensors on one of its device_types, but got "
                     f"one on {others.pop()}. Move it, or add that type to device_types."
                 )
@@ -243,7 +244,7 @@ class Op(_compat.CustomOp, Generic[P, R]):
     def _may_write(self, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
         return written_by(self._overload, args, kwargs)
 
-    def _look_up(self, args: Any, kwargs: dict[str, Any]) -> "Route | None":
+    def _look_up(self, args: Any, kwargs: dict[str, Any]) -> "Answer":
         """The route of a call, found without running anything.
 
         It is None if the call has to be traced first, or if only making the call can show where it
@@ -386,7 +387,7 @@ def find_op(name: str, module: str) -> Op:
             importlib.import_module(module)
     found = _compat.find_custom_op(name)
     if not isinstance(found, Op):
-        raise LookupError(
+        raise TffLookupError(
             f"{name}: expected this op to be defined before it is unpickled, but importing "
             f"{module} did not define it. Run its tff.op first."
         )

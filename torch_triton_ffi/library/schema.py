@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffNotImplementedError, TffRuntimeError, TffValueError, our_class_of
 from ..trace.inputs import by_name
 
 # Torch's dispatcher allows 64 arguments, and a hidden op has one more than its op.
@@ -22,7 +23,7 @@ def checked_schema(
     This runs before anything is registered, so that a failure leaves an earlier definition usable.
     """
     if isinstance(mutates_args, str) and mutates_args != "unknown":
-        raise ValueError(
+        raise TffValueError(
             f"{name}: expected mutates_args to be a sequence of names or 'unknown', but got "
             f"{mutates_args!r}. Write mutates_args=({mutates_args!r},)."
         )
@@ -30,21 +31,21 @@ def checked_schema(
         text = schema or torch.library.infer_schema(fn, mutates_args=mutates_args)
         arguments = _compat.parse_schema(name + text).arguments
     except (ValueError, RuntimeError) as error:
-        raise type(error)(f"{name}: {error}") from None
+        raise our_class_of(type(error))(f"{name}: {error}") from None
     if len(arguments) > MAX_ARGUMENTS:
-        raise ValueError(
+        raise TffValueError(
             f"{name}: expected at most {MAX_ARGUMENTS} arguments, but it has {len(arguments)}. "
             "Pass some in a list, or use tff.launcher."
         )
     written = {argument.name for argument in arguments if _compat.is_written(argument)}
     if mutates_args != "unknown" and written != set(mutates_args):
-        raise ValueError(
+        raise TffValueError(
             f"{name}: the schema marks {sorted(written)} as mutated, but mutates_args is "
             f"{sorted(mutates_args)}. Make them agree."
         )
     for argument in arguments:
         if argument.kwarg_only and "Tensor" in str(argument.type):
-            raise NotImplementedError(
+            raise TffNotImplementedError(
                 f"{name}: argument '{argument.name}' is a keyword-only tensor, which torch's "
                 "custom ops do not take. Move it before the *."
             )
@@ -55,13 +56,13 @@ def check_differentiable(name: str, text: str) -> None:
     """Raises unless an op with the schema `text` can have a backward."""
     schema = _compat.parse_schema(name + text)
     if written := [formal.name for formal in schema.arguments if _compat.is_written(formal)]:
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"{name}: expected an op that writes no argument, for a backward, but it writes "
             f"'{written[0]}'. Write to a clone of it, and return that."
         )
     for kind, formals in (("argument", schema.arguments), ("result", schema.returns)):
         if not any("Tensor" in str(formal.type) for formal in formals):
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"{name}: expected a tensor among its {kind}s, for a backward, but it has none. "
                 "Correct its annotations."
             )
@@ -99,7 +100,7 @@ def as_results(schema: torch.FunctionSchema, output: Any) -> tuple[Any, ...]:
     if count == 1:
         return (output,)
     if not isinstance(output, tuple | list) or len(output) != count:
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"{schema.name}: expected {count} results, as its schema says, but got a "
             f"{type(output).__name__}. Correct the function or its annotations."
         )

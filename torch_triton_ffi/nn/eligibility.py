@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import _compat
+from .. import _compat, _switches
 from ..ops.checks import FLOAT_DTYPES
 from .recomputation import as_in_forward
 
@@ -21,6 +21,7 @@ def are_ordinary(*tensors: Any) -> bool:
 
     - A tensor subclass, which may know torch's ops and not ours.
     - A TorchScript trace, because the program that loads the trace may not have our ops.
+    - `tff.disabled()`.
     - Forward-mode AD, for which our ops have no derivatives.
     - An inference tensor in grad mode. Our ops save their inputs for the backward, which such a
       tensor forbids. Torch's ops may save only what they have computed from their inputs.
@@ -36,7 +37,9 @@ def are_ordinary(*tensors: Any) -> bool:
             and not (may_save and tensor.is_inference())
         ):
             return False
-    needs_torchs_ops = _compat.is_forward_mode_on() or torch.jit.is_tracing()
+    needs_torchs_ops = (
+        _switches.is_disabled or _compat.is_forward_mode_on() or torch.jit.is_tracing()
+    )
     return not as_in_forward("needs torch's ops", needs_torchs_ops)
 
 

@@ -5,6 +5,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from .. import _switches
+from .._errors import TffValueError
+from ..inspection.stats import COUNTED_UNDER
 from ..ops.gated_linear import gated_linear
 from ..ops.geglu import geglu
 from ..ops.rules import is_autocast_on
@@ -62,7 +65,7 @@ class GatedMLP(torch.nn.Module):
         super().__init__()
         if not isinstance(activation, torch.nn.Module):
             if activation not in ("silu", "gelu_tanh"):
-                raise ValueError(
+                raise TffValueError(
                     "tff.nn.GatedMLP: expected 'activation' to be 'silu', 'gelu_tanh' or a module, "
                     f"but got {activation!r}. Pass a module such as torch.nn.ReLU() for any other."
                 )
@@ -75,13 +78,15 @@ class GatedMLP(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             activation, down = self.act_fn, self.down_proj
-            name = gate_for(activation) if can_be_skipped(activation) else None
+            may_fuse = not _switches.is_disabled and can_be_skipped(activation)
+            name = gate_for(activation) if may_fuse else None
             name = as_in_forward((self, "gate"), name)
             if name is not None:
                 gate, up = self.gate_proj(x), self.up_proj(x)
                 if not are_ordinary(gate, up):
                     return down(activation(gate) * up)
                 if as_in_forward((self, "fuses"), _saves_memory_with(down, gate, up)):
+                    COUNTED_UNDER["tff::_gated_linear"].add("tff::" + name)
                     return gated_linear(gate, up, down.weight, name == "geglu")
                 return down(geglu(gate, up) if name == "geglu" else swiglu(gate, up))
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))

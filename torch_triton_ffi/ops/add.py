@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._errors import TffNotImplementedError, TffRuntimeError
 from ..library.define import op
 from .checks import FLOAT_DTYPES, check_one_device
 from .rows import cdiv
@@ -41,7 +42,7 @@ def _broadcast_shape(x: Tensor, y: Tensor) -> list[int]:
         elif guard_or_false(y_size == 1) or expect_true(x_size == y_size):
             shape.append(x_size)
         else:
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"tff::add: expected shapes that broadcast, but 'x' has shape {list(x.shape)} and "
                 f"'y' has shape {list(y.shape)}. From the last dimension back, each pair of sizes "
                 "must be equal or include a 1."
@@ -60,7 +61,7 @@ def _empty_result(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) ->
     """Checks the arguments and allocates the sum, laid out like an operand of the same shape."""
     for name, tensor in (("x", x), ("y", y)):
         if tensor.dtype not in _DTYPES or tensor.layout != torch.strided:
-            raise NotImplementedError(
+            raise TffNotImplementedError(
                 f"tff::add: expected '{name}' to be a strided tensor of a real dtype, but got a "
                 f"{tensor.layout} tensor of {tensor.dtype}. Convert it, or use torch.add."
             )
@@ -69,7 +70,7 @@ def _empty_result(x: Tensor, y: Tensor, out_dtype: torch.dtype | None = None) ->
     promoted = torch.result_type(x, y)
     dtype = promoted if out_dtype is None else out_dtype
     if dtype not in _DTYPES or not torch.can_cast(promoted, dtype):
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"tff::add: expected an 'out_dtype' that the sum's {promoted} can be cast to, but got "
             f"{dtype}. Omit it, and convert the result with .to()."
         )

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _compat
+from .._errors import TffRuntimeError
 from ..library.define import op
 from . import cross_entropy, flops, losses, rules
 from .checks import check_floats, check_rank, check_shape
@@ -56,7 +57,7 @@ def logits_dtype_of(hidden: Tensor, weight: Tensor) -> torch.dtype:
     if rules.is_autocast_on(hidden.device) and torch.float64 not in (hidden.dtype, weight.dtype):
         return torch.get_autocast_dtype(hidden.device.type)
     if hidden.dtype != weight.dtype:
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"{_NAME}: expected 'weight' to have the dtype of 'hidden', {hidden.dtype}, but got "
             f"{weight.dtype}. Convert one of them, or call the op under autocast."
         )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._errors import TffNotImplementedError, TffValueError
 from .checks import FLOAT_DTYPES, check_one_device, check_shape
 from .rows import accumulator_dtype, block_for, cdiv, clamp, tiling
 from .rules import ShardingStrategies, is_autocast_on
@@ -29,7 +30,7 @@ class LossOptions:
     def check(self, name: str, rows: Tensor, target: Tensor) -> None:
         """Checks the options and `target`. `rows` is the argument `name`, with a row per label."""
         if target.dtype not in (torch.int64, torch.int32, torch.uint8):
-            raise NotImplementedError(
+            raise TffNotImplementedError(
                 f"{self.op_name}: expected 'target' to hold class indices as int64, int32 or "
                 f"uint8, but got {target.dtype}. Convert it with .long(), or for class "
                 "probabilities use torch.nn.functional.cross_entropy."
@@ -41,12 +42,12 @@ class LossOptions:
         )
         check_shape(self.op_name, "target", target, rows.shape[:-1], meaning, remedy)
         if self.reduction not in ("mean", "sum", "none"):
-            raise ValueError(
+            raise TffValueError(
                 f"{self.op_name}: expected 'reduction' to be 'mean', 'sum' or 'none', but got "
                 f"{self.reduction!r}. Pass one of these."
             )
         if not 0 <= self.smoothing <= 1:
-            raise ValueError(
+            raise TffValueError(
                 f"{self.op_name}: expected 'label_smoothing' to be between 0 and 1, but got "
                 f"{self.smoothing}. Pass 0 for none."
             )
@@ -141,7 +142,7 @@ def loss_dtype(
     if given is None:
         return accumulator_dtype(logits) if is_autocast_on(device) else logits
     if given not in FLOAT_DTYPES:
-        raise NotImplementedError(
+        raise TffNotImplementedError(
             f"{op_name}: expected 'out_dtype' to be float16, bfloat16, float32 or float64, but got "
             f"{given}. Omit it, and convert the result with .to()."
         )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._errors import TffRuntimeError
 from ..library.define import op
 from ..library.op import Op
 from . import rules
@@ -50,7 +51,7 @@ def _check_angles(q: Tensor, cos: Tensor, sin: Tensor) -> None:
         and expect_true(cos.shape[-1] % 2 == 0)
         and expect_true(cos.shape[-1] <= q.shape[-1])
     ):
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"{_NAME}: expected 'cos' to broadcast to {list(positions)} followed by an even width "
             f"of at most {q.shape[-1]}, for 'q' of shape {list(q.shape)}, but got "
             f"{list(cos.shape)}. Pass 'q' as [batch, heads, tokens, width] and 'cos' as "

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._errors import TffIndexError
 from ..library.define import op
 from .checks import check_floats, check_shape
 from .rows import RESIDENT_BYTES, accumulator_dtype, block_for, cdiv, whole_rows
@@ -25,7 +26,7 @@ def _empty_result(
     check_floats(op_name, **{name: x})
     rank = max(x.dim(), 1)
     if not -rank <= dim < rank:
-        raise IndexError(
+        raise TffIndexError(
             f"{op_name}: expected 'dim' to be in the range [{-rank}, {rank - 1}] for '{name}' of "
             f"shape {list(x.shape)}, but got {dim}. Pass one of its dimensions."
         )

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _compat
+from .._errors import TffNotImplementedError
 from ..kernel.arguments import tensors_in, with_tensors
 from ..ops.linear_cross_entropy import logits_dtype_of
 
@@ -72,7 +73,7 @@ class DeferredLogits(Tensor):
             copy = _Value(value.factors, (*value.conversions, dtype))
             return cls(copy, first.shape, dtype, first.device)
         if torch.Tag.inplace_view in func.tags and type(first) is cls:
-            raise NotImplementedError(
+            raise TffNotImplementedError(
                 "tff.patch: expected the logits of a large training batch to keep their shape, "
                 f"but {func} changes it in place. {_REMEDY}"
             )

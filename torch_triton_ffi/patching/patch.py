@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .._errors import TffTypeError
 from .causal_lm import DEFERS
 from .recipes import Recipe, recipe_for
 from .report import Report
@@ -50,7 +51,7 @@ def new_patched(original: Any) -> Any:
 
 def _modules(function_name: str, model: Any) -> list[tuple[str, Any]]:
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(
+        raise TffTypeError(
             f"tff.{function_name}: expected 'model' to be a torch.nn.Module, but got a "
             f"{type(model).__name__}. Pass the model itself."
         )

@@ -1,9 +1,10 @@
 """A cache entry, which says for which calls a plan is right."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from .._errors import Reason
+from .._errors import Line, Reason
 from .expr import Expr
 from .state import Read
 from .steps import Plan
@@ -34,3 +35,5 @@ class CacheEntry:
     tuning_key: tuple[Expr, ...] = ()
     # The Python state that the function read. The entry selects no call while that differs.
     reads: tuple[Read, ...] = ()
+    # The line of the user's code behind each guard, where that is known.
+    guard_lines: Mapping[Expr, Line] = field(default_factory=dict)

@@ -1,14 +1,20 @@
 """Prints a cache entry and its plan as text that reads like Python."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
+
 from .. import _compat
-from ..kernel.dlpack import dtype_name
+from .._errors import is_own_file
+from ..kernel.arguments import GRID_LIMITS
+from ..kernel.dlpack import ENUMS, dtype_name
 from . import steps
 from .entry import CacheEntry
 from .expr import Expr, operands_first
-from .steps import Constant, Layout, Pointer, Slot
+from .ranges import informative_guards
+from .state import Kind, Read
+from .steps import Constant, Layout, Plan, Pointer, Slot
 
 # Operators by rising precedence.
 _LEVELS = (
@@ -24,9 +30,11 @@ _CHAINS_TO_THE_LEFT = (2, 3)
 _FUNCTIONS = {"fneg": "-", "fabs": "abs", "not": "not "}
 _ATOM = len(_LEVELS)
 _LONGEST_INLINE = 70
+# The kinds of place whose names say what is read. The others may be a length or a test for a key.
+_NAMED = (Kind.ITEM, Kind.CLASS_ATTRIBUTE, Kind.FIELD)
 
 
-class _Printer:
+class Printer:
     """Formats the expressions and steps of one plan."""
 
     def __init__(self) -> None:
@@ -99,37 +107,87 @@ class _Printer:
             case steps.Release():
                 return f"del {step.slot.name}"
 
+    def results(self, results: tuple[Any, ...]) -> list[str]:
+        """The last lines of a plan's steps."""
+        return [f"return {self.items(results)}".rstrip()]
+
     def _call_arguments(self, step: steps.Call) -> str:
         texts = []
         for formal, value in zip(_compat.schema_of(step.op).arguments, step.arguments, strict=True):
             if not formal.kwarg_only:
                 texts.append(self.value(value))
             elif self.value(value) != "None":
-                texts.append(f"{formal.name}={self.value(value)}")
+                texts.append(f"{formal.name}={self._enum(formal, value) or self.value(value)}")
         return ", ".join(texts)
+
+    def _enum(self, formal: Any, value: Any) -> str | None:
+        """The dispatcher passes a memory format as its number."""
+        if formal.name != "memory_format" or not isinstance(value, Expr):
+            return None
+        formats = (each for each in ENUMS if isinstance(each, torch.memory_format))
+        return next((str(each) for each in formats if value.is_constant(ENUMS[each])), None)
 
 
 def format_expr(expr: Expr) -> str:
-    printer = _Printer()
+    printer = Printer()
     text = printer.value(expr)
     return "; ".join([text, *(f"{short} = {long}" for long, short in printer.names.items())])
 
 
-def format_entry(name: str, entry: CacheEntry) -> str:
+def format_entry(
+    name: str, entry: CacheEntry, printer: Printer | None = None, kernels: Sequence[str] = ()
+) -> str:
     """Returns the text that `tff.explain` shows for an entry of the function `name`."""
     plan = entry.plan
     if plan is None:
         return f"{name} runs as Python: {entry.reason}"
     sizes = "these sizes only" if entry.is_exact else "every size that its guards admit"
     heading = f"{name} runs natively, for {sizes}" + (f": {entry.reason}" if entry.reason else "")
-    printer = _Printer()
-    guards = list(dict.fromkeys(map(printer.value, entry.guards)))
-    if entry.tuning_key:
-        guards.append(f"the configs below were tuned for ({printer.items(entry.tuning_key)})")
-    actions = [*map(printer.step, plan.steps), f"return {printer.items(plan.results)}".rstrip()]
-    where = [f"{short} = {text}" for text, short in printer.names.items()]
+    printer = printer or Printer()
+    sections = {
+        "guards": _guard_lines(entry, plan, printer),
+        "state": list(dict.fromkeys(map(_read_line, filter(_is_worth_showing, entry.reads)))),
+        "steps": [*map(printer.step, plan.steps), *printer.results(plan.results)],
+        "where": [f"{short} = {text}" for text, short in printer.names.items()],
+        "kernels": kernels,
+    }
     lines = [heading]
-    for title, body in (("guards", guards), ("steps", actions), ("where", where)):
+    for title, body in sections.items():
         if body:
             lines += [f"{title}:", *(f"  {line}" for line in body)]
     return "\n".join(lines)
+
+
+def _guard_lines(entry: CacheEntry, plan: Plan, printer: Printer) -> list[str]:
+    """Nearly every plan has two kinds of guard, which get one line each."""
+    extents = {e for step in plan.steps if isinstance(step, steps.Launch) for e in step.grid}
+    lines, at_least_two, limits_grid = [], [], False
+    for guard in informative_guards(entry.guards):
+        left, right = guard.operands if guard.op == "le" else (guard, guard)
+        if left.is_constant(2) and right.op == "input":
+            at_least_two.append(printer.value(right))
+        elif left in extents and right.op == "const" and right.value in GRID_LIMITS:
+            limits_grid = True
+        else:
+            lines.append(printer.value(guard))
+    if at_least_two:
+        lines.append(f"2 <= {', '.join(dict.fromkeys(at_least_two))}")
+    if limits_grid:
+        lines.append("each grid is within CUDA's limits")
+    if entry.tuning_key:
+        lines.append(f"the configs below were tuned for ({printer.items(entry.tuning_key)})")
+    return list(dict.fromkeys(lines))
+
+
+def _is_worth_showing(read: Read) -> bool:
+    """Whether this is one of the user's settings. Functions and libraries are guarded too."""
+    is_users = read.line is not None and not is_own_file(read.line[0])
+    is_setting = type(read.value) in (bool, int, float, str, bytes) and read.place.kind in _NAMED
+    return is_users and is_setting
+
+
+def _read_line(read: Read) -> str:
+    if read.is_variable:
+        return f"{read.name} is read on every call"
+    value = read.value.decode(errors="replace") if type(read.value) is bytes else read.value
+    return f"{read.name} == {value!r}"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _native
-from .._errors import Reason
+from .._errors import Line, Reason
 from .expr import Expr
 
 
@@ -57,15 +57,16 @@ class Read:
     place: Place
     value: Any
     # The place's name in messages, such as `SCALE` or `Config.block`, and the line that reads it.
-    where: Reason
+    name: str
+    line: Line | None
     # A variable is a number that the plan fetches on every call, so only its type is guarded.
     is_variable: bool = False
     # Whether the function also assigns to the place, and then puts the old value back.
     is_written: bool = False
 
-    @property
-    def name(self) -> str:
-        return self.where.text
+    def reason(self, text: str) -> Reason:
+        """A reason at this read's line. `{}` in `text` stands for the place's name."""
+        return Reason.on_line(text.format(f"`{self.name}`"), self.line)
 
     def as_expr(self) -> Expr:
         """The expression for a variable. It refers to this object by its id."""

@@ -6,24 +6,26 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .. import _compat, _frozen, _interrupts, _native
-from .._errors import KernelError, Reason
+from .. import _compat, _frozen, _interrupts, _native, _switches
+from .._errors import FallbackWarning, KernelError, Reason, TffRuntimeError
 from .._native.miss import Miss, MissKind
 from ..backends.variants import take_compile_error
-from ..kernel import hooks
+from ..kernel import frozen, hooks
 from ..kernel.counters import Counters
 from ..trace.inputs import Contract, PendingWrite
 from ..trace.real_run import RealRun
 from ..trace.recording import Recording
+from . import check
 from .observation import observe_inner_call, take_observation
 from .plan_cache import PlanCache, PrecompiledPlan
-from .routes import Fallback, MissedCall, Route
+from .routes import Answer, Fallback, MissedCall, Route, answer_for
 from .trace_policy import TracePolicy
 
 if TYPE_CHECKING:
     from ..plan.loaded import LoadedEntry
 
-_HOOK_IS_SET = "a Triton launch hook is set"
+_HOOK_IS_SET = "a Triton launch hook is set; remove it when you have finished profiling"
+_DISABLED = "tff.disabled() is on, or TFF_DISABLE=1 is set"
 _NOT_TRIED = Miss(MissKind.NOT_TRIED)
 
 
@@ -72,6 +74,8 @@ class MissHandler:
         self._policy = TracePolicy(fn, self.cache, self.counters)
         self._strict = strict
         self._warned: set[Reason] = set()
+        # Why calls have run as Python, for `tff.stats`. This is an ordered set.
+        self.fallback_reasons: dict[Reason, None] = {}
         hooks.caches.add(self)
 
     @property
@@ -81,6 +85,8 @@ class MissHandler:
     def serve(self, call: MissedCall) -> Any:
         """Raises a plan's failure, or falls back to Python, or runs the function and traces it."""
         miss = call.miss
+        if miss.kind is MissKind.DIVERTED:
+            return self._serve_diverted(call)
         if miss.kind is MissKind.FAILED:
             raise self._error_of(miss)
         observation = take_observation(self.cache)
@@ -106,17 +112,54 @@ class MissHandler:
         # The warning comes last, so that a call which raises does not warn as well.
         if isinstance(route, Fallback) and not (route.is_expected or is_explained):
             self._check_may_fall_back(route, is_explained)
-            self._warn_once(route.reason)
+            self._report_fallback(route.reason)
+        elif not is_explained and (tie := self._policy.take_tie()):
+            self._warn_once("is traced again and again, which is slow", tie)
         return result
 
-    def look_up(self, call: MissedCall) -> "Route | None":
+    def _serve_diverted(self, call: MissedCall) -> Any:
+        """Serves a call under `tff.disabled` or TFF_CHECK=1. A bundle's function has only plans."""
+        if self._can_run_python and _switches.is_disabled:
+            return self._run_python(call)
+        if self._can_run_python and check.is_in_reference():
+            with check.as_reference():
+                return self._run_python(call)
+        is_checked = _switches.is_checking and self._can_run_python and check.Check.is_possible()
+        pending = check.Check(call) if is_checked else None
+        results = self._run_plan(call)
+        if isinstance(results, Miss):
+            call.miss = results
+            return self.serve(call)
+        if pending:
+            pending.compare(results, self._run_reference)
+        return self._as_returned(results)
+
+    def _run_plan(self, call: MissedCall) -> list[Any] | Miss:
+        """Runs the plan for a diverted call, and returns a list of its results."""
+        runner = self.cache.runner_function
+        return _native.bridge().run_plan(runner, self.contract.schema, call.args, call.kwargs)
+
+    def _run_reference(self, call: MissedCall) -> list[Any]:
+        """Runs the host function for a check, and returns its results as `_run_plan` does."""
+        run = RealRun(self.contract, call.inputs, self.counters)
+        returned = run.call(check.as_reference()(self.fn), call.args, call.kwargs)
+        count = len(self.contract.schema.returns)
+        return [returned] if count == 1 else list(returned or ())
+
+    def _as_returned(self, results: list[Any]) -> Any:
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def look_up(self, call: MissedCall) -> Answer:
         """The route of a call, or None if the call has to be traced first. Nothing runs."""
+        if self._can_run_python and _switches.is_disabled:
+            return Fallback(Reason(_DISABLED), is_expected=True)
         route = self._route(call, use_precompiled=True, check_limits=True)
         if isinstance(route, Fallback) and route.is_expected:
             from ..trace.planner import preview_entry
 
-            return dataclasses.replace(route, preview=preview_entry(self.fn, call.inputs()))
-        return route
+            preview = preview_entry(self.fn, call.inputs()), call.inputs()
+            return dataclasses.replace(route, preview=preview)
+        return answer_for(route, call.inputs())
 
     def _route(
         self, call: MissedCall, *, use_precompiled: bool, check_limits: bool
@@ -129,7 +172,9 @@ class MissHandler:
         elif found:
             return _route_of(found)
         if miss.kind is MissKind.FALLBACK:
-            return Fallback(Reason("its plans were just forgotten"), is_expected=not self._strict)
+            return Fallback(
+                Reason("its plans were just forgotten; call it again"), is_expected=not self._strict
+            )
         was_looked_up = miss.kind in (MissKind.NO_ENTRY_MATCHES, MissKind.LOOKED_UP)
         if was_looked_up and not self.can_trace:
             why = miss.text or "expected a bundle with a plan for it, but none is loaded"
@@ -145,11 +190,15 @@ class MissHandler:
         if check_limits and (limit := self._policy.why_not_to_trace(miss, call.inputs())):
             return Fallback(limit)
         if not _compat.can_use_dispatch_modes():
-            return self._fallback("dispatch modes are switched off")
+            return self._fallback(
+                "dispatch modes are switched off; make its first call outside that"
+            )
         return None
 
     def _why_python_is_expected(self, call: MissedCall) -> str | None:
         """The reason that no launch can be native here, such as Triton's interpreter, or None."""
+        if _switches.is_disabled and self.can_trace:
+            return _DISABLED
         is_interpreted = self.can_trace and _compat.triton_interprets()
         return "TRITON_INTERPRET=1 is set" if is_interpreted else None
 
@@ -162,7 +211,8 @@ class MissHandler:
     def _run_and_trace(self, call: MissedCall) -> tuple[Any, "LoadedEntry | None"]:
         """Runs the call for real, and then traces it and checks the plan against that run."""
         miss, inputs = call.miss, call.inputs()
-        difference = _frozen.is_on() and self._policy.what_is_new(miss, inputs)
+        frozen.watch_triton_if_reporting()
+        difference = _frozen.is_reporting() and self._policy.what_is_new(miss, inputs)
         if difference:
             _frozen.check(self.name, "be traced", miss.text or difference)
         self.counters.count("python_calls")
@@ -194,7 +244,7 @@ class MissHandler:
             why = f"expected a call that a plan can serve, but {fallback.reason.text}"
             raise self._unserved(why)
         if self._strict and not is_explained:
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"{self.name} has strict=True but cannot run natively: {fallback.reason}\n"
                 "Change that, or drop strict=True to let it run as Python."
             )
@@ -203,15 +253,21 @@ class MissHandler:
     def _can_run_python(self) -> bool:
         return self.has_source
 
-    def _warn_once(self, reason: Reason) -> None:
+    def _report_fallback(self, reason: Reason) -> None:
+        if reason not in self.fallback_reasons:
+            self.fallback_reasons[reason] = None
+            _frozen.log.info("%s runs as Python: %s", self.name, reason)
+        self._warn_once("runs as Python, which is slower", reason)
+
+    def _warn_once(self, symptom: str, reason: Reason) -> None:
         if reason not in self._warned:
             self._warned.add(reason)
-            message = f"{self.name} runs as Python, which is slower: {reason.text}"
-            warnings.warn_explicit(message, RuntimeWarning, reason.file or "?", reason.line or 0)
+            message = f"{self.name} {symptom}: {reason.text}"
+            warnings.warn_explicit(message, FallbackWarning, reason.file or "?", reason.line or 0)
 
     def _unserved(self, miss_reason: str) -> RuntimeError:
         remedy = ", or install Triton" if self.has_source else ""
-        return RuntimeError(
+        return TffRuntimeError(
             f"{self.name}: {miss_reason}. Precompile such a call, and save the bundle again"
             f"{remedy}."
         )
@@ -237,6 +293,7 @@ class MissHandler:
         if self.can_trace:
             self.forget_plans()
         self._warned.clear()
+        self.fallback_reasons.clear()
         _compat.clear_shape_caches()
         self.counters.restart(self._counted_natively())
 

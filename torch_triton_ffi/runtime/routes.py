@@ -44,9 +44,26 @@ class Fallback:
     # Whether no launch could have been native, as in Triton's interpreter. Such a call gives no
     # warning, even under `strict=True`.
     is_expected: bool = False
-    # For `tff.explain`: the entry that an expected fall-back would otherwise have had.
-    preview: CacheEntry | None = None
+    # For `tff.explain`: the entry that an expected fall-back would otherwise have had, and the
+    # call's inputs.
+    preview: tuple[CacheEntry, Inputs] | None = None
+
+
+@dataclass(frozen=True)
+class SelectedPlan:
+    """For `tff.explain`: the traced entry that a call selects, with that call's inputs."""
+
+    loaded: "LoadedEntry"
+    inputs: Inputs
 
 
 # How a call is served. A LoadedEntry here always has a plan.
 Route: TypeAlias = "LoadedEntry | PrecompiledPlan | Fallback"
+# What a lookup finds without running anything. It is None if the call has to be traced first.
+Answer: TypeAlias = SelectedPlan | PrecompiledPlan | Fallback | None
+
+
+def answer_for(route: "Route | None", inputs: Inputs) -> Answer:
+    if isinstance(route, PrecompiledPlan | Fallback | None):
+        return route
+    return SelectedPlan(route, inputs)

@@ -13,7 +13,6 @@ import torch
 from .. import _native
 from .._errors import Reason
 from ..plan.state import Read
-from ..trace.state_record import located
 
 if TYPE_CHECKING:
     from ..plan.loaded import LoadedEntry
@@ -74,7 +73,7 @@ class StateChanges:
             or self._calls_since_change >= CALLS_TO_SETTLE
         ):
             return None
-        return located(changed[0].where, _KEEPS_CHANGING)
+        return changed[0].reason(_KEEPS_CHANGING)
 
     def note_trace(self) -> None:
         """The time that a trace has taken does not count as time between changes."""

@@ -23,7 +23,8 @@ from ..trace.inputs import Inputs
 from ..trace.pattern import current_modes, first_difference
 from ..trace.recording import Recording
 from .plan_cache import Key, PlanCache
-from .state_changes import StateChanges
+from .state_changes import Stale, StateChanges
+from .ties import TRACES_BEFORE_WARNING, tie_of
 
 if TYPE_CHECKING:
     from ..plan.loaded import LoadedEntry
@@ -43,8 +44,11 @@ FALLBACKS_ALIKE = 4
 # from it, and not another thread.
 CALLS_TO_BLAME_FOR_DRAWS = 256
 
-_FULL = "it has reached its limit of plans; tff.explain on an earlier call shows their guards"
-_SELDOM_USED = "its plans are seldom used again, so a call is now traced only if it is repeated"
+_FULL = "it has reached its limit of plans; loosen the guards that tff.explain shows for them"
+_SELDOM_USED = (
+    "its plans are seldom used again, so a call is now traced only if it is repeated; loosen the "
+    "guards that tff.explain shows for them"
+)
 
 
 @dataclass
@@ -66,6 +70,8 @@ class _History:
     # The fall-back that C++ reports for each limit that has been reached.
     limit_entry_ids: dict[str, int] = field(default_factory=dict)
     state: StateChanges = field(default_factory=StateChanges)
+    traces: collections.Counter[Key] = field(default_factory=collections.Counter)
+    tie: Reason | None = None
 
 
 class TracePolicy:
@@ -87,24 +93,34 @@ class TracePolicy:
 
     def why_not_to_trace(self, miss: Miss, inputs: Inputs) -> Reason | None:
         """The limit that keeps this miss from being traced, if there is one."""
-        if unsettled := self._handle_stale_entries(miss):
-            return unsettled
+        if stale := self._stale_entries(miss):
+            latest_changes = stale[next(reversed(stale))]
+            if unsettled := self._history.state.why_not_to_trace(latest_changes):
+                return unsettled
         limit = self._limit_reached(miss, inputs)
         return Reason.of_function(limit, self._fn) if limit else None
 
-    def _handle_stale_entries(self, miss: Miss) -> Reason | None:
-        # Reading state can run a user's code, so the lock is not held for that.
-        state, alike = self._history.state, self._cache.entries_for(miss.key)
+    def _stale_entries(self, miss: Miss) -> Stale:
+        """Reading state can run a user's code, so the caller must not hold the lock."""
+        alike = self._cache.entries_for(miss.key)
         changes = {loaded: loaded.changes_since_trace(miss.registers) for loaded in alike}
-        stale = {loaded: reads for loaded, reads in changes.items() if reads}
-        if not stale:
-            return None
-        if unsettled := state.why_not_to_trace(stale[next(reversed(stale))]):
-            return unsettled
-        if useless := state.entries_to_drop(stale):
+        return {loaded: reads for loaded, reads in changes.items() if reads}
+
+    def _prepare_to_trace(self, miss: Miss) -> None:
+        """Learns from the entries that have failed this call, and drops the useless ones."""
+        history = self._history
+        history.traces[miss.key] += 1
+        if history.traces[miss.key] >= TRACES_BEFORE_WARNING:
+            for latest in self._cache.entries_for(miss.key)[-1:]:
+                history.tie = tie_of(latest, miss.registers)
+        if useless := history.state.entries_to_drop(self._stale_entries(miss)):
             with self._cache.lock:
                 self._cache.drop(useless)
-        return None
+
+    def take_tie(self) -> Reason | None:
+        """Why the function is being traced again and again, if the last trace has shown that."""
+        tie, self._history.tie = self._history.tie, None
+        return tie
 
     def _limit_reached(self, miss: Miss, inputs: Inputs) -> str | None:
         """The plan runner is told of the limit, so that later misses go straight to Python."""
@@ -204,9 +220,11 @@ class TracePolicy:
                     return None
                 if self._awaits_call_without_draws(miss.key, real):
                     return None
-                varying = {*self._varying_scalars(inputs), *self._history.state.varying}
+                scalars = self._varying_scalars(inputs)
             if not frozen_knows:
                 _frozen.check(inputs.contract.name, "be traced", "its kernels have other configs")
+            self._prepare_to_trace(miss)
+            varying = {*scalars, *self._history.state.varying}
             loaded, is_doubtful = make_entry(
                 self._fn, inputs, miss.registers, varying, real, on_compile
             )

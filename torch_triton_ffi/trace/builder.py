@@ -148,12 +148,20 @@ class PlanBuilder:
     def layout_of(self, fake: torch.Tensor) -> Layout:
         """The layout of `fake` as plan expressions. Raises Untraceable if no plan can hold it."""
         if fake.layout != torch.strided or fake.is_conj() or fake.is_neg():
-            raise Untraceable("it uses a sparse, conjugated or negated tensor")
+            raise Untraceable(
+                "it uses a sparse, conjugated or negated tensor; pass a plain dense copy"
+            )
         if fake.dtype not in dlpack.DTYPES or fake.device.type not in ("cpu", "cuda"):
-            raise Untraceable(f"it uses a {fake.dtype} tensor on {fake.device}")
+            raise Untraceable(
+                f"it uses a {fake.dtype} tensor on {fake.device}; "
+                "use a common dtype on a CUDA GPU or the CPU"
+            )
         # The plan of a CPU call does not check the current GPU or stream.
         if fake.device.type == "cuda" and self.inputs.device == torch.device("cpu"):
-            raise Untraceable("it uses a CUDA tensor although its arguments are on the CPU")
+            raise Untraceable(
+                "it uses a CUDA tensor although its arguments are on the CPU; "
+                "move them to the GPU first"
+            )
         lower = self.symbols.lower
         sizes, strides = tuple(map(lower, fake.shape)), tuple(map(lower, fake.stride()))
         return Layout(fake.dtype, fake.device, sizes, strides)
@@ -172,7 +180,9 @@ class PlanBuilder:
 
     def root_of(self, tensor: torch.Tensor) -> Root:
         if not self.knows(tensor):
-            raise Untraceable("it uses a tensor that is not one of its arguments")
+            raise Untraceable(
+                "it uses a tensor that is not one of its arguments; pass it as an argument"
+            )
         return self._roots[_compat.storage_id(tensor)]
 
     def check_writes(self, writer: str, written: list[torch.Tensor]) -> None:

@@ -32,7 +32,8 @@ from .pattern import GETTERS
 from .symbols import COMPARISONS
 from .type_tests import give_stand_ins
 
-_SYNCHRONISES = "it uses CUDA streams, events or synchronisation"
+_SYNCHRONISES = "it uses CUDA streams, events or synchronisation; do that around the call"
+_LAUNCHES_DIRECTLY = "it launches a compiled kernel directly; launch it as kernel[grid](...)"
 _HANDLES_ERRORS = (
     "it launches a kernel or calls torch inside a `with` that may handle errors; put the `with` "
     "around the call instead"
@@ -51,7 +52,7 @@ def _refused_functions() -> dict[Any, str]:
     """
     reasons = dict.fromkeys(_compat.cuda_synchronisations(), _SYNCHRONISES)
     reasons |= dict.fromkeys(_compat.random_state_accesses(), randomness.REASON)
-    return reasons | {_compat.compiled_launch_code(): "it launches a compiled kernel directly"}
+    return reasons | {_compat.compiled_launch_code(): _LAUNCHES_DIRECTLY}
 
 
 class _WatchedFiles(dict[str, bool]):
@@ -131,7 +132,10 @@ class CodeWatch:
         """
         for frame in self._frames(sys._getframe()):
             if self._is_exit(frame.f_code) and self._builder.steps:
-                raise Untraceable("it launches a kernel or calls torch on leaving a `with`")
+                raise Untraceable(
+                    "it launches a kernel or calls torch on leaving a `with`; "
+                    "do that after the `with`"
+                )
             if is_user_file(frame.f_code.co_filename) and error_handlers.is_inside_try(frame):
                 raise Untraceable(
                     "it launches a kernel or calls torch inside a `try`, whose handler a plan "
@@ -212,4 +216,9 @@ class CodeWatch:
             symbols.decides_bools = True
             if symbols.has_undecided_bools:  # This code may get one of them, so trace again.
                 symbols.needed_constants.add(COMPARISONS)
-                refuse_on_return(TraceError("it tests with `is` what may be a comparison of sizes"))
+                refuse_on_return(
+                    TraceError(
+                        "it tests with `is` what may be a comparison of sizes; "
+                        "use the comparison without `is`"
+                    )
+                )

@@ -29,7 +29,10 @@ def foreign_step(builder: PlanBuilder, request: ForeignCall, result_type: type) 
         is_ffi_constant = isinstance(value, _FFI_TYPES) and not isinstance(value, tvm_ffi.Tensor)
         if is_ffi_constant or isinstance(value, _CONSTANT_TYPES):
             return Constant(value)
-        raise Untraceable(f"it passes a {type(value).__name__} to {request.name}")
+        raise Untraceable(
+            f"it passes a {type(value).__name__} to {request.name}; "
+            "pass tensors, numbers, strings and lists of them"
+        )
 
     arguments = tuple(map(lower, request.args))
     result = builder.new_slot() if issubclass(result_type, torch.Tensor) else None

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._errors import TffRuntimeError
 from ..kernel.arguments import float_to_bits, leaves, sequence_of
 
 
@@ -73,6 +74,11 @@ class Contract:
         return cls(
             name, schema, results_may_alias=True, is_launcher=True, names=names, is_class=is_class
         )
+
+    @property
+    def returns_context(self) -> bool:
+        """Whether the function's last three results are a packed `ctx`."""
+        return self.is_class or self.schema.name.endswith("__forward")
 
     def named(self, args: Sequence[Any]) -> list[tuple[str, Any]]:
         """Pairs a launcher's positional arguments with their names."""
@@ -210,7 +216,7 @@ class Inputs:
         return [] if any(tensor.writable for tensor in users) else [t.name for t in users]
 
 
-class SchemaViolation(RuntimeError):
+class SchemaViolation(TffRuntimeError):
     """A host function writes or returns memory in a way that its schema does not declare."""
 
 

@@ -29,9 +29,9 @@ class LaunchLowering:
 
     def step(self, bound: BoundLaunch, grid: tuple[Any, ...]) -> Launch:
         if self._kernel.pre_run_hooks:
-            raise Untraceable(f"kernel {self._kernel.__name__} has a pre-run hook")
+            raise Untraceable(f"kernel {self._kernel.__name__} has a pre-run hook; remove the hook")
         if _compat.takes_varargs(self._kernel):
-            raise Untraceable(f"kernel {self._kernel.__name__} takes *args")
+            raise Untraceable(f"kernel {self._kernel.__name__} takes *args; name its parameters")
         flat = flatten(bound, self._pinned)
         arguments = {
             name: self._parameter(parameter, name, value)
@@ -48,7 +48,10 @@ class LaunchLowering:
         return Launch(self._kernel, self._device, extents, arguments, flat.form)
 
     def _unsupported(self, name: str, what: str) -> Untraceable:
-        return Untraceable(f"it passes {what} as '{name}' of kernel {self._kernel.__name__}")
+        return Untraceable(
+            f"it passes {what} as '{name}' of kernel {self._kernel.__name__}; "
+            "pass a tensor on the call's device, a number or a constexpr"
+        )
 
     def _bounded(self, value: Expr, lowest: int, highest: int) -> Expr:
         """Returns `value`, after adding guards that it lies in the inclusive range."""

@@ -67,10 +67,18 @@ def _most_general_entry(
                 if failure in (Untraceable, StateChanged):
                     break
             else:
-                return dataclasses.replace(entry, reason=reason if entry.is_exact else None), None
+                return _blamed_on(reason, entry), None
         assert first is not None and reason is not None
         # The first attempt has the most general guards, so its entry covers every similar call.
         return first.fallback_entry(reason), failure
+
+
+def _blamed_on(failure: Reason | None, entry: CacheEntry) -> CacheEntry:
+    """Notes that `entry` fixes numbers only because a more general attempt ended in `failure`."""
+    lines = dict(entry.guard_lines)
+    if failure and failure.file and failure.line:
+        lines = dict.fromkeys(entry.guards, (failure.file, failure.line)) | lines
+    return dataclasses.replace(entry, reason=failure if entry.is_exact else None, guard_lines=lines)
 
 
 def _load_kernels(
@@ -104,9 +112,9 @@ def also_serves(
 
 def _too_large(registers: Sequence[int], real: Recording) -> str | None:
     if len(registers) > MAX_INPUTS:
-        return f"its arguments have over {MAX_INPUTS} sizes, strides, offsets and numbers"
+        return f"its arguments have over {MAX_INPUTS} sizes, strides, offsets and numbers; split it"
     if len(real.launches) + len(real.calls) + len(real.foreign_calls) > MAX_CALLS:
-        return f"it makes over {MAX_CALLS} launches and calls"
+        return f"it makes over {MAX_CALLS} launches and calls; split it"
     return None
 
 
@@ -131,13 +139,15 @@ def make_entry(
         try:
             value_of = LoadedEntry(entry, on_compile).evaluate(registers)
             if value_of is None:
-                raise OutOfRange("its grid or one of its numbers is outside the range of plans")
+                raise OutOfRange(
+                    "its grid or one of its numbers is outside the range of plans; use smaller ones"
+                )
             _load_kernels(verify(entry, value_of, inputs, tracer.calls, real), real, on_compile)
         except TraceError:
             raise
         except Exception as error:
             why = f"preparing its plan raised {type(error).__name__}: {error}"
-            raise TraceError(why) from error
+            raise TraceError(f"{why}; launch that kernel outside the function") from error
         return entry
 
     if not _native.bridge().knows_frames:
@@ -148,7 +158,11 @@ def make_entry(
     if randomness.NUMPY in moved or (moved and randomness.is_likely_drawer(fn)):
         return fallback(Reason.of_function(randomness.REASON, fn)), True
     if inputs.register_count != len(registers):
-        return fallback(Reason.of_function("plans cannot take its arguments", fn)), False
+        return fallback(
+            Reason.of_function(
+                "plans cannot take its arguments; pass plain tensors and numbers", fn
+            )
+        ), False
     entry, failure = _most_general_entry(fn, inputs, varying, attempt)
     loaded = LoadedEntry(entry, on_compile)
     if failure is OutOfRange or not loaded.evaluate(registers):

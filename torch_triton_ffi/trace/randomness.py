@@ -17,7 +17,7 @@ from .. import _compat
 from ..user_code.reach import code_reached_by
 from .inputs import by_name
 
-REASON = "it draws random numbers, or uses their generator"
+REASON = "it draws random numbers, or uses their generator; draw them outside, and pass them in"
 NUMPY = "numpy.random"
 
 

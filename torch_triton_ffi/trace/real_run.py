@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .. import _compat, _interrupts
-from .._errors import KernelError
+from .._errors import KernelError, TffNotImplementedError, TffRuntimeError
 from ..backends.routing import LaunchRouter, launched_tensors
 from ..direct.launch import direct_kernel
 from ..kernel import frozen
@@ -184,7 +184,10 @@ class RealRun(LaunchRouter):
         with _compat.no_torch_function():
             recording.results = [seen(leaf) for leaf in leaves(result)]
             if self._made_in_another_inference_mode(tensors_in(result)):
-                recording.obstacle = "it switches inference mode on or off to make a result"
+                recording.obstacle = (
+                    "it switches inference mode on or off to make a result; "
+                    "switch it around the call"
+                )
         now = map(_compat.version_of, tensors)
         recording.written = [i for i, version in enumerate(now) if version != versions[i]]
         return result, recording
@@ -322,7 +325,7 @@ class RealRun(LaunchRouter):
     def _check_device(self, kernel: Any, expected: torch.device, tensor: torch.Tensor) -> None:
         device = tensor.device
         if expected.type not in ("cuda", "cpu"):
-            raise NotImplementedError(
+            raise TffNotImplementedError(
                 f"{self._op_name}: expected a CUDA or CPU tensor, but {self._name_on(expected)} is "
                 f"on {expected}. Move it, or give the op a kernel with "
                 f"register_kernel('{expected.type}')."
@@ -330,7 +333,7 @@ class RealRun(LaunchRouter):
         if self._contract.is_launcher and device.type == expected.type:
             return  # The function may have switched to that device.
         if device != expected and not (expected.type == "cuda" and tensor.is_pinned()):
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"{self._op_name}: expected all tensors to be on the same device, but kernel "
                 f"{kernel.__name__} got {self._name_on(device)} on {device} while "
                 f"{self._name_on(expected)} is on {expected}. Move them to one device."
@@ -359,7 +362,7 @@ class RealRun(LaunchRouter):
     def _check_grid(self, kernel: Any, grid: tuple[int, ...]) -> None:
         for axis, extent, limit in zip("xyz", grid, GRID_LIMITS, strict=True):
             if extent > limit and min(grid) > 0:
-                raise RuntimeError(
+                raise TffRuntimeError(
                     f"{self._op_name}: kernel {kernel.__name__} has {extent} programs on grid axis "
                     f"{axis}, but CUDA allows at most {limit}. Give each program more work, or "
                     "fold the axis into another."

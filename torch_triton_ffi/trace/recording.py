@@ -193,7 +193,9 @@ class CallLog(WriteCheck):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             # Dynamo replays this. A trace would run the compiled function's eager code instead.
-            self.recording.obstacle = "it calls a function that torch.compile has compiled"
+            self.recording.obstacle = (
+                "it calls a function that torch.compile has compiled; call the uncompiled function"
+            )
             return func(*args, **kwargs)
         self._check(func, args, kwargs)
         result, inner = self.observe(func, args, kwargs)

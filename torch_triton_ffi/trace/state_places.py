@@ -34,7 +34,12 @@ Found = tuple[Place, Access] | None
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _COLLECTIONS = (list, set, collections.deque)
-_DICT_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_DICT_VIEWS: tuple[type, ...] = (
+    types.MappingProxyType,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
 _ARRAYS = (numpy.ndarray, bytearray)
 # A larger array is not guarded, because comparing it would cost more than the rest of a call.
 LARGEST_ARRAY_BYTES = 4096
@@ -344,14 +349,19 @@ class StatePlaces:
             for value in args:
                 self.contents(value)
         elif _compat.is_flag_getter(callee) and all(map(_is_key, args)):
-            key = (type(callee).__call__, *args)
-            value = Place(Kind.CALL, callee, key).fetch()
-            # Other values are torch's own state, such as its modes, which differs in a trace.
-            if value is not None and _is_key(value):
-                self._read(Kind.CALL, callee, key, f"torch's setting {callee.__name__}")
+            self._flag(callee, args)
         elif name not in _SHALLOW_BUILTINS and not self.callable(callee):
             self.deeply(args)
         return None
+
+    def _flag(self, getter: Any, args: list[Any]) -> None:
+        key: tuple[Any, ...] = (type(getter).__call__, *args)
+        value = Place(Kind.CALL, getter, key).fetch()
+        if hasattr(type(value), "__members__"):  # A C++ enum gives a new object each time.
+            key = (_number_of_enum, *args)
+        elif value is None or not _is_key(value):
+            return  # This is no flag but torch's own state, such as its modes.
+        self._read(Kind.CALL, getter, key, f"torch's setting {getter.__name__}")
 
     def _method_call(self, name: str, owner: Any, args: list[Any]) -> Found:
         """A call of a method that is written in C."""
@@ -416,6 +426,10 @@ class StatePlaces:
         else:
             return None
         return self._record.write(place, f"{_label(owner)}.{name}")
+
+
+def _number_of_enum(getter: Callable[..., Any], *args: Any) -> int:
+    return int(getter(*args).value)
 
 
 def _is_hashable_constant(key: Any) -> bool:

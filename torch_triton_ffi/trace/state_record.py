@@ -10,8 +10,6 @@ If the function reads a place and leaves another value there, no plan is right, 
 not repeat Python's side effects.
 """
 
-import dataclasses
-import linecache
 import sys
 import types
 from collections.abc import Hashable, Iterator
@@ -19,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _native
-from .._errors import Reason, Untraceable
+from .._errors import Line, Untraceable
 from ..plan.state import Kind, Place, Read
 from .symbols import Traced
 
@@ -31,7 +29,7 @@ class Access:
     # The value before the function first touched the place.
     value: Any
     name: str
-    line: tuple[str, int] | None
+    line: Line | None
     # The number of reads that depend on the exact value.
     uses: int = 0
     is_written: bool = False
@@ -41,11 +39,8 @@ class Access:
     is_unsteady: bool = False
     variable: Read | None = None
 
-    @property
-    def where(self) -> Reason:
-        if self.line is None:
-            return Reason(self.name)
-        return Reason(self.name, *self.line, linecache.getline(*self.line).strip())
+    def as_read(self, place: Place, is_variable: bool = False) -> Read:
+        return Read(place, self.value, self.name, self.line, is_variable, self.is_written)
 
 
 @dataclass(eq=False)
@@ -69,7 +64,7 @@ class StateRecord:
     """The accesses of one trace. Set `line` to the user's file and line before each access."""
 
     def __init__(self) -> None:
-        self.line: tuple[str, int] | None = None
+        self.line: Line | None = None
         # Whether the running code is another op's fake, whose real call is a step of the plan.
         self.is_in_fake = False
         self._holders: dict[int, _Holder] = {}
@@ -158,7 +153,7 @@ class StateRecord:
                 f"it sets `{name}`, which an op that it calls reads; pass the value as an argument"
             )
 
-    def finish(self) -> tuple[tuple[Read, ...], Reason | None]:
+    def finish(self) -> tuple[tuple[Read, ...], Read | None]:
         """Call this once the function's results have been dropped.
 
         Returns the reads to guard, and the first place that changed during the call, if any did.
@@ -173,10 +168,10 @@ class StateRecord:
             if access.uses <= 0:
                 continue
             if not (access.is_unsteady or (access.is_written and not place.has(access.value))):
-                reads[Read(place, access.value, access.where, is_written=access.is_written)] = None
+                reads[access.as_read(place)] = None
             elif not (access.is_written and access.value is _native.bridge().ABSENT):
                 # That exception is for a memo whose key exists only in a trace, as a fake's class.
-                changed = changed or access.where
+                changed = changed or access.as_read(place)
         self._holders.clear()
         return tuple(reads), changed
 
@@ -197,13 +192,8 @@ class StateRecord:
 def variable_for(place: Place, access: Access) -> Read:
     """Turns the latest use of `access` from one of its exact value into one of a variable."""
     access.uses -= 1
-    access.variable = access.variable or Read(place, access.value, access.where, is_variable=True)
+    access.variable = access.variable or access.as_read(place, is_variable=True)
     return access.variable
-
-
-def located(where: Reason, text: str) -> Reason:
-    """A reason at the line of `where`. `{}` in `text` stands for the place's name."""
-    return dataclasses.replace(where, text=text.format(f"`{where.text}`"))
 
 
 def _untrace(place: Place) -> None:

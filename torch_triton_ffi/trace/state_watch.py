@@ -145,12 +145,14 @@ class StateWatch:
                 self._latest = _LatestRead(id(frame), step.instruction, *found)
 
     def close(self) -> None:
+        self._note_line(None)
         self._latest = None
         self._being_updated.clear()
 
     def _note_line(self, frame: FrameType | None) -> None:
         while frame is not None and not is_user_file(frame.f_code.co_filename):
             frame = frame.f_back
+        self._builder.symbols.attribute_new_guards(self._record.line)
         self._record.line = frame and (frame.f_code.co_filename, frame.f_lineno)
 
     def _after_read(self, step: _Step, latest: _LatestRead) -> None:

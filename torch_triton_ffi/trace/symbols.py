@@ -14,7 +14,7 @@ import sympy
 import torch
 
 from .. import _compat
-from .._errors import TraceError
+from .._errors import Line, TraceError
 from ..kernel.arguments import is_number
 from ..plan.expr import Expr, Number, apply, const, fold, negation, operands_first
 
@@ -138,6 +138,9 @@ class Symbols:
         self.is_closed = False
         self.numbers: list[weakref.ref[Traced]] = []
         self._guards: list[Expr] = []
+        # The line behind our guards and torch's sympy ones, and how many of each have been seen.
+        self._lines: dict[Any, Line] = {}
+        self._attributed_counts = 0, 0
         self._lowered: dict[Any, Expr] = {}
         self._applied: dict[tuple[Any, ...], Expr] = {}
         self._symbols: dict[Expr, Any] = {}
@@ -219,6 +222,18 @@ class Symbols:
             return value.symbols is self
         return isinstance(value, SYMBOLIC) and _compat.shape_env_of(value) is self.shape_env
 
+    def attribute_new_guards(self, line: Line | None) -> None:
+        """Notes that the guards since the last call come from this line of the user's code."""
+        own, torchs = self._attributed_counts
+        new = (*self._guards[own:], *_compat.guards_of(self.shape_env, torchs))
+        if new:
+            self._attributed_counts = len(self._guards), own + torchs + len(new) - len(self._guards)
+            self._lines.update((guard, line) for guard in new if line and guard not in self._lines)
+
+    def guard_lines(self) -> dict[Expr, Line]:
+        """The line of each of `guards()` that has one."""
+        return {self._lowered.get(guard, guard): line for guard, line in self._lines.items()}
+
     def require(self, condition: Expr) -> None:
         self._guards.append(condition)
 
@@ -258,14 +273,15 @@ class Symbols:
             expr = self._lower(_compat.sympy_of(value))
             if isinstance(value, torch.SymFloat) != (expr.type is float):
                 raise TraceError(
-                    "it converts between integers and floats in a way that plans cannot"
+                    "it converts between integers and floats in a way that plans cannot; "
+                    "compute that number outside the function"
                 )
             return expr
         # Subclasses, such as an IntEnum or NumPy's float64, count as what they derive from.
         for plain in (bool, int, float):
             if isinstance(value, plain) and is_number(plain(value)):
                 return const(plain(value))
-        raise TraceError(f"a plan cannot compute with {value!r}")
+        raise TraceError(f"a plan cannot compute with {value!r}; use an int of 64 bits or a float")
 
     def guards(self) -> tuple[Expr, ...]:
         """Our own guards, and everything that torch has assumed about the symbols."""
@@ -300,7 +316,10 @@ class Symbols:
     def _operands(self, nodes: Any) -> list[Expr]:
         operands = [self._lower(node) for node in nodes]
         if any(operand.type is float for operand in operands):
-            raise TraceError("it does float arithmetic that plans cannot")
+            raise TraceError(
+                "it does float arithmetic that plans cannot; "
+                "compute that number outside the function"
+            )
         return operands
 
     def _translate(self, node: Any) -> Expr:
@@ -326,7 +345,9 @@ class Symbols:
             return apply("select", *self._operands((condition, then, otherwise)))
         if kind == "IsNonOverlappingAndDenseIndicator":
             return _is_dense(self._operands(node.args))
-        raise TraceError(f"it computes {kind}, which plans cannot")
+        raise TraceError(
+            f"it computes {kind}, which plans cannot; compute that number outside the function"
+        )
 
     def _sum(self, node: Any) -> Expr:
         terms = sorted(

@@ -14,7 +14,7 @@ from .._errors import is_called_by_user
 from ..kernel.arguments import leaves
 from .current import refuse_tracing
 
-CLASS_QUESTION = "it asks for a tensor's class, which may be Parameter"
+CLASS_QUESTION = "it asks for a tensor's class, which may be Parameter; pass the answer as a bool"
 
 
 class TracedTensor(_compat.FakeTensor):  # type: ignore[misc, valid-type]
@@ -28,21 +28,27 @@ class TracedTensor(_compat.FakeTensor):  # type: ignore[misc, valid-type]
         # `case Parameter():` comes here through torch's `__instancecheck__`.
         if caller.f_code.co_name == "__instancecheck__" and is_called_by_user(caller.f_back):
             refuse_tracing(CLASS_QUESTION)
-        _refuse_if_from_user(f"it looks for the Python attribute '{name}' on a tensor")
+        _refuse_if_from_user(
+            f"it looks for the Python attribute '{name}' on a tensor; "
+            "pass what it needs as an argument"
+        )
         raise AttributeError(f"'Tensor' object has no attribute '{name}'")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _refuse_if_from_user(f"it assigns to a tensor's {name}")
+        _refuse_if_from_user(f"it assigns to a tensor's {name}; do that outside the function")
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        _refuse_if_from_user(f"it deletes a tensor's {name}")
+        _refuse_if_from_user(f"it deletes a tensor's {name}; do that outside the function")
         super().__delattr__(name)
 
     @property
     def constant(self) -> Any:
         """FakeTensor has this attribute for itself, but a user may have set it on a real tensor."""
-        _refuse_if_from_user("it looks for the Python attribute 'constant' on a tensor")
+        _refuse_if_from_user(
+            "it looks for the Python attribute 'constant' on a tensor; "
+            "pass what it needs as an argument"
+        )
         return vars(self)["constant"]
 
     @constant.setter
@@ -51,7 +57,9 @@ class TracedTensor(_compat.FakeTensor):  # type: ignore[misc, valid-type]
 
     @property
     def __dict__(self) -> Any:  # type: ignore[override]
-        _refuse_if_from_user("it looks at a tensor's Python attributes")
+        _refuse_if_from_user(
+            "it looks at a tensor's Python attributes; pass what it needs as an argument"
+        )
         return super().__dict__
 
     @property  # type: ignore[misc]

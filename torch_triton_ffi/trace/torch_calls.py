@@ -39,6 +39,9 @@ _ALLOCATIONS = {
     aten.new_empty_strided.default,
 }
 # With a longer step, a real slice may overflow and raise where a fake one does not.
+_DEPENDS_ON_DATA = (
+    "it reads a tensor's data; pass the tensor to the kernel, or read it outside the function"
+)
 _LONGEST_SLICE_STEP = 2**31
 _CONSTANT_TYPES = (str, torch.device, torch.memory_format, type(None))
 # These tensor attributes end a trace: a fake would give a wrong answer, or no guard covers them.
@@ -119,16 +122,18 @@ class FunctionWatch(TorchFunctionMode):
             owner = func.__self__
             attribute = getattr(owner, "__name__", None) or owner.fget.__name__
             if name == "__set__":
-                raise Untraceable(f"it assigns to a tensor's {attribute}")
+                raise Untraceable(
+                    f"it assigns to a tensor's {attribute}; do that outside the function"
+                )
             name = attribute
         if name == "requires_grad":
             self._builder.note_read("requires_grad")
         if name in _READS_DATA:
-            raise Untraceable("it reads a tensor's data")
+            raise Untraceable(_DEPENDS_ON_DATA)
         if name in _READS_STATE:
-            raise Untraceable(f"it uses a tensor's {name}")
+            raise Untraceable(f"it uses a tensor's {name}; do that outside the function")
         if kwargs.get("pin_memory"):
-            raise Untraceable("it uses a tensor's pin_memory")
+            raise Untraceable("it uses a tensor's pin_memory; pass a pinned tensor in")
         if kwargs.get("device") is None and _compat.takes_default_device(func):
             raise Untraceable(f"torch.{name} depends on the default device; pass it device=")
 
@@ -175,7 +180,7 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
             return func(*args)
         if func is aten.detach_.default:
             if args[0].requires_grad:
-                raise Untraceable("it detaches an argument in place")
+                raise Untraceable("it detaches an argument in place; use detach()")
             return args[0]
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._literal(args[0])
@@ -185,21 +190,26 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
         for tensor in tensors_in((args, kwargs)):
             self._builder.root_of(tensor)
         if func is aten.item.default or torch.Tag.data_dependent_output in func.tags:
-            raise Untraceable("it reads a tensor's data")
+            raise Untraceable(_DEPENDS_ON_DATA)
         if torch.Tag.inplace_view in func.tags:
-            raise Untraceable(f"{func} changes a tensor's shape or strides in place")
+            raise Untraceable(
+                f"{func} changes a tensor's shape or strides in place; "
+                "use the op that returns a view"
+            )
         if randomness.draws(func, args, kwargs):
             raise Untraceable(randomness.REASON)
 
         values = list(by_name(_compat.schema_of(func), args, kwargs).values())
         if func is aten.slice.Tensor and values[-1] > _LONGEST_SLICE_STEP:
-            raise Untraceable("it slices with a step of over 2 ** 31")
+            raise Untraceable("it slices with a step of over 2 ** 31; use a smaller step")
         written = written_by(func, args, kwargs)
         self._builder.check_writes(str(func), written)
         shapes = [tensor.shape for tensor in written]
         result = self._run_fake(func, args, kwargs)
         if shapes != [tensor.shape for tensor in written]:
-            raise Untraceable(f"{func} resizes its out= argument")
+            raise Untraceable(
+                f"{func} resizes its out= argument; allocate that with the right shape"
+            )
         given = set(map(id, tensors_in(values)))
         for tensor in tensors_in(result):
             if id(tensor) not in given:
@@ -212,7 +222,10 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
         if all(_compat.has_autocast_rule(func, kind) for kind in self._watch.autocast):
             return False
         if func.namespace not in ("aten", "prim"):
-            raise Untraceable(f"it calls {func} under autocast")
+            raise Untraceable(
+                f"it calls {func} under autocast; "
+                "give it a rule with register_autocast, or switch autocast off"
+            )
         return _compat.is_composite(func)
 
     def _literal(self, tensor: torch.Tensor) -> Any:
@@ -220,10 +233,12 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
         if self._builder.knows(tensor):
             return tensor
         if isinstance(tensor, _compat.FakeTensor):
-            raise TraceError("it makes a tensor from a size")
+            raise TraceError("it makes a tensor from a size; use torch.full")
         with _compat.without_dispatch_modes():
             if tensor.numel() != 1:
-                raise Untraceable("it makes a tensor from Python data")
+                raise Untraceable(
+                    "it makes a tensor from Python data; make it once, and pass it as an argument"
+                )
             value = tensor.item()
         options = {"dtype": tensor.dtype, "device": tensor.device}
         return self._dispatch(aten.full.default, (list(tensor.shape), value), options)
@@ -236,7 +251,7 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
             with _compat.python_dispatcher():
                 return func(*args, **kwargs)
         except _compat.DATA_DEPENDENT_ERRORS:
-            raise Untraceable("it reads a tensor's data") from None
+            raise Untraceable(_DEPENDS_ON_DATA) from None
 
     def _keeps_strides(self, like: torch.Tensor, kwargs: dict[str, Any]) -> bool:
         """Eager `empty_like` copies a dense tensor's strides. The fake one rebuilds them."""
@@ -252,13 +267,18 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
             builder.layout_of(tensor)  # This raises if no plan can hold the tensor.
         if any(not isinstance(output, torch.Tensor | None) for output in outputs):
             if tensors or writes or func.namespace not in ("aten", "prim"):
-                raise Untraceable(f"{func} returns something other than tensors")
+                raise Untraceable(
+                    f"{func} returns something other than tensors; call it outside the function"
+                )
             return  # The op only reads metadata, and the guards cover its answer.
         fresh = [_compat.storage_id(tensor) for tensor in tensors if not builder.knows(tensor)]
         # Fakes are often written as `lambda x: x`, so only torch's own are believed about views.
         believed = len(fresh) == len(tensors) or func.namespace in ("aten", "prim")
         if len(set(fresh)) < len(fresh) or not believed:
-            raise Untraceable(f"the fake of {func} returns a tensor that is not new")
+            raise Untraceable(
+                f"the fake of {func} returns a tensor that is not new; "
+                "make that fake return a new tensor"
+            )
         # A view needs no step, except that as_strided needs torch to check its bounds.
         if tensors and not writes and not fresh and func is not aten.as_strided.default:
             return
@@ -282,4 +302,6 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
             return self._builder.symbols.lower(value)
         if isinstance(value, _CONSTANT_TYPES) or value in (torch.strided, *dlpack.DTYPES):
             return Constant(value)
-        raise Untraceable(f"it passes a {type(value).__name__} to {func}")
+        raise Untraceable(
+            f"it passes a {type(value).__name__} to {func}; make that call outside the function"
+        )

@@ -32,7 +32,6 @@ from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .numbers import close, traced
 from .recording import Recording, SeenCall, SeenForeignCall, SeenTensor, Tuning
-from .state_record import located
 from .state_watch import StateWatch
 from .symbols import SYMBOLIC, is_plan_number
 from .torch_calls import FunctionWatch, OpRecorder
@@ -67,7 +66,9 @@ class _CompiledKernelStandIn:
         self._refuse = refuse
 
     def __getattr__(self, name: object) -> NoReturn:
-        self._refuse("it uses the compiled kernel that a launch returns")
+        self._refuse(
+            "it uses the compiled kernel that a launch returns; do that outside the function"
+        )
 
     __getitem__ = __getattr__
 
@@ -116,7 +117,7 @@ class Tracer(LaunchHandler):
         with _compat.no_torch_function():
             self._reads, changed = builder.state.finish()
         if changed:
-            self.note(StateChanged(located(changed, _CHANGES_STATE)))
+            self.note(StateChanged(changed.reason(_CHANGES_STATE)))
         # The function may have caught the error, and gone down a path that real calls never take.
         if self._first_error is not None:
             raise self._first_error()
@@ -138,6 +139,7 @@ class Tracer(LaunchHandler):
             choices=real.choices,
             tuning_key=tuple(dict.fromkeys(builder.tuning_key)),
             reads=self._reads,
+            guard_lines=builder.symbols.guard_lines(),
         )
 
     @property
@@ -207,13 +209,16 @@ class Tracer(LaunchHandler):
         self._code_watch.before_step()
         stream, settings = self._state()
         if stream != self._entry_state[0]:
-            raise Untraceable("it switches the CUDA stream or device")
+            raise Untraceable("it switches the CUDA stream or device; do that around the call")
         if settings != self._entry_state[1]:
-            raise Untraceable("it changes one of torch's global settings")
+            raise Untraceable("it changes one of torch's global settings; do that around the call")
 
     def enters(self, wrapper: Any) -> bool:
         if not (isinstance(wrapper, Autotuner) or type(wrapper).run is Heuristics.run):
-            self.refuse(f"it launches a kernel through {type(wrapper).__name__}")
+            self.refuse(
+                f"it launches a kernel through {type(wrapper).__name__}; "
+                "launch the @triton.jit function that it wraps"
+            )
         inner = wrapper.fn
         return _compat.is_jit_callable(inner) or self.enters(inner)
 
@@ -222,11 +227,16 @@ class Tracer(LaunchHandler):
         tuning = next(self._tunings, Tuning(tuner.configs[0], True))  # A preview has no tunings.
         config = tuning.config
         if config is None:
-            self.refuse(f"its {type(tuner).__name__} launches with none of its configs")
+            self.refuse(
+                f"its {type(tuner).__name__} launches with none of its configs; "
+                "launch with one of them"
+            )
         with self.guarded(), _compat.no_torch_function():
             for value in leaves(deciding_values(tuner, tuning.by_key, args, kwargs)):
                 if isinstance(value, torch.Tensor):
-                    raise Untraceable("it has a tensor in an autotuner's key")
+                    raise Untraceable(
+                        "it has a tensor in an autotuner's key; use its sizes in the key"
+                    )
                 if isinstance(value, SYMBOLIC):
                     self._builder.tuning_key.append(self._builder.symbols.lower(value))
         is_narrow = not (tuning.by_key and self._guards_pruning(tuner, config, args, kwargs))
@@ -253,7 +263,7 @@ class Tracer(LaunchHandler):
     def launch(self, request: LaunchRequest) -> Any:
         with self.guarded():
             if request.warmup:
-                raise Untraceable("it calls a kernel's warmup")
+                raise Untraceable("it calls a kernel's warmup; do that outside the function")
             kernel = _compat.as_jit_function(request.kernel)
             bound = BoundLaunch.of(kernel, request.args, request.kwargs)
             grid = bound.grid(request.grid)
@@ -285,7 +295,10 @@ class Tracer(LaunchHandler):
         self.refuse(f"it sets Triton's knob '{name}'; set that outside the function")
 
     def called_for_effect(self) -> None:
-        self.refuse("it calls a tvm_ffi.Function that takes no tensor and returns nothing")
+        self.refuse(
+            "it calls a tvm_ffi.Function that takes no tensor and returns nothing; "
+            "do that outside the function"
+        )
 
     def reinterpret(self, value: Any, hint: int | float) -> Any:
         """A traced float's bits as an int, or the reverse."""
@@ -304,7 +317,7 @@ class Tracer(LaunchHandler):
         slots = [builder.root_of(tensor).slot for tensor in tensors_in(values)]
         returns_argument = any(slot.index < len(builder.inputs.tensors) for slot in slots)
         if (returns_argument or len(set(slots)) < len(slots)) and not contract.results_may_alias:
-            raise Untraceable("a result is a view of an argument")
+            raise Untraceable("a result is a view of an argument; return a clone of it")
         return tuple(self._result(value, type_) for value, type_ in zip(values, types, strict=True))
 
     def _launcher_results(self, returned: list[Any], *context: list[Any]) -> tuple[Any, ...]:
@@ -330,7 +343,10 @@ class Tracer(LaunchHandler):
                     slots[id(value)] = builder.result_slot(value, base)
                 return slots[id(value)]
             if value is not None and not is_plan_number(value):
-                raise Untraceable(f"it returns a {type(value).__name__}")
+                raise Untraceable(
+                    f"it returns a {type(value).__name__}; "
+                    "return tensors, numbers, strings and containers of them"
+                )
             return None if value is None else builder.symbols.lower(value)
 
         return tuple(list(map(lower, values)) for values in (returned, *context))
@@ -352,7 +368,10 @@ class Tracer(LaunchHandler):
                 return as_float(number)
             if type_ in ("number", number.type.__name__):
                 return number
-        raise Untraceable(f"it returns a {type(value).__name__} where its schema has {type_}")
+        raise Untraceable(
+            f"it returns a {type(value).__name__} where its schema has {type_}; "
+            "correct one of the two"
+        )
 
 
 def _has_tensor(read: Read) -> bool:
@@ -367,5 +386,6 @@ def _error_factory(error: Exception) -> Callable[[], Exception]:
         return functools.partial(type(error), error.reason)
     first_line = str(error).partition("\n")[0]
     frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
-    reason = Reason.at(f"tracing it raised {type(error).__name__}: {first_line}", frames)
+    text = f"tracing it raised {type(error).__name__}: {first_line}"
+    reason = Reason.at(f"{text}; move what fake tensors cannot do out of the function", frames)
     return functools.partial(TraceError, reason)

@@ -25,7 +25,9 @@ _TENSOR_CLASSES = (torch.Tensor, torch.nn.Parameter, _compat.FakeTensor)
 
 def _isinstance(value: Any, classes: Any) -> bool:
     if type(value) is TracedTensor and _includes_attribute_based_class(classes):
-        current.refuse_tracing("it asks whether a tensor is a Parameter or a Buffer")
+        current.refuse_tracing(
+            "it asks whether a tensor is a Parameter or a Buffer; pass the answer as a bool"
+        )
     return isinstance(value.traced_value if isinstance(value, Traced) else value, classes)
 
 
@@ -92,4 +94,9 @@ def give_stand_ins(frame: FrameType) -> None:
     if frame.f_builtins is vars(builtins):
         _native.bridge().set_builtins(frame, _builtins)
     else:
-        current.refuse_on_return(Untraceable("it tests a type where a trace cannot answer"))
+        current.refuse_on_return(
+            Untraceable(
+                "it tests a type where a trace cannot answer; "
+                "give the function Python's usual builtins"
+            )
+        )

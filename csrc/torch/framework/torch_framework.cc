@@ -132,6 +132,8 @@ void SetSwitches(bool disabled, bool checking) {
   diverts_calls = disabled || checking;
 }
 
+bool IsDisabled() { return is_disabled; }
+
 bool TritonMustLaunch() { return has_launch_hooks || is_disabled; }
 
 std::vector<IntMeaning> IntMeanings(const c10::FunctionSchema& schema) {
@@ -288,7 +290,8 @@ bool TorchFramework::Call() {
   }
   if (!supported_) {
     miss_ = {Miss::kUnsupported,
-             "plans take only strided tensors of common dtypes, numbers and strings"};
+             "plans take only strided tensors of common dtypes, numbers and strings; "
+             "pass those, outside any function mode"};
     return false;
   }
   context_.push_back(AmbientState());

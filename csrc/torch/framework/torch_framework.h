@@ -136,6 +136,7 @@ inline bool HasDispatchModes() {
 
 // Python reports here each change of `tff.disabled`, and whether TFF_CHECK=1 is set.
 void SetSwitches(bool disabled, bool checking);
+bool IsDisabled();
 // Whether direct launches must go through Triton's Python, for a launch hook or `tff.disabled`.
 bool TritonMustLaunch();
 

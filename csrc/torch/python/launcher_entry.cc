@@ -228,7 +228,7 @@ class LauncherEntry final : public Callable {
     }
     if (auto* type = reinterpret_cast<PyObject*>(reader.unsupported)) {
       if (only_looks_up) return Report(call, UnsupportedArgument(type), false);
-      if (!PySet_Contains(reported_types_.ptr(), type)) {
+      if (!IsDisabled() && !PySet_Contains(reported_types_.ptr(), type)) {
         Report(call, UnsupportedArgument(type), false);
         PySet_Add(reported_types_.ptr(), type);
       }
@@ -268,7 +268,7 @@ class LauncherEntry final : public Callable {
 
   static Miss UnsupportedArgument(py::handle type) {
     const auto name = type.attr("__name__").cast<std::string>();
-    return {Miss::kNotTried, "it gets a " + name + " that plans cannot take"};
+    return {Miss::kNotTried, "it gets a " + name + " that plans cannot take; pass its parts"};
   }
 
   py::object Report(const PythonCall& call, const Miss& miss, bool needs_gradient) const {

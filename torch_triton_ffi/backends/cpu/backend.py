@@ -155,6 +155,9 @@ class CpuBackend(Backend):
     def describe(self, compiled: CpuKernel, request: LaunchRequest | None) -> Record:
         return compiled.record | {"parameters": _parameters(compiled.signature, request)}
 
+    def summary(self, compiled: CpuKernel) -> str:
+        return "compiled for the CPU"
+
     def export(self, request: LaunchRequest, target: str) -> Portable:
         front_end = _compat.FrontEnd(request.kernel, request.args, request.kwargs)
         source, signature, record = _translated(request.kernel, front_end.module, request)

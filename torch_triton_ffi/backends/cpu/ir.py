@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ..._errors import TffValueError
+
 _STRING = re.compile(r'"[^"]*"')
 _ESCAPE = re.compile(rb"\\(\\|[0-9A-F]{2})")
 _NAME = r"%[^\s,():]+"
@@ -135,7 +137,9 @@ class Module:
     def _operation(self, line: str) -> Operation:
         parts = _OPERATION.fullmatch(line)
         if parts is None:
-            raise ValueError(f"expected an operation in generic form, but got {self._text(line)}")
+            raise TffValueError(
+                f"expected an operation in generic form, but got {self._text(line)}"
+            )
         pairs = (item.partition(" = ") for item in _split(parts["attributes"] or ""))
         operation = Operation(
             self._text(parts["name"]),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ... import _compat
+from ..._errors import TffRuntimeError
 from ...autograd.layout import PackedContext
 from ...autograd.values import Kind, Recipe
 from ...kernel.arguments import leaves, tensors_in
@@ -80,14 +81,14 @@ def check_fake_runs(first: PackedContext, second: PackedContext) -> None:
 def refuse_drawn_numbers(op_name: str, numbers: list[Any], arguments_and_results: Any) -> None:
     """Raises for a number such as `torch.randint(...).item()`, which a graph cannot pass on."""
     if _compat.has_own_data_dependent_number(numbers, list(leaves(arguments_and_results))):
-        raise RuntimeError(
+        raise TffRuntimeError(
             f"{op_name}: under torch.compile, expected ctx to hold no number that was read from a "
             "tensor, such as a random seed, but it does. Keep it in a tensor."
         )
 
 
 def _difference(packed: PackedContext, name: str) -> RuntimeError:
-    return RuntimeError(
+    return TffRuntimeError(
         f"{packed.layout.op_name}: under torch.compile, expected ctx.{name} to depend only on the "
         "arguments, but it differs from one run of the forward to the next. Pass it as an "
         "argument, or keep it in a tensor."

@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ... import _compat
+from ..._errors import TffRuntimeError
 from ...autograd.aliases import detached, presented, told_apart
 from ...autograd.context import Context
 from ...autograd.formula import Formula
@@ -98,7 +99,7 @@ def hidden_forward(
     def forward(request_text: str, /, *args: Any, **keywords: Any) -> Any:
         request = GradRequest.decode(request_text)
         if request.bundle:
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"{schema.name}: expected a call that another release's bundle has a plan for, "
                 "because this graph was compiled for that bundle's backward. Call "
                 "torch.compiler.reset() to compile it again."

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import _compat, _frozen
+from ..._errors import TffNotImplementedError, TffRuntimeError
 from ...autograd import graph, opaque
 from ...autograd.formula import Formula
 from ...autograd.forward import ForwardCall
@@ -32,7 +33,7 @@ from ...dispatcher.fake import call_without_launching
 from ...dispatcher.op_misses import OpMissHandler
 from ...dispatcher.randomness import Randomness, mentions_random_numbers
 from ...kernel.arguments import tensors_in
-from ...runtime.routes import Route
+from ...runtime.routes import Answer
 from ...trace.inputs import Contract, by_name
 from ...trace.torch_writes import written_by
 from ...user_code.reach import names_in
@@ -47,7 +48,7 @@ from .request import GradRequest
 def _refuse_tangents(schema: torch.FunctionSchema, args: Any) -> None:
     for name, value in by_name(schema, args, {}).items():
         if any(map(_compat.has_tangent, tensors_in(value))):
-            raise NotImplementedError(
+            raise TffNotImplementedError(
                 f"{schema.name}: argument '{name}' has a forward-mode tangent, but the op has no "
                 "forward-mode formula. Use reverse mode, or make the op from an autograd.Function "
                 "class that has a jvp."
@@ -80,7 +81,7 @@ def without_formula(
     }
     for name, value in by_name(schema, args, kwargs).items():
         if any(id(t) in written and _compat.is_leaf_or_its_view(t) for t in tensors_in(value)):
-            raise RuntimeError(
+            raise TffRuntimeError(
                 f"{schema.name}: a leaf Variable that requires grad is being used in an in-place "
                 f"operation, as argument '{name}'. Call the op under torch.no_grad()."
             )
@@ -158,7 +159,7 @@ class Gradient:
         with request.autocast.entered():
             return self.forward(plain.encode(), *args, **kwargs)
 
-    def look_up(self, args: Any, kwargs: dict[str, Any]) -> "Route | None":
+    def look_up(self, args: Any, kwargs: dict[str, Any]) -> "Answer":
         """The hidden forward's route for a call, with the arguments that C++ would pass."""
         request = GradRequest(tuple(tensor.requires_grad for tensor in tensors_in((args, kwargs))))
         with torch.no_grad():

@@ -10,6 +10,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ..._errors import TffRuntimeError
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -27,7 +29,7 @@ def _interpreted_loop(first: Any, end: Any, step: Any = 1, **hints: Any) -> Iter
 
 def _interpreted_assert(condition: tl.tensor, message: str) -> None:
     if tl.sum((~condition).to(tl.int32)) != 0:
-        raise RuntimeError(message)
+        raise TffRuntimeError(message)
 
 
 # Kernels use `loop` instead of `range` when the bounds are known only at run time.
