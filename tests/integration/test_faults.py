@@ -1,6 +1,7 @@
 """Faults from outside: no memory, Ctrl-C, a fork, and other Tritons."""
 
 import faulthandler
+import itertools
 import random
 import signal
 import sys
@@ -119,14 +120,14 @@ def test_ctrl_c_wherever_a_trace_sets_up_or_restores(ctrl_c, presses):
     ids=["the real call stops at once", "a trace ends first", "unless it is pressed twice"],
 )
 def test_ctrl_c_in_a_host_function(ctrl_c, run, presses, reached):
-    runs, ends = [], []
+    runs, ends = itertools.count(1), []
 
     @define
     def interrupted(x: Tensor) -> Tensor:
-        runs.append(None)
-        for _ in range(presses * (len(runs) == run)):
+        this_run = next(runs)
+        for _ in range(presses * (this_run == run)):
             ctrl_c()
-        ends.append(len(runs))
+        ends.append(this_run)
         return affine(x)
 
     x, before = randn(9), state_that_a_trace_changes()

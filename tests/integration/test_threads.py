@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import sys
 import threading
 import time
@@ -228,10 +229,10 @@ def test_a_precompile_that_is_always_overtaken_says_so():
 
 @pytest.mark.parametrize("change", ["defined again", "reset"])
 def test_a_plan_traced_while_others_are_being_forgotten_is_not_kept(monkeypatch, change):
-    factor = [2.0]
+    factor = io.StringIO("2.0")  # No guard covers this, so a stale plan would show.
 
     def bottom(x: Tensor) -> Tensor:
-        return affine(x, factor[0])
+        return affine(x, float(factor.getvalue()))
 
     tff.op("test::bottom", bottom, mutates_args=())
 
@@ -254,7 +255,7 @@ def test_a_plan_traced_while_others_are_being_forgotten_is_not_kept(monkeypatch,
     others = [cache for cache in hooks.caches if cache is not top._handler]
     with monkeypatch.context() as in_this_order:
         in_this_order.setattr(hooks, "caches", SetLike([top._handler, CallsMeanwhile(), *others]))
-        factor[0] = 3.0
+        factor.write("3.0")
         tff.reset() if change == "reset" else tff.op("test::bottom", bottom, mutates_args=())
     assert_identical(calls, [x * 2])
     assert_identical(top(x), x * 3)

@@ -277,7 +277,7 @@ def test_it_is_inlined_into_ops_and_launchers():
     op = tff.op("test::around", lambda x: outer(x), mutates_args=(), schema="(Tensor x) -> Tensor")
     x = randn(5)
     assert_identical([warm_call(outer, x), warm_call(op, x)], [x * 6] * 2)
-    assert tff.explain(op, x).count("affine_kernel") == 2
+    assert tff.explain(op, x).count("affine_kernel[") == 2
     assert tff.stats(scaled).native_calls == 0
 
 

@@ -35,6 +35,7 @@ README, API = ROOT / "README.md", ROOT / "docs/reference/api.md"
 TROUBLESHOOTING = ROOT / "docs/guide/troubleshooting.md"
 CONTRIBUTING, ARCHITECTURE = ROOT / "CONTRIBUTING.md", ROOT / "docs/internals/architecture.md"
 PAGES = [README, CONTRIBUTING, *sorted((ROOT / "docs").rglob("*.md"))]
+CLASSES = ("tff.Error", "tff.FallbackWarning")
 CONTINUES = "continues the [README's example]"
 FENCE = re.compile(r"^```(.*)\n((?:.*\n)*?)```$", re.MULTILINE)
 
@@ -236,7 +237,11 @@ def parameters_of(fn):
 
 @pytest.mark.parametrize(
     "entry",
-    [entry for entry in api_entries() if entry.startswith(("tff.", "op."))],
+    [
+        entry
+        for entry in api_entries()
+        if entry.startswith(("tff.", "op.")) and entry not in CLASSES
+    ],
     ids=lambda entry: entry.partition("(")[0],
 )
 def test_signatures(entry):

@@ -27,7 +27,7 @@ def test_a_plan_reads_like_its_function():
     assert heading.endswith("runs natively, for every size that its guards admit")
     assert "x.stride(0) == 1" in text
     assert_expected_inline(
-        text[text.index("steps:") :],
+        text[text.index("steps:") : text.index("\nkernels:")],
         """\
 steps:
   t0 = empty([x.size(0) // 2], strides=[1], float32)

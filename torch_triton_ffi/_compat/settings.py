@@ -2,11 +2,24 @@
 
 import os
 import types
+from typing import Any
 
 import torch
 
 BACKEND_FLAGS_FOLDER = os.path.dirname(torch.backends.__file__) + os.sep
 _OTHER_GETTERS = (torch.get_num_threads, torch.is_anomaly_enabled)
+# Every call's key has these already: see csrc/torch/framework/ambient_modes.cc.
+_FLAGS_IN_KEY = (
+    ("_get_cublas_allow_tf32",),
+    ("_get_cublas_allow_fp16_accumulation",),
+    ("_get_cudnn_allow_tf32",),
+    ("_get_fp32_precision_getter", "cuda", "matmul"),
+    ("_get_fp32_precision_getter", "cuda", "conv"),
+)
+
+
+def is_flag_in_key(getter: Any, args: list[Any]) -> bool:
+    return (getter.__name__, *args) in _FLAGS_IN_KEY
 
 
 def is_flag_getter(function: object) -> bool:

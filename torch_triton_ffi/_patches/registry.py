@@ -156,10 +156,21 @@ def undo_all() -> None:
         _remove(key)
 
 
+# By their ids, the values that `wrap_attribute` has in place now.
+_replacements: dict[int, object] = {}
+
+
+def is_replacement(value: object) -> bool:
+    return id(value) in _replacements
+
+
 def wrap_attribute(undo: ExitStack, owner: Any, name: str, wrap: Wrap) -> None:
     """Replaces an attribute of a module or class, which may be one that the class inherits."""
     members = dict(vars(owner))
-    setattr(owner, name, wrap(getattr(owner, name)))
+    replacement = wrap(getattr(owner, name))
+    setattr(owner, name, replacement)
+    _replacements[id(replacement)] = replacement
+    undo.callback(_replacements.pop, id(replacement), None)
     if name in members:
         undo.callback(setattr, owner, name, members[name])
     else:

@@ -71,13 +71,21 @@ def run_formula(
 
 
 def call_formula(
-    layout: ContextLayout, context: Context, grads: Grads, saved: Sequence[Any] = ()
+    layout: ContextLayout,
+    context: Context,
+    grads: Grads,
+    saved: Sequence[Any] = (),
+    method: Callable[..., Any] | None = None,
 ) -> list[torch.Tensor | None]:
-    """Calls the user's method. An op passes the `saved` tensors, to be checked for lost writes."""
+    """Calls the user's method, which by default is the one in the layout's formula.
+
+    An op passes the `saved` tensors, to be checked for lost writes.
+    """
+    method = method or getattr(layout.formula, layout.method)
     given, wanted = layout.outputs, layout.inputs
     if layout.method == "jvp":
         given, wanted = wanted, given
-    returned = getattr(layout.formula, layout.method)(context, *_spread(given, iter(grads)))
+    returned = method(context, *_spread(given, iter(grads)))
     _refuse_lost_writes(layout, saved, tensors_in(returned))
     return _gathered(layout, wanted, returned)
 

@@ -31,16 +31,12 @@ from .stored_plan import StoredPlan, describe, returns_new_tensors
 def _plans_of(handler: MissHandler) -> list[TracedCall]:
     """The plans to save, each with its `target` filled in.
 
-    A plan from a real call is left out if one from `tff.precompile` serves the same call. So is
-    every stale plan, because a bundle cannot check Python's state.
+    A plan from a real call is left out if one from `tff.precompile` serves the same call. A
+    bundle cannot check Python's state, so a stale plan is left out if a current one is like it.
     """
-
-    def current(calls: list[TracedCall]) -> list[TracedCall]:
-        return [traced for traced in list(calls) if not traced.loaded.state.changed_reads()]
-
-    ahead = current(handler.cache.traced_ahead)
-    plans = list(ahead)
-    for traced in current(handler.cache.traced):
+    ahead = list(handler.cache.traced_ahead)
+    plans, current_ahead = list(ahead), list(filter(_is_current, ahead))
+    for traced in list(handler.cache.traced):
         made, inputs = traced.loaded, traced.inputs
         if made.entry.plan is None or inputs.device is None:
             continue
@@ -49,10 +45,28 @@ def _plans_of(handler: MissHandler) -> list[TracedCall]:
             is_alike(known, target, inputs, traced.modes)
             and known.loaded.evaluate(inputs.registers)
             and made.admitted <= known.loaded.admitted
-            for known in ahead
+            for known in current_ahead
         ):
             plans.append(dataclasses.replace(traced, target=target))
-    return plans
+    current = {id(plan): plan for plan in plans if _is_current(plan)}
+    return [
+        plan
+        for plan in plans
+        if id(plan) in current
+        or not any(
+            is_alike(new, plan.target or "", plan.inputs, plan.modes) for new in current.values()
+        )
+    ]
+
+
+def _is_current(traced: TracedCall) -> bool:
+    return not traced.loaded.state.changed_reads()
+
+
+def changed_state_of(function: Op | Launcher) -> list[str]:
+    """The names of the places that have changed since a plan that is to be saved has read them."""
+    plans = (traced for handler in function._handlers for traced in _plans_of(handler))
+    return sorted({read.name for traced in plans for read in traced.loaded.state.changed_reads()})
 
 
 def _ops_called_by(traced: TracedCall) -> set[str]:

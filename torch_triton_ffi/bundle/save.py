@@ -24,12 +24,22 @@ def save(path: str | os.PathLike[str], fns: object | Iterable[object] | None = N
         fns: Ops and launchers, or one of them. By default all that have a plan, such as those that
             a patched model has run.
     """
-    from .manifest import manifest_of  # Imported late, because it imports TVM-FFI.
+    from .manifest import (  # Imported late, because it imports TVM-FFI.
+        changed_state_of,
+        manifest_of,
+    )
 
     os.fspath(path)  # A path of the wrong type raises here, before any kernel is compiled.
     functions = _all_with_plans() if fns is None else _listed(fns)
     manifest, code = manifest_of(functions)
     for function in functions:
+        if changed := changed_state_of(function):
+            warnings.warn(
+                f"tff.save keeps plans of {function._handler.name} that read earlier values of "
+                f"{', '.join(changed)}. To save today's values, call tff.reset() and warm up again.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         if any(handler.cache.has_bundled_plans() for handler in function._handlers):
             warnings.warn(
                 f"tff.save leaves out the plans that {function._handler.name} got from tff.load. "

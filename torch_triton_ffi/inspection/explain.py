@@ -35,12 +35,12 @@ def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
                 f"{forward.name} does not run its host function for these arguments: its fake "
                 "implementation or a kernel from register_kernel serves them"
             )
-        answer = answer_for(seen.route, seen.inputs)
+        answer = answer_for(seen.route, seen.inputs, seen.inputs.registers)
     texts = [_answer_text(forward, answer)]
-    for traced in list(backward.cache.traced) if backward else []:
-        assert backward is not None
-        title = f"The backward of {forward.name}"
-        texts.append(_entry_text(title, backward, SelectedPlan(traced.loaded, traced.inputs)))
+    if backward:
+        for traced in list(backward.cache.traced):
+            selected = SelectedPlan(traced.loaded, traced.inputs, traced.inputs.registers)
+            texts.append(_entry_text(f"The backward of {forward.name}", backward, selected))
     return "\n\n".join(texts)
 
 
@@ -62,5 +62,5 @@ def _answer_text(handler: MissHandler, answer: Answer) -> str:
 
 
 def _entry_text(title: str, handler: MissHandler, selected: SelectedPlan) -> str:
-    loaded, inputs = selected.loaded, selected.inputs
-    return plan_text(title, handler, loaded.entry, inputs, kernel_lines(loaded, inputs))
+    entry = selected.loaded.entry
+    return plan_text(title, handler, entry, selected.inputs, kernel_lines(selected))

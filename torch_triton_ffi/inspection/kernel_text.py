@@ -5,19 +5,20 @@ from typing import TYPE_CHECKING, Any
 from ..backends.variants import native_kernel
 from ..kernel.arguments import Address
 from ..plan.steps import Constant, Launch, Pointer
+from ..runtime.routes import SelectedPlan
 from ..trace.inputs import Inputs
 
 if TYPE_CHECKING:
-    from ..plan.loaded import Evaluator, LoadedEntry
+    from ..plan.loaded import Evaluator
 
 
-def kernel_lines(loaded: "LoadedEntry", inputs: Inputs) -> list[str]:
+def kernel_lines(selected: SelectedPlan) -> list[str]:
     """One line for each variant: its constexprs and options, and then its use of the GPU."""
-    plan, value_of = loaded.entry.plan, loaded.evaluate(inputs.registers)
+    plan, value_of = selected.loaded.entry.plan, selected.loaded.evaluate(selected.registers)
     if plan is None or value_of is None:
         return []
     launches = (step for step in plan.steps if isinstance(step, Launch))
-    return list(dict.fromkeys(_line_for(step, value_of, inputs) for step in launches))
+    return list(dict.fromkeys(_line_for(step, value_of, selected.inputs) for step in launches))
 
 
 def _line_for(step: Launch, value_of: "Evaluator", inputs: Inputs) -> str:

@@ -114,20 +114,17 @@ def _table() -> StatsTable:
     return StatsTable(rows, reasons)
 
 
-_EVERY_FUNCTION = object()
-
-
 @overload
-def stats() -> StatsTable: ...
+def stats(fn: None = None) -> StatsTable: ...  # type: ignore[overload-overlap]
 @overload
 def stats(fn: object) -> Stats: ...
-def stats(fn: object = _EVERY_FUNCTION) -> Stats | StatsTable:
+def stats(fn: object = None) -> Stats | StatsTable:
     """How often `fn` ran natively, ran as Python, was traced, and made Triton compile.
 
     Each run of its backward counts too. With no argument, this gives every function's counters by
     name, which print as a table with the reasons for fall-backs.
     """
-    if fn is _EVERY_FUNCTION:
+    if fn is None:
         return _table()
     direct = fn if isinstance(fn, NativeFunction) else direct_kernel_of(fn)
     return _total([direct] if direct else _handlers_of(resolve("stats", fn)))

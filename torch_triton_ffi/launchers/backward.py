@@ -9,13 +9,14 @@ from .. import _compat
 from .._native.miss import MissKind
 from ..autograd.backward_arguments import SCHEMA, Grads, LayoutArgument
 from ..autograd.cpu_nodes import differentiable_on_cpu
-from ..autograd.formula import Formula, formula_of_class
+from ..autograd.formula import Formula, formula_of_class, overridden
 from ..autograd.layout import ContextLayout
 from ..autograd.native import CONTEXT_CHANGED
 from ..autograd.policy import LAUNCHER_POLICY
 from ..autograd.run_formula import call_formula
 from ..runtime.miss_handler import MissHandler, take_miss
 from ..runtime.routes import MissedCall
+from ..trace.current import guarded_attribute
 from ..trace.inputs import Contract
 from ..user_code.reach import names_in, standing_for
 from .containers import identities
@@ -29,7 +30,9 @@ class BackwardMissHandler(MissHandler):
             layout = LayoutArgument.decode(name, layout_text).layout
             context = layout.context(saved, numbers)
             before = {name: identities(value) for name, value in vars(context).items()}
-            results = call_formula(layout, context, grads)
+            # As in torch, the class may have been given another method since the forward.
+            method = guarded_attribute(cls, "vjp" if overridden(cls, "vjp") else "backward")
+            results = call_formula(layout, context, grads, method=method)
             # A new attribute matters only to a backward that asks whether it is there.
             after = {
                 name: identities(value)

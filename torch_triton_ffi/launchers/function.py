@@ -10,6 +10,7 @@ from .. import _compat
 from .._errors import TffTypeError
 from ..autograd.formula import overridden
 from ..autograd.forward import ForwardCall
+from ..trace.current import guarded_attribute
 from ..user_code.reach import standing_for
 from .backward import BackwardMissHandler
 from .containers import containers_in, left_alone
@@ -27,10 +28,11 @@ def forward_of(
         call = ForwardCall(name, backward.formula, args, needs)
         context = call.context
         with _compat.forward_mode(False), left_alone(args) as results:
+            method = guarded_attribute(cls, "forward")
             if setup_context:
-                setup_context(context, args, output := cls.forward(*args))
+                guarded_attribute(cls, "setup_context")(context, args, output := method(*args))
             else:
-                output = cls.forward(context, *args)
+                output = method(context, *args)
             results.append(output)
         # The caller may read or change these containers around the backward, so no copy will do.
         shared = [c for c in containers_in(args) if type(c) is dict or backward.may_change_lists]

@@ -122,8 +122,7 @@ class MissHandler:
         if self._can_run_python and _switches.is_disabled:
             return self._run_python(call)
         if self._can_run_python and check.is_in_reference():
-            with check.as_reference():
-                return self._run_python(call)
+            return self._as_returned(self._run_reference(call))
         is_checked = _switches.is_checking and self._can_run_python and check.Check.is_possible()
         pending = check.Check(call) if is_checked else None
         results = self._run_plan(call)
@@ -159,7 +158,7 @@ class MissHandler:
 
             preview = preview_entry(self.fn, call.inputs()), call.inputs()
             return dataclasses.replace(route, preview=preview)
-        return answer_for(route, call.inputs())
+        return answer_for(route, call.inputs(), call.miss.registers)
 
     def _route(
         self, call: MissedCall, *, use_precompiled: bool, check_limits: bool

@@ -1,5 +1,6 @@
 """A call that no plan has run, and the ways in which it can be served."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -55,6 +56,8 @@ class SelectedPlan:
 
     loaded: "LoadedEntry"
     inputs: Inputs
+    # These differ from `inputs.registers` where the dispatcher would convert an int to a float.
+    registers: Sequence[int]
 
 
 # How a call is served. A LoadedEntry here always has a plan.
@@ -63,7 +66,7 @@ Route: TypeAlias = "LoadedEntry | PrecompiledPlan | Fallback"
 Answer: TypeAlias = SelectedPlan | PrecompiledPlan | Fallback | None
 
 
-def answer_for(route: "Route | None", inputs: Inputs) -> Answer:
+def answer_for(route: "Route | None", inputs: Inputs, registers: Sequence[int]) -> Answer:
     if isinstance(route, PrecompiledPlan | Fallback | None):
         return route
-    return SelectedPlan(route, inputs)
+    return SelectedPlan(route, inputs, registers)

@@ -24,6 +24,8 @@ class Trace(Protocol):
 
     def note(self, error: Exception) -> None: ...
 
+    def reads_attribute(self, owner: Any, name: str) -> None: ...
+
     def reinterpret(self, value: Any, hint: int | float) -> Any: ...
 
 
@@ -58,6 +60,13 @@ def refuse_on_return(error: Exception) -> None:
 def guarded() -> contextlib.AbstractContextManager[None]:
     """An error in this block fails the trace, even if the host function catches it."""
     return _state.tracer.guarded() if _state.tracer else contextlib.nullcontext()
+
+
+def guarded_attribute(owner: Any, name: str) -> Any:
+    """`getattr`, for our own code that reads the user's state, which a trace would not notice."""
+    if _state.tracer:
+        _state.tracer.reads_attribute(owner, name)
+    return getattr(owner, name)
 
 
 def bits_of(value: float | torch.SymFloat) -> Any:

@@ -20,8 +20,7 @@ from typing import Any
 import numpy
 import torch
 
-from .. import _compat, _native
-from .._errors import is_own_file
+from .. import _compat, _native, _patches
 from ..plan.state import Kind, Place
 from ..user_code.reach import is_user_class, parts_of_callable
 from ..user_code.walk import Walk
@@ -120,7 +119,7 @@ class StatePlaces:
 
     def _read(self, kind: Kind, holder: Any, key: Any, name: str) -> Found:
         place = Place(kind, holder, key)
-        if kind is Kind.ITEM and _is_temporary_patch(key, place.fetch()):
+        if kind in (Kind.ITEM, Kind.CLASS_ATTRIBUTE) and _is_patched_by_us(key, place.fetch()):
             return None
         access = self._record.read(place, name)
         if access is None:
@@ -355,6 +354,8 @@ class StatePlaces:
         return None
 
     def _flag(self, getter: Any, args: list[Any]) -> None:
+        if _compat.is_flag_in_key(getter, args):
+            return
         key: tuple[Any, ...] = (type(getter).__call__, *args)
         value = Place(Kind.CALL, getter, key).fetch()
         if hasattr(type(value), "__members__"):  # A C++ enum gives a new object each time.
@@ -441,12 +442,11 @@ def _is_per_call(cls: type) -> bool:
     return "_tff_state" in vars(cls)
 
 
-def _is_temporary_patch(key: Any, value: Any) -> bool:
+def _is_patched_by_us(key: Any, value: Any) -> bool:
     """Whether one of our patches is in this place, or may be while another thread compiles."""
-    if key in ("type", "isinstance") and (_is_absent(value) or callable(value)):
+    if type(key) is str and key in STAND_INS and (_is_absent(value) or callable(value)):
         return True
-    is_wrapper = _is_a(value, types.FunctionType) and is_own_file(value.__code__.co_filename)
-    return is_wrapper and str(value.__module__).startswith("torch.cuda")
+    return _patches.is_replacement(value)
 
 
 def _is_record(value: Any) -> bool:

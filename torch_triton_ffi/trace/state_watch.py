@@ -52,7 +52,14 @@ def is_watched(frame: FrameType | None) -> bool:
         frame = frame.f_back
     if frame is None:
         return False
+    # The constructor of a named tuple has no file, and so would pass for the user's code.
+    if "_tuple_new" in frame.f_code.co_names:
+        return False
     return is_user_frame(frame) or frame.f_code.co_filename.startswith(_compat.NN_MODULES_FOLDER)
+
+
+def _has_users_lines(path: str) -> bool:
+    return path != "<string>" and is_user_file(path)
 
 
 class _Step(NamedTuple):
@@ -150,7 +157,7 @@ class StateWatch:
         self._being_updated.clear()
 
     def _note_line(self, frame: FrameType | None) -> None:
-        while frame is not None and not is_user_file(frame.f_code.co_filename):
+        while frame is not None and not _has_users_lines(frame.f_code.co_filename):
             frame = frame.f_back
         self._builder.symbols.attribute_new_guards(self._record.line)
         self._record.line = frame and (frame.f_code.co_filename, frame.f_lineno)

@@ -242,6 +242,7 @@ class Tracer(LaunchHandler):
         is_narrow = not (tuning.by_key and self._guards_pruning(tuner, config, args, kwargs))
         chosen = f"{tuner.base_fn.__name__}: {config}"
         self._builder.provenance |= Provenance(configs=(chosen,), is_tuned_narrowly=is_narrow)
+        self._state_watch.places.assign_attribute(tuner, "best_config")
         tuner.best_config = config
         kwargs = kwargs | config.all_kwargs()
         if config.pre_hook:
@@ -299,6 +300,9 @@ class Tracer(LaunchHandler):
             "it calls a tvm_ffi.Function that takes no tensor and returns nothing; "
             "do that outside the function"
         )
+
+    def reads_attribute(self, owner: Any, name: str) -> None:
+        self._state_watch.places.attribute(owner, name)
 
     def reinterpret(self, value: Any, hint: int | float) -> Any:
         """A traced float's bits as an int, or the reverse."""
