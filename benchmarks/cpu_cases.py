@@ -8,6 +8,7 @@ import torch_triton_ffi as tff
 
 import first_calls
 import scale_cases
+import state_cases
 from timing import (
     Benchmark,
     Figures,
@@ -64,5 +65,6 @@ BENCHMARKS: tuple[Benchmark, ...] = (
         for power in range(20, 28)
     ),
     ("fp32 softmax of {} x {}, ms".format(*SOFTMAX_SHAPE), softmax, True),
+    *state_cases.benchmarks("cpu"),
     *scale_cases.benchmarks("cpu"),
 )

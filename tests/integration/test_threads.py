@@ -234,11 +234,11 @@ def test_a_plan_traced_while_others_are_being_forgotten_is_not_kept(monkeypatch,
     def bottom(x: Tensor) -> Tensor:
         return affine(x, float(factor.getvalue()))
 
-    tff.op("test::bottom", bottom, mutates_args=())
+    first_bottom = tff.op("test::bottom", bottom, mutates_args=())
 
     @define
     def middle(x: Tensor) -> Tensor:
-        return torch.ops.test.bottom(x)
+        return first_bottom(x)
 
     @define
     def top(x: Tensor) -> Tensor:

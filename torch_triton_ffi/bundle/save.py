@@ -36,7 +36,7 @@ def save(path: str | os.PathLike[str], fns: object | Iterable[object] | None = N
         if changed := changed_state_of(function):
             warnings.warn(
                 f"tff.save keeps plans of {function._handler.name} that read earlier values of "
-                f"{', '.join(changed)}. To save today's values, call tff.reset() and warm up again.",
+                f"{', '.join(changed)}. For the current ones, call tff.reset() and warm up again.",
                 RuntimeWarning,
                 stacklevel=2,
             )

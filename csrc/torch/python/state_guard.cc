@@ -28,25 +28,43 @@ enum class PlaceKind { kItem, kClassAttribute, kField, kCallOnDict, kCall };
 // The value of a place that holds nothing, or that cannot be read. It is never released.
 py::handle absent;
 
+// VersionOfDict gives the signal for the item of `key`, or for every item if `key` is null.
 #if PY_VERSION_HEX < 0x030C0000
-const void* VersionOfDict(PyObject* dict) {
+const void* VersionOfDict(PyObject* dict, PyObject*) {
   return &reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
 }
 #else
-// From Python 3.12 on, a watcher counts the changes. Dicts may share a counter, which only costs a
-// comparison of values.
-std::atomic<uint64_t>& CounterOf(PyObject* dict) {
-  static std::atomic<uint64_t> counters[1021];
-  return counters[reinterpret_cast<uintptr_t>(dict) / 16 % std::size(counters)];
+// From Python 3.12 on, a watcher counts the changes. It can tell a name that some plan has read
+// from the rest of a script's globals, which change all the time. Both tables below go by hashes,
+// and a collision only costs a comparison of values.
+struct ChangeCounts {
+  std::atomic<uint64_t> of_any_item, of_read_names;
+};
+
+ChangeCounts& CountsOf(PyObject* dict) {
+  static ChangeCounts counts[1021];
+  return counts[reinterpret_cast<uintptr_t>(dict) / 16 % std::size(counts)];
 }
 
-int OnDictEvent(PyDict_WatchEvent, PyObject* dict, PyObject*, PyObject*) {
-  std::atomic<uint64_t>& counter = CounterOf(dict);  // The GIL guards this increment.
-  counter.store(counter.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+bool IsName(PyObject* key) { return key != nullptr && PyUnicode_CheckExact(key); }
+
+bool& WasRead(PyObject* dict, PyObject* name) {
+  static bool flags[1 << 16];
+  const uintptr_t hash = PyObject_Hash(name) ^ (reinterpret_cast<uintptr_t>(dict) / 16);
+  return flags[hash % std::size(flags)];
+}
+
+int OnDictEvent(PyDict_WatchEvent, PyObject* dict, PyObject* key, PyObject*) {
+  const auto increment = [](std::atomic<uint64_t>& count) {  // The GIL makes this atomic.
+    count.store(count.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  };
+  ChangeCounts& counts = CountsOf(dict);
+  increment(counts.of_any_item);
+  if (!IsName(key) || WasRead(dict, key)) increment(counts.of_read_names);
   return 0;
 }
 
-const void* VersionOfDict(PyObject* dict) {
+const void* VersionOfDict(PyObject* dict, PyObject* key) {
   static const int watcher = PyDict_AddWatcher(OnDictEvent);
   if (watcher < 0 || PyDict_Watch(watcher, dict) < 0) {  // Python allows only a few watchers.
     PyErr_Clear();
@@ -61,7 +79,9 @@ const void* VersionOfDict(PyObject* dict) {
     }
   }
 #endif
-  return &CounterOf(dict);
+  if (!IsName(key)) return &CountsOf(dict).of_any_item;
+  WasRead(dict, key) = true;
+  return &CountsOf(dict).of_read_names;
 }
 #endif
 
@@ -86,8 +106,9 @@ class PythonPlace {
   const void* Signal() const {
     switch (kind_) {
       case PlaceKind::kItem:
+        return VersionOfDict(holder_, key_);
       case PlaceKind::kCallOnDict:
-        return VersionOfDict(holder_);
+        return VersionOfDict(holder_, nullptr);
       case PlaceKind::kClassAttribute:
         // This tag has 32 bits, and is followed by padding that never changes.
         return &reinterpret_cast<PyTypeObject*>(holder_)->tp_version_tag;
