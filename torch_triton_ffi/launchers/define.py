@@ -185,8 +185,8 @@ def launcher(fn: Callable[P, R], /, *, strict: bool = False) -> Launcher[P, R]: 
 def launcher(fn: Any = None, /, *, strict: bool = False) -> Any:
     """Runs a Triton host function from C++, with no annotations and no op.
 
-    The function must depend only on its arguments: on a call that no plan serves yet, its body
-    runs once for real and again on fake tensors, and after that not at all.
+    On a call that no plan serves yet, the function's body runs once for real and again on fake
+    tensors. After that it runs only if a global, an attribute or a setting that it read changes.
 
     Args:
         fn: The function, or an `autograd.Function` class, whose launcher is called as its `apply`.

@@ -72,8 +72,8 @@ def op(
 ) -> Any:
     """Registers a Triton host function as `torch.ops.<namespace>.<name>`, launched from C++.
 
-    The function must depend only on its arguments: on a call that no plan serves yet, its body
-    runs once for real and again on fake tensors, and after that not at all.
+    On a call that no plan serves yet, the function's body runs once for real and again on fake
+    tensors. After that it runs only if a global, an attribute or a setting that it read changes.
 
     Args:
         name: "namespace::name". Defining a name again replaces the op.

@@ -453,7 +453,9 @@ def _is_record(value: Any) -> bool:
     """Whether `value` is a plain object that a library could take apart, such as a config."""
     cls = type(value)
     is_namespace = cls is types.SimpleNamespace or cls.__module__ == "argparse"
-    return is_namespace or (not cls.__flags__ & _IMMUTABLE_TYPE and is_user_class(cls))
+    if is_namespace or hasattr(cls, "__dataclass_fields__"):
+        return True
+    return not cls.__flags__ & _IMMUTABLE_TYPE and is_user_class(cls)
 
 
 def _attribute_names(value: Any) -> list[str]:

@@ -12,6 +12,13 @@ from typing import Any, NamedTuple, TypeGuard
 from .._errors import is_user_file
 
 BRANCHES = frozenset((*dis.hasjrel, *dis.hasjabs))
+# After one of these, the next instruction in the code is not the next to run.
+NEVER_CONTINUE = frozenset(
+    (
+        *("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"),
+        *("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"),
+    )
+)
 
 
 class Named(NamedTuple):

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from .._errors import is_user_file
-from .bytecode import BRANCHES, first_argument_of, instructions_of
+from .bytecode import BRANCHES, NEVER_CONTINUE, first_argument_of, instructions_of
 
 # In a handler, these show that it may do something other than clean up and raise again.
 _CATCHES = ("POP_EXCEPT", "RAISE_VARARGS", "RETURN_VALUE", "RETURN_CONST")
@@ -24,8 +24,8 @@ def _handlers_at(code: CodeType, offset: int) -> Iterator[int]:
     """Yields the offset of the handler of each `try`, but not each `with`, around `offset`."""
     instructions = instructions_of(code)
     if sys.version_info < (3, 11):
-        setups = (each for each in instructions.values() if each.opname == "SETUP_FINALLY")
-        yield from (setup.argval for setup in setups if setup.offset < offset < setup.argval)
+        setups = _open_blocks(code).get(offset, ())
+        yield from (setup.argval for setup in setups if setup.opname == "SETUP_FINALLY")
         return
     # The table gives only the innermost handler. Looking up that handler gives the next one out.
     table = _exception_table(code)
@@ -33,6 +33,26 @@ def _handlers_at(code: CodeType, offset: int) -> Iterator[int]:
         is_written_by_user = instructions[offset].opname == "PUSH_EXC_INFO"
         if is_written_by_user and instructions[offset + 2].opname != "WITH_EXCEPT_START":
             yield offset
+
+
+@functools.lru_cache(maxsize=256)
+def _open_blocks(code: CodeType) -> dict[int, tuple[dis.Instruction, ...]]:
+    """For Python 3.10: maps each offset to the instructions that opened the blocks around it."""
+    instructions = instructions_of(code)
+    blocks: dict[int, tuple[dis.Instruction, ...]] = {}
+    pending: list[tuple[int, tuple[dis.Instruction, ...]]] = [(0, ())]
+    while pending:
+        offset, around = pending.pop()
+        if offset in blocks:
+            continue
+        blocks[offset], step = around, instructions[offset]
+        if step.opcode in BRANCHES:
+            pending.append((step.argval, around))
+        if step.opname in ("SETUP_FINALLY", "SETUP_WITH", "SETUP_ASYNC_WITH"):
+            around = (*around, step)
+        if step.opname not in NEVER_CONTINUE:
+            pending.append((offset + 2, around[:-1] if step.opname == "POP_BLOCK" else around))
+    return blocks
 
 
 @functools.lru_cache(maxsize=256)

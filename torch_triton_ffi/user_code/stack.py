@@ -10,14 +10,8 @@ import inspect
 import sys
 from types import CodeType
 
-from .bytecode import BRANCHES, instructions_of
+from .bytecode import BRANCHES, NEVER_CONTINUE, instructions_of
 
-_NEVER_CONTINUE = frozenset(
-    (
-        *("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"),
-        *("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"),
-    )
-)
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -60,7 +54,7 @@ def stack_depths(code: CodeType) -> dict[int, int]:
             pending.append(
                 (step.argval, depth + dis.stack_effect(step.opcode, step.arg, jump=True))
             )
-        if step.opname not in _NEVER_CONTINUE:
+        if step.opname not in NEVER_CONTINUE:
             effect = dis.stack_effect(step.opcode, step.arg, jump=False)
             pending.append((following[offset], depth + effect))
     return depths
