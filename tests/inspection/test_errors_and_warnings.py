@@ -146,7 +146,7 @@ def test_the_third_trace_names_the_line_that_needs_a_number_or_a_setting():
             by_argument(randn(2), n), by_setting(randn(2))
     first, second = (str(warning.message) for warning in caught)
     assert "needs the exact value of `n`" in first
-    assert "it reads `SimpleNamespace.name`, which has changed again" in second
+    assert "it reads `settings.name`, which has changed again" in second
 
 
 def test_traces_for_other_dtypes_and_branches_give_no_warning():

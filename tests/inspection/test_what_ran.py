@@ -115,7 +115,7 @@ def test_the_log_tells_of_each_trace_compile_and_fall_back(log, each_back_end):
         "filled has to be traced: it has no plan yet.",
         "filled has to compile kernel fill: it has no variant yet.",
         "filled has to compile kernel fill: VALUE is 3, not 2.",
-        "filled has to be traced: `SimpleNamespace.reads_data` has changed.",
+        "filled has to be traced: `settings.reads_data` has changed.",
     ]
     assert fallback.startswith("filled runs as Python: it reads a tensor's data")
 

@@ -111,6 +111,8 @@ def test_a_stale_context_or_gradient_raises(wrap, reader, setting):
     ("host", "message"),
     [
         (lambda x, n: x.repeat(int(n)), r"result 0 is torch.float32 of shape \[8\].*shape \[12\]"),
+        (lambda x, n: x.repeat(int(n))[:: int(n)], r"strides \[2\].*strides \[3\]"),
+        (lambda x, n: x.new_full([2], 55 * int(n), dtype=torch.uint8), "is 110, where .* 165"),
         (lambda x, n: (x + 1, n), "result 1 is 2.0, where Python gives 3.0"),
         (lambda x, n: [x + 1] * int(n), "only one of the two has result 2"),
         (lambda x, n: x + 1 / (3 - n), "its Python raises ZeroDivisionError"),
@@ -135,10 +137,18 @@ def test_memory_that_nothing_writes_is_not_compared():
         write_first[(1,)](out := torch.empty_like(x))
         return out
 
-    outer = tff.launcher(lambda x: inner(x))
+    outer = tff.launcher(lambda x: inner(x) * 1)
     for dtype in (torch.float32, torch.int8, torch.bfloat16):
         for fast in (inner, outer):
             assert warm_call(fast, randn(4096, dtype=dtype))[0] == 1
+
+
+def test_a_value_that_differs_on_every_run_is_not_taken_for_unwritten():
+    scales = iter([2, 2, 3, 4, 5])
+    fast = tff.launcher(lambda x: x * next(scales))
+    fast(randn(4))
+    with pytest.raises(tff.Error, match="result 0 differs in 4 of 4"):
+        fast(randn(4))
 
 
 def test_rounding_is_allowed(setting):

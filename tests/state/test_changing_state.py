@@ -1,7 +1,9 @@
 """What a change of state costs, and what happens when a function changes state itself."""
 
+import contextlib
 import gc
 import itertools
+import logging
 import math
 import sys
 import threading
@@ -238,10 +240,63 @@ def test_setting_what_an_inner_op_reads_runs_as_python(settings):
         settings.scale = scale
         return inner(x)
 
-    with falls_back(outer, "it sets `SimpleNamespace.scale`, which an op that it calls reads"):
+    with falls_back(outer, "it sets `settings.scale`, which an op that it calls reads"):
         for scale in (2.0, 2.0):
             settings.scale = 9.0
             assert_identical(outer(x := randn(3), scale), x * scale)
+
+
+def test_changing_what_an_inner_op_has_read_runs_as_python(settings):
+    @define
+    def inner(x: Tensor) -> Tensor:
+        return affine(x, settings.scale)
+
+    @tff.launcher
+    def outer(x):
+        result = inner(x)
+        settings.scale = 5.0
+        return result
+
+    with falls_back(outer, "settings.scale"):
+        for _ in range(3):
+            settings.scale = 2.0
+            assert_identical(outer(x := randn(3)), x * 2)
+            assert_identical(outer(x), x * 5)
+
+
+@pytest.mark.parametrize("container", [list, lambda sizes: dict(enumerate(sizes))])
+def test_remembering_a_size_for_the_next_call_runs_as_python(container):
+    last_size = container([4])
+
+    @tff.launcher
+    def lagging(x):
+        result = x * last_size[0]
+        last_size[0] = x.shape[0]
+        return result
+
+    with falls_back(lagging, "last_size"):
+        for size in (4, 4, 5, 6):
+            expected = (x := randn(size)) * last_size[0]
+            assert_identical(lagging(x), expected)
+            assert type(last_size[0]) is int and last_size[0] == size
+
+
+def test_a_branch_that_changes_a_variable_runs_as_python(settings):
+    @tff.launcher
+    def scaled(x, resets):
+        result = x * settings.scale
+        if resets:
+            settings.scale = 1.0
+        return result
+
+    x = randn(3)
+    for settings.scale in (2.0, 3.0, 1.0):
+        scaled(x, False)
+    with falls_back(scaled, "settings.scale"):
+        for settings.scale in (1.0, 1.0, 4.0):
+            expected = x * settings.scale
+            assert_identical(scaled(x, True), expected)
+            assert settings.scale == 1.0
 
 
 def test_unrelated_state_costs_no_trace(monkeypatch, settings):
@@ -330,6 +385,82 @@ def test_local_containers_and_objects_need_no_guard():
     assert_identical(warm_call(tff.launcher(host, strict=True), x := randn(3)), x * 5)
 
 
+def test_local_state_in_a_reference_cycle_needs_no_guard():
+    def host(x):
+        found, depth, tally = [], 0, types.SimpleNamespace(total=0)
+        tally.itself = tally
+
+        def visit():
+            nonlocal depth
+            depth += 1
+            found.append(len(found))
+            tally.total = tally.total * 2 + 1
+            return visit() if depth < 3 else None
+
+        visit()
+        return x * (len(found) + tally.total)
+
+    assert_identical(warm_call(tff.launcher(host, strict=True), x := randn(3)), x * 10)
+
+
+def test_a_decorated_method_or_a_log_does_not_guard_all_of_its_object():
+    class Trainer:
+        def __init__(self):
+            self.scale, self.losses = 2.0, []
+
+        @torch.no_grad()
+        def scaled(self, x):
+            logging.getLogger("elsewhere").debug("%s", self)
+            with self.section():
+                return x * self.scale
+
+        @contextlib.contextmanager
+        def section(self):
+            yield
+
+    trainer, x = Trainer(), randn(3)
+    fast = tff.launcher(lambda x: trainer.scaled(x), strict=True)
+    fast(x)
+    with natively(fast):
+        trainer.losses.append(1.0)
+        assert_identical(fast(x), x * 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda scale: [1.0, scale], lambda made: made[1]),
+        (lambda scale: {"scale": [scale]}, lambda made: made["scale"][0]),
+        (lambda scale: types.SimpleNamespace(scale=scale), lambda made: made.scale),
+    ],
+)
+def test_an_object_that_is_made_anew_for_each_call_is_compared_by_value(make, read, settings):
+    fast, x = tff.launcher(lambda x: x * read(settings.made), strict=True), randn(3)
+    for _ in range(30):
+        settings.made = make(2.0)
+        assert_identical(fast(x), x * 2)
+    assert tff.stats(fast).traces == 2
+    settings.made = make(3.0)
+    with pytest.warns(tff.FallbackWarning, match="traced again"):
+        assert_identical(fast(x), x * 3)
+
+
+def test_replaced_configs_and_heuristics():
+    @triton.jit
+    def store_sum(out, A: tl.constexpr, B: tl.constexpr):
+        tl.store(out, A + B)
+
+    guessed = triton.heuristics({"B": lambda arguments: 10})(store_sum)
+    tuned = triton.autotune([triton.Config({"A": 1})], key=[])(guessed)
+    fast, out = tff.launcher(lambda out: [tuned[(1,)](out), out][1], strict=True), randn(1)
+    assert warm_call(fast, out).item() == 11
+    tuned.configs = [triton.Config({"A": 2})]
+    assert warm_call(fast, out).item() == 12
+    guessed.values["B"] = lambda arguments: 20
+    with pytest.warns(tff.FallbackWarning, match="traced again"):
+        assert warm_call(fast, out).item() == 22
+
+
 def test_state_that_is_set_and_put_back_stays_native(settings):
     stack = [1.0]
 
@@ -372,12 +503,14 @@ def test_a_function_that_depends_on_state_that_it_changes_runs_as_python(kind, s
 def test_a_stored_variable_is_a_plain_number(settings):
     def host(x):
         settings.last = settings.scale * 2
+        log.append({"scale": (settings.scale,)})
         return x * settings.last
 
-    fast, x = tff.launcher(host, strict=True), randn(3)
+    fast, x, log = tff.launcher(host, strict=True), randn(3), []
     for settings.scale in (1.0, 2.0):
         assert_identical(fast(x), x * settings.scale * 2)
     assert type(settings.last) is float and settings.last == 4.0
+    assert type(log[-1]["scale"][0]) is float
 
 
 def test_a_fall_back_ends_with_the_setting_that_caused_it(settings):
@@ -398,7 +531,7 @@ def test_state_that_never_settles_is_not_traced_for_ever(kind, settings, monkeyp
         return x * (int(settings.name) if is_string else math.isqrt(settings.count**2))
 
     fast, x = tff.launcher(host), randn(3)
-    with falls_back(fast, "it reads `SimpleNamespace.(name|count)`, which keeps changing"):
+    with falls_back(fast, "it reads `settings.(name|count)`, which keeps changing"):
         for step in range(2, 60):
             settings.name, settings.count = str(step), step
             assert_identical(fast(x), x * step)
@@ -415,6 +548,17 @@ def test_a_replaced_model_is_freed_by_the_next_call(settings):
     old = weakref.ref(settings.model)
     warm_call(fast, x)
     settings.model = torch.nn.Linear(2, 2).eval()
+    assert_identical(warm_call(fast, x), x * 3)
+    gc.collect()
+    assert old() is None
+
+
+def test_a_replaced_object_that_holds_a_model_is_freed_too(settings):
+    fast, x = tff.launcher(lambda x: x * settings.trainer["scale"]), randn(3)
+    settings.trainer = {"scale": 2, "model": torch.nn.Linear(2, 2)}
+    old = weakref.ref(settings.trainer["model"])
+    warm_call(fast, x)
+    settings.trainer = {"scale": 3}
     assert_identical(warm_call(fast, x), x * 3)
     gc.collect()
     assert old() is None
@@ -513,7 +657,7 @@ def test_saving_a_stale_plan_that_has_no_successor_warns(tmp_path, settings):
     fast = tff.launcher(lambda x: affine(x, settings.scale))
     fast(randn(5))
     settings.scale = 3.0
-    with pytest.warns(RuntimeWarning, match="read earlier values of SimpleNamespace.scale"):
+    with pytest.warns(RuntimeWarning, match="read earlier values of settings.scale"):
         tff.save(tmp_path / "stale.tff", fast)
 
 

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import operator
 import os
 import sys
 import threading
@@ -281,6 +282,21 @@ dict_case("a_user_dict", lambda table: table["scale"], collections.UserDict)
 dict_case("a_chain_map", lambda table: table["scale"], collections.ChainMap)
 
 
+class ByAttribute(dict):
+    __getattr__ = dict.get
+
+
+class Copied(dict):
+    def __init__(self, other):
+        super().__init__(other)
+
+
+dict_case("an_item_as_an_attribute", lambda table: table.scale, ByAttribute)
+dict_case("a_dict_in_a_constructor", lambda table: Copied(table)["scale"])
+dict_case("a_method_as_a_value", lambda table: max(map(table.get, ["scale"])))
+dict_case("a_method_in_a_partial", lambda table: functools.partial(table.get, "scale")())
+
+
 def list_case(name, read):
     def make(patch):
         items = [2]
@@ -298,6 +314,69 @@ list_case("a_nested_list", lambda items: sum([items], [])[0])  # noqa: RUF017
 list_case("starred_arguments", lambda items: abs(*items))
 list_case("a_compared_list", lambda items: 2 if items == [2] else 3)
 list_case("a_searched_list", lambda items: 2 if 2 in items else 3)
+
+
+@case
+def a_property_in_c(patch):
+    cls = type("Holder", (Config,), {"shown": property(operator.attrgetter("scale"))})
+    holder = cls()
+    return lambda: holder.shown, setting(holder, "scale")
+
+
+@case
+def an_attribute_of_a_metaclass(patch):
+    cls = type("Meta", (type,), {"scale": 2})("Settings", (), {})
+    return lambda: cls.scale, setting(type(cls), "scale")
+
+
+@case
+def a_new_attribute_of_a_copied_object(patch):
+    config = Config()
+    return lambda: getattr(copy.copy(config), "extra", 2), setting(config, "extra")
+
+
+@case
+def a_deep_copy(patch):
+    outer = types.SimpleNamespace(inner=types.SimpleNamespace(scale=2))
+    return lambda: copy.deepcopy(outer).inner.scale, setting(outer.inner, "scale")
+
+
+@case
+def a_test_of_a_replaced_class(patch):
+    instance, other = type("One", (), {})(), type("Other", (), {})
+    return lambda: 3 if isinstance(instance, other) else 2, setting(instance, "__class__", other)
+
+
+@case
+def a_module_that_is_imported_anew(patch):
+    def install(scale):
+        patch.setitem(sys.modules, "other_settings", types.SimpleNamespace(scale=scale))
+
+    def read():
+        import other_settings
+
+        return other_settings.scale
+
+    install(2)
+    return read, lambda: install(3)
+
+
+@case
+def the_last_rate_of_a_scheduler(patch):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step + 2)
+    return lambda: scheduler.get_last_lr()[0], lambda: (optimizer.step(), scheduler.step())
+
+
+@case
+def the_process_group(patch):
+    def change():
+        torch.distributed.init_process_group(
+            "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
+        patch.callback(torch.distributed.destroy_process_group)
+
+    return lambda: 3 if torch.distributed.is_initialized() else 2, change
 
 
 @case

@@ -6,7 +6,11 @@ from typing import Any
 
 import torch
 
-BACKEND_FLAGS_FOLDER = os.path.dirname(torch.backends.__file__) + os.sep
+# The files and folders of torch's whose functions look up a setting for their caller.
+FILES_THAT_READ_SETTINGS = tuple(
+    os.path.join(os.path.dirname(torch.__file__), path)
+    for path in ("backends/", "distributed/distributed_c10d.py", "optim/lr_scheduler.py")
+)
 _OTHER_GETTERS = (torch.get_num_threads, torch.is_anomaly_enabled)
 # Every call's key has these already: see csrc/torch/framework/ambient_modes.cc.
 _FLAGS_IN_KEY = (

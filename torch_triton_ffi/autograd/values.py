@@ -9,18 +9,15 @@ import collections
 import dataclasses
 import enum
 import functools
-import gc
-import inspect
 import itertools
 import sys
-import types
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from .. import _compat
-from ..kernel.arguments import is_number
+from ..kernel.arguments import holds_tensors, is_number
 from ..kernel.dlpack import TORCH_CONSTANTS
 from ..trace.current import bits_of, float_of
 from .aliases import copy_with_strides
@@ -55,7 +52,6 @@ class Kind(str, enum.Enum):
 _CONTAINER_OF = {Kind.TUPLE: tuple, Kind.LIST: list, Kind.SIZE: torch.Size, Kind.DICT: dict}
 _KIND_OF: dict[type, Kind] = {cls: kind for kind, cls in _CONTAINER_OF.items()}
 _TRITON_CONFIG = ["triton.runtime.autotuner", "Config"]
-_SCOPES = ("__globals__", "__builtins__")
 # Recipes are never freed. After this many constants an op's new ones count as Python objects, so
 # that a new string on every call's ctx does not make a new recipe every time.
 MAX_CONSTANTS = 1024
@@ -90,20 +86,6 @@ def _name_of(value: Any) -> list[str] | None:
         paths = (str(getattr(value, name, "")) for name in ("__qualname__", "__name__"))
         place = [module, next((path for path in paths if find_named(module, path) is value), "")]
     return place if find_named(*place) is value else None
-
-
-def _holds_tensors(value: Any) -> bool:
-    """Whether a tensor can be reached from `value`, other than through a class or a module."""
-    seen, pending = {}, [value]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, torch.Tensor):
-            return True
-        if id(item) not in seen and not isinstance(item, type | types.ModuleType):
-            seen[id(item)] = item
-            scopes = [id(getattr(item, name)) for name in _SCOPES if inspect.isfunction(item)]
-            pending += [inner for inner in gc.get_referents(item) if id(inner) not in scopes]
-    return False
 
 
 def _span(tensor: torch.Tensor) -> Any:
@@ -193,7 +175,7 @@ class Packer:
 
     def _object(self, value: Any) -> Recipe:
         self.objects.append(value)
-        return [Kind.OBJECT, *[[Kind.HOLDING_TENSORS]] * _holds_tensors(value)]
+        return [Kind.OBJECT, *[[Kind.HOLDING_TENSORS]] * holds_tensors(value)]
 
     def add_stand_in(self) -> None:
         """Adds an empty intermediate that stands for the tensors inside Python objects.

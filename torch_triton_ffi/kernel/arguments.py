@@ -5,6 +5,7 @@ It also has the helpers that walk nested arguments, which the whole package uses
 
 import enum
 import functools
+import gc
 import itertools
 import struct
 import types
@@ -90,6 +91,24 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def holds_tensors(value: Any) -> bool:
+    """Whether a tensor can be reached from `value`, other than through a class or a module."""
+    seen, pending = {}, [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, torch.Tensor):
+            return True
+        if id(item) not in seen and not isinstance(item, type | types.ModuleType):
+            seen[id(item)] = item
+            scopes = [
+                id(getattr(item, name))
+                for name in ("__globals__", "__builtins__")
+                if type(item) is types.FunctionType
+            ]
+            pending += [inner for inner in gc.get_referents(item) if id(inner) not in scopes]
+    return False
 
 
 def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:

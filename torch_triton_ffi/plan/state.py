@@ -5,6 +5,7 @@ a call only while those places keep their values, which csrc/torch/python/state_
 """
 
 import enum
+import types
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,11 +67,35 @@ class Read:
 
     def reason(self, text: str) -> Reason:
         """A reason at this read's line. `{}` in `text` stands for the place's name."""
-        return Reason.on_line(text.format(f"`{self.name}`"), self.line)
+        is_prose = self.name.startswith(("a ", "an ", "torch's "))
+        return Reason.on_line(text.format(self.name if is_prose else f"`{self.name}`"), self.line)
+
+    def by_value(self) -> list["Read"]:
+        """Reads that accept an equal copy of this one's object, as long as that stays as it is."""
+        place, value = self.place, snapshot(self.value)
+        copy = Place(Kind.CALL, place.holder, (_snapshot_at, place.kind, place.key))
+        original = Place(Kind.CALL, self.value, (snapshot,))
+        return [Read(each, value, self.name, self.line) for each in (copy, original)]
 
     def as_expr(self) -> Expr:
         """The expression for a variable. It refers to this object by its id."""
         return Expr("variable", type(self.value), value=id(self), name=self.name)
+
+
+def snapshot(value: Any, depth: int = 4) -> Any:
+    """A container, a namespace or a dataclass as nested tuples, which compare by value."""
+    cls = type(value)
+    is_record = cls is types.SimpleNamespace or hasattr(cls, "__dataclass_fields__")
+    if depth and cls in (list, tuple, set):
+        return cls, *(snapshot(item, depth - 1) for item in value)
+    if depth and (cls is dict or (is_record and not hasattr(cls, "__slots__"))):
+        items = (value if cls is dict else vars(value)).items()
+        return cls, *((key, snapshot(item, depth - 1)) for key, item in items)
+    return value
+
+
+def _snapshot_at(holder: Any, kind: Kind, key: Hashable) -> Any:
+    return snapshot(Place(kind, holder, key).fetch())
 
 
 class StateGuard:

@@ -14,9 +14,9 @@ from ..kernel.arguments import float_to_bits, leaves, tensors_in
 from ..kernel.copies import with_copies
 from .routes import MissedCall
 
-# Python's run gets new tensors that are filled with this byte. An element that still has it was
-# never written, and may hold anything after the plan's run.
-_UNWRITTEN = 0xA5
+# Python's runs get new tensors that are filled with one of these bytes. An element that changes
+# with that byte depends on memory which nothing has written, so the plan may give anything.
+_FILLER, _OTHER_FILLER = 0xA5, 0x5A
 _ALLOCATIONS = frozenset(
     ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 )
@@ -36,48 +36,47 @@ _ADVICE = (
 
 
 class _Thread(threading.local):
-    is_in_reference = False
+    filler: int | None = None
 
 
 _thread = _Thread()
+# A call's results and written arguments, each with its name for messages.
+Outcome = list[tuple[str, Any]]
+RunPython = Callable[[MissedCall], list[Any]]
 
 
 def is_in_reference() -> bool:
     """Whether this thread is making a check's Python run. Ops inside that run as Python too."""
-    return _thread.is_in_reference
+    return _thread.filler is not None
 
 
-class _MarkingNewTensors(TorchFunctionMode):
+class _FillingNewTensors(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", "") in _ALLOCATIONS and result.layout == torch.strided:
-            result.untyped_storage().fill_(_UNWRITTEN)
+            result.untyped_storage().fill_(_thread.filler)
         return result
 
 
-@contextlib.contextmanager
-def as_reference() -> Iterator[None]:
-    """Wraps a host function's run for a check. It works as a decorator too."""
-    previous, _thread.is_in_reference = _thread.is_in_reference, True
-    try:
-        with _MarkingNewTensors():
-            yield
-    finally:
-        _thread.is_in_reference = previous
+def as_reference(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a host function for a check's Python run."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _FillingNewTensors():
+            return fn(*args, **kwargs)
+
+    return call
 
 
 class Check:
     """Checks one call. Make it before the plan runs, and call `compare` afterwards."""
 
     def __init__(self, call: MissedCall) -> None:
-        self._call, inputs = call, call.inputs()
-        self._name = inputs.contract.name
+        self._miss, inputs = call.miss, call.inputs()
+        self._contract = inputs.contract
         by_id = {id(tensor): tensor for tensor in tensors_in((call.args, call.kwargs))}
         self._written = {t.name: by_id[t.identity] for t in inputs.tensors if t.writable}
-        args, kwargs, self._copies = with_copies(
-            (call.args, call.kwargs, self._written), self._written.values()
-        )
-        self._on_copies = MissedCall(call.miss, inputs.contract, args, kwargs)
+        self._before = with_copies((call.args, call.kwargs, self._written), self._written.values())
         self._generators = [torch.default_generator]
         if inputs.device and inputs.device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[inputs.device.index])
@@ -88,27 +87,40 @@ class Check:
         """Comparing waits for the GPU, which is forbidden while a CUDA graph is being captured."""
         return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
-    def compare(self, results: list[Any], run_python: Callable[[MissedCall], list[Any]]) -> None:
-        """Raises unless `run_python`, on the copies, does what the plan did."""
-        try:
-            with self._rewound_generators():
-                expected = run_python(self._on_copies)
-        except Exception as error:
-            raise self._error(f"its Python raises {type(error).__name__}: {error}") from error
-        actual, wanted = self._named(results), self._named(expected)
-        for ours, theirs in itertools.zip_longest(actual, wanted):
+    def compare(self, results: list[Any], run_python: RunPython) -> None:
+        """Raises unless `run_python`, on copies of the arguments, does what the plan did."""
+        actual, expected = self._outcome(results, self._written), self._run(run_python, _FILLER)
+        for ours, theirs in itertools.zip_longest(actual, expected):
             if ours is None or theirs is None or ours[0] != theirs[0]:
                 raise self._error(f"only one of the two has {(ours or theirs)[0]}")
-            if difference := _difference(ours[1], theirs[1]):
-                raise self._error(f"{ours[0]} {difference}")
-        for name, tensor in self._written.items():
-            if difference := _difference(tensor, self._copies[name]):
-                raise self._error(f"argument '{name}' {difference}")
+        reruns: list[Outcome] = []
+        for position, ((name, value), (_, wanted)) in enumerate(zip(actual, expected, strict=True)):
+            if _difference(value, wanted) is None:
+                continue
+            reruns = reruns or [self._run(run_python, byte) for byte in (_FILLER, _OTHER_FILLER)]
+            again = [rerun[position][1] for rerun in reruns if len(rerun) == len(expected)]
+            if difference := _difference(value, wanted, *again):
+                raise self._error(f"{name} {difference}")
 
-    def _named(self, results: list[Any]) -> list[tuple[str, Any]]:
-        count = len(results) - 3 * self._call.inputs().contract.returns_context
-        named = [(f"result {i}", leaf) for i, leaf in enumerate(leaves(results[:count]))]
-        return named + [("a value on ctx", leaf) for leaf in leaves(results[count:])]
+    def _run(self, run_python: RunPython, filler: int) -> Outcome:
+        args, kwargs, written = with_copies(self._before, self._before[2].values())
+        _thread.filler = filler
+        try:
+            with self._rewound_generators():
+                results = run_python(MissedCall(self._miss, self._contract, args, kwargs))
+        except Exception as error:
+            raise self._error(f"its Python raises {type(error).__name__}: {error}") from error
+        finally:
+            _thread.filler = None
+        return self._outcome(results, written)
+
+    def _outcome(self, results: list[Any], written: dict[str, torch.Tensor]) -> Outcome:
+        count = len(results) - 3 * self._contract.returns_context
+        return [
+            *((f"argument '{name}'", tensor) for name, tensor in written.items()),
+            *((f"result {i}", leaf) for i, leaf in enumerate(leaves(results[:count]))),
+            *(("a value on ctx", leaf) for leaf in leaves(results[count:])),
+        ]
 
     @contextlib.contextmanager
     def _rewound_generators(self) -> Iterator[None]:
@@ -122,15 +134,18 @@ class Check:
 
     def _error(self, difference: str) -> TffRuntimeError:
         return TffRuntimeError(
-            f"{self._name}: expected its plan and its Python to agree, for TFF_CHECK=1, but "
-            f"{difference}. {_ADVICE}"
+            f"{self._contract.name}: expected its plan and its Python to agree, for TFF_CHECK=1, "
+            f"but {difference}. {_ADVICE}"
         )
 
 
-def _difference(actual: Any, expected: Any) -> str | None:
-    """How a plan's value differs from Python's, as the end of a sentence about that value."""
+def _difference(actual: Any, expected: Any, *reruns: Any) -> str | None:
+    """How a plan's value differs from Python's, as the end of a sentence about that value.
+
+    `reruns` are Python's values with the same filler again, and with the other filler.
+    """
     if isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
-        return _tensor_difference(actual.detach(), expected.detach())
+        return _tensor_difference(actual, expected, reruns)
     if isinstance(actual, float) and isinstance(expected, float):
         is_same = float_to_bits(actual) == float_to_bits(expected)
     else:
@@ -139,21 +154,21 @@ def _difference(actual: Any, expected: Any) -> str | None:
     return None if is_same else f"is {actual!r}, where Python gives {expected!r}"
 
 
-def _tensor_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
-    ours, theirs = (f"{t.dtype} of shape {list(t.shape)} on {t.device}" for t in (actual, expected))
-    if ours != theirs:
-        return f"is {ours}, where Python gives {theirs}"
-    if actual.is_complex():
-        actual, expected = torch.view_as_real(actual), torch.view_as_real(expected)
-    integer = _INTEGER_OF_SIZE[actual.element_size()]
-    unwritten = torch.full([integer.itemsize], _UNWRITTEN, dtype=torch.uint8).view(integer).item()
-    bits = expected.view(integer)
-    differs = (actual.view(integer) != bits) & (bits != unwritten)
-    if actual.dtype in _TOLERANCES and differs.any():
-        wide, wanted = actual.double(), expected.double()
-        tolerance = _TOLERANCES[actual.dtype]
-        floor = tolerance * wanted.nan_to_num(0, 0, 0).abs().median().item()
-        differs &= ~torch.isclose(wide, wanted, tolerance, floor, equal_nan=True)
+def _layout_of(value: Any) -> str | None:
+    if not isinstance(value, torch.Tensor):
+        return None
+    dims = zip(value.shape, value.stride(), strict=True)
+    strides = [stride if size > 1 and value.numel() else 1 for size, stride in dims]
+    return f"{value.dtype} of shape {list(value.shape)} and strides {strides} on {value.device}"
+
+
+def _tensor_difference(actual: torch.Tensor, expected: torch.Tensor, reruns: Any) -> str | None:
+    if _layout_of(actual) != _layout_of(expected):
+        return f"is {_layout_of(actual)}, where Python gives {_layout_of(expected)}"
+    differs = _differing_elements(actual, expected)
+    if list(map(_layout_of, reruns)) == [_layout_of(expected)] * 2:
+        is_unsteady, follows_filler = (_differing_elements(each, expected) for each in reruns)
+        differs &= is_unsteady | ~follows_filler
     if not differs.any():
         return None
     first = tuple(differs.nonzero()[0].tolist())
@@ -161,3 +176,17 @@ def _tensor_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | No
         f"differs in {int(differs.sum())} of {differs.numel()} elements: at {list(first)} it is "
         f"{actual[first].item()}, where Python gives {expected[first].item()}"
     )
+
+
+def _differing_elements(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    actual, expected = actual.detach(), expected.detach()
+    if actual.is_complex():
+        return _differing_elements(*map(torch.view_as_real, (actual, expected))).any(-1)
+    integer = _INTEGER_OF_SIZE[actual.element_size()]
+    differs = actual.view(integer) != expected.view(integer)
+    if actual.dtype in _TOLERANCES and differs.any():
+        wide, wanted = actual.double(), expected.double()
+        tolerance = _TOLERANCES[actual.dtype]
+        floor = tolerance * wanted.nan_to_num(0, 0, 0).abs().median().item()
+        differs &= ~torch.isclose(wide, wanted, tolerance, floor, equal_nan=True)
+    return differs

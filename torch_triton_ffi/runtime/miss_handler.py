@@ -141,7 +141,7 @@ class MissHandler:
     def _run_reference(self, call: MissedCall) -> list[Any]:
         """Runs the host function for a check, and returns its results as `_run_plan` does."""
         run = RealRun(self.contract, call.inputs, self.counters)
-        returned = run.call(check.as_reference()(self.fn), call.args, call.kwargs)
+        returned = run.call(check.as_reference(self.fn), call.args, call.kwargs)
         count = len(self.contract.schema.returns)
         return [returned] if count == 1 else list(returned or ())
 

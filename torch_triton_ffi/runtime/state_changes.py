@@ -8,11 +8,10 @@ import time
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from .. import _native
 from .._errors import Reason
-from ..plan.state import Read
+from ..kernel.arguments import holds_tensors
+from ..plan.state import Read, snapshot
 
 if TYPE_CHECKING:
     from ..plan.loaded import LoadedEntry
@@ -26,8 +25,8 @@ QUICK_SECONDS = 2.0
 CALLS_TO_SETTLE = 32
 
 _KEEPS_CHANGING = (
-    "it reads {}, which keeps changing; pass it as an argument, or keep a changing number in a "
-    "variable, attribute or item of its own"
+    "it reads {}, which keeps changing; pass it as an argument, or keep one object there and "
+    "change only plain ints and floats in it"
 )
 
 Stale = dict["LoadedEntry", list[Read]]
@@ -37,7 +36,7 @@ class StateChanges:
     """What has changed for one host function since its cache was last cleared."""
 
     def __init__(self) -> None:
-        # The identities of the places whose numbers have changed.
+        # The identities of the places for which `_can_vary` has held.
         self.varying: set[Hashable] = set()
         self._latest: tuple[Any, ...] = ()
         self._latest_at = float("-inf")
@@ -45,16 +44,14 @@ class StateChanges:
         self._calls_since_change = 0
 
     def entries_to_drop(self, stale: Stale) -> list["LoadedEntry"]:
-        """Notes which numbers vary, and returns the stale entries that are not worth keeping."""
+        """Notes which places vary, and returns the stale entries that are not worth keeping."""
         useless = []
         for loaded, reads in stale.items():
-            numbers = list(filter(_is_changed_number, reads))
-            self.varying.update(read.place.identity for read in numbers)
-            is_superseded = len(numbers) == len(reads) and not any(r.is_variable for r in reads)
+            varying = list(filter(_can_vary, reads))
+            self.varying.update(read.place.identity for read in varying)
+            is_superseded = len(varying) == len(reads) and not any(r.is_variable for r in reads)
             # An entry keeps the old value alive, and that may be a whole model.
-            is_costly = any(
-                issubclass(type(r.value), torch.Tensor | torch.nn.Module) for r in reads
-            )
+            is_costly = any(holds_tensors(read.value) for read in reads)
             if is_superseded or is_costly or len(stale) >= MAX_STALE:
                 useless.append(loaded)
         return useless
@@ -80,6 +77,9 @@ class StateChanges:
         self._latest_at = time.monotonic()
 
 
-def _is_changed_number(read: Read) -> bool:
-    is_number = type(read.value) in (int, float) and not read.is_written
-    return is_number and type(read.place.fetch()) is type(read.value)
+def _can_vary(read: Read) -> bool:
+    """Whether a number has become another, or an object has been replaced by an equal one."""
+    old, new = read.value, read.place.fetch()
+    if read.is_written or type(new) is not type(old):
+        return False
+    return type(old) in (int, float) or _native.bridge().is_same_value(snapshot(old), snapshot(new))

@@ -17,8 +17,8 @@ _READS_STATE = (
     "it reads {}, which has changed again; pass it as an argument, or change it less often"
 )
 _NEEDS_VALUE = (
-    "this line needs the exact value of `{}`; compute with it in the kernel, or use only "
-    "arithmetic and comparisons on it"
+    "this line needs the exact value of `{}`, as int(), float(), len(), range() and math do; use "
+    "only operators on that number, or pass it to the kernel"
 )
 
 

@@ -18,6 +18,7 @@ from ..kernel.arguments import float_to_bits
 from ..kernel.counters import Counters
 from ..plan.entry import CacheEntry
 from ..plan.printing import format_expr
+from ..plan.state import Read
 from ..trace import randomness
 from ..trace.inputs import Inputs
 from ..trace.pattern import current_modes, first_difference
@@ -159,10 +160,12 @@ class TracePolicy:
             ids[why] = loaded.id
         return ids[why]
 
-    def _unguarded_fallback(self, reason: Reason | None, miss: Miss | None) -> "LoadedEntry":
+    def _unguarded_fallback(
+        self, reason: Reason | None, miss: Miss | None, reads: tuple[Read, ...] = ()
+    ) -> "LoadedEntry":
         from ..plan.loaded import LoadedEntry
 
-        entry = CacheEntry(len(miss.registers) if miss else 0, reason=reason)
+        entry = CacheEntry(len(miss.registers) if miss else 0, reason=reason, reads=reads)
         return LoadedEntry(entry, self._counters)
 
     def _is_repeated(self, miss: Miss, inputs: Inputs) -> bool:
@@ -230,8 +233,11 @@ class TracePolicy:
             )
             self._counters.count("traces")
             self._history.state.note_trace()
+            current = [e for e in cache.entries_for(miss.key) if not e.state.changed_reads()]
             with cache.unchanged_since(epoch) as is_current:
-                return self._keep(miss, inputs, loaded, is_doubtful) if is_current else None
+                return (
+                    self._keep(miss, inputs, loaded, is_doubtful, current) if is_current else None
+                )
 
     @contextlib.contextmanager
     def _turn_to_trace(self, key: Key) -> Iterator[bool]:
@@ -272,16 +278,22 @@ class TracePolicy:
         return history.varying_scalars & {scalar.name for scalar in inputs.scalars}
 
     def _keep(
-        self, miss: Miss, inputs: Inputs, loaded: "LoadedEntry", is_doubtful: bool
+        self,
+        miss: Miss,
+        inputs: Inputs,
+        loaded: "LoadedEntry",
+        is_doubtful: bool,
+        current: list["LoadedEntry"],
     ) -> "LoadedEntry":
+        """Caches a new entry. `current` are the entries of its key that are not stale."""
         if is_doubtful and miss.key not in self._history.doubted:
             self._history.doubted.add(miss.key)
             return loaded
-        entries = [other.entry for other in (*self._cache.entries_for(miss.key), loaded)]
+        entries = [other.entry for other in (*current, loaded)]
         reason = loaded.entry.reason
         fail_alike = all(entry.plan is None and entry.reason == reason for entry in entries)
         if fail_alike and len(entries) > FALLBACKS_ALIKE:
-            loaded = self._unguarded_fallback(reason, miss)
+            loaded = self._unguarded_fallback(reason, miss, loaded.entry.reads)
         loaded.admit(miss.registers)
         self._cache.add(miss.key, loaded, inputs)
         return loaded

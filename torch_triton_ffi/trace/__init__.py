@@ -15,8 +15,8 @@ The stages, in order:
 6. Meanwhile too, watch for what no plan can reproduce. code_watch.py does so, with randomness.py
    for random numbers and type_tests.py for `type` and `isinstance`.
 7. And find the Python state that the function reads, such as globals. state_watch.py follows its
-   instructions (instruction_events.py), state_places.py says what each one reads, and
-   state_record.py decides what needs a guard.
+   instructions (instruction_events.py), state_places.py and state_calls.py say what each one reads,
+   and state_record.py decides what needs a guard.
 8. Verify. verify.py checks that the plan, evaluated for this call, matches the recording.
 
 Other code reaches the running trace through current.py. pattern.py describes the calls that a

@@ -20,10 +20,12 @@ from .verify import CheckedLaunch, verify
 # Larger calls run as Python, because a trace takes milliseconds for each input and each call.
 MAX_INPUTS = 4096
 MAX_CALLS = 8192
+# The failures that a second trace might avoid.
+_DOUBTFUL = (Mismatch, StateChanged)
 _UNKNOWN_PYTHON = "this Python is too new to be traced; use 3.14, or upgrade torch_triton_ffi"
 
 
-# The numbers that are known to change: the names of arguments, and the identities of places.
+# What is known to change: the names of arguments, and the identities of places.
 Varying = Collection[Hashable]
 
 
@@ -70,7 +72,7 @@ def _most_general_entry(
                 return _blamed_on(reason, entry), None
         assert first is not None and reason is not None
         # The first attempt has the most general guards, so its entry covers every similar call.
-        return first.fallback_entry(reason), failure
+        return first.fallback_entry(reason, failure in _DOUBTFUL), failure
 
 
 def _blamed_on(failure: Reason | None, entry: CacheEntry) -> CacheEntry:
@@ -168,7 +170,7 @@ def make_entry(
     if failure is OutOfRange or not loaded.evaluate(registers):
         only_this_call = (apply("eq", input_(i, ""), bits) for i, bits in enumerate(registers))
         return fallback(entry.reason, tuple(only_this_call)), False
-    return loaded, failure in (Mismatch, StateChanged)
+    return loaded, failure in _DOUBTFUL
 
 
 def preview_entry(fn: Callable[..., Any], inputs: Inputs) -> CacheEntry:

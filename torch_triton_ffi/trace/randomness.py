@@ -24,8 +24,9 @@ NUMPY = "numpy.random"
 def generator_states() -> dict[str, Any]:
     """The states of Python's and NumPy's global generators, by the name of their module."""
     states: dict[str, Any] = {"random": random.getstate()}
-    if numpy_random := sys.modules.get(NUMPY):
-        parts = numpy_random.get_state()
+    # Another thread may be in the middle of importing the module.
+    if get_state := getattr(sys.modules.get(NUMPY), "get_state", None):
+        parts = get_state()
         states[NUMPY] = [bytes(memoryview(p)) if hasattr(p, "shape") else p for p in parts]
     return states
 

@@ -10,14 +10,16 @@ If the function reads a place and leaves another value there, no plan is right, 
 not repeat Python's side effects.
 """
 
+import operator
 import sys
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _native
 from .._errors import Line, Untraceable
+from ..kernel.arguments import is_number
 from ..plan.state import Kind, Place, Read
 from .symbols import Traced
 
@@ -52,6 +54,8 @@ class _Holder:
     # For a container that a method such as `append` has changed, the accesses to what it held.
     earlier_contents: list[Access] | None = None
     was_read_after_change: bool = False
+    # Whether we saw the call make the object. A cycle may keep such an object alive for a while.
+    is_new: bool = False
 
     def reference_count(self) -> int:
         return sys.getrefcount(self.value)
@@ -133,6 +137,9 @@ class StateRecord:
             for access in holder.accesses.values():
                 access.is_written = True
 
+    def note_new(self, value: Any) -> None:
+        self._holder(value).is_new = True
+
     def has_written(self, place: Place) -> bool:
         holder = self._holders.get(id(place.holder))
         if holder is None:
@@ -153,32 +160,43 @@ class StateRecord:
                 f"it sets `{name}`, which an op that it calls reads; pass the value as an argument"
             )
 
-    def finish(self) -> tuple[tuple[Read, ...], Read | None]:
+    def finish(self, by_value: Collection[Hashable]) -> tuple[tuple[Read, ...], Read | None]:
         """Call this once the function's results have been dropped.
 
         Returns the reads to guard, and the first place that changed during the call, if any did.
+        `by_value` has the places whose objects are known to be replaced by equal ones.
         """
         self._drop_temporaries()
-        reads, changed = dict(self._inherited), None
-        for place, access in self._accesses():
-            if access.variable:
-                reads[access.variable] = None
-            if access.is_written:
-                _untrace(place)
-            if access.uses <= 0:
-                continue
-            if not (access.is_unsteady or (access.is_written and not place.has(access.value))):
-                reads[access.as_read(place)] = None
-            elif not (access.is_written and access.value is _native.bridge().ABSENT):
-                # That exception is for a memo whose key exists only in a trace, as a fake's class.
-                changed = changed or access.as_read(place)
-        self._holders.clear()
-        return tuple(reads), changed
-
-    def _accesses(self) -> Iterator[tuple[Place, Access]]:
+        reads = list(self._inherited)
+        changed = [read for read in reads if self.has_written(read.place)]
         for holder in self._holders.values():
             for (kind, key), access in holder.accesses.items():
-                yield Place(kind, holder.value, key), access
+                place = Place(kind, holder.value, key)
+                # A traced number that was stored counts as a change, since it varies by call.
+                is_changed = access.is_written and not place.has(access.value)
+                if access.is_written:
+                    _untrace(place)
+                if access.variable:
+                    reads.append(access.variable)
+                    # A variable has other values on other calls, so any assignment may change it.
+                    if access.is_written:
+                        changed.append(access.variable)
+                if access.uses <= 0:
+                    continue
+                read = access.as_read(place)
+                if is_changed:
+                    # A memo may get a key that exists only in a trace, such as a fake's class.
+                    if not (holder.is_new or access.value is _native.bridge().ABSENT):
+                        changed.append(read)
+                elif not access.is_unsteady:
+                    reads += _guards_for(read, by_value)
+                elif not holder.is_new:
+                    changed.append(read)
+                    reads += _guards_for(read, by_value)
+            if holder.earlier_contents is not None:
+                _without_traced_numbers(holder.value)
+        self._holders.clear()
+        return tuple(dict.fromkeys(reads)), next(iter(changed), None)
 
     def _drop_temporaries(self) -> None:
         """Forgets the objects that only this record keeps alive, since the call has made those."""
@@ -196,12 +214,38 @@ def variable_for(place: Place, access: Access) -> Read:
     return access.variable
 
 
+def _guards_for(read: Read, by_value: Collection[Hashable]) -> list[Read]:
+    is_by_value = read.place.identity in by_value and not is_number(read.value)
+    return read.by_value() if is_by_value else [read]
+
+
 def _untrace(place: Place) -> None:
-    """Puts a plain number in place of a traced one that the function has stored."""
+    """Puts plain numbers in place of the traced ones that the function has stored."""
     value = place.fetch()
-    if not issubclass(type(value), Traced):
+    if (plain := _without_traced_numbers(value)) is value:
         return
     if place.kind is Kind.ITEM:
-        dict.__setitem__(place.holder, place.key, value.traced_value)
+        dict.__setitem__(place.holder, place.key, plain)
     elif type(place.holder) is types.CellType:
-        place.holder.cell_contents = value.traced_value
+        place.holder.cell_contents = plain
+    elif type(place.holder) is list:
+        match place.key:
+            case (operator.getitem, int(index)):
+                place.holder[index] = plain
+
+
+def _without_traced_numbers(value: Any, depth: int = 3) -> Any:
+    """`value` with plain numbers, to `depth` containers. Lists and dicts are changed in place."""
+    if issubclass(type(value), Traced):
+        return value.traced_value
+    if depth == 0 or type(value) not in (tuple, list, dict):
+        return value
+    items = list(value.items() if type(value) is dict else enumerate(value))
+    for key, item in items:
+        if (plain := _without_traced_numbers(item, depth - 1)) is item:
+            continue
+        if type(value) is tuple:
+            value = (*value[:key], plain, *value[key + 1 :])
+        else:
+            value[key] = plain
+    return value

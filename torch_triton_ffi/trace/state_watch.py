@@ -29,7 +29,8 @@ from ..plan.state import Kind, Place
 from ..user_code.bytecode import first_argument_of, instructions_of
 from ..user_code.stack import cell_slot, first_stack_slot, is_updated_in_place, stack_depths
 from .builder import PlanBuilder
-from .state_places import Found, StatePlaces
+from .state_calls import record_call
+from .state_places import Found, StatePlaces, instance_dict, is_a
 from .state_record import Access, variable_for
 
 # The library code that looks up settings for its caller, as `os.environ.get` does.
@@ -38,7 +39,7 @@ _LOOKUP_FILES = (
     collections.abc.Mapping.get.__code__.co_filename,
     collections.ChainMap.get.__code__.co_filename,
     os.path.join(sysconfig.get_path("stdlib"), "configparser.py"),
-    _compat.BACKEND_FLAGS_FOLDER,
+    *_compat.FILES_THAT_READ_SETTINGS,
 )
 
 
@@ -97,6 +98,10 @@ def _handles(*opnames: str) -> Callable[[Handler], Handler]:
     return register
 
 
+_MADE_BY_CALLS = (
+    *(list, dict, set, types.SimpleNamespace),
+    *(collections.deque, collections.defaultdict, collections.OrderedDict),
+)
 _ARITHMETIC = [name for name in dis.opname if name.startswith(("BINARY_", "INPLACE_"))]
 _TRUTH_TESTS = [name for name in dis.opname if "_IF_TRUE" in name or "_IF_FALSE" in name]
 # Python 3.11 may make the call in a PRECALL, which has the same operands as its CALL.
@@ -129,13 +134,23 @@ class StateWatch:
         self._varying = varying if builder.symbolic else ()
         self.places = StatePlaces(self._record, lambda code: may_be_watched(code.co_filename))
         self._latest: _LatestRead | None = None
+        # The id of the frame whose last instruction leaves a new object on its stack.
+        self._maker: int | None = None
         # The reads that may be the first half of an update such as `calls += 1`.
         self._being_updated: list[Access] = []
 
     def on_frame(self, frame: FrameType) -> None:
         """Call this when a watched frame starts."""
         self._note_line(frame)
-        self.places.method(first_argument_of(frame), frame.f_code)
+        code, first_argument = frame.f_code, first_argument_of(frame)
+        self.places.method(first_argument, code)
+        if code.co_name == "__init__":
+            self._note_new(first_argument)
+
+    def _note_new(self, value: Any) -> None:
+        self._record.note_new(value)
+        if (members := instance_dict(value)) is not None:
+            self._record.note_new(members)
 
     def on_instruction(self, frame: FrameType, offset: int) -> None:
         """Call this before each instruction of a watched frame."""
@@ -146,6 +161,10 @@ class StateWatch:
         latest, self._latest = self._latest, None
         if latest and latest.frame == id(frame):
             self._after_read(step, latest)
+        if self._maker == id(frame):
+            self._maker = None
+            for value in step.operands(1):
+                self._note_new(value)
         if handler := HANDLERS.get(step.instruction.opname):
             self._note_line(frame)
             if found := handler(self, step):
@@ -263,6 +282,24 @@ class StateWatch:
         self.places.contents(values)
         self.places.mutate(container)
 
+    @_handles("BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "BUILD_SET")
+    def _build(self, step: _Step) -> None:
+        self._maker = id(step.frame)
+
+    @_handles("MAKE_FUNCTION")
+    def _make_function(self, step: _Step) -> None:
+        """A function that is made here can share this frame's cells, which are new as well."""
+        code = step.frame.f_code
+        own_slots = first_stack_slot(code) - len(code.co_freevars)
+        for value in _native.bridge().read_frame_slots(step.frame, 0, own_slots):
+            if type(value) is types.CellType:
+                self._record.note_new(value)
+
+    @_handles("IMPORT_NAME")
+    def _import(self, step: _Step) -> None:
+        name = step.instruction.argval
+        self.places.read(Kind.ITEM, sys.modules, name, f"sys.modules[{name!r}]")
+
     @_handles("CONTAINS_OP")
     def _contains(self, step: _Step) -> None:
         self.places.membership(*step.operands(2))
@@ -291,7 +328,11 @@ class StateWatch:
         instruction = step.instruction
         count = 1 - dis.stack_effect(instruction.opcode, instruction.arg)
         callee, *args = step.operands(count + (instruction.opname == "PRECALL"))
-        return self.places.call(callee, args[:-1] if instruction.opname.endswith("_KW") else args)
+        if is_a(callee, type) and any(callee is cls for cls in _MADE_BY_CALLS):
+            self._maker = id(step.frame)
+        return record_call(
+            self.places, callee, args[:-1] if instruction.opname.endswith("_KW") else args
+        )
 
     @_handles("CALL_FUNCTION_EX")
     def _call_with_star(self, step: _Step) -> Found:
@@ -301,7 +342,7 @@ class StateWatch:
             self.places.contents(container)
         args = list(positional) if type(positional) in (tuple, list) else []
         args += (value for each in keywords if type(each) is dict for value in each.values())
-        return self.places.call(callee, args)
+        return record_call(self.places, callee, args)
 
     @_handles("RETURN_VALUE", "YIELD_VALUE")
     def _return(self, step: _Step) -> None:

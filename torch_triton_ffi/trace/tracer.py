@@ -9,6 +9,7 @@ import contextlib
 import functools
 import traceback
 from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -77,7 +78,8 @@ class Tracer(LaunchHandler):
     """One attempt to trace a call. The host function's launches come here and become steps.
 
     Sizes are symbols if `symbolic` is set, and otherwise fixed. `constants` names the numbers that
-    are fixed in either case. `varying` has the places whose numbers become variables.
+    are fixed in either case. `varying` has the places whose numbers become variables, and
+    whose other objects are compared by value.
     """
 
     def __init__(
@@ -91,6 +93,7 @@ class Tracer(LaunchHandler):
         self._symbolic = symbolic
         with _compat.below_autograd():
             self._builder = PlanBuilder(inputs, symbolic, constants)
+        self._varying = varying
         self._state_watch = StateWatch(self._builder, varying)
         self._reads: tuple[Read, ...] = ()
         # If the arguments name no device, the plan is only a preview for `tff.explain`.
@@ -115,7 +118,7 @@ class Tracer(LaunchHandler):
             guards = builder.symbols.guards()
         close(builder.symbols)
         with _compat.no_torch_function():
-            self._reads, changed = builder.state.finish()
+            self._reads, changed = builder.state.finish(self._varying)
         if changed:
             self.note(StateChanged(changed.reason(_CHANGES_STATE)))
         # The function may have caught the error, and gone down a path that real calls never take.
@@ -151,14 +154,20 @@ class Tracer(LaunchHandler):
     def variable_names(self) -> set[str]:
         return self._builder.variable_names
 
-    def fallback_entry(self, reason: Reason) -> CacheEntry:
-        """Returns an entry that runs as Python every call that takes the path traced so far."""
+    def fallback_entry(self, reason: Reason, is_doubtful: bool) -> CacheEntry:
+        """Returns an entry that runs as Python every call that takes the path traced so far.
+
+        A doubtful failure may be due to a number that another thread was changing, so its entry
+        holds only for the present values of the variables.
+        """
         try:
             guards = self._builder.symbols.guards()
         except TraceError:
             guards = ()
         # Running Python is right in any state, so no tensor need be kept alive for a guard.
         reads = tuple(read for read in self._reads if read.is_variable or not _has_tensor(read))
+        if is_doubtful:
+            reads += tuple(replace(read, is_variable=False) for read in reads if read.is_variable)
         return CacheEntry(self._builder.inputs.register_count, guards, reason=reason, reads=reads)
 
     @contextlib.contextmanager
@@ -219,6 +228,11 @@ class Tracer(LaunchHandler):
                 f"it launches a kernel through {type(wrapper).__name__}; "
                 "launch the @triton.jit function that it wraps"
             )
+        places = self._state_watch.places
+        if isinstance(wrapper, Autotuner):
+            places.attribute(wrapper, "configs")
+        elif places.attribute(wrapper, "values"):
+            places.contents(wrapper.values)
         inner = wrapper.fn
         return _compat.is_jit_callable(inner) or self.enters(inner)
 

@@ -117,6 +117,15 @@ class PythonPlace {
     }
   }
 
+  // Whether this place is `tuple(list)`, and the list has the very objects in `items`. That is much
+  // quicker to find out than Fetch is for a long list.
+  bool IsListOf(PyObject* items) const {
+    const bool is_contents = kind_ == PlaceKind::kCall && PyList_CheckExact(holder_) &&
+                             ItemsOf(key_)[0] == reinterpret_cast<PyObject*>(&PyTuple_Type);
+    return is_contents && PyTuple_Check(items) &&
+           std::ranges::equal(ItemsOf(holder_), ItemsOf(items));
+  }
+
   // A class has the version 0 after a change, and for good once Python has run out of versions.
   bool CanTrust(uint64_t signal) const {
     return kind_ != PlaceKind::kClassAttribute || static_cast<uint32_t>(signal) != 0;
@@ -177,13 +186,20 @@ std::optional<int64_t> BitsOfNumber(PyObject* object) {
 bool IsSameValue(PyObject* a, PyObject* b) {
   if (a == b) return true;
   if (Py_TYPE(a) != Py_TYPE(b)) return false;
-  if (PyFloat_CheckExact(a)) return BitsOfNumber(a) == BitsOfNumber(b);
+  if (Py_TYPE(a)->tp_dictoffset != 0) return false;
+  if (PyFloat_Check(a)) {
+    return std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(a)) ==
+           std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(b));
+  }
+  if (PyMethod_Check(a)) {
+    return PyMethod_GET_FUNCTION(a) == PyMethod_GET_FUNCTION(b) &&
+           PyMethod_GET_SELF(a) == PyMethod_GET_SELF(b);
+  }
   if (PyLong_CheckExact(a) || PyUnicode_CheckExact(a) || PyBytes_CheckExact(a) ||
       THPDevice_Check(a)) {
     return PyObject_RichCompareBool(a, b, Py_EQ) == 1;
   }
-  return PyTuple_Check(a) && Py_TYPE(a)->tp_dictoffset == 0 &&
-         std::ranges::equal(ItemsOf(a), ItemsOf(b), IsSameValue);
+  return PyTuple_Check(a) && std::ranges::equal(ItemsOf(a), ItemsOf(b), IsSameValue);
 }
 
 // The native form of the reads of one cache entry.
@@ -278,6 +294,7 @@ class StateGuard {
   }
 
   bool IsUnchanged(const Read& read) {
+    if (read.place.IsListOf(read.value)) return true;
     py::object now = read.place.Fetch();
     if (read.is_variable) {
       const std::optional<int64_t> bits = BitsOfNumber(now.ptr());
