@@ -336,9 +336,9 @@ class StatePlaces:
             members = vars(callee)
             inner = members.get("calls_into") or [members.get("__wrapped__")]
             return any(list(map(self.callable, inner)))
+        if _is_function_apply(callee):
+            return self.callable(callee.__self__.forward)
         if is_a(callee, types.MethodType):
-            if callee.__func__ is torch.autograd.Function.apply.__func__:  # type: ignore[attr-defined]
-                return self.callable(callee.__self__.forward)
             return self.callable(callee.__func__)
         if is_a(callee, functools.partial):
             self.contents(callee.keywords)
@@ -433,3 +433,15 @@ def _attribute_names(value: Any) -> list[str]:
     members = (pair for cls in type(value).__mro__ for pair in vars(cls).items())
     slots = [name for name, member in members if type(member) is types.MemberDescriptorType]
     return [*slots, *(instance_dict(value) or ())]
+
+
+def _is_function_apply(callee: Any) -> bool:
+    """Whether `callee` is `SomeFunction.apply`, which is Python or C++ by torch's version."""
+    if is_a(callee, types.MethodType):
+        return callee.__func__ is getattr(torch.autograd.Function.apply, "__func__", None)
+    return (
+        is_a(callee, types.BuiltinMethodType)
+        and callee.__name__ == "apply"
+        and is_a(callee.__self__, type)
+        and issubclass(callee.__self__, torch.autograd.Function)
+    )
