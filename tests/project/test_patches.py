@@ -110,6 +110,12 @@ def test_undoing_leaves_an_inherited_attribute_inherited(add):
     assert "value" not in vars(derived)
 
 
+def test_a_number_that_a_patch_sets_is_not_taken_for_a_patch_elsewhere(add):
+    with add.applied(owner := types.SimpleNamespace(value=0)):
+        assert owner.value == 1
+        assert not registry.is_replacement(1)
+
+
 def test_a_temporary_patch_stays_until_the_last_of_overlapping_blocks_ends(add):
     owner = types.SimpleNamespace(value=0)
     first, second = add.applied(owner), add.applied(owner)

@@ -156,7 +156,7 @@ def undo_all() -> None:
         _remove(key)
 
 
-# By their ids, the values that `wrap_attribute` has in place now.
+# By their ids, the functions and descriptors that `wrap_attribute` has in place now.
 _replacements: dict[int, object] = {}
 
 
@@ -169,8 +169,10 @@ def wrap_attribute(undo: ExitStack, owner: Any, name: str, wrap: Wrap) -> None:
     members = dict(vars(owner))
     replacement = wrap(getattr(owner, name))
     setattr(owner, name, replacement)
-    _replacements[id(replacement)] = replacement
-    undo.callback(_replacements.pop, id(replacement), None)
+    # A plain value such as 1 is shared with unrelated code, so its id does not identify a patch.
+    if callable(replacement) or hasattr(type(replacement), "__get__"):
+        _replacements[id(replacement)] = replacement
+        undo.callback(_replacements.pop, id(replacement), None)
     if name in members:
         undo.callback(setattr, owner, name, members[name])
     else:
