@@ -149,6 +149,10 @@ class StatePlaces:
         cls = type(owner)
         if issubclass(cls, _MADE_BY_THE_TRACE) or _is_per_call(cls):
             return None
+        # A namespace in torch.ops is a cache that the collection of any library may clear. A plan
+        # notices by other means that an op was defined again.
+        if cls is type(torch.ops.aten):
+            return None
         if issubclass(cls, type):
             self.class_attribute(cls, name)
             found = self.class_attribute(owner, name)
