@@ -6,6 +6,7 @@ The names in `__all__` are the whole public API. Every submodule but `nn` is pri
 from . import nn
 from ._errors import Error, FallbackWarning
 from ._switches import disabled
+from .acceleration.package import accelerate
 from .bundle.load import load
 from .bundle.precompile import precompile
 from .bundle.save import save
@@ -34,6 +35,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Error",
     "FallbackWarning",
+    "accelerate",
     "add",
     "add_rms_norm",
     "build_kernel",

@@ -1,8 +1,10 @@
 """Autograd, checkpoints, forward-mode differentiation and torch.func's transforms."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -88,7 +90,7 @@ def current_checkpoint() -> tuple[Any, Any] | None:
     recomputation. Attributes can be set on both. Torch keeps them only in the closure of its pack
     hook.
     """
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = saved_tensors_hooks()
     if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
         return None
     pack = inspect.unwrap(hooks[0])
@@ -98,3 +100,68 @@ def current_checkpoint() -> tuple[Any, Any] | None:
     if "target_frame_ref" in cells:
         return cells["target_frame_ref"].cell_contents(), pack
     return None
+
+
+def saved_tensors_hooks() -> tuple[Any, Any] | None:
+    """The pack and unpack hooks that autograd would use now, if any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
+
+
+def is_function_apply(callee: Any) -> bool:
+    """Whether `callee` is `SomeFunction.apply`, which is Python or C++ by torch's version."""
+    if type(callee) is types.MethodType:
+        return callee.__func__ is getattr(torch.autograd.Function.apply, "__func__", None)
+    return (
+        type(callee) is types.BuiltinMethodType
+        and callee.__name__ == "apply"
+        and issubclass(type(callee.__self__), type)
+        and issubclass(callee.__self__, torch.autograd.Function)  # type: ignore[arg-type]
+    )
+
+
+def function_of_node(node: Any) -> Any:
+    """The autograd.Function that made `node`, or None for a node that is written in C++."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+@functools.cache
+def _saved_attributes(node_class: type) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Any) -> list[Any]:
+    """What `node` holds for each of its saved tensors: that tensor, or what a pack hook made of it.
+
+    No unpack hook runs. A node that wraps another, as `CopySlices` does, shows nothing.
+    """
+    found = []
+    for name in _saved_attributes(type(node)):
+        saved = getattr(node, name)
+        found += saved if isinstance(saved, tuple) else [saved]
+    return [each.data for each in found if each is not None and each.data is not None]
+
+
+def base_of_plain_view(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The base of a view that may be written in place. It is None for any other tensor.
+
+    Autograd forbids writing a view that came from a Function, `split` or a `no_grad` block.
+    """
+    autograd = torch._C._autograd
+    if tensor._base is None or autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT:
+        return None
+    return tensor._base
+
+
+def run_autograd_engine(
+    outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor | None, ...]:
+    """`torch.autograd.grad` on this thread, with any function mode left on for the nodes.
+
+    It builds a graph if grad mode is on.
+    """
+    builds_graph = torch.is_grad_enabled()
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.Variable._execution_engine.run_backward(  # type: ignore[no-any-return]
+            *(tuple(outputs), tuple(grads), builds_graph, builds_graph, tuple(inputs), True),
+            accumulate_grad=False,
+        )

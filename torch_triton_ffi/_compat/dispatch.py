@@ -50,6 +50,13 @@ def with_autograd() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def recording_gradients() -> Iterator[None]:
+    """Makes autograd record calls and track views, whatever the caller has switched off."""
+    with torch.inference_mode(False), with_autograd(), torch.enable_grad():
+        yield
+
+
+@contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hides calls from every mode and transform."""
     with no_torch_function(), _disable_current_modes(), torch._C._DisableFuncTorch():

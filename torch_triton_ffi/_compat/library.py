@@ -1,6 +1,7 @@
 """Ops, their schemas, their registration and the rules that torch holds for them."""
 
 import functools
+import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -212,3 +213,34 @@ def count_flops_with(op_name: str, formula: Callable[..., int]) -> None:
                 register_flop_formula(packet)(count)
 
     when_imported("torch.utils.flop_counter", register)
+
+
+# The attributes of a custom op that hold what `register_autograd` was given.
+BACKWARD_OF_OP, SETUP_CONTEXT_OF_OP = "_backward_fn", "_setup_context_fn"
+
+
+def overload_of_custom_op(op: Any) -> OpOverload:
+    return op._opoverload  # type: ignore[no-any-return]
+
+
+def kernel_tables_of(op: Any) -> tuple[Any, ...]:
+    """The containers that `register_kernel` and `set_kernel_enabled` change."""
+    return op._backend_fns, op._disabled_kernel
+
+
+def only_function_of(op: Any) -> Callable[..., Any] | None:
+    """The function that `custom_op` decorated to make `op`, if no other kernel is registered."""
+    wrappers = map(inspect.unwrap, op._backend_fns.values())
+    kernels = (inspect.getclosurevars(wrapper).nonlocals.get("fn") for wrapper in wrappers)
+    is_alone = not op._disabled_kernel and all(kernel is op._init_fn for kernel in kernels)
+    return op._init_fn if is_alone else None
+
+
+def takes_numbers_as_tensors(op: OpOverload) -> bool:
+    """Whether Python may pass this op a number for a tensor, as in `aten.mul.Tensor(x, 2)`."""
+    return torch._C._should_allow_numbers_as_tensors(op._opname)
+
+
+def profiler_ops() -> tuple[str, str]:
+    """The names of the ops with which `record_function` starts and ends a range."""
+    return "profiler::_record_function_enter_new", "profiler::_record_function_exit._RecordFunction"

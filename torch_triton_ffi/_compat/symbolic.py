@@ -103,6 +103,21 @@ def new_fake_tensor(
         return fake.requires_grad_(requires_grad)
 
 
+def new_fake_view(
+    base: Any, sizes: Sequence[Any], strides: Sequence[Any], offset: Any
+) -> torch.Tensor:
+    """A fake tensor on the storage of the fake `base`, made without any guard."""
+    mode = base.fake_mode
+    with mode.shape_env.suppress_guards():
+        meta = torch.empty(0, dtype=base.dtype, device="meta")
+        meta.set_(base.untyped_storage(), offset, sizes, strides)
+        return mode.fake_tensor_converter.from_meta_and_device(mode, meta, base.device)  # type: ignore[no-any-return]
+
+
+def fake_mode_of(tensor: torch.Tensor) -> fake_tensor.FakeTensorMode | None:
+    return tensor.fake_mode if isinstance(tensor, FakeTensor) else None
+
+
 def restate_layout(fake: Any, sizes: Sequence[Any], strides: Sequence[Any], offset: Any) -> None:
     """Replaces a fake tensor's sizes, strides and offset by equal ones, without any guard."""
     mode = fake.fake_mode

@@ -84,6 +84,7 @@ def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 TO_COPY = torch.ops.aten._to_copy.default
 # The private attributes through which code can see a tensor's storage, base or version.
 PRIVATE_TENSOR_STATE = ("_typed_storage", "_cdata", "_base", "_is_view", "_version")
+HOOKS_OF_TENSOR = "_backward_hooks"
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 

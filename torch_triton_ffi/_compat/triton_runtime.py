@@ -254,3 +254,43 @@ def unloaded_copy(compiled: Any) -> Any:
     twin = copy.copy(compiled)
     twin.module = twin.function = twin._run = None
     return twin
+
+
+# The options that a compiled kernel's metadata keeps as a launch gave them.
+_OPTIONS_IN_METADATA = (
+    *("num_warps", "num_ctas", "num_stages", "maxnreg"),
+    *("enable_fp_fusion", "launch_cooperative_grid", "launch_pdl"),
+)
+
+
+def source_of_compiled(compiled: Any, args: Any) -> tuple[Any, dict[str, Any]] | None:
+    """The kernel and the arguments, by name, that `compiled[grid](*args)` in effect launches.
+
+    A compiled kernel ignores what it is passed for a value that was compiled in. The result is None
+    if it was not made from a `@triton.jit` function, or if `args` do not fit that.
+    """
+    kernel = getattr(compiled.src, "fn", None)
+    if not isinstance(kernel, _jit_module().JITFunction) or len(args) != len(kernel.params):
+        return None
+    constants = compiled.src.constants
+    if any(len(path) > 1 for path in constants):
+        return None
+    named = enumerate(zip(kernel.arg_names, args, strict=True))
+    return kernel, {name: constants.get((i,), value) for i, (name, value) in named}
+
+
+def options_of_compiled(compiled: Any) -> dict[str, Any]:
+    return {name: getattr(compiled.metadata, name) for name in _OPTIONS_IN_METADATA}
+
+
+def kernel_interface() -> type:
+    from triton.runtime import KernelInterface
+
+    return KernelInterface  # type: ignore[no-any-return]
+
+
+def function_of_kernel(kernel: Any) -> types.FunctionType | None:
+    """The Python function beneath a kernel and its wrappers, if they show it as Triton's do."""
+    while isinstance(kernel, kernel_interface()):
+        kernel = getattr(kernel, "fn", None)
+    return kernel if isinstance(kernel, types.FunctionType) else None

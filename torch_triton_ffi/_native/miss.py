@@ -4,6 +4,7 @@ It mirrors `Miss` in csrc/include/tff/framework.h, and csrc/torch/python/miss.cc
 """
 
 import enum
+from collections.abc import Iterable
 from typing import NamedTuple
 
 NO_ENTRY = -1
@@ -26,6 +27,20 @@ class MissKind(enum.Enum):
     NOT_TRIED = enum.auto()
     # No plan was tried, because `tff.disabled` or TFF_CHECK=1 has Python serve every call.
     DIVERTED = enum.auto()
+
+
+class Registers(tuple[int, ...]):
+    """A call's registers, with the address of each tensor argument beside them.
+
+    The addresses take no part in comparisons, because few plans read them.
+    """
+
+    addresses: tuple[int, ...]
+
+    def __new__(cls, values: Iterable[int], addresses: Iterable[int]) -> "Registers":
+        registers = super().__new__(cls, values)
+        registers.addresses = tuple(addresses)
+        return registers
 
 
 class Miss(NamedTuple):

@@ -9,6 +9,7 @@ To add a patch, declare it here and add its row to docs/reference/patches.md.
 """
 
 from . import in_python, in_torch, in_transformers, in_triton, in_tvm_ffi  # noqa: F401
+from .imports import watch_package as watch_package
 from .imports import when_imported as when_imported
 from .registry import declarations, installed, undo_all  # noqa: F401
 from .registry import is_replacement as is_replacement

@@ -1,4 +1,4 @@
-"""Runs a callback once a module has been imported, for modules too slow for us to import."""
+"""Runs a callback once a module has been imported, without importing that module."""
 
 import importlib.abc
 import importlib.util
@@ -18,10 +18,17 @@ class _Watcher(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
         # By module, the callbacks as an ordered set.
         self.waiting: dict[str, dict[Callable[[], None], None]] = {}
+        # By package, the callbacks that get each of its modules. This is an ordered set too.
+        self.watching: dict[str, dict[Callable[[ModuleType], None], None]] = {}
         self._finding = threading.local()
 
+    def watchers_of(self, name: str) -> list[Callable[[ModuleType], None]]:
+        packages = [each for each in list(self.watching) if f"{name}.".startswith(f"{each}.")]
+        return [callback for package in packages for callback in self.watching[package]]
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in self.waiting or getattr(self._finding, "name", None) == name:
+        is_watched = name in self.waiting or (self.watching and self.watchers_of(name))
+        if not is_watched or getattr(self._finding, "name", None) == name:
             return None
         self._finding.name = name
         try:
@@ -49,6 +56,8 @@ class _Loader(importlib.abc.Loader):
         self._loader.exec_module(module)
         for callback in _watcher.waiting.pop(self._module_name, ()):
             callback()
+        for watcher in _watcher.watchers_of(self._module_name):
+            watcher(module)
 
 
 _watcher = _Watcher()
@@ -59,7 +68,22 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
     if name in sys.modules:
         importlib.import_module(name)  # waits for another thread's import
         return callback()
+    _install()
+    _watcher.waiting.setdefault(name, {})[callback] = None
+
+
+def watch_package(name: str, callback: Callable[[ModuleType], None]) -> Callable[[], object]:
+    """Calls `callback` with each module of a package whose import ends from now on.
+
+    Returns a function that stops that.
+    """
+    _install()
+    callbacks = _watcher.watching.setdefault(name, {})
+    callbacks[callback] = None
+    return lambda: callbacks.pop(callback, None)
+
+
+def _install() -> None:
     if _watcher not in sys.meta_path:
         import_finder.undo()  # The program may have reset `sys.meta_path`.
     import_finder.install(_watcher)
-    _watcher.waiting.setdefault(name, {})[callback] = None

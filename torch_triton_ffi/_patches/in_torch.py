@@ -91,3 +91,8 @@ declare(
     Lifetime.OBJECT,
     "Gives that one module a `forward` that calls the built-in ops (`patching/patch.py`).",
 )
+declare(
+    "The `apply` of a package's Functions, its modules' names for those, and its kernels' `__class__`",
+    Lifetime.OBJECT,
+    "Sends their calls to C++, until the report's `undo()` (`acceleration/package.py`).",
+)

@@ -32,6 +32,14 @@ def kernel_grid(undo: ExitStack, wrap: Wrap) -> None:
     wrap_attribute(undo, KernelInterface, "__getitem__", wrap)
 
 
+@patch("`CompiledKernel.__getitem__`", Lifetime.PROCESS)
+def compiled_kernel_grid(undo: ExitStack, wrap: Wrap) -> None:
+    """Lets a trace see the launches of a library that keeps its own cache of compiled kernels."""
+    from triton.compiler import CompiledKernel
+
+    wrap_attribute(undo, CompiledKernel, "__getitem__", wrap)
+
+
 @patch("`Autotuner._bench`", Lifetime.PROCESS, per_object=True)
 def autotuner_benchmark(undo: ExitStack, wrap: Wrap) -> None:
     """Keeps our checks out of the times that an autotuner measures, and reports tuning to

@@ -6,6 +6,7 @@ If those calls would not tell the whole story, as when the formula launches a ke
 watcher sees one call of the hidden backward, which raises if it is differentiated.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +17,9 @@ from .. import _compat
 from .._errors import TffNotImplementedError
 from ..backends.routing import LaunchRouter
 from ..kernel.arguments import tensors_in
-from ..kernel.intercept import LaunchRequest, intercept
+from ..kernel.intercept import LaunchRequest, current_handler, intercept
 from ..trace.addresses import is_from_compiled_kernel
+from ..trace.current import is_tracing
 from ..trace.torch_writes import written_by
 from .aliases import aliases_of
 from .backward_arguments import Grads, grad_name, saved_name
@@ -143,12 +145,14 @@ def differentiate(
         plain = all(map(_compat.is_plain, tensors))
         _check_forward_over_reverse(layout, saved)
         watched = not plain or _compat.has_dispatch_modes() or _compat.is_forward_mode_on()
-        if not (watched or torch.is_grad_enabled()):
-            return hidden.call(layout, grads, saved, numbers, visibly=False)
         # Tracers and transforms mishandle as_strided, and wrap the tensor that holds the objects.
         can_be_shown = plain or not (
             Kind.STRIDED in layout.kinds or (layout.has_objects and not _compat.is_plain(saved[-1]))
         )
+    # The trace of a tape's backward inlines the plan that its real run has used.
+    if is_tracing() or not (watched or torch.is_grad_enabled()):
+        with contextlib.nullcontext() if current_handler() else _compat.no_torch_function():
+            return hidden.call(layout, grads, saved, numbers, visibly=False)
     # A graph of the formula's own calls would hold a number from Python's `random` as a constant.
     if _compat.is_building_graph() and hidden.randomness.check_before_compiling():
         can_be_shown = False

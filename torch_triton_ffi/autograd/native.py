@@ -1,6 +1,7 @@
 """What the C++ in csrc/torch/autograd is told about a formula, and how it calls back to Python."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypedDict
 
 import torch
@@ -15,6 +16,10 @@ from .policy import Policy
 # A backward that has changed its `ctx` adds this after its gradients, and the node takes it off.
 # Only a result can carry the news, because a plan has no other effects. Bundles store such plans.
 CONTEXT_CHANGED = (None,)
+
+
+# A node that has a tape in place of a layout names it by `~index`, where this is what runs it.
+tape_backwards: list[Callable[[Grads, Any, Any], Any]] = []
 
 
 class NativeGradient(TypedDict, total=False):
@@ -50,6 +55,8 @@ def native_gradient(name: str, policy: Policy, backward: MissHandler) -> NativeG
 
 def _backward_in_python(grads: Grads, saved: Any, numbers: Any, layout_number: int) -> Any:
     """Serves a backward for which a C++ node has run no plan."""
+    if layout_number < 0:
+        return tape_backwards[~layout_number](grads, saved, numbers)
     layout = layout_numbered(layout_number)
     return (layout.formula.serve_backward or differentiate)(layout, grads, saved, numbers)
 

@@ -4,14 +4,14 @@ An op follows torch.library's rules, so that compilers, modes and transforms can
 launcher is hidden from all of those, and behaves as its autograd.Function would.
 """
 
-from dataclasses import dataclass
+import dataclasses
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Policy:
     """The rules for one kind of function. The defaults are an op's.
 
-    C++ reads the last three, in backward_node.h.
+    C++ reads the last four, in backward_node.h.
     """
 
     # Whether the forward is an op. If so, all of these hold, and otherwise none does:
@@ -29,6 +29,9 @@ class Policy:
     # Whether a second derivative raises on reaching a saved tensor that is neither an input nor an
     # output. Otherwise that tensor counts as a constant, as it does in torch.
     refuses_gradients_of_intermediates: bool = True
+    # Whether the node hands its gradients and saved tensors over to the backward's plan, which
+    # frees each after its last use.
+    backward_frees_arguments: bool = False
 
 
 OP_POLICY = Policy()
@@ -38,3 +41,5 @@ LAUNCHER_POLICY = Policy(
     backward_may_change_context=True,
     refuses_gradients_of_intermediates=False,
 )
+# The node of a launcher whose backward is derived from a tape.
+TAPE_POLICY = dataclasses.replace(LAUNCHER_POLICY, backward_frees_arguments=True)

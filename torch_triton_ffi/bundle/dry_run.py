@@ -242,8 +242,8 @@ def _try_to_plan(
     with handler.cache.unchanged_since(epoch) as is_current:
         if not is_current:
             return None
-        if new_entry.entry.plan is None:
-            raise Unplannable(handler.name, new_entry.entry.reason)
+        if why := new_entry.entry.why_not_storable:
+            raise Unplannable(handler.name, why)
         new_entry.admit(registers)
         traced = TracedCall(new_entry, inputs, modes, job.target, is_inner)
         handler.cache.traced_ahead.append(traced)

@@ -13,7 +13,7 @@ import torch
 
 from .. import _compat
 from ..kernel.arguments import leaves, map_leaves
-from ..kernel.copies import with_copies
+from ..trace.copies import with_copies
 from ..library.op import Op
 
 

@@ -159,7 +159,7 @@ def _is_from_other_release(entry: Record, function: Op | Launcher) -> bool:
 
 def _bindings(entry: Record, function: Op | Launcher, other: OtherRelease | None) -> Record:
     """This process's value for each name in the entry's plans. See bindings.py."""
-    own = function._backward if isinstance(function, Launcher) else function._gradient
+    own: Any = function._backward if isinstance(function, Launcher) else function._gradient
     owner = other or own  # It has the formula that the entry's contexts belong to.
     found: Record = {}
     for index, text in enumerate(entry["contexts"]):

@@ -38,7 +38,7 @@ def _plans_of(handler: MissHandler) -> list[TracedCall]:
     plans, current_ahead = list(ahead), list(filter(_is_current, ahead))
     for traced in list(handler.cache.traced):
         made, inputs = traced.loaded, traced.inputs
-        if made.entry.plan is None or inputs.device is None:
+        if made.entry.why_not_storable or inputs.device is None:
             continue
         target = targets.target_of(inputs.device)
         if not any(
@@ -237,8 +237,9 @@ def manifest_of(functions: list[Op | Launcher]) -> tuple[Record, bytes]:
 
 
 def _why_no_plan(function: Op | Launcher) -> str:
-    reasons = [loaded.entry.reason for h in function._handlers for loaded in h.cache.entries()]
+    entries = [loaded.entry for h in function._handlers for loaded in h.cache.entries()]
     expected = f"{function._handler.name}: expected a plan to save"
-    if reasons:
-        return f"{expected}, but it runs as Python: {reasons[0]}\nChange that."
+    if entries:
+        how = "a bundle cannot hold its plan" if entries[0].plan else "it runs as Python"
+        return f"{expected}, but {how}: {entries[0].why_not_storable}\nChange that."
     return f"{expected}, but it has none. Call tff.precompile first."

@@ -39,7 +39,7 @@ def plan_all_passes(function: Op | Launcher, args: Any, kwargs: Any, job: Job) -
 
 def _plan_launcher(launcher: Launcher, args: Any, kwargs: Any, job: Job) -> None:
     forward = launcher._handler
-    if launcher._backward is None:
+    if not forward.contract.is_class:
         plan_ahead(forward, Inputs(forward.contract, args, kwargs), job)
         return
     fields = function_class.binding_fields(launcher._name, launcher._definition)

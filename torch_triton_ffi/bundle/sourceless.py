@@ -15,7 +15,7 @@ from .._errors import TffRuntimeError
 from ..autograd.backward_arguments import SCHEMA
 from ..autograd.formula import Formula, overridden
 from ..launchers.define import Launcher
-from ..launchers.function import signature_of
+from ..autograd.function_classes import signature_of
 from ..library.gradients.hidden_forward import hidden_forward_schema
 from ..library.op import Op, OpOptions
 from ..runtime.options import RunOptions
@@ -98,7 +98,7 @@ def define_launcher(entry: dict[str, Any]) -> Launcher:
 
 def stored_signature(launcher: Launcher) -> dict[str, Any]:
     """The manifest's fields that `_stand_in_for` reads. Only a Function's signature is needed."""
-    if launcher._backward is None:
+    if not launcher._handler.contract.is_class:
         return {"has_gradient": False}
     parameters = [
         {"name": p.name, "kind": p.kind.name}

@@ -15,7 +15,7 @@ from ..library.op import Op
 from ..plan.assemble import Assembler
 from ..plan.expr import Expr, const
 from ..plan.printing import format_expr
-from ..plan.steps import Foreign, Launch, Plan, Slot, View
+from ..plan.steps import Foreign, Launch, Load, Plan, Range, Slot, View
 from ..runtime.miss_handler import MissHandler
 from ..runtime.plan_cache import TracedCall
 from ..trace.pattern import pattern_of
@@ -109,6 +109,12 @@ class StoredPlan(Assembler):
 
     def _foreign(self, step: Foreign) -> Record:
         raise self._unsavable(f"calls {step.name}, which is not a Triton kernel")
+
+    def _load(self, step: Load) -> Record:
+        raise self._unsavable("uses a tensor that is not one of its arguments")
+
+    def _range(self, step: Range) -> list[Record]:
+        return []  # A range changes no result, and the format has no step for one.
 
 
 def returns_new_tensors(plan: Plan, argument_count: int) -> bool:

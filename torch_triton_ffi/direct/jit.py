@@ -43,13 +43,27 @@ def direct_kernel_of(kernel: object) -> DirectKernel | None:
     return getattr(type(kernel), "_tff_direct", None)
 
 
-def _jit(kernel: Any) -> Any:
-    from triton.runtime import Autotuner, JITFunction, KernelInterface
+def jit_in_place(kernel: Any) -> Any:
+    """Makes `kernel` itself launch from C++, by giving it or a kernel beneath it another class.
 
-    if direct_kernel_of(kernel):
-        return kernel
-    if _compat.triton_interprets():
-        return _interpreted(kernel)
+    Returns the object that was changed, whose class is a subclass of its old one, or else None.
+    """
+    from triton.runtime import KernelInterface
+
+    while isinstance(kernel, KernelInterface) and not direct_kernel_of(kernel):
+        if _can_launch_directly(kernel):
+            # The misses go to an object of the old class, which shares the kernel's attributes.
+            original = object.__new__(type(kernel))
+            original.__dict__ = vars(kernel)
+            kernel.__class__ = type(_launched_directly(original))
+            return kernel
+        kernel = getattr(kernel, "fn", None)
+    return None
+
+
+def _can_launch_directly(kernel: Any) -> bool:
+    from triton.runtime import Autotuner, JITFunction
+
     inner = getattr(kernel, "fn", None)
     is_plain_tuner = (
         isinstance(kernel, Autotuner)
@@ -58,8 +72,19 @@ def _jit(kernel: Any) -> Any:
         and not direct_kernel_of(inner)
         and not any(config.pre_hook for config in kernel.configs)
     )
-    if is_plain_tuner or isinstance(kernel, JITFunction):
+    return is_plain_tuner or isinstance(kernel, JITFunction)
+
+
+def _jit(kernel: Any) -> Any:
+    from triton.runtime import KernelInterface
+
+    if direct_kernel_of(kernel):
+        return kernel
+    if _compat.triton_interprets():
+        return _interpreted(kernel)
+    if _can_launch_directly(kernel):
         return _launched_directly(kernel)
+    inner = getattr(kernel, "fn", None)
     if isinstance(inner, KernelInterface):
         return _over_native_kernel(kernel, _jit(inner))
     return kernel

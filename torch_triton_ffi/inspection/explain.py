@@ -4,12 +4,12 @@ from typing import Any
 
 from ..autograd.opaque import is_differentiated
 from ..kernel.arguments import tensors_in
-from ..kernel.copies import with_copies
 from ..library.function_op import FunctionOp
 from ..runtime.miss_handler import MissHandler
 from ..runtime.observation import observing
 from ..runtime.plan_cache import PrecompiledPlan
 from ..runtime.routes import Answer, SelectedPlan, answer_for
+from ..trace.copies import with_copies
 from .functions import resolve
 from .graph_text import graph_lines
 from .kernel_text import kernel_lines

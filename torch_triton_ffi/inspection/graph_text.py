@@ -55,9 +55,13 @@ def _items(selected: SelectedPlan, plan: steps.Plan, graphs: bool | None) -> Ite
     # The runtime has a reason, which may be empty, for each step that this loop asks it about.
     learned = itertools.chain(selected.loaded.reasons_not_captured(), itertools.repeat(""))
     for step in plan.steps:
-        if isinstance(step, steps.Release) or (isinstance(step, steps.View) and step.tracked):
+        if isinstance(step, steps.Release | steps.Range) or (
+            isinstance(step, steps.View) and step.tracked
+        ):
             continue
         reason = next(learned)
+        if isinstance(step, steps.Load):  # It comes first, and so ends no graph.
+            continue
         if isinstance(step, steps.Launch):
             variant = variant_of(step, selected)
             yield _Item(step, (variant and variant.why_not_in_graph) or "")

@@ -12,7 +12,7 @@ from ..autograd.layout import ContextLayout, layout_numbered
 from ..autograd.values import Kind, Recipe
 from ..kernel.arguments import bits_to_float
 from ..launchers.forward import LauncherMissHandler
-from ..launchers.results import dict_with
+from ..launchers.results import dict_with, record_of
 from ..plan.entry import CacheEntry
 from ..plan.expr import Expr, const
 from ..plan.printing import Printer, Sections, format_entry
@@ -78,7 +78,7 @@ class _UnpackingPrinter(Printer):
         super().__init__()
         self._handler = handler
         self._on_context: dict[str, tuple[str, bool]] = {}
-        if str(handler.contract.schema).endswith(SCHEMA):
+        if str(handler.contract.schema).endswith(SCHEMA) and not handler.contract.is_tape:
             op_name = handler.contract.schema.name.removesuffix("__backward")
             layout = LayoutArgument.decode(op_name, inputs.args[-1]).layout
             names = enumerate(_number_names(layout))
@@ -108,6 +108,8 @@ class _UnpackingPrinter(Printer):
                 lines.append(f"keep {self.items(intermediates)} for the backward")
         if not isinstance(self._handler, LauncherMissHandler):
             return lines + super().results(results)
+        if len(results) > 1 and (tensors := list(filter(None, results[1]))):
+            lines.append(f"give {self.items(dict.fromkeys(tensors))} to autograd")
         number, *values = results[0]
         shape = self._handler.shapes.by_number[number.value]
         return [*lines, f"return {self._filled(shape, iter(values))}"]
@@ -123,5 +125,8 @@ class _UnpackingPrinter(Printer):
         if isinstance(constructor, functools.partial) and constructor.func is dict_with:
             pairs = zip(constructor.args[0], items, strict=True)
             return "{" + ", ".join(f"{key!r}: {item}" for key, item in pairs) + "}"
+        if isinstance(constructor, functools.partial) and constructor.func is record_of:
+            cls, names = constructor.args
+            return f"{cls.__name__}({', '.join(map('{}={}'.format, names, items))})"
         text = ", ".join(items)
         return f"[{text}]" if constructor is list else f"({text}{',' * (len(items) == 1)})"

@@ -41,6 +41,17 @@ class LaunchRequest:
 
 
 @dataclass(frozen=True)
+class CompiledLaunch:
+    """One `compiled_kernel[grid](*args, **kwargs)`. `forward()` really makes the launch."""
+
+    compiled: Any
+    grid: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    forward: Callable[[], Any]
+
+
+@dataclass(frozen=True)
 class ForeignCall:
     """One call of a TVM-FFI function. `forward()` really makes the call."""
 
@@ -57,6 +68,10 @@ class LaunchHandler:
     def launch(self, request: LaunchRequest) -> Any:
         """Called in place of a kernel's `run`. The result is what the launch returns."""
         return None
+
+    def launch_compiled(self, request: CompiledLaunch) -> Any:
+        """Called in place of a launch of a kernel that Triton has compiled already."""
+        return request.forward()
 
     def call_foreign(self, request: ForeignCall) -> Any:
         """Called in place of a TVM-FFI function that takes tensors, or one from `tff.wrap`."""
@@ -126,6 +141,27 @@ def _hook_wrapper(method: Callable[..., Any], skipped: Any) -> Callable[..., Any
         if handler is None or _compat.is_jit_callable(self) or handler.enters(self):
             return method(self, *args, **kwargs)
         return skipped
+
+    return hooked
+
+
+def _hook_compiled(with_grid: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(with_grid)
+    def hooked(compiled: Any, grid: Any) -> Any:
+        if _state.handler is None:
+            return with_grid(compiled, grid)
+
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            def forward() -> Any:
+                return with_grid(compiled, grid)(*args, **kwargs)
+
+            # The caller may keep this function, and call it after the host function has returned.
+            if _state.handler is None:
+                return forward()
+            request = CompiledLaunch(compiled, grid, args, kwargs, forward)
+            return _state.handler.launch_compiled(request)
+
+        return launch
 
     return hooked
 
@@ -230,6 +266,7 @@ def _install_hooks() -> None:
     from triton.runtime import Autotuner
 
     in_triton.kernel_grid.install(lambda getitem: _hook_wrapper(getitem, _skip))
+    in_triton.compiled_kernel_grid.install(_hook_compiled)
     in_triton.autotuner_benchmark.install(_hook_benchmark)
     in_triton.kernel_parse.install()
     for cls in _compat.launchable_classes():

@@ -17,16 +17,17 @@ from .._native.miss import Miss, MissKind
 from .._signatures import P, R
 from ..autograd.cpu_nodes import differentiable_on_cpu, on_cpu
 from ..autograd.formula import base_for_subclass, is_function_class, members_of_class
-from ..autograd.native import native_gradient
 from ..autograd.values import find_named
 from ..dispatcher.undefined_ops import watch_undefined_ops
-from ..kernel.arguments import tensors_in
+from ..kernel.intercept import current_handler
 from ..runtime.late_definitions import warn_if_defined_late
 from ..runtime.miss_handler import MissHandler
 from ..runtime.options import RunOptions
 from ..runtime.routes import Answer, Fallback, MissedCall
+from ..trace.arguments import tensor_arguments
+from ..trace.current import apply_function
 from . import function
-from .backward import BackwardMissHandler
+from .backward import BackwardMissHandler, ClassBackward, TapeBackward
 from .forward import LauncherMissHandler, host_function_of
 from .results import Shapes
 
@@ -49,22 +50,28 @@ class Launcher(Generic[P, R]):
         self._binds = isinstance(fn, types.FunctionType)
         self._name = name = getattr(fn, "__name__", type(fn).__name__)
         self._is_class = is_function_class(fn)
-        self._backward: BackwardMissHandler | None = None
+        # `tff.accelerate` replaces a class's `apply` by this launcher, so it is looked up now.
+        self._call_undecorated: Callable[..., R] = fn.apply if self._is_class else fn
+        # Whether a call from outside every host function has gone to the class's own `apply`.
+        self._has_used_torchs_apply = False
+        self._backward: BackwardMissHandler
         self._entry: Callable[..., R] = self._first_call
         shapes = Shapes()
         if self._is_class:
             self._take_members_of(fn)
         # A class that overrides `apply` is treated as the plain function `cls.apply`.
         if self._is_class and not _compat.has_own_apply(fn):
-            self._backward = BackwardMissHandler(name, fn, options, has_source)
-            host_function = function.forward_of(name, fn, self._backward, shapes)
+            self._backward = ClassBackward(name, fn, options, has_source)
+            host_function = function.forward_of(name, fn, self._backward.formula, shapes)
         else:
-            host_function = host_function_of(fn.apply if self._is_class else fn, shapes)
+            self._backward = TapeBackward(name, self._call_undecorated, options, has_source)
+            host_function = host_function_of(self._call_undecorated, shapes)
         self._handler = LauncherMissHandler(
-            name, host_function, shapes, options, has_source, is_class=bool(self._backward)
+            name, host_function, shapes, options, has_source, self._backward
         )
-        if self._backward:
-            self._backward.has_native_forward = self._handler.cache.has_plans
+        self._backward.has_native_forward = self._handler.cache.has_plans
+        if isinstance(self._backward, TapeBackward):
+            self._backward.forget_forward_plans = self._handler.forget_plans
         launchers.add(self)
 
     def _take_members_of(self, cls: type) -> None:
@@ -112,14 +119,14 @@ class Launcher(Generic[P, R]):
 
     @property
     def _handlers(self) -> list[MissHandler]:
-        return [self._handler, *filter(None, [self._backward])]
+        return [self._handler, self._backward]
 
     def _handlers_for(self, needs_gradient: bool) -> tuple[MissHandler, MissHandler | None]:
         """The handlers of a call's forward and of its backward, if it has one."""
         return self._handler, self._backward if needs_gradient else None
 
     def _may_write(self, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        return tensors_in((args, kwargs))
+        return tensor_arguments((args, kwargs))
 
     def _look_up(self, args: Any, kwargs: dict[str, Any]) -> "Answer":
         """The route of a call, or None if it has to be traced first. Nothing runs."""
@@ -144,10 +151,18 @@ class Launcher(Generic[P, R]):
         return self._entry(*args, **kwargs)
 
     def _undecorated(self) -> dict[str, Any]:
-        fn = self._definition
-        if self._is_class:
-            return {"undecorated": fn.apply, "undecorated_on_cpu": on_cpu(fn).apply}
-        return {"undecorated": fn, "undecorated_on_cpu": differentiable_on_cpu(fn)}
+        fn = self._call_undecorated
+        if not self._handler.contract.is_class:
+            return {"undecorated": fn, "undecorated_on_cpu": differentiable_on_cpu(fn)}
+        cls, cls_on_cpu = self._definition, on_cpu(self._definition)
+        return {
+            "undecorated": functools.partial(self._apply, cls, fn),
+            "undecorated_on_cpu": functools.partial(self._apply, cls_on_cpu, cls_on_cpu.apply),
+        }
+
+    def _apply(self, cls: type, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._has_used_torchs_apply |= current_handler() is None
+        return apply_function(cls, apply, *args, **kwargs)
 
     @_compat.never_compiled
     def _go_native(self) -> None:
@@ -155,15 +170,12 @@ class Launcher(Generic[P, R]):
         watch_undefined_ops()
         # Subclassing or inspecting a Function can run the user's code, so no lock is held for it.
         fields = self._undecorated()
-        if self._backward:
+        if self._handler.contract.is_class:
             fields |= function.binding_fields(self._name, self._definition)
         with _lock:
             if type(self._entry) is bridge.Entry:
                 return
             fields |= self._handler.entry_fields()
-            if self._backward:
-                policy = self._backward.formula.policy
-                fields["gradient"] = native_gradient(self._name, policy, self._backward)
             self._lookup_entry = bridge.Entry("lookup", fields)
             self._handler.plan_entry = bridge.Entry("plan", fields)
             self._entry = bridge.Entry("launcher", fields)

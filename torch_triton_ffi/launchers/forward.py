@@ -11,14 +11,20 @@ import torch
 from .. import _compat, _switches
 from .._native.miss import Miss, MissKind
 from ..autograd.cpu_nodes import send_nodes_to_cpu
+from ..autograd.native import native_gradient
 from ..kernel.arguments import constant_types, tensors_in
 from ..runtime.miss_handler import MissHandler
 from ..runtime.options import RunOptions
 from ..runtime.routes import MissedCall
+from ..tapes.recorder import TapeRecorder
+from ..tapes.seen_graph import SeenGraph
+from ..trace.arguments import NUMPY_FLOATS, NUMPY_INTS, KindsOfTypes, tensor_arguments
+from ..trace.containers import left_alone
 from ..trace.inputs import Contract
 from ..trace.recording import Recording
 from ..user_code.reach import standing_for
-from .containers import left_alone
+from .backward import BackwardMissHandler, ClassBackward, TapeBackward
+from .objects import ObjectWatch
 from .results import Shapes
 
 
@@ -37,8 +43,9 @@ class LauncherMissHandler(MissHandler):
         shapes: Shapes,
         options: RunOptions,
         has_source: bool,
-        is_class: bool,
+        backward: BackwardMissHandler,
     ) -> None:
+        self.backward, is_class = backward, isinstance(backward, ClassBackward)
         try:
             names = tuple(inspect.signature(fn).parameters)
         except (TypeError, ValueError):
@@ -53,6 +60,8 @@ class LauncherMissHandler(MissHandler):
         self._passed_on = bytearray(8)
         # The native entry notes here each unsupported type of argument that it has reported.
         self._reported_types: set[type] = set()
+        self._kinds_of_types = KindsOfTypes()
+        self._objects = ObjectWatch(self.cache, self._kinds_of_types)
 
     def entry_fields(self) -> dict[str, Any]:
         return {
@@ -60,6 +69,10 @@ class LauncherMissHandler(MissHandler):
             "on_miss": functools.partial(self._from_entry, self.serve),
             "on_lookup": functools.partial(self._from_entry, self.look_up),
             "constant_types": constant_types(),
+            "numpy_floats": NUMPY_FLOATS,
+            "numpy_ints": NUMPY_INTS,
+            "kinds_of_types": self._kinds_of_types,
+            "gradient": native_gradient(self.name, self.backward.policy, self.backward),
             "reported_types": self._reported_types,
             "shapes": self.shapes.by_number,
             "python_calls": self._passed_on,
@@ -74,6 +87,7 @@ class LauncherMissHandler(MissHandler):
     def reset(self) -> None:
         super().reset()
         self._reported_types.clear()
+        self._objects.reset()
 
     @_compat.never_compiled
     def _from_entry(
@@ -108,39 +122,42 @@ class LauncherMissHandler(MissHandler):
         return results
 
     def _record(self, call: MissedCall) -> tuple[Any, Recording]:
-        tensors = tensors_in((call.args, call.kwargs))
+        tensors = tensor_arguments((call.args, call.kwargs))
         with _compat.no_torch_function():
             histories = [] if self.contract.is_class else list(map(_compat.history_of, tensors))
+        self._objects.watch(call.inputs().objects)
         first_node = _compat.next_node_number()
         results, real = super()._record(call)
         send_nodes_to_cpu(first_node, (results, tensors))
-        with _compat.no_torch_function():
-            pairs = zip(tensors, histories, strict=False)
-            rewrote_history = any(_compat.history_of(t) is not before for t, before in pairs)
-            joins_graph = rewrote_history or self._returns_history(tensors, tensors_in(results))
-        if call.inputs().device is None:
-            real.obstacle = (
-                "its arguments name no CUDA or CPU device; pass a tensor or a torch.device"
-            )
-        elif joins_graph:
-            real.obstacle = (
-                "autograd records one of its calls, which a launcher can do only for an "
-                "autograd.Function class; wrap that class rather than its caller"
-            )
-            # An autotuner's `restore_value` makes such calls, but only while it times configs.
-            real.unsettled |= real.timed
         flat, *context = results
+        with _compat.no_torch_function():
+            if call.inputs().device is None:
+                real.obstacle = (
+                    "its arguments name no CUDA or CPU device; pass a tensor or a torch.device"
+                )
+            elif obstacle := self._why_no_node_can_serve(tensors, histories, results):
+                real.obstacle = obstacle
+                # An autotuner's `restore_value` makes such calls, but only while it times configs.
+                real.unsettled |= real.timed
+            elif (
+                isinstance(self.backward, TapeBackward) and _compat.next_node_number() > first_node
+            ):
+                graph = SeenGraph.of(flat, first_node, histories)
+                real.record_gradients = functools.partial(TapeRecorder, self.backward.tapes, graph)
+                real.obstacle = real.obstacle or self.backward.obstacle
         return (flat.original, *context), real
 
-    def _returns_history(self, arguments: list[torch.Tensor], results: list[torch.Tensor]) -> bool:
-        """Whether a result was made by a torch call that autograd recorded."""
-        argument_bases = set(map(_compat.base_id, arguments))
-        return any(
-            _compat.base_id(t) not in argument_bases
-            or (not self.contract.is_class and _compat.history_of(t))
-            for t in results
-            if t.requires_grad and not any(t is argument for argument in arguments)
-        )
+    def _why_no_node_can_serve(
+        self, arguments: list[torch.Tensor], histories: list[Any], results: Any
+    ) -> str | None:
+        pairs = zip(arguments, histories, strict=False)
+        if any(_compat.history_of(tensor) is not before for tensor, before in pairs):
+            return "autograd records its write to an argument; write to a clone, and return that"
+        made_inside = (t for t in tensors_in(results) if t.requires_grad and _compat.history_of(t))
+        bases = set(map(_compat.base_id, arguments))
+        if self.contract.is_class and any(_compat.base_id(t) not in bases for t in made_inside):
+            return "autograd records one of the calls in its forward; make that call outside"
+        return None
 
 
 def host_function_of(fn: Callable[..., Any], shapes: Shapes) -> Callable[..., Any]:

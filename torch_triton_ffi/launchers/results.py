@@ -12,6 +12,7 @@ import torch
 
 from .._fork import ForkSafeLock
 from ..kernel.arguments import is_constant, sequence_of
+from ..trace.arguments import fields_of, record_with
 
 
 class FlatResult(list[Any]):
@@ -22,6 +23,10 @@ class FlatResult(list[Any]):
 
 def dict_with(keys: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
     return dict(zip(keys, values, strict=True))
+
+
+def record_of(cls: type, names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return record_with(cls, dict_with(names, values))
 
 
 class Shapes:
@@ -61,6 +66,10 @@ def _split(value: Any, flat: FlatResult) -> tuple[Any, Any]:
     elif cls is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
         label = cls
         constructor = cls if cls in (tuple, list) else functools.partial(sequence_of, cls)
+    elif (fields := fields_of(value)) is not None:
+        label = cls, *fields
+        constructor = functools.partial(record_of, cls, tuple(fields))
+        value = fields.values()
     else:
         flat.append(value)
         return None, None

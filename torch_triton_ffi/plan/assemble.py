@@ -27,6 +27,8 @@ _NONE = {"type": "none", "index": 0}
 def kind_of(value: Pointer | Expr | Constant) -> tuple[ArgumentKind, int]:
     """Returns the kind of a launch's argument, and for a pointer the index of its element type."""
     if isinstance(value, Pointer):
+        if value.as_int:
+            return ArgumentKind.INT, 0
         return ArgumentKind.POINTER, dlpack.DTYPES.index(value.dtype)
     return ArgumentKind.CONSTANT if isinstance(value, Constant) else _KINDS[value.type], 0
 
@@ -56,6 +58,8 @@ class _Program:
                 register = operands[0]
             elif expr.op == "variable":
                 register = self.register(self._resolve_variable(expr))
+            elif expr.op == "data_ptr":
+                register = self.emit("data_ptr", int(expr.value))
             elif expr.op == "address":
                 register = self.emit("variable", int(expr.value))
             elif expr.op == "const":
@@ -103,6 +107,10 @@ class Assembler(abc.ABC):
             "steps": records,
         }
 
+    @property
+    def reads_addresses(self) -> bool:
+        return any(expr.op == "data_ptr" for expr in self._program.registers)
+
     def guard_texts(self) -> list[Record]:
         """Returns each guard's register and text, for error messages about a guard that failed."""
         return [{"register": r, "text": format_expr(guard)} for r, guard in self._guards.items()]
@@ -118,6 +126,12 @@ class Assembler(abc.ABC):
 
     @abc.abstractmethod
     def _foreign(self, step: steps.Foreign) -> Record: ...
+
+    @abc.abstractmethod
+    def _load(self, step: steps.Load) -> Record: ...
+
+    @abc.abstractmethod
+    def _range(self, step: steps.Range) -> list[Record]: ...
 
     @abc.abstractmethod
     def _variable(self, variable: Expr) -> Expr:
@@ -163,6 +177,14 @@ class Assembler(abc.ABC):
                 yield self._launch(step)
             case steps.Foreign():
                 yield self._foreign(step)
+            case steps.Load():
+                yield self._load(step)
+                yield from (
+                    self._layout("conform", slot, layout) for slot, layout, _ in step.tensors
+                )
+                yield from ({"step": "mark written", "value": slot.index} for slot in step.written)
+            case steps.Range():
+                yield from self._range(step)
             case steps.Release():
                 yield {"step": "release", "value": step.slot.index}
             case _:
@@ -227,6 +249,7 @@ class Assembler(abc.ABC):
         }
         if isinstance(value, Pointer):
             record |= {"slot": value.base.index, "error_if_written": value.error_if_written}
+            record |= {"is_address": True} if value.as_int else {}
             value = value.byte_offset
         elif isinstance(value, Constant):
             value = const(self._constant_number(value.value))

@@ -29,6 +29,8 @@ _WRITTEN_UNDECLARED = ("running_mean", "running_var", "noise")
 def why_not_capturable(step: Call) -> str | None:
     if step.op.namespace != "aten":
         return "it is a custom op, which may do more than queue kernels"
+    if step.draws:
+        return "it draws random numbers, which a graph would repeat"
     if _KEEPS_DEVICE_MEMORY.search(step.op.__name__):
         return "its library keeps memory that a graph could outlive"
     if _USES_PINNED_MEMORY.search(step.op.__name__):

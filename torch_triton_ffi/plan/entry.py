@@ -37,3 +37,8 @@ class CacheEntry:
     reads: tuple[Read, ...] = ()
     # The line of the user's code behind each guard, where that is known.
     guard_lines: Mapping[Expr, Line] = field(default_factory=dict)
+
+    @property
+    def why_not_storable(self) -> Reason | str | None:
+        """Why a bundle cannot hold this entry, if it cannot."""
+        return self.plan.provenance.why_not_storable if self.plan else self.reason

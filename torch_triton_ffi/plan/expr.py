@@ -11,7 +11,12 @@ from functools import reduce
 Number = bool | int | float
 
 _GIVE_BOOL = {"eq", "ne", "lt", "le", "not", "feq", "flt", "fle"}
-_GIVE_FLOAT = {"float", "fadd", "fsub", "fmul", "fdiv", "fpow", "fneg", "fabs"}
+# The functions of `math` that plans compute, under the same names.
+MATH_FUNCTIONS = (
+    *("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p"),
+    *("sin", "cos", "tan", "tanh"),
+)
+_GIVE_FLOAT = {"float", "fadd", "fsub", "fmul", "fdiv", "fpow", "fneg", "fabs", *MATH_FUNCTIONS}
 
 
 # Compared by identity: expressions share operands, so a deep comparison can take exponential time.
@@ -22,7 +27,8 @@ class Expr:
     op: str
     type: type
     operands: tuple["Expr", ...] = ()
-    value: Number = 0  # a constant's value, an input's register, or the id of a variable's Read
+    # A constant's value, an input's register, an argument's slot, or the id of a variable's Read.
+    value: Number = 0
     name: str = ""  # an input's or a variable's name
 
     def is_constant(self, value: Number) -> bool:
@@ -35,6 +41,11 @@ def const(value: Number) -> Expr:
 
 def input_(register: int, name: str, type_: type = int) -> Expr:
     return Expr("input", type_, value=register, name=name)
+
+
+def data_ptr(slot: int, name: str) -> Expr:
+    """The address of the tensor argument in `slot`."""
+    return Expr("data_ptr", int, value=slot, name=f"{name}.data_ptr()")
 
 
 def apply(op: str, *operands: Expr | Number) -> Expr:
@@ -81,6 +92,10 @@ def operands_first(
 def leaves_of(root: Expr) -> list[Expr]:
     """The inputs and variables that an expression depends on."""
     return [expr for expr in operands_first(root) if expr.op in ("input", "variable")]
+
+
+def uses_address(root: Expr) -> bool:
+    return any(expr.op == "data_ptr" for expr in operands_first(root))
 
 
 def fold(op: str, operands: list[Expr]) -> Expr:

@@ -8,6 +8,7 @@ import tvm_ffi
 
 from .. import _native
 from .._fork import ForkSafeLock
+from .._native.miss import Registers
 from ..backends.variants import native_kernel
 from ..kernel import dlpack
 from ..kernel.arguments import bits_to_float
@@ -16,7 +17,7 @@ from .assemble import Assembler
 from .entry import CacheEntry
 from .expr import Expr, Number, leaves_of
 from .state import Read, StateGuard
-from .steps import Constant, Foreign, Launch
+from .steps import Constant, Foreign, Launch, Load, Range
 
 # Gives the value that an expression has on one call.
 Evaluator = Callable[[Expr], Number]
@@ -31,6 +32,11 @@ def take_entry_ids(count: int) -> int:
     with _ids_lock:
         _next_id += count
         return _next_id - count
+
+
+def _with_addresses(inputs: Sequence[int]) -> tuple[list[int], list[int]]:
+    """A program that reads an address fails if `inputs` is not a `Registers`."""
+    return list(inputs), list(inputs.addresses if isinstance(inputs, Registers) else ())
 
 
 class LoadedEntry(Assembler):
@@ -64,7 +70,7 @@ class LoadedEntry(Assembler):
 
     def evaluate(self, inputs: Sequence[int]) -> Evaluator | None:
         """The values that C++ computes for the expressions, or None if a guard fails."""
-        registers = _native.plan.evaluate(self.record, inputs)
+        registers = _native.plan.evaluate(self.record, *_with_addresses(inputs))
         if registers is None:
             return None
 
@@ -75,7 +81,7 @@ class LoadedEntry(Assembler):
         return value_of
 
     def _key_of(self, inputs: Sequence[int]) -> tuple[int, ...] | None:
-        registers = _native.plan.evaluate(self.record, inputs)
+        registers = _native.plan.evaluate(self.record, *_with_addresses(inputs))
         return None if registers is None else tuple(registers[i] for i in self._tuning_key)
 
     def is_tuned_for(self, inputs: Sequence[int]) -> bool:
@@ -96,7 +102,7 @@ class LoadedEntry(Assembler):
 
     def failing_guard(self, inputs: Sequence[int]) -> tuple[int, Expr | None]:
         """How many registers are computed before a failure, and the guard that fails, if any."""
-        reached = len(_native.plan.evaluate_until_failure(self.record, inputs))
+        reached = len(_native.plan.evaluate_until_failure(self.record, *_with_addresses(inputs)))
         return reached, self._guards.get(reached)
 
     def changes_since_trace(self, inputs: Sequence[int]) -> list[Read]:
@@ -128,6 +134,16 @@ class LoadedEntry(Assembler):
     def _kernel_fields(self, step: Launch) -> Record:
         kernel = native_kernel(step.kernel, step.form, step.device)
         return {"kernel": kernel.handle, "compile": kernel.compiler(self._on_compile)}
+
+    def _load(self, step: Load) -> Record:
+        function = _native.bridge().load_tensors([tensor for _, _, tensor in step.tensors])
+        operands = [self._operand(slot) for slot, _, _ in step.tensors]
+        return {"step": "call", "function": function, "operands": operands}
+
+    def _range(self, step: Range) -> list[Record]:
+        if step.name is None:
+            return [{"step": "exit range"}]
+        return [{"step": "enter range", "name": step.name}]
 
     def _foreign(self, step: Foreign) -> Record:
         operands: list[Record] = []

@@ -72,7 +72,8 @@ class Printer:
             case Slot():
                 return value.name
             case Pointer():
-                return self._place(value.base, value.byte_offset)
+                place = self._place(value.base, value.byte_offset)
+                return f"address_of({place})" if value.as_int else place
             case Constant():
                 return str(value.value) if not isinstance(value.value, str) else repr(value.value)
             case list():
@@ -104,6 +105,10 @@ class Printer:
             case steps.Foreign():
                 target = f"{step.result.name} = " if step.result else ""
                 return f"{target}{step.name}({self.items(step.arguments)})"
+            case steps.Load():
+                return f"load {self.items(slot for slot, _, _ in step.tensors)}"
+            case steps.Range():
+                return "end the range" if step.name is None else f"start the range {step.name!r}"
             case steps.Release():
                 return f"del {step.slot.name}"
 

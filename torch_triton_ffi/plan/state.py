@@ -6,6 +6,7 @@ a call only while those places keep their values, which csrc/torch/python/state_
 
 import enum
 import types
+import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,12 @@ class Kind(enum.IntEnum):
     # first of these two kinds, the holder is a dict whose items decide that value.
     CALL_ON_DICT = 3
     CALL = 4
+    # The holder is a tensor. The value is its dtype, device, layout and autograd flags, as bytes.
+    TENSOR_METADATA = 5
+
+
+class WeakHolder(weakref.ref[Any]):
+    """Refers to an object that is part of a call's key. Its entries are dropped when it dies."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +42,13 @@ class Place:
     """Where Python keeps one value."""
 
     kind: Kind
-    holder: Any
+    # The holder, or a WeakHolder of it.
+    reference: Any
     key: Hashable
+
+    @property
+    def holder(self) -> Any:
+        return self.reference() if type(self.reference) is WeakHolder else self.reference
 
     @property
     def identity(self) -> Hashable:
@@ -67,13 +79,13 @@ class Read:
 
     def reason(self, text: str) -> Reason:
         """A reason at this read's line. `{}` in `text` stands for the place's name."""
-        is_prose = self.name.startswith(("a ", "an ", "torch's "))
+        is_prose = self.name.startswith(("a ", "an ", "the ", "torch's "))
         return Reason.on_line(text.format(self.name if is_prose else f"`{self.name}`"), self.line)
 
     def by_value(self) -> list["Read"]:
         """Reads that accept an equal copy of this one's object, as long as that stays as it is."""
         place, value = self.place, snapshot(self.value)
-        copy = Place(Kind.CALL, place.holder, (_snapshot_at, place.kind, place.key))
+        copy = Place(Kind.CALL, place.reference, (_snapshot_at, place.kind, place.key))
         original = Place(Kind.CALL, self.value, (snapshot,))
         return [Read(each, value, self.name, self.line) for each in (copy, original)]
 

@@ -43,6 +43,8 @@ class Pointer:
     byte_offset: Expr
     # The error to raise if the kernel turns out to write here. It is empty if writing is allowed.
     error_if_written: str = ""
+    # Whether the kernel gets the address as an integer, as it does from `data_ptr()`.
+    as_int: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Call:
     arguments: tuple[Any, ...]
     # One item for each leaf of the results. It is None for an argument or a non-tensor.
     results: tuple[tuple[Slot, Layout] | None, ...]
+    draws: bool = False  # Whether it advances torch's random generator.
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,22 @@ class Foreign:
     inlined: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Load:
+    """Puts tensors that are no arguments, such as a module's weights, in slots."""
+
+    tensors: tuple[tuple[Slot, Layout, torch.Tensor], ...]
+    # The slots of the tensors whose version counters the function's torch calls advance.
+    written: tuple[Slot, ...] = ()
+
+
+@dataclass(frozen=True)
+class Range:
+    """Starts a range for torch's profiler, or ends the innermost one if `name` is None."""
+
+    name: str | None
+
+
 @dataclass(frozen=True)
 class Release:
     """Empties a slot, so that later allocations can reuse its memory."""
@@ -118,7 +137,7 @@ class Release:
     slot: Slot
 
 
-Step = Allocate | View | Call | Launch | Foreign | Release
+Step = Allocate | View | Call | Launch | Foreign | Load | Range | Release
 
 
 @dataclass(frozen=True)
@@ -132,6 +151,8 @@ class Provenance:
     configs: tuple[str, ...] = ()
     # Whether a config may be invalid for a key that it was not tuned for, though the guards hold.
     is_tuned_narrowly: bool = False
+    # Why the plan is right in this process only, or "" if a bundle can hold it.
+    why_not_storable: str = ""
 
     def __or__(self, other: "Provenance") -> "Provenance":
         return Provenance(
@@ -139,6 +160,7 @@ class Provenance:
             self.inlined_ops | other.inlined_ops,
             tuple(dict.fromkeys(self.configs + other.configs)),
             self.is_tuned_narrowly or other.is_tuned_narrowly,
+            self.why_not_storable or other.why_not_storable,
         )
 
 
@@ -159,8 +181,13 @@ class Plan:
         """The slots of tensors that TVM-FFI functions return."""
         return [step.result for step in self.steps if isinstance(step, Foreign) and step.result]
 
+    @property
+    def outside_tensors(self) -> list[torch.Tensor]:
+        loads = (step for step in self.steps if isinstance(step, Load))
+        return [tensor for step in loads for _, _, tensor in step.tensors]
 
-def _slots_touched(step: Step) -> Iterator[Slot]:
+
+def slots_touched(step: Step) -> Iterator[Slot]:
     match step:
         case Allocate():
             yield step.slot
@@ -174,6 +201,10 @@ def _slots_touched(step: Step) -> Iterator[Slot]:
             yield from (leaf for leaf in used if isinstance(leaf, Slot))
         case Launch():
             yield from (arg.base for arg in step.arguments.values() if isinstance(arg, Pointer))
+        case Load():
+            yield from (slot for slot, _, _ in step.tensors)
+        case Range():
+            pass
         case Release():
             yield step.slot
         case _:
@@ -182,10 +213,10 @@ def _slots_touched(step: Step) -> Iterator[Slot]:
 
 def with_releases(steps: list[Step], kept: set[Slot]) -> tuple[Step, ...]:
     """`steps`, with each slot that is not `kept` released right after its last use."""
-    last_use = {slot: index for index, step in enumerate(steps) for slot in _slots_touched(step)}
+    last_use = {slot: index for index, step in enumerate(steps) for slot in slots_touched(step)}
     result: list[Step] = []
     for index, step in enumerate(steps):
         result.append(step)
-        done = dict.fromkeys(slot for slot in _slots_touched(step) if last_use[slot] == index)
+        done = dict.fromkeys(slot for slot in slots_touched(step) if last_use[slot] == index)
         result += [Release(slot) for slot in done if slot not in kept]
     return tuple(result)

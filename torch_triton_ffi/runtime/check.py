@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .. import _compat
 from .._errors import TffRuntimeError
 from ..kernel.arguments import float_to_bits, leaves, tensors_in
-from ..kernel.copies import with_copies
+from ..trace.arguments import fields_of, map_arguments, tensor_arguments
+from ..trace.copies import with_copies
 from .routes import MissedCall
 
 # Python's runs get new tensors that are filled with one of these bytes. An element that changes
@@ -71,12 +73,15 @@ def as_reference(fn: Callable[..., Any]) -> Callable[..., Any]:
 class Check:
     """Checks one call. Make it before the plan runs, and call `compare` afterwards."""
 
-    def __init__(self, call: MissedCall) -> None:
+    def __init__(self, call: MissedCall, outside: list[torch.Tensor]) -> None:
         self._miss, inputs = call.miss, call.inputs()
         self._contract = inputs.contract
-        by_id = {id(tensor): tensor for tensor in tensors_in((call.args, call.kwargs))}
+        by_id = {id(tensor): tensor for tensor in tensor_arguments((call.args, call.kwargs))}
         self._written = {t.name: by_id[t.identity] for t in inputs.tensors if t.writable}
         self._before = with_copies((call.args, call.kwargs, self._written), self._written.values())
+        # The Python finds these for itself, so it cannot be given copies. `data` leaves their
+        # versions alone.
+        self._outside = [(tensor.data, tensor.data.clone()) for tensor in outside]
         self._generators = [torch.default_generator]
         if inputs.device and inputs.device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[inputs.device.index])
@@ -106,21 +111,51 @@ class Check:
         args, kwargs, written = with_copies(self._before, self._before[2].values())
         _thread.filler = filler
         try:
-            with self._rewound_generators():
+            with self._rewound_generators(), self._rewound_outside_tensors():
                 results = run_python(MissedCall(self._miss, self._contract, args, kwargs))
+                outcome = self._outcome(results, written)
         except Exception as error:
             raise self._error(f"its Python raises {type(error).__name__}: {error}") from error
         finally:
             _thread.filler = None
-        return self._outcome(results, written)
+        return outcome
 
     def _outcome(self, results: list[Any], written: dict[str, torch.Tensor]) -> Outcome:
         count = len(results) - 3 * self._contract.returns_context
+        outside = {_compat.storage_id(tensor) for tensor, _ in self._outside}
+
+        def kept(value: Any) -> Any:
+            """An outside tensor is about to be rewound, so a result in its memory is copied."""
+            is_outside = isinstance(value, torch.Tensor) and _compat.storage_id(value) in outside
+            return with_copies(value, [value]) if is_outside else value
+
+        results = map_arguments(kept, results) if outside else results
         return [
+            *(("a tensor that is no argument", tensor.clone()) for tensor, _ in self._outside),
             *((f"argument '{name}'", tensor) for name, tensor in written.items()),
-            *((f"result {i}", leaf) for i, leaf in enumerate(leaves(results[:count]))),
+            *((f"result {i}", leaf) for i, leaf in enumerate(_leaves(results[:count]))),
             *(("a value on ctx", leaf) for leaf in leaves(results[count:])),
         ]
+
+    @contextlib.contextmanager
+    def _rewound_outside_tensors(self) -> Iterator[None]:
+        """Gives the block the values that the plan found, and then restores those that it left."""
+        changed = [
+            (tensor, before, tensor.clone())
+            for tensor, before in self._outside
+            if not torch.equal(
+                *(t.flatten().contiguous().view(torch.uint8) for t in (tensor, before))
+            )
+        ]
+        with torch.inference_mode():
+            for tensor, before, _ in changed:
+                tensor.copy_(before)
+        try:
+            yield
+        finally:
+            with torch.inference_mode():
+                for tensor, _, after in changed:
+                    tensor.copy_(after)
 
     @contextlib.contextmanager
     def _rewound_generators(self) -> Iterator[None]:
@@ -137,6 +172,13 @@ class Check:
             f"{self._contract.name}: expected its plan and its Python to agree, for TFF_CHECK=1, "
             f"but {difference}. {_ADVICE}"
         )
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """As `leaves`, but it looks inside records too."""
+    for leaf in leaves(value):
+        fields = fields_of(leaf)
+        yield from [leaf] if fields is None else _leaves(fields)
 
 
 def _difference(actual: Any, expected: Any, *reruns: Any) -> str | None:

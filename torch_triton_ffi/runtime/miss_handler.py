@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from .. import _compat, _frozen, _interrupts, _native, _switches
 from .._errors import FallbackWarning, KernelError, Reason, TffRuntimeError
 from .._native import callback_errors
-from .._native.miss import Miss, MissKind
+from .._native.miss import Miss, MissKind, Registers
 from ..kernel import frozen, hooks
 from ..kernel.counters import Counters
 from ..trace.inputs import Contract, PendingWrite
 from ..trace.real_run import RealRun
 from ..trace.recording import Recording
 from . import check
-from .observation import observe_inner_call, take_observation
+from .observation import observe_inner_call, observing_again_after, take_observation
 from .options import RunOptions
 from .plan_cache import PlanCache, PrecompiledPlan
 from .routes import Answer, Fallback, MissedCall, Route, answer_for
@@ -78,6 +78,7 @@ class MissHandler:
         self.counters = Counters(self.name)
         self._policy = TracePolicy(fn, self.cache, self.counters)
         self.options = options
+        self.warns = True
         self._warned: set[Reason] = set()
         # Why calls have run as Python, for `tff.stats`. This is an ordered set.
         self.fallback_reasons: dict[Reason, None] = {}
@@ -104,7 +105,8 @@ class MissHandler:
         if observation:
             observation.inputs = call.inputs()
         if route is None:
-            result, loaded = self._run_and_trace(call)
+            with observing_again_after(PendingWrite, observation):
+                result, loaded = self._run_and_trace(call)
             route = loaded and _route_of(loaded)
         elif isinstance(route, Fallback):
             self._check_may_fall_back(route, is_explained)
@@ -129,7 +131,7 @@ class MissHandler:
         if self._can_run_python and check.is_in_reference():
             return self._as_returned(self._run_reference(call))
         is_checked = _switches.is_checking and self._can_run_python and check.Check.is_possible()
-        pending = check.Check(call) if is_checked else None
+        pending = check.Check(call, self.cache.outside_tensors()) if is_checked else None
         results = self._run_plan(call)
         if isinstance(results, Miss):
             call.miss = results
@@ -163,7 +165,8 @@ class MissHandler:
 
             preview = preview_entry(self.fn, call.inputs()), call.inputs()
             return dataclasses.replace(route, preview=preview)
-        return answer_for(route, call.inputs(), call.miss.registers)
+        registers = Registers(call.miss.registers, call.inputs().addresses)
+        return answer_for(route, call.inputs(), registers)
 
     def _route(
         self, call: MissedCall, *, use_precompiled: bool, check_limits: bool
@@ -190,6 +193,9 @@ class MissHandler:
             return self._fallback(_HOOK_IS_SET)
         if not was_looked_up:
             return self._fallback(miss.text)
+        call.miss = miss = miss._replace(
+            registers=Registers(miss.registers, call.inputs().addresses)
+        )
         if unchecked := _compat.why_triton_is_unchecked():
             return self._fallback(unchecked)
         if check_limits and (limit := self._policy.why_not_to_trace(miss, call.inputs())):
@@ -265,7 +271,7 @@ class MissHandler:
         self._warn_once("runs as Python, which is slower", reason)
 
     def _warn_once(self, symptom: str, reason: Reason) -> None:
-        if reason not in self._warned:
+        if self.warns and reason not in self._warned:
             self._warned.add(reason)
             message = f"{self.name} {symptom}: {reason.text}"
             warnings.warn_explicit(message, FallbackWarning, reason.file or "?", reason.line or 0)

@@ -14,8 +14,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from .. import _compat, _native
 from ..kernel import hooks
+from ..kernel.arguments import tensors_in
 from ..trace.inputs import Inputs
 from ..trace.recording import InnerCall
 from .plan_cache import PlanCache, PrecompiledPlan
@@ -72,12 +75,27 @@ def take_observation(cache: PlanCache) -> Observation | None:
     return observation
 
 
+@contextlib.contextmanager
+def observing_again_after(kind: type[Exception], observation: Observation | None) -> Iterator[None]:
+    """Keeps an observation waiting if the block raises an error after which the call is repeated."""
+    try:
+        yield
+    except kind:
+        if observation:
+            _set(observation)
+        raise
+
+
 def observe_inner_call(
     function: Any, args: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, InnerCall | None]:
     """Makes a torch call for a host function. If it is one of our ops, its plan comes back too."""
     note_call_of(name := _compat.op_name_of(function) or "")
     cache = inlinable_ops.get(name)
+    if cache and torch.is_grad_enabled():
+        with _compat.no_torch_function():
+            needs_gradient = any(tensor.requires_grad for tensor in tensors_in(args))
+        cache = inlinable_ops.get(f"{name}__forward", cache) if needs_gradient else cache
     if cache is None:
         return function(*args, **kwargs), None
     with observing(cache) as seen:

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
+
 from .. import _native
 from .._fork import ForkSafeLock
 from ..kernel import hooks
@@ -128,6 +130,11 @@ class PlanCache:
 
     def has_plans(self) -> bool:
         return bool(self._precompiled) or any(loaded.entry.plan for loaded in self.entries())
+
+    def outside_tensors(self) -> list[torch.Tensor]:
+        """The tensors that the plans use besides their arguments."""
+        plans = filter(None, (loaded.entry.plan for loaded in self.entries()))
+        return list({id(t): t for plan in plans for t in plan.outside_tensors}.values())
 
     def has_bundled_plans(self) -> bool:
         return bool(self._precompiled.keys() - {call.loaded.id for call in self.traced_ahead})

@@ -44,6 +44,9 @@ FALLBACKS_ALIKE = 4
 # After NumPy's generator has advanced during this many calls, we assume that this function draws
 # from it, and not another thread.
 CALLS_TO_BLAME_FOR_DRAWS = 256
+# A call that fills a cache is not like the next one, and is left without an entry. After this many
+# such calls with no plan between them, the cache is not taken to be the reason.
+WARM_UPS_IN_A_ROW = 16
 
 _FULL = "it has reached its limit of plans; loosen the guards that tff.explain shows for them"
 _SELDOM_USED = (
@@ -59,6 +62,7 @@ class _History:
     native_calls_before: int = 0
     # Keys whose first fall-back was not cached, because a second trace might succeed.
     doubted: set[Key] = field(default_factory=set)
+    warm_ups: set[tuple[Key, Key]] = field(default_factory=set)
     calls_with_draws: collections.Counter[Key] = field(default_factory=collections.Counter)
     # The type and bits of each number argument's first value, and the names that have had another.
     first_scalars: dict[str, tuple[type, int]] = field(default_factory=dict)
@@ -202,11 +206,11 @@ class TracePolicy:
     ) -> "LoadedEntry | None":
         """Finds or traces the entry for a call that has just run, and caches it.
 
-        There is no entry yet if autotuning has disturbed the recording, if another thread is
+        There is no entry yet if autotuning or a cache has disturbed the recording, if another thread is
         tracing such a call, or if the cache has been cleared since the call began, in `epoch`.
         `frozen_knows` says that `tff.frozen` has already been told of this trace.
         """
-        from ..trace.planner import also_serves, make_entry
+        from ..trace.planner import WarmingUp, also_serves, make_entry
 
         cache, on_compile = self._cache, self._counters
         with self._turn_to_trace(miss.key) as has_turn:
@@ -228,10 +232,19 @@ class TracePolicy:
                 _frozen.check(inputs.contract.name, "be traced", "its kernels have other configs")
             self._prepare_to_trace(miss)
             varying = {*scalars, *self._history.state.varying}
-            loaded, is_doubtful = make_entry(
-                self._fn, inputs, miss.registers, varying, real, on_compile
-            )
             self._counters.count("traces")
+            warm_ups, call = self._history.warm_ups, (miss.key, miss.registers)
+            may_be_warming_up = call not in warm_ups and len(warm_ups) < WARM_UPS_IN_A_ROW
+            try:
+                loaded, is_doubtful = make_entry(
+                    self._fn, inputs, miss.registers, varying, real, on_compile, may_be_warming_up
+                )
+            except WarmingUp:
+                warm_ups.add(call)
+                self._history.traces[miss.key] -= 1
+                return None
+            if loaded.entry.plan:
+                warm_ups.clear()
             self._history.state.note_trace()
             current = [e for e in cache.entries_for(miss.key) if not e.state.changed_reads()]
             with cache.unchanged_since(epoch) as is_current:

@@ -33,7 +33,7 @@ from .symbols import COMPARISONS
 from .type_tests import give_stand_ins
 
 _SYNCHRONISES = "it uses CUDA streams, events or synchronisation; do that around the call"
-_LAUNCHES_DIRECTLY = "it launches a compiled kernel directly; launch it as kernel[grid](...)"
+_LAUNCHES_DIRECTLY = "it calls a compiled kernel's own launch code; launch it as kernel[grid](...)"
 _HANDLES_ERRORS = (
     "it launches a kernel or calls torch inside a `with` that may handle errors; put the `with` "
     "around the call instead"

@@ -6,7 +6,7 @@ that calls like this one run as Python.
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -26,7 +26,11 @@ class Trace(Protocol):
 
     def reads_attribute(self, owner: Any, name: str) -> None: ...
 
+    def reads_contents(self, container: Any) -> None: ...
+
     def reinterpret(self, value: Any, hint: int | float) -> Any: ...
+
+    def apply_function(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
 class _State(threading.local):
@@ -43,6 +47,16 @@ def tracing(tracer: Trace) -> Iterator[None]:
         yield
     finally:
         _state.tracer = previous
+
+
+def is_tracing() -> bool:
+    return _state.tracer is not None
+
+
+def apply_function(cls: type, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `apply`, which is torch's `cls.apply`, unless a trace records the call on a tape."""
+    result = _state.tracer.apply_function(cls, args, kwargs) if _state.tracer else NotImplemented
+    return apply(*args, **kwargs) if result is NotImplemented else result
 
 
 def refuse_tracing(why: str) -> None:
@@ -67,6 +81,12 @@ def guarded_attribute(owner: Any, name: str) -> Any:
     if _state.tracer:
         _state.tracer.reads_attribute(owner, name)
     return getattr(owner, name)
+
+
+def reads_contents(container: Any) -> None:
+    """Guards the items of a dict, list or set that our own code has read."""
+    if _state.tracer:
+        _state.tracer.reads_contents(container)
 
 
 def bits_of(value: float | torch.SymFloat) -> Any:

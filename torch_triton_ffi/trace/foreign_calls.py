@@ -20,6 +20,7 @@ def foreign_step(builder: PlanBuilder, request: ForeignCall, result_type: type) 
 
     def lower(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
+            value = builder.stand_in(value)
             builder.layout_of(value)  # This raises if no plan can hold the tensor.
             return builder.slot_of(value)
         if isinstance(value, list | tuple):

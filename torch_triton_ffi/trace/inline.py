@@ -4,14 +4,17 @@ When a host function calls another op, the plan that served the inner call is co
 being traced. The outer call then runs one plan, with no trip through the dispatcher.
 """
 
+import collections
 import dataclasses
+import functools
 import operator
 from typing import Any
 
 import torch
 
 from .. import _compat
-from ..kernel.arguments import float_to_bits
+from .._errors import Untraceable
+from ..kernel.arguments import float_to_bits, leaves
 from ..plan import steps
 from ..plan.entry import CacheEntry
 from ..plan.expr import Expr, apply, as_float, operands_first
@@ -32,7 +35,7 @@ def inline(builder: PlanBuilder, inner: InnerCall, args: Any, kwargs: dict[str, 
     Returns NotImplemented, having added no step, if the plan does not fit these arguments.
     """
     plan = inner.loaded.entry.plan
-    if plan is None or plan.unknown_slots:
+    if plan is None or plan.unknown_slots or inner.loaded.reads_addresses:
         return NotImplemented
     inputs = inner.inputs
     values: dict[str, Any] = {}
@@ -106,7 +109,12 @@ class _Splice:
         self._exprs: dict[Expr, Expr] = {}
         self._slots: dict[Slot, Slot] = {}
         self._layouts: dict[Slot, Layout] = {}
-        self._offsets: dict[Slot, Expr] = {}
+        self._views: dict[Slot, steps.View] = {}
+        # The fakes for the inner plan's outside tensors, and for those of its results made so far.
+        self._given: dict[Slot, torch.Tensor] = {}
+
+    def _fake_in(self, slot: Slot) -> torch.Tensor:
+        return self._given[slot] if slot in self._given else self.tensors[slot.index]
 
     def run(self) -> Any:
         symbols = self.builder.symbols
@@ -142,7 +150,7 @@ class _Splice:
         offset = self._expr(byte_offset)
         if base in self._slots:
             return self._slots[base], offset
-        fake = self.tensors[base.index]
+        fake = self._fake_in(base)
         start = self.builder.byte_offset(fake)
         if not start.is_constant(0):
             offset = start if offset.is_constant(0) else apply("add", start, offset)
@@ -153,7 +161,7 @@ class _Splice:
             case Expr():
                 return self._expr(value)
             case Slot():
-                return self._slots.get(value) or self.builder.slot_of(self.tensors[value.index])
+                return self._slots.get(value) or self.builder.slot_of(self._fake_in(value))
             case Pointer():
                 base, offset = self._place(value.base, value.byte_offset)
                 return dataclasses.replace(value, base=base, byte_offset=offset)
@@ -168,12 +176,12 @@ class _Splice:
             case steps.View():
                 slot, layout = self._define(step.slot, step.layout)
                 base, offset = self._place(step.base, step.byte_offset)
-                self._offsets[step.slot] = step.byte_offset
+                self._views[step.slot] = step
                 return steps.View(slot, base, layout, offset)
             case steps.Call():
                 arguments = tuple(map(self._operand, step.arguments))
                 results = tuple(result and self._define(*result) for result in step.results)
-                return steps.Call(step.op, arguments, results)
+                return dataclasses.replace(step, arguments=arguments, results=results)
             case steps.Foreign():
                 arguments = tuple(map(self._operand, step.arguments))
                 return dataclasses.replace(step, arguments=arguments, inlined=True)
@@ -181,6 +189,17 @@ class _Splice:
                 grid = tuple(map(self._expr, step.grid))
                 by_parameter = {name: self._operand(v) for name, v in step.arguments.items()}
                 return dataclasses.replace(step, grid=grid, arguments=by_parameter, inlined=True)
+            case steps.Load():
+                for slot, _, tensor in step.tensors:
+                    self._given[slot] = self.builder.stand_in(tensor)
+                self.builder.check_writes("an op", [self._given[slot] for slot in step.written])
+                self.builder.versions_moved |= {
+                    id(t) for s, _, t in step.tensors if s in step.written
+                }
+                self.builder.state.fixed_tensors += [tensor for _, _, tensor in step.tensors]
+                return None
+            case steps.Range():
+                return step
             case steps.Release():
                 return None  # The outer plan works out its own releases.
 
@@ -210,19 +229,39 @@ class _Splice:
             if isinstance(value, list):
                 return list(map(self._result, value))
             return value and self._number(value)
-        layout = self._layouts[value]
+        if value in self._layouts and value not in self._given:
+            self._given[value] = self._new_result(value)
+        return self._fake_in(value)
+
+    def _new_result(self, slot: Slot) -> torch.Tensor:
+        layout, view = self._layouts[slot], self._views.get(slot)
         sizes, strides = (
             [self._number(n, is_size=True) for n in numbers]
             for numbers in (layout.sizes, layout.strides)
         )
-        start = self._number(self._offsets[value]) if value in self._offsets else 0
+        start = self._number(view.byte_offset) if view else 0
         offset = start // layout.dtype.itemsize
+        # A backward's result may be a view of an argument, or share memory with another result.
+        if view and (view.base not in self._layouts or self._results_in[view.base] > 1):
+            base = self._result(view.base)
+            if base.dtype != layout.dtype:
+                raise Untraceable("an op returns a view with another dtype; return a clone of it")
+            with _compat.without_dispatch_modes():
+                return _compat.new_fake_view(base, sizes, strides, base.storage_offset() + offset)
         with _compat.without_dispatch_modes():
             fake = _compat.new_fake_tensor(
                 self.builder.fake_mode, sizes, strides, offset, layout.dtype, layout.device, False
             )
-        self.builder.add_root(fake, self._slots[value])
+        calls = (step for step in self.plan.steps if isinstance(step, steps.Call))
+        is_aligned = all(call.op.namespace == "aten" for call in calls)
+        self.builder.add_root(fake, self._slots[slot], is_aligned=is_aligned)
         return fake
+
+    @functools.cached_property
+    def _results_in(self) -> collections.Counter[Slot]:
+        """How many of the inner plan's results use the memory of each slot."""
+        slots = {slot for slot in leaves(self.plan.results) if isinstance(slot, Slot)}
+        return collections.Counter(self._views[s].base if s in self._views else s for s in slots)
 
 
 def _is_trivial(guard: Expr) -> bool:

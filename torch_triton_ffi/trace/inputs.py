@@ -12,7 +12,10 @@ import torch
 
 from .. import _compat
 from .._errors import TffRuntimeError
+from .._native.miss import Registers
 from ..kernel.arguments import float_to_bits, leaves, sequence_of
+from ..plan.state import WeakHolder
+from .arguments import NUMPY_FLOATS, NUMPY_INTS, fields_of, is_object, record_with
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,9 @@ class TensorInput:
     strides: tuple[int, ...]
     offset: int
     requires_grad: bool
+    is_inference: bool
+    is_cast_once: bool
+    address: int
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,21 @@ class ScalarInput:
     name: str
     register: int
     value: int | float
+    # The class of a NumPy scalar, and None for one of Python's own numbers.
+    numpy_type: Any = None
+
+
+@dataclass(frozen=True)
+class RecordInput:
+    """A dataclass, a namespace or a slice among a launcher's arguments."""
+
+    cls: type
+    fields: dict[str, Any]
+
+
+def is_cast_once(tensor: torch.Tensor) -> bool:
+    """Whether autocast would use one cast of this tensor for several ops, as it does for a weight."""
+    return tensor.requires_grad and not _compat.is_view(tensor) and tensor.is_leaf
 
 
 @dataclass(frozen=True)
@@ -61,6 +82,9 @@ class Contract:
     # The launcher wraps an autograd.Function. Its forward then gets an extra first argument, which
     # says whether a gradient is needed.
     is_class: bool = False
+    # The function runs a tape's backward. Its plan frees each argument after its last use, and its
+    # numbers are sizes, which are expected to vary.
+    is_tape: bool = False
 
     @classmethod
     def of_launcher(
@@ -99,6 +123,13 @@ def _mapped(container: Any, change: Callable[[Any, Any], Any]) -> Any:
     return sequence_of(cls, [change(*pair) for pair in enumerate(container)])
 
 
+def _address_of(tensor: torch.Tensor) -> int:
+    """0 for a tensor that has no memory of its own, which no plan takes."""
+    if not _compat.is_plain(tensor) or tensor.is_meta or _compat.is_lazy(tensor):
+        return 0
+    return int(tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.itemsize)
+
+
 def _exists(device: torch.device) -> bool:
     """Whether this machine has `device`. A function may be passed one that it never uses."""
     if device.type != "cuda":
@@ -117,6 +148,9 @@ class Inputs:
         self.contract = contract
         self.tensors: list[TensorInput] = []
         self.scalars: list[ScalarInput] = []
+        # The arguments that a launcher compares by identity, such as modules.
+        self.objects: list[WeakHolder] = []
+        self.has_records = False
         self.register_count = 0
         # Ordered sets: the devices of the tensors, and the devices that are passed as arguments.
         self._tensor_devices: dict[torch.device, None] = {}
@@ -149,7 +183,7 @@ class Inputs:
         return torch.device("cuda", torch.cuda.current_device()) if cuda.index is None else cuda
 
     @property
-    def registers(self) -> list[int]:
+    def registers(self) -> Registers:
         """The value of each register as the runtime reads it. A float is given as its bits."""
         registers = [0] * self.register_count
         for tensor in self.tensors:
@@ -158,7 +192,11 @@ class Inputs:
         for scalar in self.scalars:
             value = scalar.value
             registers[scalar.register] = float_to_bits(value) if isinstance(value, float) else value
-        return registers
+        return Registers(registers, self.addresses)
+
+    @property
+    def addresses(self) -> list[int]:
+        return [tensor.address for tensor in self.tensors]
 
     def _read(self, formal: torch.Argument | None, name: str, value: Any) -> Any:
         """Records the tensors and numbers in `value`, and returns `value` with their records."""
@@ -169,11 +207,27 @@ class Inputs:
             writable = formal is None or self.contract.is_launcher or _compat.is_written(formal)
             return self._read_tensor(name, value, writable)
         if type(value) in (int, float) and not (formal and _compat.is_enum(formal)):
-            self.scalars.append(ScalarInput(name, self.register_count, value))
-            self.register_count += 1
-            return self.scalars[-1]
+            return self._read_scalar(name, value)
         if isinstance(value, torch.device):
             self._named_devices[value] = None
+        return self._read_for_launcher(name, value) if formal is None else value
+
+    def _read_scalar(self, name: str, value: int | float, numpy_type: Any = None) -> ScalarInput:
+        self.scalars.append(ScalarInput(name, self.register_count, value, numpy_type))
+        self.register_count += 1
+        return self.scalars[-1]
+
+    def _read_for_launcher(self, name: str, value: Any) -> Any:
+        """Reads the kinds of argument that no schema has. See arguments.py."""
+        if type(value) in (*NUMPY_FLOATS, *NUMPY_INTS):
+            return self._read_scalar(name, value.item(), type(value))
+        if (fields := fields_of(value)) is not None:
+            read = {key: self._read(None, f"{name}.{key}", item) for key, item in fields.items()}
+            self.has_records = True
+            return RecordInput(type(value), read)
+        if is_object(value):
+            self.objects.append(WeakHolder(value))
+            return self.objects[-1]
         return value
 
     def _read_tensor(self, name: str, tensor: torch.Tensor, writable: bool) -> TensorInput:
@@ -191,6 +245,9 @@ class Inputs:
             strides=tensor.stride(),
             offset=int(tensor.storage_offset()),
             requires_grad=tensor.requires_grad,
+            is_inference=tensor.is_inference(),
+            is_cast_once=is_cast_once(tensor),
+            address=_address_of(tensor),
         )
         self.tensors.append(record)
         self._by_storage.setdefault(record.storage, []).append(record)
@@ -206,6 +263,10 @@ class Inputs:
         def visit(value: Any) -> Any:
             if isinstance(value, list | tuple | dict):
                 return _mapped(value, lambda _, item: visit(item))
+            if isinstance(value, RecordInput):
+                return record_with(value.cls, visit(value.fields))
+            if isinstance(value, WeakHolder):
+                return value()
             return replace(value) if isinstance(value, TensorInput | ScalarInput) else value
 
         return visit(self.args), visit(self.kwargs)

@@ -14,6 +14,7 @@ from ..kernel.parameters import flatten, is_descriptor_size, range_of
 from ..plan.expr import Expr, apply, as_float
 from ..plan.steps import Constant, Launch, Pointer
 from .builder import PlanBuilder
+from .data_pointers import FutureAddress, data_ptr_of
 from .inputs import undeclared_write_text
 from .symbols import SYMBOLIC, is_plan_number
 
@@ -46,6 +47,22 @@ class LaunchLowering:
             for extent, limit in zip(grid, limits, strict=True)
         )
         return Launch(self._kernel, self._device, extents, arguments, flat.form)
+
+    def require_same_variant(self, bound: BoundLaunch) -> None:
+        """Adds guards that Triton would choose the variant that it chose in the real run."""
+        flat = flatten(bound, self._pinned)
+        self._pinned(list(bound.options.values()))
+        for parameter in self._kernel.params:
+            for value in flat.groups[parameter.name].values():
+                # Taking the truth of a comparison adds its guard.
+                if parameter.is_constexpr:
+                    self._pinned(value)
+                elif isinstance(value, torch.Tensor):
+                    bool(data_ptr_of(self._builder, self._builder.stand_in(value)) % 16 == 0)
+                elif type(value) is FutureAddress:
+                    bool(value % 16 == 0)
+                elif isinstance(value, torch.SymInt):
+                    list(map(bool, (value == 1, value % 16 == 0, value >= -(2**31), value < 2**31)))
 
     def _unsupported(self, name: str, what: str) -> Untraceable:
         return Untraceable(
@@ -83,7 +100,9 @@ class LaunchLowering:
         if parameter.is_constexpr:
             return self._constexpr(name, value)
         if isinstance(value, torch.Tensor) and annotation[:1] in ("", "*"):
-            return self._pointer(name, value)
+            return self._pointer(name, self._builder.stand_in(value))
+        if type(value) is FutureAddress and annotation in ("", "i64", "u64"):
+            return value.as_pointer()
         if isinstance(value, (int, float, *SYMBOLIC)):
             return self._annotated(name, self._symbols.lower(value), annotation)
         is_static = value is None or isinstance(value, tl.constexpr)

@@ -145,6 +145,9 @@ class TracedInt(_TracedNumber, torch.SymInt):  # type: ignore[misc, override]
     def __index__(self) -> int:
         return int(_pin(self))
 
+    def bit_length(self) -> Any:
+        return _unary(self, "bit_length", int.bit_length)
+
     def __hash__(self) -> int:
         """A hashable symbol would end up in the user's caches, so the trace starts again."""
         if not is_called_by_user(sys._getframe(1)):

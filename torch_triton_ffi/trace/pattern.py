@@ -14,9 +14,10 @@ import torch
 
 from .. import _compat, _native
 from ..kernel.dlpack import DTYPES, ENUMS, dtype_name
+from ..plan.state import WeakHolder
 from ..user_code.comparisons import may_test_identity_of_tensors
 from ..user_code.reach import names_in
-from .inputs import Contract, Inputs, ScalarInput, SizeStandIn, TensorInput, by_name
+from .inputs import Contract, Inputs, RecordInput, ScalarInput, SizeStandIn, TensorInput, by_name
 
 # A precompiled plan serves any state of these modes, unless its function reads the mode.
 OptionalMode = Literal["grad mode", "inference mode", "requires_grad", "float16 accumulation"]
@@ -100,6 +101,12 @@ def _launcher_leaves(name: str, value: Any) -> Iterator[Leaf]:
             if isinstance(value, dict):
                 yield Leaf(f"a key of {name}", key)
             yield from _launcher_leaves(f"{name}[{key!r}]", item)
+    elif isinstance(value, RecordInput):
+        yield Leaf(name, Token(value.cls))
+        for key, item in value.fields.items():
+            yield from _launcher_leaves(f"{name}.{key}", item)
+    elif isinstance(value, WeakHolder):
+        yield Leaf(name, Token(f"the object at {id(value()):#x}"))
     else:
         plain = TensorInput | ScalarInput | bool | str | torch.device | None
         yield Leaf(name, value if isinstance(value, plain) else Token(value))

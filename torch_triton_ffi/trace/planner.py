@@ -18,11 +18,16 @@ from .tracer import Tracer
 from .verify import CheckedLaunch, verify
 
 # Larger calls run as Python, because a trace takes milliseconds for each input and each call.
-MAX_INPUTS = 4096
-MAX_CALLS = 8192
+MAX_TENSORS = 10_000
+MAX_NUMBERS = 10_000
+MAX_CALLS = 50_000
 # The failures that a second trace might avoid.
 _DOUBTFUL = (Mismatch, StateChanged)
 _UNKNOWN_PYTHON = "this Python is too new to be traced; use 3.14, or upgrade torch_triton_ffi"
+
+
+class WarmingUp(Exception):
+    """The real call has made a table or compiled a kernel that its trace then found in a cache."""
 
 
 # What is known to change: the names of arguments, and the identities of places.
@@ -36,7 +41,7 @@ def _tracers(inputs: Inputs, varying: Varying) -> Iterator[Tracer]:
     more of those numbers, and the last fixes the sizes too.
     """
     scalars = {scalar.name for scalar in inputs.scalars}
-    constants = {name for name in scalars if name not in varying}
+    constants = set() if inputs.contract.is_tape else {n for n in scalars if n not in varying}
     while True:
         yield (tracer := Tracer(inputs, symbolic=True, constants=constants, varying=varying))
         more = (tracer.needed_constants - constants) or (
@@ -112,11 +117,13 @@ def also_serves(
     return True
 
 
-def _too_large(registers: Sequence[int], real: Recording) -> str | None:
-    if len(registers) > MAX_INPUTS:
-        return f"its arguments have over {MAX_INPUTS} sizes, strides, offsets and numbers; split it"
+def _too_large(inputs: Inputs, real: Recording) -> str | None:
+    if len(inputs.tensors) > MAX_TENSORS:
+        return f"it takes over {MAX_TENSORS:,} tensors; split it"
+    if len(inputs.scalars) > MAX_NUMBERS:
+        return f"it takes over {MAX_NUMBERS:,} numbers; split it"
     if len(real.launches) + len(real.calls) + len(real.foreign_calls) > MAX_CALLS:
-        return f"it makes over {MAX_CALLS} launches and calls; split it"
+        return f"it makes over {MAX_CALLS:,} launches and calls; split it"
     return None
 
 
@@ -127,16 +134,26 @@ def make_entry(
     varying: Varying,
     real: Recording,
     on_compile: Callable[[], None],
+    may_be_warming_up: bool = False,
 ) -> tuple[LoadedEntry, bool]:
     """Traces the call that `real` recorded, and whose inputs C++ read as `registers`.
 
-    Returns its entry, and whether that is a fall-back which a second trace might avoid.
+    Returns its entry, and whether that is a fall-back which a second trace might avoid. With
+    `may_be_warming_up`, this raises WarmingUp if the real call seems to have filled a cache.
     """
 
     def fallback(reason: Reason | None, guards: tuple[Expr, ...] = ()) -> LoadedEntry:
         return LoadedEntry(CacheEntry(len(registers), guards, reason=reason), on_compile)
 
     def attempt(tracer: Tracer) -> CacheEntry:
+        try:
+            return trace_and_verify(tracer)
+        except Mismatch as error:
+            if may_be_warming_up and tracer.has_used_cache and type(error) is Mismatch:
+                raise WarmingUp from None
+            raise
+
+    def trace_and_verify(tracer: Tracer) -> CacheEntry:
         entry = tracer.trace(fn, real)
         try:
             value_of = LoadedEntry(entry, on_compile).evaluate(registers)
@@ -154,8 +171,8 @@ def make_entry(
 
     if not _native.bridge().knows_frames:
         return fallback(Reason.of_function(_UNKNOWN_PYTHON, fn)), False
-    if why := real.obstacle or _too_large(registers, real):
-        return fallback(Reason.of_function(why, fn)), False
+    if why := real.obstacle or _too_large(inputs, real):
+        return fallback(Reason.of_function(why, fn) if isinstance(why, str) else why), False
     moved = real.moved_generators
     if randomness.NUMPY in moved or (moved and randomness.is_likely_drawer(fn)):
         return fallback(Reason.of_function(randomness.REASON, fn)), True

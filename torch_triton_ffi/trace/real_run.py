@@ -15,15 +15,17 @@ import torch
 
 from .. import _compat, _interrupts
 from .._errors import KernelError, TffNotImplementedError, TffRuntimeError
+from ..backends.base import LaunchBackend
 from ..backends.routing import LaunchRouter, launched_tensors
 from ..direct.launch import direct_kernel
 from ..kernel import frozen
 from ..kernel.arguments import GRID_LIMITS, leaves, tensors_in
-from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
+from ..kernel.intercept import CompiledLaunch, ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.interpreted import undoing_writes
 from ..kernel.parameters import flatten
 from ..kernel.tuning import config_of, declarations_of, uses_tritons_run
 from .addresses import AddressWatch, BackwardContract
+from .arguments import tensor_arguments
 from .inputs import Contract, Inputs, PendingWrite, SchemaViolation, undeclared_write_text
 from .randomness import generator_states
 from .recording import (
@@ -41,11 +43,19 @@ from .recording import (
 def _unrecorded(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `fn` so that its torch calls stay out of the recording."""
 
+    @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
         with _compat.no_torch_function():
             return fn(*args, **kwargs)
 
     return call
+
+
+def _pack_hook_unrecorded() -> contextlib.AbstractContextManager[Any]:
+    """The caller's saved-tensor hooks are no part of the function. A plan's node calls them too."""
+    if (hooks := _compat.saved_tensors_hooks()) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(_unrecorded(hooks[0]), hooks[1])
 
 
 class _WarmLaunches(LaunchHandler):
@@ -174,11 +184,11 @@ class RealRun(LaunchRouter):
         """Calls `fn`, and returns its result with a recording of its torch calls and launches."""
         self._recording = recording = Recording()
         self._random_state = self._read_random_state()
-        tensors = tensors_in((args, kwargs)) if self._contract.is_launcher else []
+        tensors = tensor_arguments((args, kwargs)) if self._contract.is_launcher else []
         versions = list(map(_compat.version_of, tensors))
         self.addresses = self._watch_addresses(args)
         log = CallLog(self._check_write, self.addresses, recording, observe)
-        with _interrupts.held_firmly(), _compat.only_function_mode(log):
+        with _interrupts.held_firmly(), _pack_hook_unrecorded(), _compat.only_function_mode(log):
             result = self.call(_interrupts.held(presses=0)(fn), args, kwargs)
         self._note_moved_generators(recording)
         with _compat.no_torch_function():
@@ -281,7 +291,10 @@ class RealRun(LaunchRouter):
         """Compiles the kernel, checks its devices, writes and grid, and then launches it."""
         kernel = request.kernel
         if request.warmup:
-            return super().launch(request)
+            compiled = super().launch(request)
+            if self._recording is not None:
+                self._recording.warmups.append(compiled)
+            return compiled
         if _compat.is_interpreted(kernel):
             return self._interpreted_launch(request)
         device = self.device_of(request.args, request.kwargs)
@@ -290,6 +303,16 @@ class RealRun(LaunchRouter):
             for tensor in launched_tensors(request.args, request.kwargs):
                 self._check_device(kernel, device, tensor)
             compiled = backend.compile(request, self._on_compile)
+        return backend.run(
+            replace(request, grid=self._check_and_record(request, compiled, backend))
+        )
+
+    def _check_and_record(
+        self, request: LaunchRequest, compiled: Any, backend: LaunchBackend
+    ) -> tuple[int, ...]:
+        """Checks a launch's writes and grid, records it, and returns the extents of the grid."""
+        kernel = request.kernel
+        with _compat.no_torch_function():
             bound = request.bind()
             form, flat, _ = flatten(bound)
             if not self._contract.is_launcher:
@@ -301,8 +324,33 @@ class RealRun(LaunchRouter):
         if self._recording is not None:
             with _compat.no_torch_function():
                 arguments = {k: seen(v) for k, v in (flat | bound.options).items()}
-            self._recording.launches.append(SeenLaunch(kernel, grid, arguments, form.structure))
-        return backend.run(replace(request, grid=grid))
+            self._recording.launches.append(SeenLaunch(kernel, grid, arguments, form, compiled))
+        return grid
+
+    def launch_compiled(self, request: CompiledLaunch) -> Any:
+        """Makes the launch, and records it as the ordinary one that would use the same variant."""
+        result = request.forward()
+        if self._recording is not None and not self._record_as_ordinary(request):
+            self._recording.obstacle = (
+                "it launches a compiled kernel on a stream, or with other arguments than it was "
+                "compiled for; launch it as kernel[grid](...)"
+            )
+        return result
+
+    def _record_as_ordinary(self, request: CompiledLaunch) -> bool:
+        source = _compat.source_of_compiled(request.compiled, request.args)
+        if source is None or request.kwargs.get("stream") is not None:
+            return False
+        kernel, arguments = source
+        keywords = _compat.options_of_compiled(request.compiled) | arguments
+        ordinary = LaunchRequest(kernel, request.grid, False, (), keywords)
+        backend = self.backend_on(self.device_of((), keywords))
+        # The launch has been made, so whatever an ordinary one would raise must not reach the user.
+        with contextlib.suppress(Exception), _compat.no_torch_function():
+            if backend.compile(ordinary, self._on_compile).hash == request.compiled.hash:
+                self._check_and_record(ordinary, request.compiled, backend)
+                return True
+        return False
 
     def _interpreted_launch(self, request: LaunchRequest) -> Any:
         """Launches in Triton's interpreter.

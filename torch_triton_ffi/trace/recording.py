@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
-from ..kernel.arguments import Address, leaves, tensors_in
+from .._errors import Reason
+from ..kernel.arguments import Address, CallForm, leaves, tensors_in
 from .addresses import AddressWatch
 from .inputs import Inputs
 from .torch_writes import written_by
@@ -68,7 +70,8 @@ class SeenLaunch:
     kernel: Any
     grid: tuple[int, ...]
     arguments: dict[str, Any]
-    structure: tuple[Any, ...]
+    form: CallForm
+    compiled: Any
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,8 @@ class SeenCall:
     scalars: tuple[str, ...]
     strides: tuple[int, ...] | None = field(default=None, compare=False)
     inner: InnerCall | None = field(default=None, compare=False)
+    # Whether a kernel was launched from Python during the call, as in the body of a custom op.
+    launches: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: Any, result: Any) -> "SeenCall | None":
@@ -110,10 +115,13 @@ class SeenCall:
         if name == "__get__" or not acts:
             return None
         scalars = []
-        for leaf in leaves((args, kwargs)):
+        # The numbers that an op returns beside its tensors are compared too.
+        for leaf in leaves((args, kwargs, result if isinstance(result, tuple) else ())):
             for part in (leaf.start, leaf.stop, leaf.step) if isinstance(leaf, slice) else (leaf,):
                 if isinstance(part, torch.SymInt | torch.SymFloat | torch.SymBool):
                     scalars.append(repr(_compat.hint_of(part)))
+                elif isinstance(part, numpy.generic):
+                    scalars.append(repr(part.item()))
                 elif isinstance(part, int | float | str):
                     scalars.append(repr(part))
         plain = type(result) is torch.Tensor and result.layout == torch.strided
@@ -148,8 +156,15 @@ class Recording:
     timed: bool = False
     # The slots of the arguments whose version counters moved.
     written: list[int] = field(default_factory=list)
+    # By its id, the version that each tensor had when it first reached a torch call.
+    first_versions: dict[int, int] = field(default_factory=dict)
+    # The compiled kernel that each call of `warmup` gave.
+    warmups: list[Any] = field(default_factory=list)
+    # If autograd recorded the call, this makes a trace's GradientRecorder from its PlanBuilder
+    # and its FunctionWatch.
+    record_gradients: Callable[..., Any] | None = None
     # Why no plan can do what this call did.
-    obstacle: str | None = None
+    obstacle: str | Reason | None = None
     # Whether this was `tff.precompile`'s dry run, on fake tensors and with no launch.
     is_dry: bool = False
 
@@ -198,7 +213,12 @@ class CallLog(WriteCheck):
             )
             return func(*args, **kwargs)
         self._check(func, args, kwargs)
+        recording, launch_count = self.recording, len(self.recording.launches)
+        with _compat.no_torch_function():
+            for tensor in tensors_in((args, kwargs)):
+                recording.first_versions.setdefault(id(tensor), _compat.version_of(tensor))
         result, inner = self.observe(func, args, kwargs)
         if call := SeenCall.of(func, args, kwargs, result):
-            self.recording.calls.append(replace(call, inner=inner))
+            launches = len(recording.launches) > launch_count
+            recording.calls.append(replace(call, inner=inner, launches=launches))
         return result

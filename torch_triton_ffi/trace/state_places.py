@@ -12,6 +12,7 @@ import enum
 import functools
 import gc
 import operator
+import re
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -42,7 +43,6 @@ _DICT_VIEWS: tuple[type, ...] = (
 _ARRAYS = (numpy.ndarray, array.array, bytearray)
 # A larger array is not guarded, because comparing it would cost more than the rest of a call.
 LARGEST_ARRAY_BYTES = 4096
-_TENSOR_METADATA = ("shape", "dtype", "device", "requires_grad")
 _KEY_TYPES = (
     *(str, bytes, int, float, type(None), type, enum.Enum, types.FunctionType),
     *(torch.dtype, torch.device),
@@ -97,8 +97,9 @@ class StatePlaces:
     def __init__(self, record: StateRecord, is_watched: Callable[[types.CodeType], bool]) -> None:
         self._record = record
         self._is_watched = is_watched
-        # The name under which each object was last found, by its id. It is only for messages.
-        self._names: dict[int, str] = {}
+        self._names = record.names
+        # The functions under `functools.lru_cache` that have been called, by their ids.
+        self._cached_functions: dict[int, Any] = {}
         # The walk of the outermost running `deeply`, which an inner one adds to.
         self._walk: Walk[tuple[Any, int]] | None = None
 
@@ -109,11 +110,7 @@ class StatePlaces:
         access = self._record.read(place, name)
         if access is None:
             return None
-        if (
-            not is_key(access.value)
-            and key != "__dict__"
-            and type(access.value) is not types.ModuleType
-        ):
+        if not is_key(access.value) and type(access.value) is not types.ModuleType:
             self._names[id(access.value)] = name
         return place, access
 
@@ -211,6 +208,7 @@ class StatePlaces:
         if is_a(container, _DICT_VIEWS):
             return self.item(gc.get_referents(container)[0], key)
         self.deeply([key])
+        key = _decided(key) if is_a(container, dict) else key
         if is_a(container, dict) and is_key(key):
             found = self.read(Kind.ITEM, container, key, self._item_name(container, key))
             return None if _has_own(container, "__getitem__") else found
@@ -223,11 +221,16 @@ class StatePlaces:
     def _item_name(self, container: Any, key: Any) -> str:
         if type(key) is bytes and self._name(container).lower().endswith("environ._data"):
             return f"os.environ[{key.decode(errors='replace')!r}]"
-        return f"{self._name(container)}[{key!r}]"
+        name = self._name(container)
+        # A module keeps its parameters, buffers and children in dicts, but they read as attributes.
+        if (owner := re.fullmatch(r"(.*)\.__dict__\['_\w+s'\]", name)) and type(key) is str:
+            return f"{owner[1]}.{key}"
+        return f"{name}[{key!r}]"
 
     def membership(self, key: Any, container: Any) -> None:
         """`key in container`."""
         name = self._name(container)
+        key = _decided(key) if is_a(container, (dict, set)) else key
         if is_a(container, dict) and is_key(key):
             # The item is read too if the function assigns to it, so that a memo is recognized.
             if self._record.has_written(Place(Kind.ITEM, container, key)) or key not in container:
@@ -274,10 +277,8 @@ class StatePlaces:
     def _data_of(self, value: Any) -> None:
         """A real tensor's metadata, or a small array's bytes. Both can change in place."""
         if is_a(value, torch.Tensor):
-            with _compat.no_torch_function():
-                for name in _TENSOR_METADATA:
-                    self.read(Kind.CALL, value, (getattr, name), f"a tensor's {name}")
-                self.read(Kind.CALL, value, (torch.Tensor.stride,), "a tensor's strides")
+            name = f"the layout of {self._names.get(id(value), 'a tensor')}"
+            self.read(Kind.TENSOR_METADATA, value, None, name)
         elif is_a(value, numpy.ndarray):
             self.read(Kind.CALL, value, (getattr, "shape"), "an array's shape")
             if value.nbytes <= LARGEST_ARRAY_BYTES:
@@ -340,12 +341,13 @@ class StatePlaces:
             members = vars(callee)
             inner = members.get("calls_into") or [members.get("__wrapped__")]
             return any(list(map(self.callable, inner)))
-        if _is_function_apply(callee):
+        if _compat.is_function_apply(callee):
             return self.callable(callee.__self__.forward)
         if is_a(callee, types.MethodType):
             return self.callable(callee.__func__)
         if is_a(callee, functools.partial):
             self.contents(callee.keywords)
+            self._record.fixed_tensors += _tensors_in_tuple(callee.args)
             if not (is_watched := self.callable(callee.func)):
                 self.deeply([*callee.args, *callee.keywords.values()])
             return is_watched
@@ -357,6 +359,8 @@ class StatePlaces:
             return False
         if is_a(callee, type):
             return self._method_named(callee, "__init__")
+        if type(callee) is _CACHED_FUNCTION:
+            self._cached_functions[id(callee)] = callee
         self.class_of(callee)
         if self._method_named(type(callee), "__call__"):
             return True
@@ -364,6 +368,22 @@ class StatePlaces:
         is_watched = "__wrapped__" in members and self.callable(members["__wrapped__"])
         # An op has `__wrapped__` too, but the dispatcher reads the lists that an op is given.
         return is_watched and (type(callee) is _CACHED_FUNCTION or "_is_class" in members)
+
+    def guard_caches_of(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Guards the present entries of each `lru_cache` that has given one of `tensors`."""
+        wanted = set(map(id, tensors))
+        for function in self._cached_functions.values():
+            held = [each for each in gc.get_referents(function) if each is not vars(function)]
+            caches = [each for each in held if type(each) is dict]
+            # A bounded cache keeps its results in links, which only the function refers through.
+            results = _tensors_in_tuple((*held, *(v for cache in caches for v in cache.values())))
+            if wanted.isdisjoint(map(id, results)):
+                continue
+            self._record.fixed_tensors += results
+            name = f"a result of {function.__name__}"
+            for cache in caches:
+                for key in list(cache):
+                    self._record.read(Place(Kind.ITEM, cache, key), name)
 
     def _method_named(self, cls: type, name: str) -> bool:
         method = _class_attribute(cls, name)
@@ -408,6 +428,21 @@ class StatePlaces:
         return self._record.write(place, f"{self.label(owner)}.{name}")
 
 
+def _tensors_in_tuple(value: Any) -> list[torch.Tensor]:
+    """The tensors in nested tuples. What is in a list or a dict can be replaced."""
+    if is_a(value, tuple):
+        return [tensor for item in value for tensor in _tensors_in_tuple(item)]
+    return [value] if is_a(value, torch.Tensor) else []
+
+
+def _decided(key: Any) -> Any:
+    """`key` with plain bools and floats in place of traced ones, which hashing would pin anyway."""
+    if type(key) is tuple:
+        return tuple(map(_decided, key))
+    is_pinned = is_a(key, Traced) and type(key.traced_value) is not int
+    return key.symbols.pin(key) if is_pinned else key
+
+
 def _is_hashable_constant(key: Any) -> bool:
     return not is_a(key, _MADE_BY_THE_TRACE)
 
@@ -437,15 +472,3 @@ def _attribute_names(value: Any) -> list[str]:
     members = (pair for cls in type(value).__mro__ for pair in vars(cls).items())
     slots = [name for name, member in members if type(member) is types.MemberDescriptorType]
     return [*slots, *(instance_dict(value) or ())]
-
-
-def _is_function_apply(callee: Any) -> bool:
-    """Whether `callee` is `SomeFunction.apply`, which is Python or C++ by torch's version."""
-    if is_a(callee, types.MethodType):
-        return callee.__func__ is getattr(torch.autograd.Function.apply, "__func__", None)
-    return (
-        is_a(callee, types.BuiltinMethodType)
-        and callee.__name__ == "apply"
-        and is_a(callee.__self__, type)
-        and issubclass(callee.__self__, torch.autograd.Function)
-    )

@@ -10,6 +10,7 @@ If the function reads a place and leaves another value there, no plan is right, 
 not repeat Python's side effects.
 """
 
+import collections
 import operator
 import sys
 import types
@@ -17,10 +18,10 @@ from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import _native
+from .. import _compat, _native
 from .._errors import Line, Untraceable
 from ..kernel.arguments import is_number
-from ..plan.state import Kind, Place, Read
+from ..plan.state import Kind, Place, Read, WeakHolder
 from .symbols import Traced
 
 
@@ -74,6 +75,15 @@ class StateRecord:
         self._holders: dict[int, _Holder] = {}
         self._written_by_caller: set[Hashable] = set()
         self._inherited: dict[Read, None] = {}
+        # The name under which each object was last found, by its id. It is only for messages.
+        self.names: dict[int, str] = {}
+        # Tensors that need no guarded place, because what holds them cannot change or is guarded.
+        self.fixed_tensors: list[Any] = []
+        # The first place in which the function has left one of the trace's own tensors.
+        self.leak: Read | None = None
+
+    def name_of(self, value: Any) -> str | None:
+        return self.names.get(id(value))
 
     def _holder(self, value: Any) -> _Holder:
         if id(value) not in self._holders:
@@ -160,20 +170,26 @@ class StateRecord:
                 f"it sets `{name}`, which an op that it calls reads; pass the value as an argument"
             )
 
-    def finish(self, by_value: Collection[Hashable]) -> tuple[tuple[Read, ...], Read | None]:
+    def finish(
+        self, by_value: Collection[Hashable], objects: Collection[WeakHolder]
+    ) -> tuple[tuple[Read, ...], Read | None]:
         """Call this once the function's results have been dropped.
 
         Returns the reads to guard, and the first place that changed during the call, if any did.
-        `by_value` has the places whose objects are known to be replaced by equal ones.
+        `by_value` has the places whose objects are known to be replaced by equal ones. `objects`
+        are the arguments that no guard may keep alive.
         """
         self._drop_temporaries()
+        weak = {id(reference()): reference for reference in objects}
         reads = list(self._inherited)
         changed = [read for read in reads if self.has_written(read.place)]
         for holder in self._holders.values():
             for (kind, key), access in holder.accesses.items():
-                place = Place(kind, holder.value, key)
+                place = Place(kind, weak.get(id(holder.value), holder.value), key)
                 # A traced number that was stored counts as a change, since it varies by call.
                 is_changed = access.is_written and not place.has(access.value)
+                if access.is_written and not holder.is_new:
+                    self._take_back_fakes(place, access)
                 if access.is_written:
                     _untrace(place)
                 if access.variable:
@@ -197,6 +213,18 @@ class StateRecord:
                 _without_traced_numbers(holder.value)
         self._holders.clear()
         return tuple(dict.fromkeys(reads)), next(iter(changed), None)
+
+    def _take_back_fakes(self, place: Place, access: Access) -> None:
+        """Undoes an assignment or an `append` of a fake, so the real run's tensor is there again."""
+        if not _holds_fakes(place.fetch()) or _holds_fakes(access.value):
+            return
+        self.leak = self.leak or access.as_read(place)
+        if place.key == (tuple,) and isinstance(place.holder, list | set | collections.deque):
+            refill = place.holder.update if isinstance(place.holder, set) else place.holder.extend
+            place.holder.clear()
+            refill(access.value)
+        else:
+            _store(place, access.value)
 
     def _drop_temporaries(self) -> None:
         """Forgets the objects that only this record keeps alive, since the call has made those."""
@@ -222,16 +250,32 @@ def _guards_for(read: Read, by_value: Collection[Hashable]) -> list[Read]:
 def _untrace(place: Place) -> None:
     """Puts plain numbers in place of the traced ones that the function has stored."""
     value = place.fetch()
-    if (plain := _without_traced_numbers(value)) is value:
-        return
-    if place.kind is Kind.ITEM:
-        dict.__setitem__(place.holder, place.key, plain)
+    if (plain := _without_traced_numbers(value)) is not value:
+        _store(place, plain)
+
+
+def _store(place: Place, value: Any) -> None:
+    if place.kind is Kind.ITEM and value is _native.bridge().ABSENT:
+        del place.holder[place.key]
+    elif place.kind is Kind.ITEM:
+        dict.__setitem__(place.holder, place.key, value)
     elif type(place.holder) is types.CellType:
-        place.holder.cell_contents = plain
+        place.holder.cell_contents = value
+    elif type(place.key) is types.MemberDescriptorType:
+        place.key.__set__(place.holder, value)
+    elif place.kind is Kind.CLASS_ATTRIBUTE:
+        setattr(place.holder, str(place.key), value)
     elif type(place.holder) is list:
         match place.key:
             case (operator.getitem, int(index)):
-                place.holder[index] = plain
+                place.holder[index] = value
+
+
+def _holds_fakes(value: Any, depth: int = 3) -> bool:
+    if depth and type(value) in (tuple, list, dict):
+        items = value.values() if type(value) is dict else value
+        return any(_holds_fakes(item, depth - 1) for item in items)
+    return issubclass(type(value), _compat.FakeTensor)
 
 
 def _without_traced_numbers(value: Any, depth: int = 3) -> Any:

@@ -29,6 +29,7 @@ from ..plan.state import Kind, Place
 from ..user_code.bytecode import first_argument_of, instructions_of
 from ..user_code.stack import cell_slot, first_stack_slot, is_updated_in_place, stack_depths
 from .builder import PlanBuilder
+from .stand_ins import stand_in_for
 from .state_calls import record_call
 from .state_places import Found, StatePlaces, instance_dict, is_a
 from .state_record import Access, variable_for
@@ -327,12 +328,21 @@ class StateWatch:
     def _call(self, step: _Step) -> Found:
         instruction = step.instruction
         count = 1 - dis.stack_effect(instruction.opcode, instruction.arg)
-        callee, *args = step.operands(count + (instruction.opname == "PRECALL"))
+        count += instruction.opname == "PRECALL"
+        callee, *args = step.operands(count)
         if is_a(callee, type) and any(callee is cls for cls in _MADE_BY_CALLS):
             self._maker = id(step.frame)
-        return record_call(
-            self.places, callee, args[:-1] if instruction.opname.endswith("_KW") else args
-        )
+        args = args[:-1] if instruction.opname.endswith("_KW") else args
+        return self._record_call(step, count, callee, args)
+
+    def _record_call(self, step: _Step, count: int, callee: Any, args: list[Any]) -> Found:
+        """`count` is the number of slots that the call takes from the stack."""
+        if stand_in := stand_in_for(callee, args):
+            # CPython leaves an empty slot before or after the callee, depending on its version.
+            first = step.top - count
+            is_first = _native.bridge().read_frame_slots(step.frame, first, first + 1)
+            _native.bridge().write_frame_slot(step.frame, first + (not is_first), stand_in)
+        return record_call(self.places, callee, args)
 
     @_handles("CALL_FUNCTION_EX")
     def _call_with_star(self, step: _Step) -> Found:
@@ -342,7 +352,7 @@ class StateWatch:
             self.places.contents(container)
         args = list(positional) if type(positional) in (tuple, list) else []
         args += (value for each in keywords if type(each) is dict for value in each.values())
-        return record_call(self.places, callee, args)
+        return self._record_call(step, count, callee, args)
 
     @_handles("RETURN_VALUE", "YIELD_VALUE")
     def _return(self, step: _Step) -> None:

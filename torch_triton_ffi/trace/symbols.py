@@ -14,15 +14,22 @@ import sympy
 import torch
 
 from .. import _compat
-from .._errors import Line, TraceError
+from .._errors import Line, TraceError, Untraceable
 from ..kernel.arguments import is_number
-from ..plan.expr import Expr, Number, apply, const, fold, negation, operands_first
+from ..plan.expr import Expr, Number, apply, const, fold, negation, operands_first, uses_address
+from . import current
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # In a trace's `constants`, this name stands for the result of every comparison.
 COMPARISONS = "<comparisons>"
 # A formula with more sympy nodes than this is abbreviated.
 _LONGEST_FORMULA = 24
+# A number that is computed from an address may be pinned only if it is small, as a remainder is.
+_LARGEST_ALIGNMENT = 4096
+NEEDS_EXACT_ADDRESS = (
+    "it needs the exact value of a tensor's data_ptr; only test its alignment, compare it with "
+    "another, or pass it to a kernel"
+)
 
 # The plan's operation for each sympy class. More than two operands are folded from the left.
 _OPERATIONS = {
@@ -258,6 +265,9 @@ class Symbols:
         return value
 
     def _require_value(self, expr: Expr, hint: Number) -> None:
+        if abs(hint) > _LARGEST_ALIGNMENT and uses_address(expr):
+            with current.guarded():
+                raise Untraceable(NEEDS_EXACT_ADDRESS)
         if expr.type is bool:
             self.require(expr if hint else negation(expr))
         else:

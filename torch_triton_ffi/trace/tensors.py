@@ -9,9 +9,12 @@ import sys
 from types import FrameType
 from typing import Any, NoReturn
 
+import torch
+
 from .. import _compat
 from .._errors import is_called_by_user
 from ..kernel.arguments import leaves
+from ..user_code.comparisons import class_name_compared_with
 from .current import refuse_tracing
 
 CLASS_QUESTION = "it asks for a tensor's class, which may be Parameter; pass the answer as a bool"
@@ -66,7 +69,10 @@ class TracedTensor(_compat.FakeTensor):  # type: ignore[misc, valid-type]
     def __class__(self) -> type:
         caller = sys._getframe(1)
         if _is_reading_an_attribute(caller) and is_called_by_user(caller):
-            refuse_tracing(CLASS_QUESTION)
+            if not self._tff_is_argument:
+                return torch.Tensor
+            if class_name_compared_with(caller) in (None, "Tensor", "Parameter"):
+                refuse_tracing(CLASS_QUESTION)
         return type(self)
 
 
@@ -79,7 +85,8 @@ def _refuse_if_from_user(why: str) -> None:
 def _is_reading_an_attribute(frame: FrameType) -> bool:
     """False for an `isinstance`, which also asks for `__class__` whenever its answer is no."""
     running = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    return running in ("LOAD_ATTR", "LOAD_METHOD") or "__class__" in frame.f_code.co_consts
+    may_use_getattr = "__class__" in frame.f_code.co_consts and "getattr" in frame.f_code.co_names
+    return running in ("LOAD_ATTR", "LOAD_METHOD") or may_use_getattr
 
 
 def watch_tensors(value: Any, *, is_argument: bool = False) -> None:

@@ -1,10 +1,9 @@
 """Runs a host function on fake tensors, and turns what it does into a cache entry.
 
-Launches and calls of TVM-FFI functions come to the Tracer. Torch calls go to `torch_calls`. Both
-append steps to one PlanBuilder.
+Launches and calls of TVM-FFI functions come to the Tracer. Torch calls go to torch_calls.py and
+op_recorder.py. All of them append steps to one PlanBuilder.
 """
 
-import collections
 import contextlib
 import functools
 import traceback
@@ -16,30 +15,36 @@ import torch
 from triton.runtime import Autotuner, Heuristics
 
 from .. import _compat, _interrupts
-from .._errors import Reason, StateChanged, TraceError, Untraceable
-from ..kernel.arguments import BoundLaunch, leaves, tensors_in
-from ..kernel.intercept import ForeignCall, LaunchHandler, LaunchRequest, intercept
+from .._errors import Mismatch, Reason, StateChanged, TraceError, Untraceable
+from ..kernel.arguments import BoundLaunch, leaves
+from ..kernel.intercept import CompiledLaunch, ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.tuning import deciding_values
-from ..kernel.unknown_result import UnknownResult, refuse_unknown
+from ..kernel.unknown_result import UnknownResult
 from ..plan.entry import CacheEntry
-from ..plan.expr import as_float, reinterpreted
+from ..plan.expr import reinterpreted
 from ..plan.state import Read
-from ..plan.steps import Plan, Provenance, Slot, with_releases
+from ..plan.steps import Plan, Provenance
 from . import current
 from .builder import PlanBuilder
 from .code_watch import CodeWatch
 from .foreign_calls import foreign_step
+from .gradients import GradientRecorder
 from .inputs import Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .numbers import close, traced
-from .recording import Recording, SeenCall, SeenForeignCall, SeenTensor, Tuning
+from .op_recorder import OpRecorder
+from .outside_tensors import check_found_in_state
+from .recording import Recording, SeenCall, SeenForeignCall, SeenLaunch, Tuning
+from .results import results_of
 from .state_watch import StateWatch
-from .symbols import SYMBOLIC, is_plan_number
-from .torch_calls import FunctionWatch, OpRecorder
+from .symbols import SYMBOLIC
+from .torch_calls import FunctionWatch
 
 _CHANGES_STATE = (
     "it reads {}, which changes while it runs; change that outside the function, and pass it in"
 )
+_KEEPS_TENSOR = "it leaves a tensor in {}, which a plan would not do; return that tensor instead"
+_USES_COMPILED_KERNEL = "it uses a compiled kernel; launch the kernel as kernel[grid](...)"
 
 
 def _numerics_settings() -> tuple[Any, ...]:
@@ -61,17 +66,20 @@ def _numerics_settings() -> tuple[Any, ...]:
 
 
 class _CompiledKernelStandIn:
-    """Stands for the compiled kernel that a launch returns. Any use of it ends the trace."""
+    """Stands for the compiled kernel that a launch or a `warmup` returns.
 
-    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
-        self._refuse = refuse
+    Most functions ignore that. One that uses it gets the real run's, and `look_up` then adds guards
+    that other calls have the same variant.
+    """
 
-    def __getattr__(self, name: object) -> NoReturn:
-        self._refuse(
-            "it uses the compiled kernel that a launch returns; do that outside the function"
-        )
+    def __init__(self, look_up: Callable[[], Any]) -> None:
+        self._look_up = functools.cache(look_up)
 
-    __getitem__ = __getattr__
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._look_up(), name)
+
+    def __getitem__(self, grid: Any) -> Any:
+        return self._look_up()[grid]
 
 
 class Tracer(LaunchHandler):
@@ -106,33 +114,49 @@ class Tracer(LaunchHandler):
         self._real = Recording()
         self._tunings: Iterator[Tuning] = iter(())
         self._foreign_calls: Iterator[SeenForeignCall] = iter(())
+        self._launches: Iterator[SeenLaunch] = iter(())
+        self._warmups: Iterator[Any] = iter(())
+        self._gradients: GradientRecorder | None = None
+        self._has_launched_compiled = False
 
     def trace(self, fn: Callable[..., Any], real: Recording) -> CacheEntry:
         """Traces the call that `real` recorded. Raises TraceError or SchemaViolation."""
         builder = self._builder
         self._tunings = iter(real.tunings)
         self._foreign_calls = iter(real.foreign_calls)
+        self._launches, self._warmups = iter(real.launches), iter(real.warmups)
         self._real = real
-        with contextlib.suppress(Exception), self.guarded(), _compat.below_autograd():
-            results = self._results(self._run(fn))
+        autograd = contextlib.nullcontext if real.record_gradients else _compat.below_autograd
+        with contextlib.suppress(Exception), self.guarded(), autograd():
+            results = self._run(fn)
             guards = builder.symbols.guards()
+        self._gradients = None
         close(builder.symbols)
+        outside = [each.real for each in builder.outside.values()]
         with _compat.no_torch_function():
-            self._reads, changed = builder.state.finish(self._varying)
+            self._state_watch.places.guard_caches_of(outside)
+            self._reads, changed = builder.state.finish(self._varying, builder.inputs.objects)
+            builder.versions_moved.update(
+                id(tensor)
+                for tensor in outside
+                if real.first_versions.get(id(tensor)) != _compat.version_of(tensor)
+            )
         if changed:
             self.note(StateChanged(changed.reason(_CHANGES_STATE)))
+        if leak := builder.state.leak:
+            self.note(Untraceable(leak.reason(_KEEPS_TENSOR)))
         # The function may have caught the error, and gone down a path that real calls never take.
         if self._first_error is not None:
             raise self._first_error()
-        arguments = {Slot(tensor.slot, tensor.name) for tensor in builder.inputs.tensors}
-        returned = {slot for slot in leaves(results) if isinstance(slot, Slot)}
+        steps = builder.finished_steps(results)
         plan = Plan(
             builder.slot_count,
-            with_releases(builder.steps, arguments | returned),
+            steps,
             results,
             written=tuple(slot for slot in real.written if slot in builder.written),
             provenance=builder.provenance,
         )
+        check_found_in_state(plan.outside_tensors, self._reads, builder.state.fixed_tensors)
         return CacheEntry(
             builder.inputs.register_count,
             guards,
@@ -149,6 +173,11 @@ class Tracer(LaunchHandler):
     def needed_constants(self) -> set[str]:
         """The numbers that this attempt found the function to need as plain Python values."""
         return self._builder.symbols.needed_constants
+
+    @property
+    def has_used_cache(self) -> bool:
+        """Whether the function found a tensor or a kernel that its real run may have just made."""
+        return bool(self._builder.outside) or self._has_launched_compiled
 
     @property
     def variable_names(self) -> set[str]:
@@ -188,12 +217,14 @@ class Tracer(LaunchHandler):
         with self.guarded():
             raise Untraceable(text)
 
-    def _run(self, fn: Callable[..., Any]) -> Any:
-        """Calls `fn` on fake arguments, with everything that observes a trace switched on."""
+    def _run(self, fn: Callable[..., Any]) -> tuple[Any, ...]:
+        """Calls `fn` on fake arguments, with every observer on, and returns the plan's results."""
         builder = self._builder
         self._code_watch = CodeWatch(builder, self._state_watch)
         args, kwargs = builder.fake_arguments()
         watch = FunctionWatch(builder, self.guarded, self._before_step, self._real.calls)
+        if self._real.record_gradients:
+            self._gradients = watch.gradients = self._real.record_gradients(builder, watch)
         self.calls = watch.calls
         with contextlib.ExitStack() as stack:
             if self._has_streams:
@@ -205,9 +236,13 @@ class Tracer(LaunchHandler):
             stack.enter_context(current.tracing(self))
             stack.enter_context(builder.fake_mode)
             stack.enter_context(OpRecorder(builder, watch, self._code_watch.paused))
+            if self._gradients:
+                stack.enter_context(self._gradients.recording())
             stack.enter_context(_compat.only_function_mode(watch))
             with _interrupts.held():  # The function may never end, so a second Ctrl-C stops it.
-                return self._code_watch.call(fn, args, kwargs)
+                returned = self._code_watch.call(fn, args, kwargs)
+        with _compat.no_torch_function():
+            return results_of(builder, returned, self._real, self._gradients)
 
     def _state(self) -> tuple[Any, tuple[Any, ...]]:
         stream = torch.accelerator.current_stream() if self._has_streams else None
@@ -223,12 +258,10 @@ class Tracer(LaunchHandler):
             raise Untraceable("it changes one of torch's global settings; do that around the call")
 
     def enters(self, wrapper: Any) -> bool:
-        if not (isinstance(wrapper, Autotuner) or type(wrapper).run is Heuristics.run):
-            self.refuse(
-                f"it launches a kernel through {type(wrapper).__name__}; "
-                "launch the @triton.jit function that it wraps"
-            )
         places = self._state_watch.places
+        if not (isinstance(wrapper, Autotuner) or type(wrapper).run is Heuristics.run):
+            places.attribute(wrapper, "run")  # That is a library's own code, and is traced as such.
+            return True
         if isinstance(wrapper, Autotuner):
             places.attribute(wrapper, "configs")
         elif places.attribute(wrapper, "values"):
@@ -277,18 +310,66 @@ class Tracer(LaunchHandler):
 
     def launch(self, request: LaunchRequest) -> Any:
         with self.guarded():
-            if request.warmup:
-                raise Untraceable("it calls a kernel's warmup; do that outside the function")
             kernel = _compat.as_jit_function(request.kernel)
             bound = BoundLaunch.of(kernel, request.args, request.kwargs)
-            grid = bound.grid(request.grid)
-            self._before_step()
-            with _compat.no_torch_function():
-                step = LaunchLowering(self._builder, kernel, self._device).step(bound, grid)
-            self._builder.steps.append(step)
-            for namespace, name in _compat.globals_of_kernel(kernel):
-                self._state_watch.places.global_(namespace, name)
-        return _CompiledKernelStandIn(self.refuse)
+            if request.warmup:
+                self._builder.note_not_storable(_USES_COMPILED_KERNEL)
+                compiled = next(self._warmups, None)
+            else:
+                real = next(self._launches, None)
+                compiled = real and real.compiled
+                self._add_launch(bound, request.grid)
+        return _CompiledKernelStandIn(functools.partial(self._use_compiled, compiled, bound))
+
+    def _add_launch(self, bound: BoundLaunch, grid: Any) -> None:
+        extents = bound.grid(grid)
+        self._before_step()
+        with _compat.no_torch_function():
+            step = LaunchLowering(self._builder, bound.kernel, self._device).step(bound, extents)
+        self._builder.steps.append(step)
+        for namespace, name in _compat.globals_of_kernel(bound.kernel):
+            self._state_watch.places.global_(namespace, name)
+
+    def _use_compiled(self, compiled: Any, bound: BoundLaunch) -> Any:
+        if self._builder.symbols.is_closed:  # The function has kept the stand-in.
+            return compiled
+        if compiled is None or self._real.is_dry:
+            self.refuse(_USES_COMPILED_KERNEL)
+        self._builder.note_not_storable(_USES_COMPILED_KERNEL)
+        with self.guarded(), _compat.no_torch_function():
+            LaunchLowering(self._builder, bound.kernel, self._device).require_same_variant(bound)
+        return compiled
+
+    def launch_compiled(self, request: CompiledLaunch) -> None:
+        """Adds the ordinary launch that the real run has found to use the same variant."""
+        self._has_launched_compiled = True
+        self._builder.note_not_storable(_USES_COMPILED_KERNEL)
+        with self.guarded():
+            real, source = (
+                next(self._launches, None),
+                _compat.source_of_compiled(request.compiled, request.args),
+            )
+            if not (
+                real and source and getattr(real.compiled, "hash", "") == request.compiled.hash
+            ):
+                raise Mismatch(
+                    "its trace and its real run launch different compiled kernels; "
+                    "make it do the same when it is called twice"
+                )
+            kernel, parameters = source
+            parameters |= {p.name: real.arguments[p.name] for p in kernel.params if p.is_constexpr}
+            options = {
+                name: real.arguments[name] for name in real.form.keywords if name not in parameters
+            }
+            self._add_launch(BoundLaunch(real.kernel, parameters, options, real.form), request.grid)
+
+    def apply_function(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (
+            self._gradients.apply_function(cls, args, kwargs) if self._gradients else NotImplemented
+        )
+
+    def reads_contents(self, container: Any) -> None:
+        self._state_watch.places.contents(container)
 
     def call_foreign(self, request: ForeignCall) -> Any:
         real = next(self._foreign_calls, None)
@@ -322,74 +403,6 @@ class Tracer(LaunchHandler):
         """A traced float's bits as an int, or the reverse."""
         symbols = self._builder.symbols
         return traced(symbols, self._builder.number(reinterpreted(symbols.lower(value)), hint))
-
-    def _results(self, returned: Any) -> tuple[Any, ...]:
-        """Converts what the host function returned to the plan's results."""
-        builder, contract = self._builder, self._builder.inputs.contract
-        if contract.results_may_alias:
-            refuse_unknown(returned)
-        if contract.names is not None:
-            return self._launcher_results(*returned)
-        types = [str(result.type) for result in contract.schema.returns]
-        values = [returned] if len(types) == 1 else list(returned or ())
-        slots = [builder.root_of(tensor).slot for tensor in tensors_in(values)]
-        returns_argument = any(slot.index < len(builder.inputs.tensors) for slot in slots)
-        if (returns_argument or len(set(slots)) < len(slots)) and not contract.results_may_alias:
-            raise Untraceable("a result is a view of an argument; return a clone of it")
-        return tuple(self._result(value, type_) for value, type_ in zip(values, types, strict=True))
-
-    def _launcher_results(self, returned: list[Any], *context: list[Any]) -> tuple[Any, ...]:
-        """Converts a launcher's results and the values on its `ctx`, which may alias anything."""
-        builder = self._builder
-        tensors = {id(t): t for t in tensors_in(returned)}
-        pairs = zip(leaves((returned, context)), self._real.results, strict=False)
-        # A backward cannot tell that a saved tensor is a view, unless that tensor requires grad.
-        bases = {
-            id(fake): real.base
-            for fake, real in pairs
-            if isinstance(real, SeenTensor) and (id(fake) in tensors or real.requires_grad)
-        }
-        roots = collections.Counter(builder.root_of(tensor).slot for tensor in tensors.values())
-        slots: dict[int, Slot] = {}
-
-        def lower(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                root = builder.root_of(value).slot
-                is_shared = root.index < len(builder.inputs.tensors) or roots[root] > 1
-                if id(value) not in slots:
-                    base = bases.get(id(value)) if is_shared else None
-                    slots[id(value)] = builder.result_slot(value, base)
-                return slots[id(value)]
-            if value is not None and not is_plan_number(value):
-                raise Untraceable(
-                    f"it returns a {type(value).__name__}; "
-                    "return tensors, numbers, strings and containers of them"
-                )
-            return None if value is None else builder.symbols.lower(value)
-
-        return tuple(list(map(lower, values)) for values in (returned, *context))
-
-    def _result(self, value: Any, type_: str) -> Any:
-        """Converts one result of an op, whose type in the schema is `type_`."""
-        is_tensor = type_ in ("Tensor", "Optional[Tensor]")
-        if is_tensor and isinstance(value, torch.Tensor | None):
-            return None if value is None else self._builder.slot_of(value)
-        if type(value) is UnknownResult:
-            if not (value.slot and is_tensor):
-                value.refuse()
-            return value.slot
-        if type_.startswith("List[") and not type_.startswith("List[List["):
-            return [self._result(item, type_[len("List[") : -1]) for item in value]
-        if type_ in ("int", "float", "bool", "number"):
-            number = self._builder.symbols.lower(value)
-            if type_ == "float":
-                return as_float(number)
-            if type_ in ("number", number.type.__name__):
-                return number
-        raise Untraceable(
-            f"it returns a {type(value).__name__} where its schema has {type_}; "
-            "correct one of the two"
-        )
 
 
 def _has_tensor(read: Read) -> bool:

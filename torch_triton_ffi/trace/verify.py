@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
+from .. import _compat
 from .._errors import Mismatch
 from ..kernel.arguments import float_to_bits, leaves
 from ..plan.entry import CacheEntry
 from ..plan.expr import Expr
 from ..plan.loaded import Evaluator
-from ..plan.steps import Allocate, Call, Constant, Foreign, Launch, Plan, Pointer, Slot, View
+from ..plan.steps import Allocate, Call, Constant, Foreign, Launch, Load, Plan, Pointer, Slot, View
 from .inputs import Inputs
 from .recording import Recording, SeenCall, SeenForeignCall, SeenLaunch, SeenTensor
 
@@ -40,6 +41,10 @@ class _Verifier:
         self._value_of = value_of
         # The real storage and byte offset of each root slot. A temporary is added on its first use.
         self._places = {t.slot: (t.storage, t.offset * t.dtype.itemsize) for t in inputs.tensors}
+        for step in plan.steps:
+            for slot, _, tensor in step.tensors if isinstance(step, Load) else ():
+                offset = int(tensor.storage_offset()) * tensor.itemsize
+                self._places[slot.index] = _compat.storage_id(tensor), offset
         self._storages = {storage for storage, _ in self._places.values()}
         self._arguments = inputs.tensors
         self._views = {step.slot: step for step in plan.steps if isinstance(step, View)}
@@ -47,6 +52,8 @@ class _Verifier:
         for step in plan.steps:
             if isinstance(step, Call):
                 self._layouts.update(result for result in step.results if result)
+            elif isinstance(step, Load):
+                self._layouts.update((slot, layout) for slot, layout, _ in step.tensors)
 
     def _same_place(self, base: Slot, byte_offset: int, real: SeenTensor) -> bool:
         """Whether `real` starts `byte_offset` bytes after the tensor in the slot `base`."""
@@ -74,6 +81,8 @@ class _Verifier:
             return _same_number(self._value_of(planned), real)
         if isinstance(planned, Constant):
             return type(planned.value) is type(real) and bool(planned.value == real)
+        if isinstance(planned, Pointer) and planned.as_int:
+            return type(real) is int
         if planned is None or not isinstance(real, SeenTensor):
             return planned is real
         if isinstance(planned, Pointer):
@@ -87,7 +96,7 @@ class _Verifier:
         _expect(step.kernel is real.kernel, f"whether they launch {name}")
         _expect(tuple(map(self._value_of, step.grid)) == real.grid, f"the grid of {name}")
         _expect(list(step.arguments) == list(real.arguments), f"the options of {name}")
-        _expect(step.form.structure == real.structure, f"a tuple or descriptor of {name}")
+        _expect(step.form.structure == real.form.structure, f"a tuple or descriptor of {name}")
         for parameter, value in step.arguments.items():
             _expect(self.same(value, real.arguments[parameter]), f"'{parameter}' of {name}")
 
@@ -108,7 +117,8 @@ def verify(
     """
     plan = entry.plan
     assert plan is not None
-    verifier = _Verifier(plan, value_of, inputs)
+    with _compat.no_torch_function():
+        verifier = _Verifier(plan, value_of, inputs)
     launches = [step for step in plan.steps if isinstance(step, Launch) and not step.inlined]
     _expect(len(launches) == len(real.launches), "the number of launches")
     checked = []
@@ -126,7 +136,9 @@ def verify(
     for traced, seen_call in zip(calls, real.calls, strict=False):
         _expect(traced == seen_call, f"their call of {seen_call.name}")
     _expect(len(calls) == len(real.calls), "the number of torch calls")
-    planned_results = list(leaves(plan.results)) if plan.results else [None]
+    # What a tape adds to the results has no counterpart in the real run, which built a graph.
+    results = plan.results[:1] if real.record_gradients else plan.results
+    planned_results = list(leaves(results)) if results else [None]
     _expect(len(planned_results) == len(real.results), "the number of results")
     unknown = plan.unknown_slots
     for position, pair in enumerate(zip(planned_results, real.results, strict=True)):

@@ -7,6 +7,7 @@ those may take another branch in a trace than it does in a real call.
 import builtins
 import dis
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -90,4 +91,13 @@ def classes_compared_with(caller: FrameType) -> list[type] | None:
         elif instruction.opname not in ("BUILD_TUPLE", "BUILD_SET"):
             are_classes = operands and all(isinstance(operand, type) for operand in operands)
             return operands if are_classes and instruction.opname in _COMPARISONS else None
+    return None
+
+
+def class_name_compared_with(caller: FrameType) -> str | None:
+    """The string in `x.__class__.__name__ == "Name"`, while `caller` is reading `__class__`."""
+    later = (each for at, each in instructions_of(caller.f_code).items() if at > caller.f_lasti)
+    match [(each.opname, each.argval) for each in itertools.islice(later, 3)]:
+        case [("LOAD_ATTR", "__name__"), ("LOAD_CONST", str(name)), ("COMPARE_OP", "==" | "!=")]:
+            return name
     return None

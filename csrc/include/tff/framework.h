@@ -146,6 +146,10 @@ class Framework : public LaunchServices {
   // copying it if need be. It throws if the sizes, dtype or device differ.
   virtual void Conform(int slot, const Layout& layout) = 0;
 
+  // These two mark a range for the framework's profiler, if it has one. Ranges nest.
+  virtual void EnterRange(const std::string& /*name*/) {}
+  virtual void ExitRange() {}
+
   // These two append a value to the call's results.
   virtual void ReturnTensor(int slot) = 0;
   virtual void ReturnScalar(tvm::ffi::AnyView value) = 0;

@@ -7,7 +7,11 @@
 namespace tff {
 
 // Floats are held as their bits. A call's inputs fill the first registers.
-using Registers = SmallVector<int64_t, 512>;
+struct Registers : SmallVector<int64_t, 512> {
+  // Where each tensor argument starts. These are no inputs, because they differ on every call and
+  // few programs read them.
+  SmallVector<int64_t, 32> addresses;
+};
 
 // A plan's guards and size arithmetic, as straight-line code. Each instruction writes the next
 // register. torch_triton_ffi/plan/expr.py builds the expressions that it computes.
@@ -28,11 +32,13 @@ class Program {
   enum class Op : uint8_t;
   struct Instruction {
     Op op;
-    // Register numbers, except that `a` is a constant's value or a variable's address.
+    // Register numbers, except that `a` is a constant's value, a variable's address or the position
+    // of a tensor argument.
     int64_t a, b, c;
   };
 
-  static bool Execute(const Instruction& instruction, const int64_t* registers, int64_t& result);
+  static bool Execute(const Instruction& instruction, const int64_t* registers,
+                      std::span<const int64_t> addresses, int64_t& result);
 
   size_t input_count_;
   std::vector<Instruction> instructions_;

@@ -100,6 +100,16 @@ Step CountStep(const Record& record) {
   return [=](PlanRun& run) { (run.framework.*kMethod)(value); };
 }
 
+// Starts a named range for the framework's profiler.
+Step EnterRangeStep(const Record& record) {
+  const auto name = Field<std::string>(record, "name");
+  return [=](PlanRun& run) { run.framework.EnterRange(name); };
+}
+
+Step ExitRangeStep(const Record&) {
+  return [](PlanRun& run) { run.framework.ExitRange(); };
+}
+
 // Appends a tensor, a scalar or None to the call's results.
 Step ReturnStep(const Record& record) {
   const Operand result(record);
@@ -124,6 +134,8 @@ Step MakeStep(const Record& record) {
                                      {"launch", MakeLaunchStep},
                                      {"call", CallStep},
                                      {"release", ReleaseStep},
+                                     {"enter range", EnterRangeStep},
+                                     {"exit range", ExitRangeStep},
                                      {"return", ReturnStep},
                                      {"group", CountStep<&Framework::GroupReturned>}});
   return make(record);
@@ -140,10 +152,12 @@ LaunchStep::LaunchStep(const Record& record)
     bundled_ = Field<Ref<BundledKernel>>(record, "kernel");
   }
   for (const Record& argument : ListField<Record>(record, "arguments")) {
-    sources_.push_back({static_cast<KernelArgument::Kind>(Field<int>(argument, "kind")),
-                        Field<int>(argument, "element_type"), Field<int>(argument, "slot"),
+    const auto kind = static_cast<KernelArgument::Kind>(Field<int>(argument, "kind"));
+    const bool is_address_as_int = !bundled_.defined() && argument.count("is_address") != 0;
+    sources_.push_back({kind, Field<int>(argument, "element_type"), Field<int>(argument, "slot"),
                         Field<int>(argument, "register"),
-                        Field<ffi::String>(argument, "error_if_written")});
+                        Field<ffi::String>(argument, "error_if_written"),
+                        kind == KernelArgument::kPointer || is_address_as_int});
   }
 }
 
@@ -161,7 +175,7 @@ void LaunchStep::WithCall(auto&& address_of, const int64_t* registers, auto&& us
   SmallVector<KernelArgument, 48> arguments;
   for (const Source& source : sources_) {
     int64_t bits = registers[source.value];
-    if (source.kind == KernelArgument::kPointer) {
+    if (source.is_address) {
       // An empty tensor has a null address, as in torch, and so have its views.
       const auto base = reinterpret_cast<uint64_t>(address_of(source.slot));
       bits = base == 0 ? 0 : static_cast<int64_t>(base + bits);

@@ -46,6 +46,8 @@ class LaunchStep {
     int slot;
     int value;  // The register of a scalar, or of a pointer's byte offset in its slot's tensor.
     std::string error_if_written;
+    // Whether the value is an address, as it is for a pointer and for the int from `data_ptr()`.
+    bool is_address;
   };
 
   // A traced plan has `kernel_` and `compile_`. A plan from a bundle has `bundled_` instead.

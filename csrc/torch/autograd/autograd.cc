@@ -8,6 +8,7 @@
 
 #include "autograd/backward_node.h"
 #include "autograd/function_graph.h"
+#include "autograd/tape_node.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/undefined_ops.h"
 
@@ -43,7 +44,8 @@ std::shared_ptr<const Formula> ReadFormula(const Gradient& gradient) {
   return std::make_shared<Formula>(Formula{
       .node_name = gradient.at("node_name").cast<std::string>(),
       .policy = {policy.at("backward_is_op"), policy.at("backward_may_change_context"),
-                 policy.at("refuses_gradients_of_intermediates")},
+                 policy.at("refuses_gradients_of_intermediates"),
+                 policy.at("backward_frees_arguments")},
       .backward_runner = gradient.at("backward_runner").cast<ffi::Function>(),
       .intermediate_error = gradient.at("intermediate_error").cast<std::string>(),
       .changed_context_error = gradient.at("changed_context_error").cast<std::string>(),
@@ -244,6 +246,12 @@ class AutogradKernel final : public c10::OperatorKernel {
   std::optional<std::string> error_;
 };
 
+// Writing a view that a node has made would replace that node's backward by the view's.
+void ForbidWriting(const at::Tensor& view) {
+  autograd::impl::get_view_autograd_meta(view)->set_creation_meta(
+      autograd::CreationMeta::IN_CUSTOM_FUNCTION);
+}
+
 // Does what Function.apply does to an output before it sets the history. An op needs none of this,
 // because its results are always new tensors.
 void PrepareOutput(at::Tensor& output, bool is_differentiable, bool is_dirty,
@@ -256,11 +264,7 @@ void PrepareOutput(at::Tensor& output, bool is_differentiable, bool is_dirty,
   } else if (is_input && !is_dirty) {
     output = output.view_as(output);
   }
-  // Forbids writing such a view, which would replace the Function's backward by the view's.
-  if (!is_dirty && output.is_view()) {
-    autograd::impl::get_view_autograd_meta(output)->set_creation_meta(
-        autograd::CreationMeta::IN_CUSTOM_FUNCTION);
-  }
+  if (!is_dirty && output.is_view()) ForbidWriting(output);
 }
 
 // Registers an op's AutogradKernel, and returns a function that removes it again.
@@ -284,6 +288,46 @@ void FunctionGraph::Attach(const Tensors& inputs, std::span<at::Tensor> outputs,
     addresses.push_back(&outputs[i]);
   }
   if (needs_gradient) AddNode(formula_, inputs, addresses, context);
+}
+
+void FunctionGraph::AttachTape(std::span<c10::IValue> results, const PackedContext& context) const {
+  // torch_triton_ffi/tapes/header.py says what these words mean.
+  const c10::IValue* word = context.header.data();
+  const auto next = [&] { return word++->toInt(); };
+  const auto tensor_at = [&](size_t position) -> const at::Tensor& {
+    const bool is_result = position < results.size();
+    return (is_result ? results[position] : context.intermediates[position - results.size()])
+        .toTensor();
+  };
+  const c10::IValue* saved = context.intermediates.data();
+  for (int64_t nodes = next(); nodes > 0; --nodes) {
+    const int64_t tape = next();
+    Tensors inputs;
+    for (int64_t count = next(); count > 0; --count) inputs.push_back(&tensor_at(next()));
+    auto node = MakeNode<TapeNode>(formula_, EdgesOf(inputs), tape, context.numbers);
+    TapeNode& backward = *node;
+    const NodePointer grad_fn = std::move(node);
+    for (int64_t count = next(); count > 0; --count) {
+      const at::Tensor& output = tensor_at(next());
+      if (output.is_view()) ForbidWriting(output);
+      autograd::set_history(output, grad_fn);
+    }
+    for (int64_t count = next(); count > 0; --count, ++saved) {
+      backward.Add(saved->isNone() ? at::Tensor() : saved->toTensor(), next());
+    }
+    FireCreationHooks(grad_fn);
+  }
+
+  for (int64_t count = next(); count > 0; --count) {
+    const at::Tensor view = tensor_at(next());
+    const at::Tensor& base = tensor_at(next());
+    const c10::AutoGradMode recorded(true);
+    const at::Tensor tracked = base.as_strided(view.sizes(), view.strides(), view.storage_offset());
+    // The function may have returned that view more than once.
+    for (c10::IValue& other : results) {
+      if (other.isTensor() && other.toTensor().is_same(view)) other = tracked;
+    }
+  }
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {

@@ -42,6 +42,7 @@ struct Policy {
   bool backward_is_op;
   bool backward_may_change_context;
   bool refuses_gradients_of_intermediates;
+  bool backward_frees_arguments;
 };
 
 // What all the nodes of one op or launcher share.
@@ -73,7 +74,7 @@ inline variable_list BackwardInPython(const variable_list& grads, const variable
 
 // The grad_fn of a call's outputs. It holds the call's packed context, and runs the backward's plan
 // on that context and the incoming gradients.
-class BackwardNode final : public autograd::Node {
+class BackwardNode : public autograd::Node {
  public:
   // Where a tensor of the context comes from. kKept is for one that was passed to Keep.
   enum class Source : char { kInput, kOutput, kIntermediate, kKept };
@@ -119,17 +120,7 @@ class BackwardNode final : public autograd::Node {
     if (c10::GradMode::is_enabled() && formula_->policy.refuses_gradients_of_intermediates) {
       RefuseGradientsOfIntermediates(saved);
     }
-    std::optional<Handoff> handoff;
-    std::optional<variable_list> results = RunPlan(grads, saved, handoff);
-    if (!results) {
-      results = BackwardInPython(grads, saved, {numbers_.begin(), numbers_.end()}, layout_);
-    }
-    // See CONTEXT_CHANGED in torch_triton_ffi/autograd/native.py.
-    if (formula_->policy.backward_may_change_context && results->size() > num_outputs()) {
-      results->pop_back();
-      changed_context_ = true;
-    }
-    return std::move(*results);
+    return Run(grads, saved, numbers_, /*may_use_plan=*/true);
   }
 
   // This method and the next are for compiled autograd. This one lists what the node holds.
@@ -191,7 +182,7 @@ class BackwardNode final : public autograd::Node {
     return results;
   }
 
- private:
+ protected:
   // The values that compiled autograd turns into inputs of its graph.
   struct Traced {
     std::vector<c10::IValue> numbers;
@@ -267,20 +258,38 @@ class BackwardNode final : public autograd::Node {
     }
   }
 
+  // Runs the backward, by its plan or else in Python. It may empty `grads` and `saved`.
+  variable_list Run(variable_list& grads, variable_list& saved, c10::ArrayRef<int64_t> numbers,
+                    bool may_use_plan) {
+    std::optional<Handoff> handoff;
+    std::optional<variable_list> results;
+    if (may_use_plan) results = RunPlan(grads, saved, numbers, handoff);
+    if (!results)
+      results = BackwardInPython(grads, saved, {numbers.begin(), numbers.end()}, layout_);
+    // See CONTEXT_CHANGED in torch_triton_ffi/autograd/native.py.
+    if (formula_->policy.backward_may_change_context && results->size() > num_outputs()) {
+      results->pop_back();
+      changed_context_ = true;
+    }
+    return std::move(*results);
+  }
+
   // Runs the backward's plan, or returns nothing if Python must serve the call. The arguments
   // follow SCHEMA in torch_triton_ffi/autograd/backward_arguments.py.
-  std::optional<variable_list> RunPlan(const variable_list& grads, const variable_list& saved,
+  std::optional<variable_list> RunPlan(variable_list& grads, variable_list& saved,
+                                       c10::ArrayRef<int64_t> numbers,
                                        std::optional<Handoff>& handoff) const {
     if (c10::GradMode::is_enabled() || HasDispatchModes()) return {};
     ForgetStalePlans();
     TorchFramework framework(formula_->backward_runner);
-    for (const variable_list* tensors : {&grads, &saved}) {
+    for (variable_list* tensors : {&grads, &saved}) {
       if (std::ranges::any_of(*tensors, HasTangent)) return {};
       framework.AddList(tensors->size());
       for (const at::Tensor& tensor : *tensors) framework.AddTensor(tensor);
+      if (formula_->policy.backward_frees_arguments) framework.ConsumeOnRun(*tensors);
     }
-    framework.AddList(numbers_.size());
-    for (int64_t number : numbers_) framework.AddInt(number);
+    framework.AddList(numbers.size());
+    for (int64_t number : numbers) framework.AddInt(number);
     framework.AddText(std::to_string(layout_));
     if (!framework.Call()) {
       // An op's backward is called again through the dispatcher, and misses there. That is safe

@@ -26,7 +26,7 @@ struct PackedContext {
   c10::ArrayRef<c10::IValue> numbers;
 };
 
-// Gives the calls of one autograd.Function their autograd nodes, in place of Function.apply.
+// Gives the calls of one launcher their autograd nodes.
 class FunctionGraph {
  public:
   explicit FunctionGraph(const Gradient& gradient);
@@ -35,6 +35,9 @@ class FunctionGraph {
   // or detached aliases. Grad mode must be off.
   void Attach(const Tensors& inputs, std::span<at::Tensor> outputs, const PackedContext& context,
               bool needs_gradient) const;
+  // Sets the history of a plain function's flat `results`, and replaces those that are views of an
+  // argument or of each other by views that autograd tracks.
+  void AttachTape(std::span<c10::IValue> results, const PackedContext& context) const;
 
  private:
   std::shared_ptr<const Formula> formula_;

@@ -40,8 +40,7 @@ std::function<bool()> TorchFramework::WatchMemory(int slot) {
   return [storage = slots_[slot].storage().getWeakStorageImpl()] { return !storage.expired(); };
 }
 
-// The settings in AmbientState are in every plan's key already.
-int64_t TorchFramework::LibrarySettings() {
+int64_t HashOfLibrarySettings() {
   at::Context& context = at::globalContext();
   SmallVector<int64_t, 32> words;
   const auto append = [&](auto... values) { (words.push_back(static_cast<int64_t>(values)), ...); };

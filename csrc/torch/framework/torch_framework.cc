@@ -365,6 +365,15 @@ ParallelFor TorchFramework::ThreadPool() { return OnTorchThreads; }
 void TorchFramework::ReserveSlots(int count) {
   slots_.resize(count);
   is_private_.resize(count);
+  for (std::vector<at::Tensor>* tensors : consumed_.span()) tensors->clear();
+}
+
+void TorchFramework::EnterRange(const std::string& name) {
+  auto& range = ranges_.emplace_back();
+  if (auto observers = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) {
+    range = std::make_unique<at::RecordFunction>(std::move(*observers));
+    range->before(name);
+  }
 }
 
 void TorchFramework::Allocate(int slot, const Layout& layout) {

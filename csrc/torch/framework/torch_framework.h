@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/function_schema.h>
 #include <ATen/core/ivalue.h>
+#include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -13,6 +14,7 @@
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>
 
+#include <memory>
 #include <optional>
 #include <string_view>
 
@@ -25,6 +27,10 @@ enum class IntMeaning : char { kNumber, kDtype, kEnum };
 
 // Whether something on this thread observes ops, as torch's profiler does.
 bool IsProfiling();
+
+// A hash of the global settings by which torch chooses among libraries and their kernels. The
+// settings in AmbientState are left out, because every plan's key has them.
+int64_t HashOfLibrarySettings();
 
 // Makes one call of a plan runner, and lends it torch's allocator, stream and tensors.
 //
@@ -47,6 +53,8 @@ class TorchFramework final : public Framework, public CaptureServices {
   void AddText(std::string_view text);
   void AddList(size_t size) { arguments_.push_back(ListToken(size)); }
   void AddToken(int64_t word) { arguments_.push_back(Token(word)); }
+  // Adds a fact about the call, other than an argument, that a plan may depend on.
+  void AddContext(int64_t word) { context_.push_back(word); }
   // Adds an op's arguments, which are the last values on `stack`, one for each of `meanings`.
   void AddAll(c10::ArrayRef<c10::IValue> stack, const std::vector<IntMeaning>& meanings) {
     const size_t first = stack.size() - meanings.size();
@@ -59,6 +67,8 @@ class TorchFramework final : public Framework, public CaptureServices {
   // As AddAll and then Call. On success, it replaces the arguments on `stack` by the op's results.
   bool CallBoxed(const c10::FunctionSchema& schema, const std::vector<IntMeaning>& meanings,
                  std::vector<c10::IValue>& stack);
+  // Makes Call empty `tensors` if it runs a plan, so that the plan can free each one early.
+  void ConsumeOnRun(std::vector<at::Tensor>& tensors) { consumed_.push_back(&tensors); }
   // Lets Call run a plan although calls are being diverted to Python, which makes this call itself.
   void IgnoreDiversion() { ignores_diversion_ = true; }
   // Finds the cache entry that Call would use, and reports it as a miss without running it.
@@ -68,6 +78,7 @@ class TorchFramework final : public Framework, public CaptureServices {
   // These take the next result. TakeList allocates nothing: its items live in the framework.
   c10::IValue TakeResult(const c10::Type& type);
   c10::ArrayRef<c10::IValue> TakeList();
+  bool HasListsLeft() const { return lists_taken_ < list_sizes_.size(); }
 
   // Gives a slot's tensor to an op, which may keep it or use it on another stream. From then on
   // its memory is never reused within the call.
@@ -93,6 +104,8 @@ class TorchFramework final : public Framework, public CaptureServices {
   void Release(int slot) override { slots_[slot].reset(); }
   bool Reuse(int slot, int released, const Layout& layout) override;
   bool AllowsGraphs() override { return !IsProfiling(); }
+  void EnterRange(const std::string& name) override;
+  void ExitRange() override { ranges_.pop_back(); }
   void ReturnTensor(int slot) override { results_.emplace_back(slots_[slot]); }
   void ReturnScalar(ffi::AnyView value) override;
   void GroupReturned(int count) override { list_sizes_.push_back(count); }
@@ -101,7 +114,7 @@ class TorchFramework final : public Framework, public CaptureServices {
   CaptureServices* Capturing() override;
   std::optional<Layout> LayoutOf(int slot) override;
   std::function<bool()> WatchMemory(int slot) override;
-  int64_t LibrarySettings() override;
+  int64_t LibrarySettings() override { return HashOfLibrarySettings(); }
   ffi::Any InArena(int64_t stream_id, bool uses_cublas,
                    const std::function<void(Framework&)>& capture) override;
 
@@ -126,6 +139,9 @@ class TorchFramework final : public Framework, public CaptureServices {
   size_t results_taken_ = 0;
   size_t lists_taken_ = 0;
   std::optional<Miss> miss_;
+  SmallVector<std::vector<at::Tensor>*, 2> consumed_;
+  // The open ranges, with null for one that nothing observes. An error closes the innermost first.
+  c10::SmallVector<std::unique_ptr<at::RecordFunction>, 1> ranges_;
 };
 
 // Whether a tensor is fully described by its memory, sizes and strides. Sparse, nested and lazily

@@ -2,93 +2,13 @@
 #include "python/python_call.h"
 
 #include <ATen/record_function.h>
-#include <torch/csrc/Device.h>
-#include <torch/csrc/Dtype.h>
 
 #include "autograd/function_graph.h"
 #include "dispatch/dispatch.h"
+#include "python/argument_reader.h"
 
 namespace tff {
 namespace {
-
-// Gives a framework the arguments of a call that has no schema. Inputs, in
-// torch_triton_ffi/trace/inputs.py, reads them in the same order.
-class ArgumentReader {
- public:
-  ArgumentReader(TorchFramework& framework, py::handle constant_types)
-      : framework_(framework), constant_types_(constant_types) {}
-
-  void Read(const PythonCall& call) {
-    framework_.AddList(call.keyword_count());
-    for (size_t i = 0; i < call.keyword_count(); ++i) Read(PyTuple_GET_ITEM(call.keywords, i), 0);
-    for (PyObject* value : call.all()) Read(value, 0);
-  }
-
-  bool has_cuda_tensor = false;
-  // Whether there is a tensor subclass or a forward-mode tangent, either of which must see each
-  // torch call that the function makes.
-  bool has_special_tensor = false;
-  // The type of an argument that no plan can take, if there is one.
-  PyTypeObject* unsupported = nullptr;
-
- private:
-  static constexpr int kDeepest = 32;
-
-  void Read(PyObject* object, int depth) {
-    if (THPVariable_CheckExact(object)) {
-      ReadTensor(THPVariable_Unpack(object));
-    } else if (const std::optional<int64_t> number = ReadInt(object)) {
-      framework_.AddInt(*number);
-    } else if (object == Py_None) {
-      framework_.Add({});
-    } else if (PyBool_Check(object)) {
-      framework_.Add(object == Py_True);
-    } else if (PyFloat_CheckExact(object)) {
-      framework_.Add(PyFloat_AS_DOUBLE(object));
-    } else if (const auto text = ReadText(object)) {
-      framework_.AddText(*text);
-    } else if (THPDevice_Check(object)) {
-      framework_.Add(reinterpret_cast<THPDevice*>(object)->device);
-    } else if (depth < kDeepest && (PyList_CheckExact(object) || IsBareTuple(object))) {
-      framework_.AddToken(AddressOf(Py_TYPE(object)));
-      framework_.AddList(ItemsOf(object).size());
-      for (PyObject* item : ItemsOf(object)) Read(item, depth + 1);
-    } else if (depth < kDeepest && PyDict_CheckExact(object)) {
-      ReadDict(object, depth + 1);
-    } else if (IsConstant(object, constant_types_)) {
-      framework_.AddToken(AddressOf(object));
-    } else if (THPVariable_Check(object)) {
-      ReadTensor(THPVariable_Unpack(object));
-      has_special_tensor = true;
-    } else {
-      unsupported = Py_TYPE(object);
-    }
-  }
-
-  static bool IsBareTuple(PyObject* object) {
-    return PyTuple_Check(object) && Py_TYPE(object)->tp_dictoffset == 0;
-  }
-
-  void ReadTensor(const at::Tensor& tensor) {
-    has_cuda_tensor |= tensor.is_cuda();
-    has_special_tensor |= HasTangent(tensor) || !IsPlain(*tensor.unsafeGetTensorImpl());
-    framework_.AddTensor(tensor);
-  }
-
-  void ReadDict(PyObject* dict, int depth) {
-    framework_.AddToken(AddressOf(&PyDict_Type));
-    framework_.AddList(PyDict_GET_SIZE(dict));
-    PyObject *key = nullptr, *value = nullptr;
-    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
-      if (!PyUnicode_CheckExact(key)) unsupported = &PyDict_Type;
-      Read(key, depth);
-      Read(value, depth);
-    }
-  }
-
-  TorchFramework& framework_;
-  py::handle constant_types_;
-};
 
 // Rebuilds what the function returned from the plan's flat results, which it takes from `leaf` on.
 // torch_triton_ffi/launchers/results.py describes `shape`.
@@ -131,15 +51,16 @@ class LauncherEntry final : public Callable {
         on_miss_(fields[purpose == Purpose::kLookUp ? "on_lookup" : "on_miss"].ptr()),
         undecorated_(fields["undecorated"].ptr()),
         undecorated_on_cpu_(fields["undecorated_on_cpu"].ptr()),
-        constant_types_(fields["constant_types"].ptr()),
+        argument_types_(fields),
         reported_types_(fields["reported_types"].ptr()),
         shapes_(fields["shapes"].ptr()),
         python_calls_(fields["python_calls"].ptr()),
         strict_(fields["strict"].cast<bool>()),
         purpose_(purpose),
-        profiler_name_(fields["profiler_name"].cast<std::string>()) {
-    if (fields.contains("gradient")) {
-      graph_.emplace(FromPython(fields["gradient"]).cast<Gradient>());
+        profiler_name_(fields["profiler_name"].cast<std::string>()),
+        graph_(FromPython(fields["gradient"]).cast<Gradient>()),
+        is_class_(fields.contains("bind")) {
+    if (is_class_) {
       names_ = fields["names"].ptr();
       defaults_ = fields["defaults"].ptr();
       bind_ = fields["bind"].ptr();
@@ -154,7 +75,7 @@ class LauncherEntry final : public Callable {
     if (observers && purpose_ == Purpose::kCall) [[unlikely]] {
       BeginProfiling(profiled.emplace(std::move(*observers)), call);
     }
-    if (!graph_ || (call.keyword_count() == 0 && call.positional_count >= least_count_)) {
+    if (!is_class_ || (call.keyword_count() == 0 && call.positional_count >= least_count_)) {
       return Serve(call);
     }
     const py::object bound = Bind(call);
@@ -175,14 +96,14 @@ class LauncherEntry final : public Callable {
   py::object RunPlanOnly(const PythonCall& call) const {
     TorchFramework framework(runner_, /*is_watched=*/false);
     framework.IgnoreDiversion();
-    const size_t skipped = graph_ ? 1 : 0;  // A Function's first value is `needs_gradient`.
-    ArgumentReader(framework, constant_types_)
+    const size_t skipped = is_class_ ? 1 : 0;  // A Function's first value is `needs_gradient`.
+    ArgumentReader(framework, argument_types_)
         .Read({call.values + skipped, call.positional_count - skipped, call.keywords});
-    if (graph_) framework.Add(call.values[0] == Py_True);
+    if (is_class_) framework.Add(call.values[0] == Py_True);
     if (!CallWithoutGil(framework)) return ToPython(framework.miss());
     py::list results;
     results.append(TakeOutput(framework));
-    for (int part = 0; graph_ && part < 3; ++part) {
+    while (framework.HasListsLeft()) {
       py::list values;
       for (const c10::IValue& value : framework.TakeList()) values.append(Unbox(value));
       results.append(values);
@@ -214,7 +135,7 @@ class LauncherEntry final : public Callable {
   py::object Serve(const PythonCall& call) {
     const bool only_looks_up = purpose_ == Purpose::kLookUp;
     std::optional<TorchFramework> framework(std::in_place, runner_, /*is_watched=*/false);
-    ArgumentReader reader(*framework, constant_types_);
+    ArgumentReader reader(*framework, argument_types_);
     reader.Read(call);
     std::optional<c10::AutoGradMode> no_grad;
     const auto undecorated = [&] {
@@ -237,7 +158,7 @@ class LauncherEntry final : public Callable {
 
     Tensors inputs;
     bool needs_gradient = false;
-    if (graph_) {
+    if (is_class_) {
       for (PyObject* value : call.all()) {
         if (!THPVariable_CheckExact(value)) continue;
         inputs.push_back(&THPVariable_Unpack(value));
@@ -256,7 +177,7 @@ class LauncherEntry final : public Callable {
     if (result.ptr() == Py_NotImplemented) return undecorated();
     const auto parts = ItemsOf(result.ptr());
     auto output = py::reinterpret_borrow<py::object>(parts[0]);
-    if (!graph_) return output;
+    if (!is_class_) return output;
     return WithGraph(output, inputs, {ToValues(parts[1]), ToValues(parts[2]), ToValues(parts[3])},
                      needs_gradient);
   }
@@ -275,15 +196,25 @@ class LauncherEntry final : public Callable {
     return call.PassTo(on_miss_, py::make_tuple(ToPython(miss), needs_gradient));
   }
 
-  py::object TakeOutput(TorchFramework& framework) const {
-    const c10::IValue* leaf = framework.TakeList().data();
+  // `leaf` points to a FlatResult: the number of a shape, and then the values that fill it.
+  py::object Unflatten(const c10::IValue* leaf) const {
     PyObject* shape = PyList_GET_ITEM(shapes_.ptr(), leaf++->toInt());
     return BuildResult(shape, leaf);
   }
 
+  py::object TakeOutput(TorchFramework& framework) const {
+    const c10::ArrayRef<c10::IValue> flat = framework.TakeList();
+    if (is_class_ || !framework.HasListsLeft()) return Unflatten(flat.data());
+    // A plain function's plan returns a context only if autograd records the call.
+    c10::SmallVector<c10::IValue, 8> results(flat.begin(), flat.end());
+    graph_.AttachTape({results.data(), results.size()},
+                      {framework.TakeList(), framework.TakeList(), framework.TakeList()});
+    return Unflatten(results.data());
+  }
+
   py::object Finish(TorchFramework& framework, const Tensors& inputs, bool needs_gradient) const {
     py::object output = TakeOutput(framework);
-    if (!graph_) return output;
+    if (!is_class_) return output;
     return WithGraph(output, inputs,
                      {framework.TakeList(), framework.TakeList(), framework.TakeList()},
                      needs_gradient);
@@ -299,7 +230,7 @@ class LauncherEntry final : public Callable {
     for (PyObject* item : items) {
       if (THPVariable_Check(item)) tensors.push_back(THPVariable_Unpack(item));
     }
-    graph_->Attach(inputs, {tensors.data(), tensors.size()}, context, needs_gradient);
+    graph_.Attach(inputs, {tensors.data(), tensors.size()}, context, needs_gradient);
     at::Tensor* tensor = tensors.data();
     const auto adopted = [&](PyObject* item) {
       return THPVariable_Check(item) ? Unbox(std::move(*tensor++))
@@ -313,12 +244,14 @@ class LauncherEntry final : public Callable {
 
   ffi::Function runner_;
   py::handle on_miss_, undecorated_, undecorated_on_cpu_;
-  py::handle constant_types_, reported_types_, shapes_, python_calls_;
+  LauncherTypes argument_types_;
+  py::handle reported_types_, shapes_, python_calls_;
   bool strict_;
   Purpose purpose_;
   std::string profiler_name_;
-  // The rest is for an autograd.Function.
-  std::optional<FunctionGraph> graph_;
+  FunctionGraph graph_;
+  // Whether the launcher wraps an autograd.Function. The rest is for such a one.
+  bool is_class_;
   py::handle names_, defaults_, bind_;
   size_t least_count_ = 0;
 };

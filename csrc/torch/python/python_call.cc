@@ -194,6 +194,7 @@ PyMODINIT_FUNC PyInit_tff_torch() {
   module.def("call_watched", CallWatched);
   DefineFrameFunctions(module);
   DefineStateFunctions(module);
+  DefineOutsideTensorFunctions(module);
   module.def("tensor_at", TensorAt);
   module.def("read_dlpack", ReadDlPack);
   return module.release().ptr();

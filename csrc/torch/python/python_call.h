@@ -70,9 +70,17 @@ py::object ReadDlPack(py::capsule capsule);
 // `f_trace_opcodes` set.
 py::object CallWatched(py::handle function, py::handle on_call, py::handle on_instruction,
                        py::handle watched_files);
-// These add the functions of frames.cc and state_guard.cc to the module.
+// These add the functions of frames.cc, state_guard.cc and outside_tensors.cc to the module.
 void DefineFrameFunctions(py::module_& module);
 void DefineStateFunctions(py::module_& module);
+void DefineOutsideTensorFunctions(py::module_& module);
+
+// All that a plan assumes of a tensor which is not an argument.
+using TensorMetadata = c10::SmallVector<int64_t, 16>;
+TensorMetadata MetadataOf(const at::Tensor& tensor);
+// Whether autocast would use one cast of this tensor for several ops, as it does for a weight.
+// Mirrored by `is_cast_once` in torch_triton_ffi/trace/inputs.py.
+bool IsCastOnce(const at::Tensor& tensor);
 
 // Takes a new reference, or raises Python's error if that is null.
 inline py::object Steal(PyObject* object) {

@@ -23,7 +23,7 @@ namespace tff {
 namespace {
 
 // Mirrors Kind in torch_triton_ffi/plan/state.py.
-enum class PlaceKind { kItem, kClassAttribute, kField, kCallOnDict, kCall };
+enum class PlaceKind { kItem, kClassAttribute, kField, kCallOnDict, kCall, kTensorMetadata };
 
 // The value of a place that holds nothing, or that cannot be read. It is never released.
 py::handle absent;
@@ -126,6 +126,14 @@ class PythonPlace {
            std::ranges::equal(ItemsOf(holder_), ItemsOf(items));
   }
 
+  // Whether this place is a tensor's metadata, and Fetch would give bytes equal to `bytes`.
+  bool HasMetadata(PyObject* bytes) const {
+    if (kind_ != PlaceKind::kTensorMetadata || !PyBytes_CheckExact(bytes)) return false;
+    const TensorMetadata words = MetadataOf(THPVariable_Unpack(holder_));
+    return PyBytes_GET_SIZE(bytes) == static_cast<Py_ssize_t>(words.size_in_bytes()) &&
+           std::memcmp(PyBytes_AS_STRING(bytes), words.data(), words.size_in_bytes()) == 0;
+  }
+
   // A class has the version 0 after a change, and for good once Python has run out of versions.
   bool CanTrust(uint64_t signal) const {
     return kind_ != PlaceKind::kClassAttribute || static_cast<uint32_t>(signal) != 0;
@@ -140,6 +148,11 @@ class PythonPlace {
         return Py_XNewRef(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(holder_), key_));
       case PlaceKind::kField:
         return field_ == nullptr ? nullptr : Py_XNewRef(*field_);
+      case PlaceKind::kTensorMetadata: {
+        const TensorMetadata words = MetadataOf(THPVariable_Unpack(holder_));
+        return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()),
+                                         words.size_in_bytes());
+      }
       default:
         const auto function_and_arguments = ItemsOf(key_);
         c10::SmallVector<PyObject*, 4> arguments{holder_};
@@ -294,7 +307,7 @@ class StateGuard {
   }
 
   bool IsUnchanged(const Read& read) {
-    if (read.place.IsListOf(read.value)) return true;
+    if (read.place.HasMetadata(read.value) || read.place.IsListOf(read.value)) return true;
     py::object now = read.place.Fetch();
     if (read.is_variable) {
       const std::optional<int64_t> bits = BitsOfNumber(now.ptr());

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .arguments import map_leaves
+from .arguments import map_arguments
 
 
 def with_copies(value: Any, written: Iterable[torch.Tensor]) -> Any:
@@ -33,7 +33,7 @@ def with_copies(value: Any, written: Iterable[torch.Tensor]) -> Any:
             copies[id(leaf)] = copy.requires_grad_(leaf.requires_grad)
         return copies.get(id(leaf), leaf)
 
-    return map_leaves(copy_of, value)
+    return map_arguments(copy_of, value)
 
 
 def _has_plain_storage(tensor: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Notices when a launcher uses a list or a dict in a way that a plan could not repeat.
+"""Notices when a launcher uses a list, a dict or a dataclass in a way that a plan could not repeat.
 
 A plan gets the items of a call's containers, and never the containers themselves. So it can
 neither change one nor return one.
@@ -8,20 +8,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from ..trace.current import refuse_tracing
-
-
-def _walk(value: Any) -> Iterator[Any]:
-    yield value
-    if isinstance(value, dict):
-        yield from value
-        value = list(value.values())
-    for item in value if isinstance(value, tuple | list) else ():
-        yield from _walk(item)
+from .arguments import fields_of, walk_arguments
+from .current import refuse_tracing
 
 
 def containers_in(value: Any) -> list[Any]:
-    return [item for item in _walk(value) if isinstance(item, list | dict)]
+    return [item for item in walk_arguments(value) if isinstance(item, list | dict)]
 
 
 def identities(value: Any) -> list[tuple[int, Any]]:
@@ -29,7 +21,7 @@ def identities(value: Any) -> list[tuple[int, Any]]:
 
     The ids decide a comparison. Each item is kept with its id only so that the id is not reused.
     """
-    return [(id(item), item) for item in _walk(value)]
+    return [(id(item), item) for item in walk_arguments(value)]
 
 
 @contextlib.contextmanager
@@ -41,6 +33,14 @@ def left_alone(arguments: tuple[Any, ...]) -> Iterator[list[Any]]:
     before, results = identities(arguments), list[Any]()
     yield results
     if identities(arguments) != before:
-        refuse_tracing("it changes a list or dict that it is given; change a copy")
-    if set(map(id, containers_in(arguments))) & set(map(id, containers_in(results))):
-        refuse_tracing("it returns a list or dict that it is given; return a copy")
+        refuse_tracing("it changes a list or dict that it is given, or a dataclass; change a copy")
+    if not _mutable_ids(arguments).isdisjoint(_mutable_ids(results)):
+        refuse_tracing("it returns a list or dict that it is given, or a dataclass; return a copy")
+
+
+def _mutable_ids(value: Any) -> set[int]:
+    return {
+        id(item)
+        for item in walk_arguments(value)
+        if isinstance(item, list | dict) or (type(item) is not slice and fields_of(item))
+    }

@@ -1,0 +1,1 @@
+"""`tff.accelerate`: launchers for a whole package's Functions and kernels, where they stand."""

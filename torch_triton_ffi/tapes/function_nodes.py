@@ -1,0 +1,87 @@
+"""The Python nodes that a trace and a replay put into their graphs, in place of a Function's own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..autograd.context import tensor_flags
+from ..autograd.function_classes import run_backward
+from ..autograd.graph import with_formula
+from ..autograd.layout import PackedContext
+from ..autograd.opaque import run_with_node
+
+Outputs = list[torch.Tensor]
+
+
+class Backward(NamedTuple):
+    """How a node reaches the backward of a Function, or of one of torch's custom ops."""
+
+    find: Callable[[], Callable[..., Any]]
+    # Called if that backward changes its `ctx`, so that it must not run again.
+    on_changed_context: Callable[[], None] = lambda: None
+
+
+class _OfFunction:
+    """The methods of a node that behaves as an unmodified Function's, but has a packed context."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], *inputs: torch.Tensor) -> Any:
+        outputs, packed, ctx.backward_method = run()
+        ctx.layout = layout = packed.layout
+        ctx.numbers = packed.numbers
+        tensors = [*inputs, *outputs, *packed.intermediates]
+        # A tensor that was only an attribute is saved too, because that restores its history.
+        ctx.save_for_backward(*(tensors[source] for source in layout.sources))
+        ctx.set_materialize_grads(layout.materializes_grads)
+        ctx.mark_dirty(*(t for t, is_dirty in zip(outputs, layout.dirty, strict=True) if is_dirty))
+        flagged = zip(outputs, tensor_flags(layout.outputs), strict=True)
+        ctx.mark_non_differentiable(*(output for output, flag in flagged if not flag))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        method, saved = ctx.backward_method, ctx.saved_tensors
+        results, has_changed = run_backward(method.find(), ctx.layout, grads, saved, ctx.numbers)
+        if has_changed:
+            method.on_changed_context()
+        return None, *results
+
+    jvp = None
+
+
+def with_node(
+    name: str,
+    backward: Backward | None,
+    inputs: Sequence[torch.Tensor],
+    run: Callable[[], tuple[Outputs, PackedContext]],
+) -> Outputs:
+    """Gives a node to the outputs of `run()`. `backward` is None for one of our ops."""
+    if backward is None:
+        return list(with_formula(name, list(inputs), run)[0])  # type: ignore[arg-type]
+    return list(run_with_node(name, _OfFunction, list(inputs), lambda: (*run(), backward))[1])
+
+
+class _OfSource:
+    """The methods of a node that passes its gradient on as it is."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], source: torch.Tensor) -> Any:
+        ctx.is_source = True
+        ctx.set_materialize_grads(False)
+        return (run(),)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> Any:
+        return None, grad
+
+    jvp = None
+
+
+def derive_from(source: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Makes `tensor`, which must not require grad yet, count as computed from `source`."""
+    run_with_node("Source", _OfSource, [source], lambda: tensor)
+
+
+def is_source(node: Any) -> bool:
+    return getattr(node, "is_source", False)
