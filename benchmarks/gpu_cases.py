@@ -17,6 +17,7 @@ import launch_cases
 import peers
 import scale_cases
 import state_cases
+import training_cases
 from bare_launch import bare_batch
 from plain import ADD_LENGTH
 from timing import CALLS, Batch, Benchmark, Figures, batch_of, gpu_microseconds, host_microseconds
@@ -208,6 +209,7 @@ BENCHMARKS: tuple[Benchmark, ...] = (
     ("GPU time, fp32 add of 2^27 elements, us", add_gpu_time, True),
     ("GPU time, fp32 softmax of 32768 x 4096, us", softmax_gpu_time, True),
     ("Memory growth over a million calls, KiB", memory_growth, False),
+    *training_cases.BENCHMARKS,
     *state_cases.benchmarks("cuda"),
     *scale_cases.benchmarks("cuda"),
     *graph_cases.BENCHMARKS,
