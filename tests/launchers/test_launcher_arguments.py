@@ -134,3 +134,39 @@ def test_a_narrow_numpy_scalar_keeps_its_own_arithmetic():
     launcher, x = tff.launcher(lambda x, n: x * float(n * n), strict=True), randn(4)
     for value in (numpy.float32(0.1), numpy.float16(0.1), numpy.int8(3), numpy.int8(100)):
         check(launcher, x, value)
+
+
+class Scaled(torch.Tensor):
+    """A subclass that wraps a plain tensor, as those of quantisation libraries do."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values, factor):
+        wrapper = cls._make_wrapper_subclass(cls, values.shape, device=values.device)
+        wrapper.values_, wrapper.factor = values, factor
+        return wrapper
+
+    def __tensor_flatten__(self):
+        return ["values_"], self.factor
+
+    @staticmethod
+    def __tensor_unflatten__(inner, factor, size, stride):
+        return Scaled(inner["values_"], factor)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        plain = [arg.values_ * arg.factor if isinstance(arg, cls) else arg for arg in args]
+        return func(*plain, **(kwargs or {}))
+
+
+def test_a_subclass_that_wraps_plain_tensors_may_be_made_used_and_returned():
+    def fn(x):
+        scaled = Scaled(affine(x), 0.25)
+        return scaled, scaled + x
+
+    launcher = tff.launcher(fn, strict=True)
+    launcher(randn(9))
+    with natively(launcher):
+        scaled, total = launcher(x := randn(9))
+    assert (type(scaled), scaled.shape, scaled.factor) == (Scaled, x.shape, 0.25)
+    assert_identical((scaled.values_, total), (x * 2, x * 2 * 0.25 + x))

@@ -9,7 +9,7 @@ import triton.language as tl
 
 import torch_triton_ffi as tff
 
-from helpers import assert_identical, falls_back, natively, randn
+from helpers import DEVICE, assert_identical, falls_back, natively, randn, warm_call
 
 pytestmark = pytest.mark.usefixtures("driver")
 
@@ -55,6 +55,48 @@ def test_a_librarys_own_cache_of_kernels():
     with natively(launcher):
         for x, factor in calls:
             assert_identical(launcher(x, factor + 1), x * (factor + 1))
+
+
+class Pointer:
+    """Triton takes any object with these two members for a tensor."""
+
+    def __init__(self, tensor, start):
+        self.dtype, self._address = tensor.dtype, tensor.data_ptr() + start * tensor.itemsize
+
+    def data_ptr(self):
+        return self._address
+
+
+def test_pointers_that_are_no_tensors():
+    table = randn(64)
+
+    def scale(x, start):
+        out, count = torch.zeros_like(x), x.numel() - start
+        scale_kernel[(1,)](Pointer(x, start), Pointer(out, 1), 2.0, count, BLOCK=32)
+        scale_kernel[(1,)](Pointer(table, start), triton.reinterpret(out, out.dtype), 3.0, 1, BLOCK=32)
+        return out[: count + 1]
+
+    launcher = tff.launcher(scale, strict=True)
+    launcher(randn(20), 2), launcher(randn(20), 3)
+    for start in (4, 5):
+        x = randn(40)[start:]
+        with natively(launcher):
+            assert_identical(launcher(x, start), torch.cat([table[start:][:1] * 3, x[start:] * 2]))
+
+
+def test_an_op_that_launches_from_a_kernel_of_its_own_is_called_by_the_plan():
+    def kernel(x):
+        out = torch.empty_like(x)
+        scale_kernel[(1,)](x, out, 2.0, x.numel(), BLOCK=32)
+        return out
+
+    library = torch.library.Library("test_compiled_kernels", "FRAGMENT")
+    library.define("doubled(Tensor x) -> Tensor")
+    library.impl("doubled", kernel, DEVICE.upper())
+    library.impl("doubled", torch.empty_like, "Meta")
+    launcher = tff.launcher(lambda x: torch.ops.test_compiled_kernels.doubled(x + 1), strict=True)
+    x = randn(8)
+    assert_identical(warm_call(launcher, x), (x + 1) * 2)
 
 
 def test_warmup_and_the_resources_of_its_kernel():

@@ -228,8 +228,11 @@ def kernel_tables_of(op: Any) -> tuple[Any, ...]:
     return op._backend_fns, op._disabled_kernel
 
 
-def only_function_of(op: Any) -> Callable[..., Any] | None:
-    """The function that `custom_op` decorated to make `op`, if no other kernel is registered."""
+def only_function_of(name: str | None) -> Callable[..., Any] | None:
+    """The function from which torch's `custom_op` made this op, if it has no other kernel."""
+    op: Any = find_custom_op(name)
+    if op is None or isinstance(op, CustomOp):
+        return None
     wrappers = map(inspect.unwrap, op._backend_fns.values())
     kernels = (inspect.getclosurevars(wrapper).nonlocals.get("fn") for wrapper in wrappers)
     is_alone = not op._disabled_kernel and all(kernel is op._init_fn for kernel in kernels)

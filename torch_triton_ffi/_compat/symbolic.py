@@ -11,7 +11,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.utils import _pytree
 
-from .dispatch import ThreadLocalDispatchMode
+from .dispatch import ThreadLocalDispatchMode, below_autograd
 
 FakeTensor = fake_tensor.FakeTensor
 DATA_DEPENDENT_ERRORS = (
@@ -19,6 +19,7 @@ DATA_DEPENDENT_ERRORS = (
     fake_tensor.DynamicOutputShapeException,
 )
 
+_AMPLE_BYTES = 2**60
 # Torch 2.11's fakes of these overloads mistake the dtype argument for `beta`.
 _ADDMM_WITH_DTYPE = (torch.ops.aten.addmm.dtype, torch.ops.aten.addmm.dtype_out)
 
@@ -95,23 +96,34 @@ def new_fake_tensor(
     requires_grad: bool,
 ) -> torch.Tensor:
     """A fake tensor with a storage of its own, made without any guard."""
-    assert mode.shape_env is not None
-    with mode.shape_env.suppress_guards():
-        meta = torch.empty(0, dtype=dtype, device="meta")
-        meta.set_(meta.untyped_storage(), offset, sizes, strides)
-        fake = mode.fake_tensor_converter.from_meta_and_device(mode, meta, device)
-        return fake.requires_grad_(requires_grad)
+    # Working out how much storage a symbolic layout needs would take milliseconds.
+    is_symbolic = any(isinstance(n, torch.SymInt) for n in (*sizes, *strides, offset))
+    storage = torch.UntypedStorage(_AMPLE_BYTES if is_symbolic else 0, device="meta")
+    return _fake_on(mode, storage, (sizes, strides, offset), dtype, device).requires_grad_(requires_grad)
 
 
 def new_fake_view(
-    base: Any, sizes: Sequence[Any], strides: Sequence[Any], offset: Any
+    base: Any, sizes: Sequence[Any], strides: Sequence[Any], offset: Any, dtype: Any = None
 ) -> torch.Tensor:
     """A fake tensor on the storage of the fake `base`, made without any guard."""
-    mode = base.fake_mode
-    with mode.shape_env.suppress_guards():
-        meta = torch.empty(0, dtype=base.dtype, device="meta")
-        meta.set_(base.untyped_storage(), offset, sizes, strides)
-        return mode.fake_tensor_converter.from_meta_and_device(mode, meta, base.device)  # type: ignore[no-any-return]
+    geometry = sizes, strides, offset
+    return _fake_on(base.fake_mode, base.untyped_storage(), geometry, dtype or base.dtype, base.fake_device)
+
+
+def _fake_on(mode: Any, storage: Any, geometry: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    sizes, strides, offset = geometry
+    with mode.shape_env.suppress_guards(), below_autograd():
+        meta = torch.empty(0, dtype=dtype, device="meta")
+        if any(isinstance(n, torch.SymInt) for n in (*sizes, *strides, offset)):
+            meta = meta.set_(storage, 0, (0,), (1,)).as_strided(sizes, strides, offset)
+        else:
+            meta.set_(storage, offset, sizes, strides)
+        return mode.fake_tensor_converter.from_meta_and_device(mode, meta, device)  # type: ignore[no-any-return]
+
+
+def device_of_fake(fake: Any) -> torch.device:
+    """As `fake.device`, which takes much longer because it goes through the dispatcher."""
+    return fake.fake_device if isinstance(fake, FakeTensor) else fake.device  # type: ignore[no-any-return]
 
 
 def fake_mode_of(tensor: torch.Tensor) -> fake_tensor.FakeTensorMode | None:

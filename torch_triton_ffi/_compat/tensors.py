@@ -91,3 +91,8 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 def new_wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Any:
     """An instance of a tensor subclass that has no memory of its own."""
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def is_wrapper_class(cls: type) -> bool:
+    """Whether a tensor subclass says which plain tensors it holds, as torch.compile requires."""
+    return hasattr(cls, "__tensor_flatten__") and hasattr(cls, "__tensor_unflatten__")

@@ -23,6 +23,11 @@ def backend_for(device: torch.device) -> Backend:
     return cast(Backend, importlib.import_module(name, __package__).BACKEND)
 
 
+def is_launched_by_triton(device: torch.device) -> bool:
+    """Whether kernels run on `device` with no help from us, as they must outside a host function."""
+    return MODULES.get(device.type) == MODULES["cuda"]
+
+
 def launched_tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
     """A launch's tensors, with the `base` of each descriptor and each `triton.reinterpret`."""
     values = leaves((args, kwargs))

@@ -24,7 +24,7 @@ from ..library.op import Op
 from ..runtime.miss_handler import MissHandler
 from ..runtime.observation import inlinable_ops, note_call_of
 from ..runtime.plan_cache import PrecompiledPlan, TracedCall
-from ..trace.inputs import Inputs, ScalarInput, TensorInput
+from ..trace.inputs import UNEQUAL_SIZES, Inputs, ScalarInput, TensorInput
 from ..trace.pattern import current_modes
 from ..trace.planner import also_serves, make_entry
 from ..trace.real_run import RealRun
@@ -236,7 +236,7 @@ def _try_to_plan(
             if job.config and known.loaded.is_tuned_for(registers):
                 _check_same_configs(handler.name, known, recording)
         _frozen.check(handler.name, "be traced", "tff.precompile was called")
-        varying = [scalar.name for scalar in inputs.scalars]
+        varying = [UNEQUAL_SIZES, *(scalar.name for scalar in inputs.scalars)]
         new_entry, _ = make_entry(handler.fn, inputs, registers, varying, recording, on_compile)
     handler.counters.count("traces")
     with handler.cache.unchanged_since(epoch) as is_current:

@@ -170,6 +170,13 @@ class Address:
         return self.address
 
 
+def as_address(value: Any) -> Any:
+    """The Address of an object that Triton takes for a pointer. Other values stay as they are."""
+    is_pointer = hasattr(type(value), "data_ptr") and not isinstance(value, torch.Tensor)
+    has_known_dtype = is_pointer and getattr(value, "dtype", None) in DTYPES
+    return Address(value.dtype, value.data_ptr()) if has_known_dtype else value
+
+
 def float_to_bits(value: float) -> int:
     return int(struct.unpack("q", struct.pack("d", value))[0])
 

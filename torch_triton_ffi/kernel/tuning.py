@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from .. import _compat
@@ -55,7 +56,9 @@ def for_one_call(tuner: Any) -> Any:
 
 def config_of(tuner: Any, launch: dict[str, Any]) -> Any:
     """The config of `tuner` that matches a launch's keyword arguments, or None."""
-    known: list[Any] = [getattr(tuner, "best_config", None), *tuner.configs, *tuner.cache.values()]
+    # A subclass may keep its results elsewhere, such as in a database.
+    cached = tuner.cache.values() if isinstance(tuner.cache, Mapping) else ()
+    known: list[Any] = [getattr(tuner, "best_config", None), *tuner.configs, *cached]
     for config in known:
         settings = config.all_kwargs() if hasattr(config, "all_kwargs") else None
         if settings is not None and all(

@@ -48,7 +48,7 @@ class Launcher(Generic[P, R]):
         functools.update_wrapper(self, fn, updated=())
         self._definition = fn
         self._binds = isinstance(fn, types.FunctionType)
-        self._name = name = getattr(fn, "__name__", type(fn).__name__)
+        self._name = name = getattr(fn, "__name__", _compat.op_name_of(fn) or type(fn).__name__)
         self._is_class = is_function_class(fn)
         # `tff.accelerate` replaces a class's `apply` by this launcher, so it is looked up now.
         self._call_undecorated: Callable[..., R] = fn.apply if self._is_class else fn

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .. import _compat
 from .._fork import ForkSafeLock
 from ..kernel.arguments import is_constant, sequence_of
 from ..trace.arguments import fields_of, record_with
@@ -27,6 +28,11 @@ def dict_with(keys: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
 
 def record_of(cls: type, names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
     return record_with(cls, dict_with(names, values))
+
+
+def wrapper_of(cls: Any, parts: tuple[Any, ...]) -> torch.Tensor:
+    """Rebuilds an instance of a tensor subclass around the plain tensors that a plan returns."""
+    return cls.__tensor_unflatten__(*parts)  # type: ignore[no-any-return]
 
 
 class Shapes:
@@ -66,6 +72,12 @@ def _split(value: Any, flat: FlatResult) -> tuple[Any, Any]:
     elif cls is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
         label = cls
         constructor = cls if cls in (tuple, list) else functools.partial(sequence_of, cls)
+    elif _compat.is_wrapper_class(cls) and not value.requires_grad:
+        label, constructor = cls, functools.partial(wrapper_of, cls)
+        names, context = value.__tensor_flatten__()
+        inner = {name: getattr(value, name) for name in names}
+        with _compat.no_torch_function():
+            value = inner, context, value.shape, value.stride()
     elif (fields := fields_of(value)) is not None:
         label = cls, *fields
         constructor = functools.partial(record_of, cls, tuple(fields))

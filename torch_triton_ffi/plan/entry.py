@@ -35,6 +35,8 @@ class CacheEntry:
     tuning_key: tuple[Expr, ...] = ()
     # The Python state that the function read. The entry selects no call while that differs.
     reads: tuple[Read, ...] = ()
+    # The guards that two sizes are equal which the trace added only to be quicker.
+    coincidences: frozenset[Expr] = frozenset()
     # The line of the user's code behind each guard, where that is known.
     guard_lines: Mapping[Expr, Line] = field(default_factory=dict)
 

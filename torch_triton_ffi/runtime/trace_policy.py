@@ -22,6 +22,7 @@ from ..plan.state import Read
 from ..trace import randomness
 from ..trace.inputs import Inputs
 from ..trace.pattern import current_modes, first_difference
+from ..trace.inputs import UNEQUAL_SIZES
 from ..trace.recording import Recording
 from .plan_cache import Key, PlanCache
 from .state_changes import Stale, StateChanges
@@ -115,6 +116,9 @@ class TracePolicy:
         """Learns from the entries that have failed this call, and drops the useless ones."""
         history = self._history
         history.traces[miss.key] += 1
+        for loaded in self._cache.entries_for(miss.key)[-1:]:
+            if loaded.failing_guard(miss.registers)[1] in loaded.entry.coincidences:
+                history.state.varying.add(UNEQUAL_SIZES)
         if history.traces[miss.key] >= TRACES_BEFORE_WARNING:
             for latest in self._cache.entries_for(miss.key)[-1:]:
                 history.tie = tie_of(latest, miss.registers)

@@ -5,6 +5,7 @@ a slot at once. A view is an offset from its root, and gets a slot only if a ste
 """
 
 import collections
+import functools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,9 +57,12 @@ class PlanBuilder:
 
     With `symbolic`, every number but those named in `constants` is a symbol. Without it, the trace
     is exact: sizes, strides and scalars are constants, and a guard checks each of them.
+
+    With `shares_sizes`, the arguments' sizes that are equal in this call get one symbol, and guards
+    that they are equal. A symbol costs milliseconds, and a model has few distinct sizes.
     """
 
-    def __init__(self, inputs: Inputs, symbolic: bool, constants: Collection[str]) -> None:
+    def __init__(self, inputs: Inputs, symbolic: bool, constants: Collection[str], shares_sizes: bool) -> None:
         self.inputs = inputs
         self.symbols = Symbols(constants)
         self.fake_mode = _compat.new_fake_mode(self.symbols.shape_env)
@@ -75,12 +79,17 @@ class PlanBuilder:
         self.written: collections.Counter[int] = collections.Counter()
         # The slots that must stay filled to the end, because their addresses have been taken.
         self.pinned_slots: set[Slot] = set()
+        # The outside tensors whose addresses have been taken, by those addresses.
+        self.addresses_taken: dict[int, Root] = {}
         self.outside: dict[int, OutsideTensor] = {}  # The key is the id of the real tensor.
         # The ids of the outside tensors whose version counters a call advances.
         self.versions_moved: set[int] = set()
         self._outside_by_fake: dict[int, OutsideTensor] = {}
         self._returned: set[Slot] = set()
         self._roots: dict[int, Root] = {}  # The key is the id of the storage.
+        # The first of the arguments' numbers with each value, as its source and its symbol.
+        self._shared: dict[tuple[int, bool], tuple[expr.Expr, Any]] | None = {} if shares_sizes else None
+        self.coincidences: set[expr.Expr] = set()  # The guards that sharing has added.
         self._stand_ins: dict[TensorInput | ScalarInput, Any] = {}
         for scalar in inputs.scalars:
             value = expr.input_(scalar.register, scalar.name, type(scalar.value))
@@ -103,7 +112,8 @@ class PlanBuilder:
             self.symbols.require_same(value, expr.const(scalar.value))
             return scalar.numpy_type(scalar.value)
         is_size = self.inputs.contract.is_tape and scalar.value >= 2
-        number = traced(self.symbols, self.number(value, scalar.value, is_size))
+        define = self._size if is_size else self.number
+        number = traced(self.symbols, define(value, scalar.value))
         is_constant = type(number) in (int, float)
         return scalar.numpy_type(number) if scalar.numpy_type and is_constant else number
 
@@ -160,6 +170,9 @@ class PlanBuilder:
         distinct = {tensor.identity: tensor for tensor in self.inputs.tensors}
         return [(tensor, self._stand_ins[tensor]) for tensor in distinct.values()]
 
+    def argument_in(self, slot: int) -> torch.Tensor:
+        return self._stand_ins[self.inputs.tensors[slot]]  # type: ignore[no-any-return]
+
     def is_given(self, fake: torch.Tensor) -> bool:
         """Whether `fake` is an argument or an outside tensor, and not just a view of one."""
         root = self._roots.get(_compat.storage_id(fake))
@@ -203,6 +216,20 @@ class PlanBuilder:
             self._variables[read] = traced(self.symbols, self.number(read.as_expr(), read.value))
         return self._variables[read]
 
+    def _size(self, source: expr.Expr, hint: Any, is_offset: bool = False) -> Any:
+        """The number for a size, stride or offset of an argument."""
+        # Even an exact plan serves every offset, unless the function reads it.
+        define = self.symbols.define if is_offset else functools.partial(self.number, is_size=True)
+        if self._shared is None or not (is_offset or (self.symbolic and hint >= 2)):
+            return define(source, hint)
+        if (hint, is_offset) not in self._shared:
+            self._shared[hint, is_offset] = source, define(source, hint)
+        first, number = self._shared[hint, is_offset]
+        if first is not source:
+            self.coincidences.add(guard := expr.apply("eq", source, first))
+            self.symbols.require(guard)
+        return number
+
     def _fake_input(self, tensor: TensorInput) -> torch.Tensor:
         rank = len(tensor.sizes)
 
@@ -210,7 +237,7 @@ class PlanBuilder:
             return expr.input_(tensor.register + index, f"{tensor.name}.{name}")
 
         sizes = [
-            self.number(field(dim, f"size({dim})"), size, is_size=True)
+            self._size(field(dim, f"size({dim})"), size)
             for dim, size in enumerate(tensor.sizes)
         ]
         # A stride that spans a whole inner dimension is written as that product, as torch does.
@@ -222,13 +249,12 @@ class PlanBuilder:
                 strides[dim] = spans[hint]
                 self.symbols.require_same(source, self.symbols.lower(strides[dim]))
             else:
-                strides[dim] = self.number(source, hint, is_size=True)
+                strides[dim] = self._size(source, hint)
             extent = sizes[dim] if tensor.sizes[dim] else 1
             spans[hint * max(tensor.sizes[dim], 1)] = strides[dim] * extent
-        # Even an exact plan serves every offset, unless the function reads it.
         in_elements = expr.apply("floordiv", field(2 * rank, "byte_offset"), tensor.dtype.itemsize)
         named = replace(in_elements, name=f"{tensor.name}.storage_offset()")
-        offset = self.symbols.define(named, tensor.offset)
+        offset = self._size(named, tensor.offset, is_offset=True)
         layout = sizes, strides, offset, tensor.dtype, tensor.device
         return _compat.new_fake_tensor(self.fake_mode, *layout, tensor.requires_grad)
 
@@ -248,20 +274,21 @@ class PlanBuilder:
             raise Untraceable(
                 "it uses a sparse, conjugated or negated tensor; pass a plain dense copy"
             )
-        if fake.dtype not in dlpack.DTYPES or fake.device.type not in ("cpu", "cuda"):
+        device = _compat.device_of_fake(fake)
+        if fake.dtype not in dlpack.DTYPES or device.type not in ("cpu", "cuda"):
             raise Untraceable(
-                f"it uses a {fake.dtype} tensor on {fake.device}; "
+                f"it uses a {fake.dtype} tensor on {device}; "
                 "use a common dtype on a CUDA GPU or the CPU"
             )
         # The plan of a CPU call does not check the current GPU or stream.
-        if fake.device.type == "cuda" and self.inputs.device == torch.device("cpu"):
+        if device.type == "cuda" and self.inputs.device == torch.device("cpu"):
             raise Untraceable(
                 "it uses a CUDA tensor although its arguments are on the CPU; "
                 "move them to the GPU first"
             )
         lower = self.symbols.lower
         sizes, strides = tuple(map(lower, fake.shape)), tuple(map(lower, fake.stride()))
-        return Layout(fake.dtype, fake.device, sizes, strides)
+        return Layout(fake.dtype, device, sizes, strides)
 
     def new_slot(self) -> Slot:
         self.slot_count += 1

@@ -18,11 +18,9 @@ from .inputs import by_name
 
 def run_body(builder: PlanBuilder, name: str | None, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls the op's function as the dispatcher would, or returns NotImplemented."""
+    if (function := _compat.only_function_of(name)) is None:
+        return NotImplemented
     op = _compat.find_custom_op(name)
-    if op is None or isinstance(op, _compat.CustomOp):
-        return NotImplemented
-    if (function := _compat.only_function_of(op)) is None:
-        return NotImplemented
     for table in _compat.kernel_tables_of(op):
         reads_contents(table)
     schema = _compat.schema_of(_compat.overload_of_custom_op(op))
@@ -48,7 +46,8 @@ def as_the_kernel_gets(
         elif isinstance(value, int | torch.SymInt) and "float" in str(formal.type):
             values[formal.name] = torch.sym_float(value)
         elif type(value) is int and _compat.is_dtype(formal):
-            values[formal.name] = _compat.dtype_numbered(value)
+            with _compat.unobserved():
+                values[formal.name] = _compat.dtype_numbered(value)
     positional = tuple(values[formal.name] for formal in schema.arguments if not formal.kwarg_only)
     return positional, {f.name: values[f.name] for f in schema.arguments if f.kwarg_only}
 

@@ -16,11 +16,10 @@ from .. import _compat
 from .._errors import is_called_by_user
 from ..plan import expr
 from ..plan.state import Kind, Place
-from ..plan.steps import Pointer
 from .builder import PlanBuilder, Root
 from .current import refuse_tracing
 from .numbers import computed, traced
-from .symbols import NEEDS_EXACT_ADDRESS, Traced
+from .symbols import NEEDS_EXACT_ADDRESS, Traced, hint_of
 
 # What torch's allocators guarantee, in bytes.
 _ALIGNMENTS = {"cpu": 64, "cuda": 256}
@@ -37,11 +36,29 @@ def data_ptr_of(builder: PlanBuilder, fake: torch.Tensor) -> Any:
     offset = traced(builder.symbols, in_storage - root_in_storage)
     if (real := builder.real_of(root.fake)) is not root.fake:
         builder.state.read(Place(Kind.CALL, real, (_address_of,)), "a tensor's address")
+        builder.addresses_taken[_address_of(real)] = root
         return _address_of(real) + offset
     builder.pinned_slots.add(root.slot)
     argument = builder.inputs.tensors[root.slot.index]
     start = expr.data_ptr(argument.slot, argument.name)
     return computed(builder.symbols, start, argument.address) + offset
+
+
+def place_of(builder: PlanBuilder, address: Any) -> tuple[Root, expr.Expr] | None:
+    """The root that an address was computed from, and the distance in bytes from its start."""
+    symbols = builder.symbols
+    if type(address) is FutureAddress:
+        root = address.root
+        start = traced(symbols, root.fake.storage_offset() * root.fake.itemsize)
+        return root, symbols.lower(address.offset - start)
+    value = symbols.lower(address)
+    if starts := [each for each in expr.operands_first(value) if each.op == "data_ptr"]:
+        root = builder.root_of(builder.argument_in(int(starts[0].value)))
+        return root, expr.const(0) if value is starts[0] else symbols.apply("sub", value, starts[0])
+    earlier = [start for start in builder.addresses_taken if start <= hint_of(address)]
+    if not earlier:
+        return None
+    return builder.addresses_taken[max(earlier)], symbols.lower(address - max(earlier))
 
 
 def _address_of(real: torch.Tensor) -> int:
@@ -62,11 +79,6 @@ class FutureAddress:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return int if is_called_by_user(sys._getframe(1)) else FutureAddress
-
-    def as_pointer(self) -> Pointer:
-        root = self.root.fake
-        offset = self.offset - traced(self.builder.symbols, root.storage_offset() * root.itemsize)
-        return Pointer(self.root.slot, root.dtype, self.builder.symbols.lower(offset), as_int=True)
 
     def __add__(self, offset: Any) -> "FutureAddress":
         if type(offset) is not int and not isinstance(offset, Traced):

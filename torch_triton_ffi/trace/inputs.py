@@ -17,6 +17,11 @@ from ..kernel.arguments import float_to_bits, leaves, sequence_of
 from ..plan.state import WeakHolder
 from .arguments import NUMPY_FLOATS, NUMPY_INTS, fields_of, is_object, record_with
 
+# A call with this many tensors is first traced as if its equal sizes were always equal. Once one of
+# them has differed, UNEQUAL_SIZES is among what is known to vary.
+TENSORS_TO_SHARE = 32
+UNEQUAL_SIZES = "<sizes that were equal>"
+
 
 @dataclass(frozen=True)
 class TensorInput:

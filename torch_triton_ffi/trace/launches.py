@@ -1,6 +1,7 @@
 """Turns a traced Triton launch into a step."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,13 +9,13 @@ import triton.language as tl
 
 from .. import _compat
 from .._errors import Untraceable
-from ..kernel.arguments import GRID_LIMITS, BoundLaunch, sequence_of, tensors_in, without_constexpr
+from ..kernel.arguments import GRID_LIMITS, Address, as_address, BoundLaunch, sequence_of, tensors_in, without_constexpr
 from ..kernel.dlpack import TRITON_FLOATS
 from ..kernel.parameters import flatten, is_descriptor_size, range_of
 from ..plan.expr import Expr, apply, as_float
 from ..plan.steps import Constant, Launch, Pointer
-from .builder import PlanBuilder
-from .data_pointers import FutureAddress, data_ptr_of
+from .builder import PlanBuilder, Root
+from .data_pointers import FutureAddress, data_ptr_of, place_of
 from .inputs import undeclared_write_text
 from .symbols import SYMBOLIC, is_plan_number
 
@@ -59,6 +60,8 @@ class LaunchLowering:
                     self._pinned(value)
                 elif isinstance(value, torch.Tensor):
                     bool(data_ptr_of(self._builder, self._builder.stand_in(value)) % 16 == 0)
+                elif isinstance(pointer := as_address(value), Address):
+                    bool(pointer.address % 16 == 0)
                 elif type(value) is FutureAddress:
                     bool(value % 16 == 0)
                 elif isinstance(value, torch.SymInt):
@@ -101,8 +104,10 @@ class LaunchLowering:
             return self._constexpr(name, value)
         if isinstance(value, torch.Tensor) and annotation[:1] in ("", "*"):
             return self._pointer(name, self._builder.stand_in(value))
+        if isinstance(value, Address) and annotation[:1] in ("", "*"):
+            return self._pointer_at(name, value)
         if type(value) is FutureAddress and annotation in ("", "i64", "u64"):
-            return value.as_pointer()
+            return replace(self._pointer_at(name, Address(torch.uint8, value)), as_int=True)
         if isinstance(value, (int, float, *SYMBOLIC)):
             return self._annotated(name, self._symbols.lower(value), annotation)
         is_static = value is None or isinstance(value, tl.constexpr)
@@ -112,14 +117,24 @@ class LaunchLowering:
         raise self._unsupported(name, f"a {type(value).__name__}")
 
     def _pointer(self, name: str, fake: torch.Tensor) -> Pointer:
-        root = self._builder.root_of(fake)
-        if fake.device != self._device:
-            raise self._unsupported(name, f"a tensor on {fake.device}")
+        root, offset = self._builder.root_of(fake), self._builder.byte_offset(fake)
+        return self._pointer_into(name, root, fake.dtype, offset)
+
+    def _pointer_at(self, name: str, value: Address) -> Pointer:
+        """The pointer for an object that has only a dtype, and an address from `data_ptr()`."""
+        place = place_of(self._builder, value.address)
+        if place is None:
+            raise self._unsupported(name, "an address that belongs to no tensor")
+        return self._pointer_into(name, place[0], value.dtype, place[1])
+
+    def _pointer_into(self, name: str, root: Root, dtype: torch.dtype, offset: Expr) -> Pointer:
+        if root.fake.device != self._device:
+            raise self._unsupported(name, f"a tensor on {root.fake.device}")
         error = ""  # The runtime raises this if the compiled kernel turns out to write the pointer.
         if root.read_only_name:
             op_name, writer = self._builder.inputs.contract.name, f"kernel {self._kernel.__name__}"
             error = undeclared_write_text(op_name, writer, root.read_only_name)
-        return Pointer(root.slot, fake.dtype, self._builder.byte_offset(fake), error)
+        return Pointer(root.slot, dtype, offset, error)
 
     def _annotated(self, name: str, value: Expr, annotation: str) -> Expr:
         """Converts a number to its parameter's annotated type, with guards that it fits."""

@@ -1,5 +1,6 @@
 """Turns the dispatcher ops that a traced function leads to into steps."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..kernel.arguments import leaves, tensors_in
 from ..plan.steps import Allocate, Call, Constant
 from . import randomness
 from .builder import PlanBuilder
+from .fake_results import FakeResults
 from .inputs import by_name
 from .symbols import SYMBOLIC
 from .torch_calls import DEPENDS_ON_DATA, ContextFactory, FunctionWatch
@@ -18,6 +20,7 @@ from .torch_writes import written_by
 
 aten = torch.ops.aten
 
+_DEVICE_OF = torch.ops.prim.device.default
 _ALLOCATIONS = {
     aten.empty.memory_format,
     aten.empty_like.default,
@@ -44,17 +47,21 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
         self._builder = builder
         self._watch = watch
         self._unwatched = unwatched
+        self._fake_results = FakeResults(builder.fake_mode)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE_OF and isinstance(args[0], _compat.FakeTensor):
+            return _compat.device_of_fake(args[0])
+        # A subclass that wraps plain tensors turns the op into ops on those, which come back here.
+        if any(map(_compat.is_wrapper_class, types)):
+            return NotImplemented
         with self._watch.guarded(), self._unwatched(), _compat.no_torch_function():
             result = self._dispatch(func, args, kwargs or {})
-            if self._watch.gradients and func is not torch.ops.prim.device.default:
+            if self._watch.gradients:
                 self._watch.gradients.after_op(func, args, kwargs or {}, result)
             return result
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is torch.ops.prim.device.default:
-            return func(*args)
         if func is aten.detach_.default:
             if args[0].requires_grad:
                 raise Untraceable("it detaches an argument in place; use detach()")
@@ -85,7 +92,8 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
         written = written_by(func, args, kwargs)
         self._builder.check_writes(str(func), written)
         shapes = [tensor.shape for tensor in written]
-        result = self._run_fake(func, args, kwargs)
+        run = functools.partial(self._run_fake, func, args, kwargs)
+        result = self._fake_results.call(func, args, kwargs, run)
         if shapes != [tensor.shape for tensor in written]:
             raise Untraceable(
                 f"{func} resizes its out= argument; allocate that with the right shape"

@@ -16,10 +16,10 @@ import torch
 from .. import _compat, _interrupts
 from .._errors import KernelError, TffNotImplementedError, TffRuntimeError
 from ..backends.base import LaunchBackend
-from ..backends.routing import LaunchRouter, launched_tensors
+from ..backends.routing import LaunchRouter, is_launched_by_triton, launched_tensors
 from ..direct.launch import direct_kernel
 from ..kernel import frozen
-from ..kernel.arguments import GRID_LIMITS, leaves, tensors_in
+from ..kernel.arguments import GRID_LIMITS, as_address, leaves, tensors_in
 from ..kernel.intercept import CompiledLaunch, ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.interpreted import undoing_writes
 from ..kernel.parameters import flatten
@@ -187,7 +187,9 @@ class RealRun(LaunchRouter):
         tensors = tensor_arguments((args, kwargs)) if self._contract.is_launcher else []
         versions = list(map(_compat.version_of, tensors))
         self.addresses = self._watch_addresses(args)
-        log = CallLog(self._check_write, self.addresses, recording, observe)
+        device = self._inputs.device
+        ops_may_launch = device is not None and is_launched_by_triton(device)
+        log = CallLog(self._check_write, self.addresses, recording, observe, ops_may_launch)
         with _interrupts.held_firmly(), _pack_hook_unrecorded(), _compat.only_function_mode(log):
             result = self.call(_interrupts.held(presses=0)(fn), args, kwargs)
         self._note_moved_generators(recording)
@@ -323,7 +325,7 @@ class RealRun(LaunchRouter):
         self._check_grid(kernel, grid)
         if self._recording is not None:
             with _compat.no_torch_function():
-                arguments = {k: seen(v) for k, v in (flat | bound.options).items()}
+                arguments = {k: seen(as_address(v)) for k, v in (flat | bound.options).items()}
             self._recording.launches.append(SeenLaunch(kernel, grid, arguments, form, compiled))
         return grid
 

@@ -203,6 +203,8 @@ class CallLog(WriteCheck):
 
     recording: Recording
     observe: Observer
+    # Whether a plan may call an op whose kernel is Python that launches Triton kernels.
+    ops_may_launch: bool
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -213,12 +215,19 @@ class CallLog(WriteCheck):
             )
             return func(*args, **kwargs)
         self._check(func, args, kwargs)
-        recording, launch_count = self.recording, len(self.recording.launches)
+        recording = self.recording
+        logs = recording.launches, recording.tunings, recording.warmups
+        lengths = list(map(len, logs))
         with _compat.no_torch_function():
             for tensor in tensors_in((args, kwargs)):
                 recording.first_versions.setdefault(id(tensor), _compat.version_of(tensor))
         result, inner = self.observe(func, args, kwargs)
         if call := SeenCall.of(func, args, kwargs, result):
-            launches = len(recording.launches) > launch_count
+            launches = len(recording.launches) > lengths[0]
+            name = _compat.op_name_of(func)
+            if launches and self.ops_may_launch and name and not _compat.only_function_of(name):
+                # No trace can see inside this op, so the plan calls it through the dispatcher.
+                for log, length in zip(logs, lengths, strict=True):
+                    del log[length:]
             recording.calls.append(replace(call, inner=inner, launches=launches))
         return result

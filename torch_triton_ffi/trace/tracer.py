@@ -16,7 +16,7 @@ from triton.runtime import Autotuner, Heuristics
 
 from .. import _compat, _interrupts
 from .._errors import Mismatch, Reason, StateChanged, TraceError, Untraceable
-from ..kernel.arguments import BoundLaunch, leaves
+from ..kernel.arguments import BoundLaunch, as_address, leaves
 from ..kernel.intercept import CompiledLaunch, ForeignCall, LaunchHandler, LaunchRequest, intercept
 from ..kernel.tuning import deciding_values
 from ..kernel.unknown_result import UnknownResult
@@ -29,7 +29,7 @@ from .builder import PlanBuilder
 from .code_watch import CodeWatch
 from .foreign_calls import foreign_step
 from .gradients import GradientRecorder
-from .inputs import Inputs, SchemaViolation
+from .inputs import TENSORS_TO_SHARE, UNEQUAL_SIZES, Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .numbers import close, traced
 from .op_recorder import OpRecorder
@@ -100,7 +100,8 @@ class Tracer(LaunchHandler):
     ) -> None:
         self._symbolic = symbolic
         with _compat.below_autograd():
-            self._builder = PlanBuilder(inputs, symbolic, constants)
+            shares_sizes = len(inputs.tensors) >= TENSORS_TO_SHARE and UNEQUAL_SIZES not in varying
+            self._builder = PlanBuilder(inputs, symbolic, constants, shares_sizes)
         self._varying = varying
         self._state_watch = StateWatch(self._builder, varying)
         self._reads: tuple[Read, ...] = ()
@@ -166,6 +167,7 @@ class Tracer(LaunchHandler):
             choices=real.choices,
             tuning_key=tuple(dict.fromkeys(builder.tuning_key)),
             reads=self._reads,
+            coincidences=frozenset(builder.coincidences),
             guard_lines=builder.symbols.guard_lines(),
         )
 
@@ -323,6 +325,8 @@ class Tracer(LaunchHandler):
 
     def _add_launch(self, bound: BoundLaunch, grid: Any) -> None:
         extents = bound.grid(grid)
+        parameters = {name: as_address(value) for name, value in bound.parameters.items()}
+        bound = replace(bound, parameters=parameters)
         self._before_step()
         with _compat.no_torch_function():
             step = LaunchLowering(self._builder, bound.kernel, self._device).step(bound, extents)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from .. import _compat
 from .._errors import Mismatch
-from ..kernel.arguments import float_to_bits, leaves
+from ..kernel.arguments import Address, float_to_bits, leaves
 from ..plan.entry import CacheEntry
 from ..plan.expr import Expr
 from ..plan.loaded import Evaluator
@@ -47,6 +47,7 @@ class _Verifier:
                 self._places[slot.index] = _compat.storage_id(tensor), offset
         self._storages = {storage for storage, _ in self._places.values()}
         self._arguments = inputs.tensors
+        self._addresses = {tensor.slot: tensor.address for tensor in inputs.tensors}
         self._views = {step.slot: step for step in plan.steps if isinstance(step, View)}
         self._layouts = {s.slot: s.layout for s in plan.steps if isinstance(s, Allocate | View)}
         for step in plan.steps:
@@ -83,6 +84,10 @@ class _Verifier:
             return type(planned.value) is type(real) and bool(planned.value == real)
         if isinstance(planned, Pointer) and planned.as_int:
             return type(real) is int
+        if isinstance(planned, Pointer) and isinstance(real, Address):
+            start = self._addresses.get(planned.base.index)  # A temporary's is not known.
+            is_same_place = start is None or start + self._value_of(planned.byte_offset) == real.address
+            return planned.dtype == real.dtype and is_same_place
         if planned is None or not isinstance(real, SeenTensor):
             return planned is real
         if isinstance(planned, Pointer):
