@@ -62,7 +62,7 @@ def test_a_users_own_error_is_not_ours():
 def test_no_source_file_raises_a_bare_built_in_error():
     # These files catch such errors themselves, or imitate Python's own.
     internal = {"bundle/bindings.py", "trace/numbers.py", "user_code/stack.py"}
-    internal |= {"_patches/in_python.py"}
+    internal |= {"_patches/in_python.py", "trace/data_pointers.py"}
     protocols = ("AttributeError", "SystemExit", "IsADirectoryError")
     found = {
         (path, node.exc.func.id)
@@ -110,10 +110,6 @@ def repeated(x):
     return x * sum(1 for _ in range(x.shape[0]))
 
 
-def by_length(x):
-    return x * len(x)
-
-
 def by_table(x):
     return x * {size: size for size in range(20)}[x.shape[0]]
 
@@ -122,7 +118,7 @@ def by_torch(x):
     return torch.stack(x.unbind())
 
 
-@pytest.mark.parametrize("host", [repeated, by_length, by_table, by_torch])
+@pytest.mark.parametrize("host", [repeated, by_table, by_torch])
 def test_the_third_trace_names_the_line_that_needs_a_size(host):
     fast = tff.launcher(host, strict=True)
     with warnings.catch_warnings():

@@ -123,15 +123,8 @@ def test_writes_move_a_version_counter_only_where_they_would_undecorated():
     assert tff.stats(writes).native_calls == 1
 
 
-def test_what_autograd_would_record_runs_as_python():
-    run, x = tff.launcher(lambda x: affine(x.detach()) * x), leaf(4)
-    with falls_back(run, "autograd records"):
-        for _ in range(2):
-            assert_identical(torch.autograd.grad(run(x).sum(), x), (x * 2,))
-    with torch.no_grad():
-        check(run, x)
-    assert not warm_call(scaled, x).requires_grad
-
+def test_a_write_to_an_argument_that_autograd_records_runs_as_python():
+    x = leaf(4)
     write = tff.launcher(lambda x, y: x.mul_(y).numel())
     with falls_back(write, "autograd records"):
         for _ in range(2):
@@ -156,7 +149,7 @@ class Holder:
 @pytest.mark.parametrize(
     "fn, make_argument, reason",
     [
-        (lambda x, holder: affine(x, holder.factor), Holder, "gets a Holder"),
+        (lambda x, factors: affine(x, min(factors)), lambda: {3.0}, "gets a set"),
         (lambda x, outs: outs.append(x) or affine(x, 3.0), list, "changes a list"),
         (lambda x, meta: meta.update(n=x.numel()) or affine(x, 3.0), lambda: {"n": 4}, "changes a"),
         (lambda x, f: affine(x, f()), lambda: Holder().closure(), "gets a function"),
@@ -240,8 +233,10 @@ def test_a_launcher_is_collected_with_what_it_holds():
 
 def test_a_method_and_a_result_that_is_an_object():
     x, run = randn(4), tff.launcher(lambda x: (affine(x), Holder()))
-    with falls_back(Holder.scale, "gets a Holder"):
-        assert_identical(Holder().scale(x), x * 3)
+    holder = Holder()
+    holder.scale(x)
+    with natively(Holder.scale):
+        assert_identical(holder.scale(x), x * 3)
     with falls_back(run, "returns a Holder"):
         assert run(x)[1] is not run(x)[1]
 

@@ -1,5 +1,6 @@
 """`tff.explain` looks a plan up, and runs the function only if it finds none."""
 
+import collections
 import dataclasses
 
 import pytest
@@ -53,13 +54,31 @@ def test_a_cached_fallback_is_not_run_and_neither_warns_nor_raises():
 
 
 def test_a_tensor_inside_an_unsupported_argument_is_not_written():
+    launcher, x = tff.launcher(lambda queue: queue[0].zero_()), randn(5)
+    queue = collections.deque([x.clone()])
+    assert "it gets a deque" in assert_explains_without_running(launcher, queue)
+    assert_identical(queue[0], x)
+
+
+def test_a_tensor_inside_a_dataclass_is_not_written():
     @dataclasses.dataclass
     class Holder:
         tensor: Tensor
 
     launcher, x = tff.launcher(lambda holder: holder.tensor.zero_()), randn(5)
     holder = Holder(x.clone())
-    assert "it gets a Holder" in assert_explains_without_running(launcher, holder)
+    assert "runs natively" in tff.explain(launcher, holder)
+    assert_identical(holder.tensor, x)
+
+
+def test_a_tensor_inside_another_object_is_not_written():
+    class Holder:
+        def __init__(self, tensor):
+            self.tensor = tensor
+
+    launcher, x = tff.launcher(lambda holder: holder.tensor.zero_()), randn(5)
+    holder = Holder(x.clone())
+    tff.explain(launcher, holder)
     assert_identical(holder.tensor, x)
 
 

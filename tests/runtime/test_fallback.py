@@ -14,18 +14,16 @@ import torch_triton_ffi as tff
 from torch_triton_ffi.runtime import trace_policy
 
 from helpers import (
-    DEVICE,
     assert_identical,
     check,
     define,
     falls_back,
+    natively,
     randn,
     undecorated,
     warm_call,
 )
 from sample_kernels import affine, affine_kernel, launch_affine, stored
-
-_captured = functools.cache(lambda: torch.ones(8, device=DEVICE))
 
 
 def _swallows_the_error(x):
@@ -34,12 +32,6 @@ def _swallows_the_error(x):
     except Exception:
         factor = 1.0
     return affine(x, factor)
-
-
-def _reads_the_compiled_kernel(x):
-    out = torch.empty_like(x)
-    compiled = affine_kernel[(1,)](x, None, out, 1.0, 8, BLOCK=1024)
-    return out * len(compiled.name)
 
 
 def _changes_a_setting(x):
@@ -53,13 +45,13 @@ BODIES = {
     "branch": (lambda x: affine(x, 2.0 if x[0] > 0 else 3.0), "reads a tensor's data"),
     "mask": (lambda x: affine(x[x > 0]), "reads a tensor's data"),
     "swallowed": (_swallows_the_error, "reads a tensor's data"),
-    "data_ptr": (lambda x: stored(x, x.data_ptr() % 64), "data_ptr"),
-    "captured": (lambda x: affine(x, 1.0, _captured()), "not one of its arguments"),
+    "data_ptr": (lambda x: stored(x, len(str(x.data_ptr()))), "data_ptr"),
+    "address in a tensor": (lambda x: x.new_tensor([x.data_ptr()], dtype=torch.long), "data_ptr"),
+    "address as a fill": (lambda x: x.new_full((1,), x.data_ptr(), dtype=torch.long), "data_ptr"),
     "attribute": (lambda x: affine(x, getattr(x, "factor", 2.0)), "attribute 'factor'"),
     "parameter": (lambda x: affine(x, 1.0 + isinstance(x, torch.nn.Parameter)), "Parameter"),
     "in-place view": (lambda x: affine(x).unsqueeze_(0), "shape or strides in place"),
-    "python data": (lambda x: x[:2] * torch.tensor([1, 2], device=x.device), "from Python data"),
-    "compiled kernel": (_reads_the_compiled_kernel, "compiled kernel"),
+    "python data": (lambda x: x[:2] * torch.tensor(np.ones(2), device=x.device), "from an array"),
     "setting": (_changes_a_setting, "global settings"),
 }
 
@@ -67,7 +59,6 @@ BODIES = {
 @pytest.mark.parametrize("name", BODIES)
 def test_falls_back_once_with_the_users_line(name):
     body, reason = BODIES[name]
-    _captured.cache_clear()
 
     @define
     def op(x: Tensor) -> Tensor:
@@ -96,9 +87,8 @@ def test_explain_quotes_the_line():
     [
         lambda x: random.random(),
         lambda x: float(np.random.rand()),
-        lambda x: torch.rand((), device=x.device),
     ],
-    ids=["python", "numpy", "torch"],
+    ids=["python", "numpy"],
 )
 def test_random_numbers_are_never_frozen(draw):
     @define
@@ -168,9 +158,9 @@ def test_a_compiled_kernel_that_is_launched_directly_is_never_left_out(wrap, dri
         compiled[1, 1, 1](x, None, out, 2.0, 8, 1024)
         return out
 
-    with falls_back(direct, "launches a compiled kernel"):
-        for x in (randn(8), randn(8), randn(8)):
-            assert_identical(direct(x), x * 2)
+    direct(x)
+    with natively(direct):
+        assert_identical(direct(x := randn(8)), x * 2)
 
 
 def test_an_op_that_runs_as_python_still_stops_a_new_write(each_back_end):
@@ -330,7 +320,7 @@ def test_a_compiled_helper_keeps_its_compiled_code(wrap):
 
 
 def test_sizes_that_fail_alike_stop_being_traced():
-    run = tff.launcher(lambda x: affine(x, len(x) + x[0].item()))
+    run = tff.launcher(lambda x: affine(x, len(range(len(x))) + x[0].item()))
     with falls_back(run, "data"):
         for size in range(2, 20):
             run(randn(size))

@@ -12,7 +12,7 @@ import torch_triton_ffi as tff
 from torch_triton_ffi.autograd import layout, values
 from torch_triton_ffi.direct import launch as direct
 from torch_triton_ffi.runtime import trace_policy
-from torch_triton_ffi.trace import planner
+from torch_triton_ffi.trace import inputs, planner
 
 from helpers import (
     assert_identical,
@@ -43,11 +43,30 @@ def test_too_many_sizes_and_numbers_run_as_python():
         return affine(tensors[-1], float(len(numbers)))
 
     x = randn(3)
-    check(counts, [x], [0] * (planner.MAX_INPUTS - 3))
-    with falls_back(counts, "over 4096 sizes, strides, offsets and numbers"):
-        for count in (planner.MAX_INPUTS - 2, 20_000):
+    check(counts, [x], [0] * planner.MAX_NUMBERS)
+    with falls_back(counts, "over 10,000 numbers"):
+        for count in (planner.MAX_NUMBERS + 1, 30_000):
             assert_identical(counts([x], [0] * count), x * count)
-        assert_identical(counts([x.clone() for _ in range(2000)], [0]), x)
+    with falls_back(counts, "over 10,000 tensors"):
+        assert_identical(counts([x.clone() for _ in range(planner.MAX_TENSORS + 1)], [0]), x)
+
+
+def test_the_most_tensors_that_a_plan_takes():
+    last = tff.launcher(lambda tensors: affine(tensors[-1]) + tensors[0])
+    check(last, [randn(2 + i % 3) for i in range(planner.MAX_TENSORS)])
+
+
+def test_many_tensors_share_their_equal_sizes_until_those_differ():
+    def total(tensors):
+        return torch.cat([affine(tensor) for tensor in tensors])
+
+    run, count = tff.launcher(total), inputs.TENSORS_TO_SHARE
+    for size in (5, 7):
+        check(run, [randn(size) for _ in range(count)])
+    assert tff.stats(run).traces == 1
+    for first in (3, 4, 20):
+        check(run, [randn(first + i) for i in range(count)])
+    assert tff.stats(run).traces == 2
 
 
 def test_too_many_launches_run_as_python(monkeypatch):

@@ -11,7 +11,16 @@ from torch.profiler import record_function
 
 import torch_triton_ffi as tff
 
-from helpers import DEVICE, assert_identical, check, falls_back, natively, randn, undecorated
+from helpers import (
+    DEVICE,
+    assert_identical,
+    check,
+    falls_back,
+    natively,
+    randn,
+    undecorated,
+    warm_call,
+)
 from sample_kernels import affine, affine_kernel, launch_affine, stored
 
 NUMBER_FUNCTIONS = {
@@ -213,3 +222,13 @@ def test_a_kernel_that_is_registered_later_replaces_an_inlined_body():
     assert_identical(check(launcher, x), x * 2)
     replaced.register_kernel(DEVICE, lambda x: x * 5)
     assert_identical(check(launcher, x), x * 5)
+
+
+@pytest.mark.parametrize("make", [torch.tensor, torch.as_tensor, torch.asarray])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float64])
+def test_a_tensor_of_a_changing_number_has_all_its_bits(make, dtype):
+    run = tff.launcher(lambda x, n: make([n, len(x)], dtype=dtype, device="cpu"))
+    one = tff.launcher(lambda x, n: make(n, dtype=dtype, device="cpu"))
+    for number in (5, 2**40 + 3):
+        assert warm_call(run, torch.ones(4), number).tolist() == [number, 4]
+        assert warm_call(one, torch.ones(4), number).item() == number

@@ -219,7 +219,7 @@ DRAWS = {
     "python": lambda x: x * (1 if random.random() < 2 else 2),
     "own generator": lambda x: x * (1 if random.Random().randrange(2) < 2 else 2),
     "numpy": lambda x, draw=np.random.rand: x * (1 if draw() < 2 else 2),
-    "dropout": lambda x: F.dropout(x, 0.5),
+    "state": lambda x: x * (1 if torch.get_rng_state().numel() else 2),
     "seed": lambda x: x * (1 if torch.default_generator.initial_seed() >= 0 else 2),
 }
 

@@ -13,8 +13,8 @@ import torch
 
 from .. import _compat
 from ..kernel.arguments import leaves, map_leaves
-from ..trace.copies import with_copies
 from ..library.op import Op
+from ..trace.copies import with_copies
 
 
 def mapped(value: Any, change: Callable[[Any], Any], share: bool = True) -> Any:

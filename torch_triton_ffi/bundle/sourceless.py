@@ -14,8 +14,8 @@ from .. import _compat
 from .._errors import TffRuntimeError
 from ..autograd.backward_arguments import SCHEMA
 from ..autograd.formula import Formula, overridden
-from ..launchers.define import Launcher
 from ..autograd.function_classes import signature_of
+from ..launchers.define import Launcher
 from ..library.gradients.hidden_forward import hidden_forward_schema
 from ..library.op import Op, OpOptions
 from ..runtime.options import RunOptions

@@ -3,13 +3,14 @@
 from typing import Any
 
 from ..autograd.opaque import is_differentiated
-from ..kernel.arguments import tensors_in
+from ..kernel.arguments import tensors_held_by, tensors_in
 from ..library.function_op import FunctionOp
 from ..runtime.miss_handler import MissHandler
 from ..runtime.observation import observing
 from ..runtime.plan_cache import PrecompiledPlan
 from ..runtime.routes import Answer, SelectedPlan, answer_for
-from ..trace.copies import with_copies
+from ..trace.arguments import is_object, walk_arguments
+from ..trace.copies import restored_afterwards, with_copies
 from .functions import resolve
 from .graph_text import graph_lines
 from .kernel_text import kernel_lines
@@ -28,7 +29,11 @@ def explain(fn: object, /, *args: Any, **kwargs: Any) -> str:
         return f"{forward.name} runs natively, with no plan: it is one TVM-FFI function"
     answer = function._look_up(args, kwargs)
     if answer is None:
-        with observing(forward.cache, is_explained=True) as seen:
+        objects = list(filter(is_object, walk_arguments((args, kwargs))))
+        with (
+            restored_afterwards(tensors_held_by(objects)),
+            observing(forward.cache, is_explained=True) as seen,
+        ):
             args, kwargs = with_copies((args, kwargs), function._may_write(args, kwargs))
             function(*args, **kwargs)
         if seen.inputs is None:

@@ -94,13 +94,17 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def holds_tensors(value: Any) -> bool:
-    """Whether a tensor can be reached from `value`, other than through a class or a module."""
+    return next(tensors_held_by(value), None) is not None
+
+
+def tensors_held_by(value: Any) -> Iterator[torch.Tensor]:
+    """The tensors that can be reached from `value`, other than through a class or a module."""
     seen, pending = {}, [value]
     while pending:
         item = pending.pop()
         if isinstance(item, torch.Tensor):
-            return True
-        if id(item) not in seen and not isinstance(item, type | types.ModuleType):
+            yield item
+        elif id(item) not in seen and not isinstance(item, type | types.ModuleType):
             seen[id(item)] = item
             scopes = [
                 id(getattr(item, name))
@@ -108,7 +112,6 @@ def holds_tensors(value: Any) -> bool:
                 if type(item) is types.FunctionType
             ]
             pending += [inner for inner in gc.get_referents(item) if id(inner) not in scopes]
-    return False
 
 
 def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:

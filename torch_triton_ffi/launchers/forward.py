@@ -16,8 +16,6 @@ from ..kernel.arguments import constant_types, tensors_in
 from ..runtime.miss_handler import MissHandler
 from ..runtime.options import RunOptions
 from ..runtime.routes import MissedCall
-from ..tapes.recorder import TapeRecorder
-from ..tapes.seen_graph import SeenGraph
 from ..trace.arguments import NUMPY_FLOATS, NUMPY_INTS, KindsOfTypes, tensor_arguments
 from ..trace.containers import left_alone
 from ..trace.inputs import Contract
@@ -142,8 +140,7 @@ class LauncherMissHandler(MissHandler):
             elif (
                 isinstance(self.backward, TapeBackward) and _compat.next_node_number() > first_node
             ):
-                graph = SeenGraph.of(flat, first_node, histories)
-                real.record_gradients = functools.partial(TapeRecorder, self.backward.tapes, graph)
+                real.record_gradients = _tape_recorder(self.backward, flat, first_node, histories)
                 real.obstacle = real.obstacle or self.backward.obstacle
         return (flat.original, *context), real
 
@@ -158,6 +155,18 @@ class LauncherMissHandler(MissHandler):
         if self.contract.is_class and any(_compat.base_id(t) not in bases for t in made_inside):
             return "autograd records one of the calls in its forward; make that call outside"
         return None
+
+
+def _tape_recorder(
+    backward: TapeBackward, results: list[Any], first_node: int, histories: list[Any]
+) -> Callable[..., Any]:
+    """What makes the recorder for each trace of a call, whose real run has just given `results`."""
+    # These modules import sympy, which takes seconds.
+    from ..tapes.recorder import TapeRecorder
+    from ..tapes.seen_graph import SeenGraph
+
+    graph = SeenGraph.of(results, first_node, histories)
+    return functools.partial(TapeRecorder, backward.tapes, graph)
 
 
 def host_function_of(fn: Callable[..., Any], shapes: Shapes) -> Callable[..., Any]:

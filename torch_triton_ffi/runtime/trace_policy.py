@@ -20,9 +20,8 @@ from ..plan.entry import CacheEntry
 from ..plan.printing import format_expr
 from ..plan.state import Read
 from ..trace import randomness
-from ..trace.inputs import Inputs
+from ..trace.inputs import UNEQUAL_SIZES, Inputs
 from ..trace.pattern import current_modes, first_difference
-from ..trace.inputs import UNEQUAL_SIZES
 from ..trace.recording import Recording
 from .plan_cache import Key, PlanCache
 from .state_changes import Stale, StateChanges

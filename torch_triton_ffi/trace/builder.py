@@ -19,7 +19,17 @@ from ..kernel import dlpack
 from ..kernel.arguments import leaves
 from ..plan import expr
 from ..plan.state import Kind, Place, Read
-from ..plan.steps import Layout, Load, Provenance, Range, Slot, Step, View, slots_touched, with_releases
+from ..plan.steps import (
+    Layout,
+    Load,
+    Provenance,
+    Range,
+    Slot,
+    Step,
+    View,
+    slots_touched,
+    with_releases,
+)
 from .inputs import Inputs, ScalarInput, SchemaViolation, TensorInput, undeclared_write_text
 from .numbers import traced
 from .outside_tensors import NOT_STORABLE, OutsideTensor, can_stand_in_for

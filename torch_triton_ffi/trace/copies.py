@@ -1,6 +1,7 @@
 """Copies tensors so that a call can be made, or made again, without writing the caller's."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -34,6 +35,27 @@ def with_copies(value: Any, written: Iterable[torch.Tensor]) -> Any:
         return copies.get(id(leaf), leaf)
 
     return map_arguments(copy_of, value)
+
+
+@contextlib.contextmanager
+def restored_afterwards(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Undoes the block's writes to tensors that it finds for itself, so that no copy can serve.
+
+    They may be a whole model's weights, so their old bytes wait on the CPU.
+    """
+    plain = (tensor for tensor in tensors if _has_plain_storage(tensor) and not tensor.is_meta)
+    memories = {_compat.storage_id(tensor): _bytes_of_storage(tensor) for tensor in plain}
+    backups = [(memory, memory.to("cpu", copy=True)) for memory in memories.values()]
+    try:
+        yield
+    finally:
+        for memory, before in backups:
+            if not torch.equal(memory.cpu(), before):
+                memory.copy_(before)
+
+
+def _bytes_of_storage(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def _has_plain_storage(tensor: torch.Tensor) -> bool:

@@ -9,7 +9,15 @@ import triton.language as tl
 
 from .. import _compat
 from .._errors import Untraceable
-from ..kernel.arguments import GRID_LIMITS, Address, as_address, BoundLaunch, sequence_of, tensors_in, without_constexpr
+from ..kernel.arguments import (
+    GRID_LIMITS,
+    Address,
+    BoundLaunch,
+    as_address,
+    sequence_of,
+    tensors_in,
+    without_constexpr,
+)
 from ..kernel.dlpack import TRITON_FLOATS
 from ..kernel.parameters import flatten, is_descriptor_size, range_of
 from ..plan.expr import Expr, apply, as_float

@@ -123,6 +123,12 @@ def is_long(number: Any) -> bool:
     return next(itertools.islice(nodes, _LONGEST_FORMULA, None), None) is not None
 
 
+def _refuse_address(expr: Expr, hint: Number) -> None:
+    if abs(hint) > _LARGEST_ALIGNMENT and uses_address(expr):
+        with current.guarded():
+            raise Untraceable(NEEDS_EXACT_ADDRESS)
+
+
 class Symbols:
     """The numbers of one trace, and the guards that the trace has put on them.
 
@@ -188,6 +194,8 @@ class Symbols:
     def symbol_for(self, expr: Expr, hint: Any) -> Any:
         """The one symbol for `expr`, so that torch knows two uses of a number to be equal."""
         if not isinstance(self._symbols.get(expr), SYMBOLIC):
+            # Torch could store an address in a tensor, where the plan would lose sight of it.
+            _refuse_address(expr, hint)
             if expr.type is bool:
                 self._symbols[expr] = self._new_symbol(apply("select", expr, 1, 0), int(hint)) != 0
             else:
@@ -265,9 +273,7 @@ class Symbols:
         return value
 
     def _require_value(self, expr: Expr, hint: Number) -> None:
-        if abs(hint) > _LARGEST_ALIGNMENT and uses_address(expr):
-            with current.guarded():
-                raise Untraceable(NEEDS_EXACT_ADDRESS)
+        _refuse_address(expr, hint)
         if expr.type is bool:
             self.require(expr if hint else negation(expr))
         else:

@@ -42,6 +42,8 @@ _READS_STATE = {
 _LITERAL_TYPES = (int, float, str, slice, type(None), type(...), torch.dtype, torch.device)
 # Torch's C++ for these fixes every size. Its Python version calls the same ops, and fixes none.
 _MATMULS = {"matmul", "__matmul__", "__rmatmul__", "linear"}
+# These copy Python's numbers into a tensor. Of a symbolic number they copy only the lower 32 bits.
+_FROM_PYTHON_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 ContextFactory = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -119,6 +121,8 @@ class FunctionWatch(TorchFunctionMode):
         if name and (_compat.find_custom_op(name) or name.endswith("__backward")):
             return self._call_custom_op(func, args, kwargs)
         is_matmul = self.gradients and getattr(func, "__name__", "") in _MATMULS
+        if getattr(func, "__name__", "") in _FROM_PYTHON_DATA:
+            args, kwargs = map_leaves(self._builder.symbols.pin, (args, kwargs))
         self.has_only_literals = all(
             isinstance(leaf, (torch.Tensor, *_LITERAL_TYPES)) for leaf in leaves((args, kwargs))
         )
