@@ -203,7 +203,8 @@ class Trial:
             gradients = torch.autograd.grad(outputs, leaves, incoming, allow_unused=True)
             # Some backwards accumulate into the `grad` of a parameter themselves.
             outcome |= snapshot([leaf.grad for leaf in leaves], "accumulated gradients")
-            outcome |= snapshot(gradients, "gradients")
+            # In eager mode, one that is written over a saved input requires grad by accident.
+            outcome |= snapshot([g if g is None else g.detach() for g in gradients], "gradients")
             for leaf in leaves:
                 leaf.grad = None
         return outcome | snapshot(torch.rand(4, device=DEVICE), "the next random numbers")

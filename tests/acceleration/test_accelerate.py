@@ -8,10 +8,10 @@ import textwrap
 
 import pytest
 import torch
-from eager import check_step, step, warmed
 
 import torch_triton_ffi as tff
 
+from eager import check_step, step, warmed
 from helpers import assert_identical, leaf, randn
 
 _numbers = itertools.count()

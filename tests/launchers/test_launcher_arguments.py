@@ -8,10 +8,10 @@ import weakref
 import numpy
 import pytest
 import torch
-from eager import step
 
 import torch_triton_ffi as tff
 
+from eager import step
 from helpers import DEVICE, assert_identical, check, falls_back, natively, randn, undecorated
 from sample_kernels import affine
 

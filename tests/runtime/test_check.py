@@ -1,5 +1,6 @@
 """TFF_CHECK=1, which runs the Python beside every native call."""
 
+import copy
 import functools
 
 import pytest
@@ -12,6 +13,7 @@ import torch_triton_ffi as tff
 from torch_triton_ffi import _switches
 
 import tiny_models
+from eager import step
 from helpers import (
     DEVICE,
     assert_identical,
@@ -193,3 +195,28 @@ def test_the_variable_switches_it_on(tmp_path):
     """
     done = run_script(tmp_path, source, TFF_CHECK=1, succeeds=False)
     assert "at [0] it is 2.0, where Python gives 3.0" in done.stderr
+
+
+def test_a_derived_backward_and_a_module_with_state_pass():
+    norm = torch.nn.BatchNorm1d(4).to(DEVICE)
+    reference = copy.deepcopy(norm)
+    run = tff.launcher(lambda x: torch.nn.functional.dropout(norm(x), 0.5), strict=True)
+    for _ in range(4):
+        x = leaf(6, 4)
+        expected = step(lambda x: torch.nn.functional.dropout(reference(x), 0.5), (x,))
+        assert_identical(step(run, (x,)), expected)
+    assert_identical(norm.running_mean, reference.running_mean)
+    assert tff.stats(run).native_calls >= 4
+
+
+def test_a_stale_derived_backward_raises(setting):
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad * setting.read())
+
+    run, x = tff.launcher(lambda x: Scaled.apply(x.sin())), leaf(4)
+    for _ in range(3):
+        step(run, (x,))
+    setting.write(3.0)
+    with pytest.raises(RuntimeError, match="TFF_CHECK"):
+        step(run, (x,))

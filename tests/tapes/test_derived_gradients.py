@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from eager import check_step, eager, in_plans, step, warmed
 from torch import Tensor
 
 import torch_triton_ffi as tff
 
+from eager import check_step, eager, in_plans, step, warmed
 from functions import Exp, Norm, Project, Scale, projection
 from helpers import DEVICE, assert_identical, define, leaf, python_frames, randn
 from sample_kernels import affine, differentiable_affine

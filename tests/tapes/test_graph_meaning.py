@@ -5,12 +5,12 @@ import weakref
 
 import pytest
 import torch
-from eager import check_step, eager, in_plans, step, warmed
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import torch_triton_ffi as tff
 
+from eager import check_step, eager, in_plans, step, warmed
 from functions import Exp, Norm
 from helpers import assert_identical, falls_back, leaf, natively, randn
 
@@ -362,3 +362,31 @@ def test_a_write_that_gives_an_outside_tensor_a_history_runs_as_python():
         for _ in range(3):
             launcher(x)
     assert torch.autograd.grad(total.sum(), x)[0].tolist() == [3] * 5
+
+
+@pytest.mark.parametrize("alias", [lambda y: y, lambda y: y.data], ids=["itself", "data"])
+def test_a_backward_that_returns_a_saved_input(alias):
+    class Dot(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            ctx.save_for_backward(y)
+            return (x * y).sum()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return alias(ctx.saved_tensors[0]), None
+
+    def outcome(dot):
+        x, y = leaf(4), leaf(4)
+        dot(x, y).backward()
+        (gradient,) = torch.autograd.grad(dot(x, y), x)
+        return x.grad.data_ptr() == y.data_ptr(), gradient.requires_grad
+
+    def host(x, y):
+        return Dot.apply(x, y) * 1
+
+    run = tff.launcher(host)
+    for _ in range(3):
+        assert outcome(run) == outcome(host)
+    with natively(run):
+        assert outcome(run) == outcome(host)

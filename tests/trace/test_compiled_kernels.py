@@ -73,7 +73,9 @@ def test_pointers_that_are_no_tensors():
     def scale(x, start):
         out, count = torch.zeros_like(x), x.numel() - start
         scale_kernel[(1,)](Pointer(x, start), Pointer(out, 1), 2.0, count, BLOCK=32)
-        scale_kernel[(1,)](Pointer(table, start), triton.reinterpret(out, out.dtype), 3.0, 1, BLOCK=32)
+        scale_kernel[(1,)](
+            Pointer(table, start), triton.reinterpret(out, out.dtype), 3.0, 1, BLOCK=32
+        )
         return out[: count + 1]
 
     launcher = tff.launcher(scale, strict=True)

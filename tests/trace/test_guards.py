@@ -20,6 +20,7 @@ from helpers import (
     natively,
     randn,
     undecorated,
+    warm_call,
 )
 from sample_kernels import affine, launch_affine, stored
 
@@ -198,10 +199,12 @@ def test_default_device():
         return torch.zeros(3)
 
     x, op = randn(5), define(affine)
+    assert warm_call(placed, x).device.type == "cpu"
     with falls_back(placed, "default device"):
         for device in ("cpu", "meta", DEVICE):
             with torch.device(device):
                 assert placed(x).device.type == device
+    assert placed(x).device.type == "cpu"
     with torch.device("meta"):
         check(op, x)
 

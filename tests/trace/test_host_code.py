@@ -232,3 +232,15 @@ def test_a_tensor_of_a_changing_number_has_all_its_bits(make, dtype):
     for number in (5, 2**40 + 3):
         assert warm_call(run, torch.ones(4), number).tolist() == [number, 4]
         assert warm_call(one, torch.ones(4), number).item() == number
+
+
+def test_tensors_that_are_made_on_the_cpu_and_then_moved():
+    def host(x):
+        return x * torch.tensor([1.0, 2.0]).to(x.device) + torch.arange(len(x))[:, None].to(
+            x.device
+        )
+
+    run = tff.launcher(host)
+    for rows in (3, 5):
+        check(run, randn(rows, 2))
+    assert tff.stats(run).traces == 1

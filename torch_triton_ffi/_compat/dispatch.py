@@ -128,6 +128,11 @@ def callers_default_device() -> torch.device | None:
     return None
 
 
+def defaults_to_cpu() -> bool:
+    """Whether nothing has set a default device, not even `torch.set_default_tensor_type`."""
+    return callers_default_device() is None and torch._C._get_default_device() == "cpu"
+
+
 def takes_default_device(function: object) -> bool:
     """Whether `function` is a factory, such as `torch.empty`, that uses the default device."""
     return function in _device._device_constructors()

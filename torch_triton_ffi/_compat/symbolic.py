@@ -99,7 +99,9 @@ def new_fake_tensor(
     # Working out how much storage a symbolic layout needs would take milliseconds.
     is_symbolic = any(isinstance(n, torch.SymInt) for n in (*sizes, *strides, offset))
     storage = torch.UntypedStorage(_AMPLE_BYTES if is_symbolic else 0, device="meta")
-    return _fake_on(mode, storage, (sizes, strides, offset), dtype, device).requires_grad_(requires_grad)
+    return _fake_on(mode, storage, (sizes, strides, offset), dtype, device).requires_grad_(
+        requires_grad
+    )
 
 
 def new_fake_view(
@@ -107,10 +109,14 @@ def new_fake_view(
 ) -> torch.Tensor:
     """A fake tensor on the storage of the fake `base`, made without any guard."""
     geometry = sizes, strides, offset
-    return _fake_on(base.fake_mode, base.untyped_storage(), geometry, dtype or base.dtype, base.fake_device)
+    return _fake_on(
+        base.fake_mode, base.untyped_storage(), geometry, dtype or base.dtype, base.fake_device
+    )
 
 
-def _fake_on(mode: Any, storage: Any, geometry: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _fake_on(
+    mode: Any, storage: Any, geometry: Any, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
     sizes, strides, offset = geometry
     with mode.shape_env.suppress_guards(), below_autograd():
         meta = torch.empty(0, dtype=dtype, device="meta")

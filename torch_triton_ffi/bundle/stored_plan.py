@@ -11,8 +11,10 @@ from .._errors import TffValueError
 from ..inspection.plan_text import plan_text
 from ..kernel.arguments import leaves
 from ..kernel.parameters import Record
+from ..launchers.forward import LauncherMissHandler
 from ..library.op import Op
 from ..plan.assemble import Assembler
+from ..plan.differentiable import may_be_differentiable
 from ..plan.expr import Expr, const
 from ..plan.printing import format_expr
 from ..plan.steps import Foreign, Launch, Load, Plan, Range, Slot, View
@@ -38,9 +40,14 @@ def describe(handler: MissHandler, traced: TracedCall, spell: Spell) -> Record:
     reason = entry.reason and dataclasses.replace(entry.reason, file=None)
     # Nor has Python's state, which a bundle does not check, and which may hold a secret.
     stored = dataclasses.replace(entry, reason=reason, reads=())
+    pattern = pattern_of(traced.inputs, traced.modes, provenance.modes_read, functions, spell)
+    is_plain_function = isinstance(handler, LauncherMissHandler) and not handler.contract.is_class
+    if is_plain_function and may_be_differentiable(traced.plan, len(traced.inputs.tensors)):
+        # The plan makes no autograd node. TorchFramework::NamedModes gives a call's side of this.
+        pattern["modes"]["the need for a gradient"] = "absent"
     return {
         "target": traced.target,
-        **pattern_of(traced.inputs, traced.modes, provenance.modes_read, functions, spell),
+        **pattern,
         "guards": traced.loaded.guard_texts(),
         "text": plan_text(handler.name, handler, stored, traced.inputs),
     }

@@ -153,6 +153,8 @@ class Provenance:
     is_tuned_narrowly: bool = False
     # Why the plan is right in this process only, or "" if a bundle can hold it.
     why_not_storable: str = ""
+    # Whether it calls an autograd.Function or a custom op, whose backward the steps do not show.
+    calls_formulas: bool = False
 
     def __or__(self, other: "Provenance") -> "Provenance":
         return Provenance(
@@ -161,6 +163,7 @@ class Provenance:
             tuple(dict.fromkeys(self.configs + other.configs)),
             self.is_tuned_narrowly or other.is_tuned_narrowly,
             self.why_not_storable or other.why_not_storable,
+            self.calls_formulas or other.calls_formulas,
         )
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _compat
 from ..autograd.context import tensor_flags
 from ..autograd.function_classes import run_backward
 from ..autograd.graph import with_formula
@@ -20,6 +21,8 @@ class Backward(NamedTuple):
     find: Callable[[], Callable[..., Any]]
     # Called if that backward changes its `ctx`, so that it must not run again.
     on_changed_context: Callable[[], None] = lambda: None
+    # The real tensor behind what a replay's pack hook has returned.
+    saved_tensor: Callable[[int], torch.Tensor] | None = None
 
 
 class _OfFunction:
@@ -45,6 +48,13 @@ class _OfFunction:
         results, has_changed = run_backward(method.find(), ctx.layout, grads, saved, ctx.numbers)
         if has_changed:
             method.on_changed_context()
+        if method.saved_tensor and not torch.is_grad_enabled():
+            # Unpacking has made aliases, whose memory autograd would feel free to take for `.grad`.
+            positions = dict(zip(map(id, saved), _compat.saved_by(ctx), strict=True))
+            results = [
+                method.saved_tensor(positions[id(result)]) if id(result) in positions else result
+                for result in results
+            ]
         return None, *results
 
     jvp = None

@@ -64,12 +64,7 @@ class TapeRecorder:
         self._noted: set[int] = set()  # The ids of the tensors that the notes mention.
         self._classes: dict[Formula, type] = {}
         self._is_in_formula = False
-        builder.note_not_storable(_NOT_STORABLE)
         builder.guard_autograd_settings()
-        if torch.is_anomaly_enabled():
-            raise Untraceable(
-                "anomaly detection is on, which needs a node for each op; switch it off"
-            )
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -97,6 +92,10 @@ class TapeRecorder:
         """Checks that the tape can account for the history of each of a call's tensors."""
         used = [(tensor, tensor.requires_grad) for tensor in tensors]
         for tensor in (t for t, requires_grad in used if requires_grad):
+            if torch.is_anomaly_enabled():
+                raise Untraceable(
+                    "anomaly detection is on, which needs a node for each op; switch it off"
+                )
             if id(tensor) not in self._noted and not self._builder.is_given(tensor):
                 raise Untraceable(_UNKNOWN_HISTORY)
             hooks = _compat.saved_tensors_hooks()
@@ -304,6 +303,7 @@ class TapeRecorder:
             )
         if not with_history:
             return None
+        builder.note_not_storable(_NOT_STORABLE)
         return assemble(self._tapes, builder, self._notes, results, with_history, seen)
 
     def _check_nodes(self, nodes: list[Any]) -> None:

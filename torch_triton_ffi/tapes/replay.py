@@ -42,16 +42,30 @@ def differentiate(
     roots = [pair for pair in zip(outputs, grads, strict=True) if pair[1] is not None]
     needed = {i: tensor for i, tensor in enumerate(inputs) if i not in unneeded}
     found = _compat.run_autograd_engine(*zip(*roots, strict=True), list(needed.values()))
+    if not histories:
+        found = _without_history(found, given=(*grads, *saved))
     by_position = dict(zip(needed, found, strict=True))
     results = [by_position.get(position) for position in range(len(inputs))]
     return [*results, *CONTEXT_CHANGED] if replay.changed_contexts else results
+
+
+def _without_history(gradients: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+    """A view of an unpacked tensor would keep the replayed graph alive."""
+    originals = set(map(id, given))
+    with _compat.no_torch_function():
+        return [
+            each.detach()
+            if each is not None and each.requires_grad and id(each) not in originals
+            else each
+            for each in gradients
+        ]
 
 
 class _SavedTensors:
     """The hooks that give a replayed graph the real saved tensors."""
 
     def __init__(self, tensors: Sequence[Any]) -> None:
-        self._tensors = tensors
+        self.tensors = tensors
         self._positions = itertools.count()
         self._versions = [tensor is not None and _compat.version_of(tensor) for tensor in tensors]
 
@@ -59,7 +73,7 @@ class _SavedTensors:
         return next(self._positions)
 
     def unpack(self, position: int) -> torch.Tensor:
-        tensor: torch.Tensor = self._tensors[position]
+        tensor: torch.Tensor = self.tensors[position]
         # Autograd checks no version behind a hook, and a second derivative may run much later.
         with _compat.no_torch_function():
             if _compat.version_of(tensor) != self._versions[position]:
@@ -156,6 +170,7 @@ class _Replay(_compat.ThreadLocalDispatchMode):
             return outputs, PackedContext(entry.layout, intermediates, numbers)
 
         note_change = functools.partial(self.changed_contexts.append, True)
-        backward = entry.find_backward and Backward(entry.find_backward, note_change)
+        find, saved_tensor = entry.find_backward, self._saved.tensors.__getitem__
+        backward = find and Backward(find, note_change, saved_tensor)
         results = with_node(entry.layout.op_name, backward, self._resolved(entry.inputs), run)
         self._values.update(zip(entry.results, results, strict=True))

@@ -72,7 +72,9 @@ class PlanBuilder:
     that they are equal. A symbol costs milliseconds, and a model has few distinct sizes.
     """
 
-    def __init__(self, inputs: Inputs, symbolic: bool, constants: Collection[str], shares_sizes: bool) -> None:
+    def __init__(
+        self, inputs: Inputs, symbolic: bool, constants: Collection[str], shares_sizes: bool
+    ) -> None:
         self.inputs = inputs
         self.symbols = Symbols(constants)
         self.fake_mode = _compat.new_fake_mode(self.symbols.shape_env)
@@ -85,6 +87,8 @@ class PlanBuilder:
         self._variables: dict[Read, Any] = {}
         self.slot_count = len(inputs.tensors)
         self.symbolic = symbolic
+        # The trace hides the caller's modes, so this is asked before it starts.
+        self._defaults_to_cpu = _compat.defaults_to_cpu()
         # How often torch ops have written each slot, by its index.
         self.written: collections.Counter[int] = collections.Counter()
         # The slots that must stay filled to the end, because their addresses have been taken.
@@ -98,7 +102,9 @@ class PlanBuilder:
         self._returned: set[Slot] = set()
         self._roots: dict[int, Root] = {}  # The key is the id of the storage.
         # The first of the arguments' numbers with each value, as its source and its symbol.
-        self._shared: dict[tuple[int, bool], tuple[expr.Expr, Any]] | None = {} if shares_sizes else None
+        self._shared: dict[tuple[int, bool], tuple[expr.Expr, Any]] | None = (
+            {} if shares_sizes else None
+        )
         self.coincidences: set[expr.Expr] = set()  # The guards that sharing has added.
         self._stand_ins: dict[TensorInput | ScalarInput, Any] = {}
         for scalar in inputs.scalars:
@@ -151,6 +157,14 @@ class PlanBuilder:
         bridge = _native.bridge()
         place = Place(Kind.CALL, bridge, (bridge.autograd_settings,))
         self.state.read(place, "torch's settings for attention, cuDNN or saved tensors")
+
+    def require_cpu_as_default_device(self, factory: str) -> None:
+        reason = f"{factory} depends on the default device; pass it device="
+        if not self._defaults_to_cpu:
+            raise Untraceable(reason)
+        self.note_not_storable(reason)
+        ask = _compat.defaults_to_cpu
+        self.state.read(Place(Kind.CALL, ask, (type(ask).__call__,)), "the default device")
 
     def stand_in(self, value: Any) -> Any:
         """The fake for an outside tensor: see outside_tensors.py. Other values stay as they are."""
@@ -247,8 +261,7 @@ class PlanBuilder:
             return expr.input_(tensor.register + index, f"{tensor.name}.{name}")
 
         sizes = [
-            self._size(field(dim, f"size({dim})"), size)
-            for dim, size in enumerate(tensor.sizes)
+            self._size(field(dim, f"size({dim})"), size) for dim, size in enumerate(tensor.sizes)
         ]
         # A stride that spans a whole inner dimension is written as that product, as torch does.
         strides: list[Any] = [None] * rank

@@ -56,8 +56,14 @@ class FakeResults:
         objects = {id(tensor): i for i, tensor in reversed(list(enumerate(tensors)))}
         storage_ids = list(map(_compat.storage_id, tensors))
         storages = {storage: i for i, storage in reversed(list(enumerate(storage_ids)))}
-        aliasing = tuple((objects[id(t)], storages[s]) for t, s in zip(tensors, storage_ids, strict=True))
-        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
+        aliasing = tuple(
+            (objects[id(t)], storages[s]) for t, s in zip(tensors, storage_ids, strict=True)
+        )
+        modes = (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.get_default_dtype(),
+        )
         key = op, _key_of(args), _key_of(tuple(kwargs.items())), aliasing, modes
         if key in self._known:
             with _compat.without_dispatch_modes():
@@ -65,7 +71,9 @@ class FakeResults:
 
         result = run()
         made = tensors_in(result)
-        new_storages = [s for s in map(_compat.storage_id, filter(_is_strided, made)) if s not in storages]
+        new_storages = [
+            s for s in map(_compat.storage_id, filter(_is_strided, made)) if s not in storages
+        ]
         if all(map(_is_strided, made)) and len(set(new_storages)) == len(new_storages):
             self._known[key] = map_leaves(lambda leaf: _described(leaf, objects, storages), result)
         return result

@@ -92,8 +92,13 @@ def _results_by_schema(builder: PlanBuilder, returned: Any) -> tuple[Any, ...]:
 def _result(builder: PlanBuilder, value: Any, type_: str) -> Any:
     """Converts one result of an op, whose type in the schema is `type_`."""
     is_tensor = type_ in ("Tensor", "Optional[Tensor]")
-    if is_tensor and isinstance(value, torch.Tensor | None):
-        return None if value is None else builder.slot_of(value)
+    if is_tensor and value is None:
+        return None
+    if is_tensor and isinstance(value, torch.Tensor):
+        root = builder.root_of(value).fake
+        # A gradient that is written over a saved tensor does not require grad as that tensor does.
+        is_alias = builder.inputs.contract.is_tape and root.requires_grad and value is not root
+        return builder.view_slot(value) if is_alias else builder.slot_of(value)
     if type(value) is UnknownResult:
         if not (value.slot and is_tensor):
             value.refuse()

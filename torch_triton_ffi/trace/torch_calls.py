@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _compat
 from .._errors import Untraceable, is_user_file
 from ..kernel.arguments import leaves, map_leaves, tensors_in
-from ..plan.steps import Range
+from ..plan.steps import Provenance, Range
 from .builder import UNNESTED_RANGE, PlanBuilder
 from .custom_ops import run_body
 from .data_pointers import data_ptr_of
@@ -147,6 +147,7 @@ class FunctionWatch(TorchFunctionMode):
 
         Inlining happens in this mode, because below the dispatcher a float is no longer symbolic.
         """
+        self._builder.provenance |= Provenance(calls_formulas=True)
         position = len(self._real_calls) if self._is_inside_op else len(self.calls)
         later_calls = self._real_calls[position : position + 1]
         real = next((call for call in later_calls if call.name == func.__name__), None)
@@ -184,7 +185,10 @@ class FunctionWatch(TorchFunctionMode):
             owner = func.__self__
             attribute = getattr(owner, "__name__", None) or owner.fget.__name__
             # Autograd clears the hooks of a tensor that a Function has written.
-            if name == "__set__" and (attribute, args[1] is None) != (_compat.HOOKS_OF_TENSOR, True):
+            if name == "__set__" and (attribute, args[1] is None) != (
+                _compat.HOOKS_OF_TENSOR,
+                True,
+            ):
                 raise Untraceable(
                     f"it assigns to a tensor's {attribute}; do that outside the function"
                 )
@@ -200,7 +204,7 @@ class FunctionWatch(TorchFunctionMode):
         if kwargs.get("pin_memory"):
             raise Untraceable("it uses a tensor's pin_memory; pass a pinned tensor in")
         if kwargs.get("device") is None and _compat.takes_default_device(func):
-            raise Untraceable(f"torch.{name} depends on the default device; pass it device=")
+            self._builder.require_cpu_as_default_device(f"torch.{name}")
 
     def _with_real_strides(self, result: Any, args: Any) -> Any:
         """In an exact trace, gives `result` the strides that it had in the real run.

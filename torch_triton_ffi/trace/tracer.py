@@ -368,6 +368,7 @@ class Tracer(LaunchHandler):
             self._add_launch(BoundLaunch(real.kernel, parameters, options, real.form), request.grid)
 
     def apply_function(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._builder.provenance |= Provenance(calls_formulas=True)
         return (
             self._gradients.apply_function(cls, args, kwargs) if self._gradients else NotImplemented
         )

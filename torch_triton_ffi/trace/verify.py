@@ -86,7 +86,9 @@ class _Verifier:
             return type(real) is int
         if isinstance(planned, Pointer) and isinstance(real, Address):
             start = self._addresses.get(planned.base.index)  # A temporary's is not known.
-            is_same_place = start is None or start + self._value_of(planned.byte_offset) == real.address
+            is_same_place = (
+                start is None or start + self._value_of(planned.byte_offset) == real.address
+            )
             return planned.dtype == real.dtype and is_same_place
         if planned is None or not isinstance(real, SeenTensor):
             return planned is real

@@ -353,6 +353,8 @@ Modes TorchFramework::NamedModes() {
   for (size_t i = 0; i < tensors_.size(); ++i) digits += slots_[i].requires_grad() ? '1' : '0';
   Modes modes = AmbientModes();
   modes.Set("requires_grad", digits);
+  const bool needs_gradient = c10::GradMode::is_enabled() && digits.find('1') != digits.npos;
+  modes.Set("the need for a gradient", needs_gradient ? "present" : "absent");
   return modes;
 }
 
