@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import itertools
 import re
 import statistics
 import sys
@@ -224,15 +225,17 @@ class Trial:
                 raise Mismatch(f"{name}: expected {value}, but got {actual[name]}")
             error = relative_error(actual[name], value)
             reruns = (self.expected(size)[name] for _ in range(RUNS_TO_SEE_VARIATION))
-            other = next((rerun for rerun in reruns if not is_identical(rerun, value)), None)
-            if other is not None and error <= TOLERANCE:
-                self.caveats[name] = f"{name} varies a little from run to run"
-            elif other is not None and not relative_error(other, value) <= TOLERANCE:
+            differing = (rerun for rerun in reruns if not is_identical(rerun, value))
+            others = [relative_error(rerun, value) for rerun in itertools.islice(differing, 5)]
+            # Atomic additions in bfloat16 vary by more than the tolerance.
+            if others and error <= max(TOLERANCE, 2 * max(others)):
+                self.caveats[name] = f"{name} varies from run to run"
+            elif not all(other <= TOLERANCE for other in others):
                 self.caveats[name] = f"{name} is not compared, as undecorated runs disagree on it"
             else:
                 raise Mismatch(
                     f"{name} is off by {error:.2g} of its largest value, at {size.rows} rows; "
-                    f"undecorated runs {'are identical' if other is None else 'differ by less'}"
+                    f"undecorated runs {'differ by less' if others else 'are identical'}"
                 )
 
     def checked_call_is_native(self, launcher: Any, size: Setting) -> bool:

@@ -210,7 +210,7 @@ def test_the_backward_frees_a_saved_tensor_after_its_last_use():
         return _probed[1:]
 
     launcher = tff.launcher(fn, strict=True)
-    run(launcher), run(launcher)
+    assert run(launcher) == run(launcher) == [False, True]
     with in_plans(launcher):
         assert run(launcher) == run(fn) == [False, True]
 
@@ -390,3 +390,12 @@ def test_a_backward_that_returns_a_saved_input(alias):
         assert outcome(run) == outcome(host)
     with natively(run):
         assert outcome(run) == outcome(host)
+
+
+def test_a_backward_under_inference_mode():
+    x, w = leaf(3, 4), leaf(4)
+    run, expected = tff.launcher(block), torch.autograd.grad(eager(block)(x, w).sum(), (x, w))
+    for _ in range(3):
+        loss = run(x, w).sum()
+        with torch.inference_mode():
+            assert_identical(torch.autograd.grad(loss, (x, w)), expected)

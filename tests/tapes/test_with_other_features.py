@@ -5,6 +5,7 @@ import concurrent.futures
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_triton_ffi as tff
 
@@ -77,13 +78,14 @@ def through_a_write(x, w):
 @pytest.mark.parametrize("how", ["saved", "precompiled"])
 @pytest.mark.parametrize("fn", [through_a_function, through_torch, through_a_view, through_a_write])
 def test_a_plan_from_ahead_of_time_never_drops_a_gradient(fn, how, tmp_path):
-    earlier, run = tff.launcher(fn), tff.launcher(fn)
+    run = tff.launcher(fn)
     if how == "saved":
-        earlier(randn(3, 4), randn(4))
-        tff.save(tmp_path / "bundle.tff", [earlier])
+        run(randn(3, 4), randn(4))
+        tff.save(tmp_path / "bundle.tff", [run])
+        tff.reset()
         tff.load(tmp_path / "bundle.tff")
     else:
-        tff.precompile(run, leaf(3, 4), leaf(4))
+        tff.precompile(run, randn(3, 4), randn(4))
     with natively(run), torch.no_grad():
         run(leaf(3, 4), leaf(4))
     x, w = leaf(3, 4), leaf(4)
@@ -117,3 +119,24 @@ def test_both_passes_of_a_module_are_captured():
     with as_graphs(run):
         train()
     assert_identical(*zip(*kept, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [None, True])
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+@pytest.mark.parametrize(
+    "kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"]
+)
+def test_each_attention_kernel(kernel, dropout, graphs):
+    def attend(qkv):
+        query, key, value = (qkv * 0.5).transpose(2, 3).unbind()
+        out = F.scaled_dot_product_attention(query, key, value, None, dropout, is_causal=True)
+        return out.transpose(1, 2).flatten(2).tanh()
+
+    run = tff.launcher(attend, strict=True, graphs=graphs)
+    with sdpa_kernel(getattr(SDPBackend, kernel)):
+        for length in [64] * 2 * WARM_UP + [96] * 3:
+            qkv = leaf(3, 2, length, 4, 64, dtype=torch.bfloat16)
+            expected, before = step(attend, (qkv,)), tff.stats(run)
+            torch.testing.assert_close(step(run, (qkv,)), expected)
+    assert tff.stats(run).native_calls == before.native_calls + 2

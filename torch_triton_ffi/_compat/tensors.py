@@ -53,6 +53,14 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def version_counter_of(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor whose version is always that of `tensor`. It keeps no memory alive."""
+    with torch._C.DisableTorchFunction():
+        counter = tensor.detach()
+        counter.data = tensor.new_empty(0)
+    return counter
+
+
 def any_result_aliases(args: Any, kwargs: Any, result: Any) -> bool:
     results = tuple(result) if isinstance(result, tuple | list) else (result,)
     return torch._C._any_output_is_alias_to_input_or_output(args, kwargs, results)  # type: ignore[attr-defined, no-any-return]

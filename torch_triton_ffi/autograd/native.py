@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 import torch
 
-from .. import _compat
+from .. import _compat, _native
 from ..runtime.miss_handler import MissHandler
 from .backward import differentiate, intermediate_error
 from .backward_arguments import Grads
@@ -56,6 +56,7 @@ def native_gradient(name: str, policy: Policy, backward: MissHandler) -> NativeG
 def _backward_in_python(grads: Grads, saved: Any, numbers: Any, layout_number: int) -> Any:
     """Serves a backward for which a C++ node has run no plan."""
     if layout_number < 0:
+        _native.torch.let_go_of_saved()
         return tape_backwards[~layout_number](grads, saved, numbers)
     layout = layout_numbered(layout_number)
     return (layout.formula.serve_backward or differentiate)(layout, grads, saved, numbers)

@@ -21,8 +21,13 @@ class Backward(NamedTuple):
     find: Callable[[], Callable[..., Any]]
     # Called if that backward changes its `ctx`, so that it must not run again.
     on_changed_context: Callable[[], None] = lambda: None
-    # The real tensor behind what a replay's pack hook has returned.
-    saved_tensor: Callable[[int], torch.Tensor] | None = None
+
+
+class RealSaved(NamedTuple):
+    """What a replay's pack hook puts in the place of a placeholder."""
+
+    tensor: torch.Tensor
+    version: int
 
 
 class _OfFunction:
@@ -48,13 +53,11 @@ class _OfFunction:
         results, has_changed = run_backward(method.find(), ctx.layout, grads, saved, ctx.numbers)
         if has_changed:
             method.on_changed_context()
-        if method.saved_tensor and not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
             # Unpacking has made aliases, whose memory autograd would feel free to take for `.grad`.
-            positions = dict(zip(map(id, saved), _compat.saved_by(ctx), strict=True))
-            results = [
-                method.saved_tensor(positions[id(result)]) if id(result) in positions else result
-                for result in results
-            ]
+            pairs = zip(saved, _compat.saved_by(ctx), strict=True)
+            originals = {id(alias): real.tensor for alias, real in pairs}
+            results = [originals.get(id(result), result) for result in results]
         return None, *results
 
     jvp = None

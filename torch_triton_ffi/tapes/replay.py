@@ -2,10 +2,11 @@
 
 Each entry is called once more with autograd on, but nothing is computed. Its tensors are
 placeholders, which have a layout and no memory. Autograd makes the same node as in the forward, and
-saves the same tensors in the same order. A pack hook replaces each by its position, so that the
-node gets the real saved tensor when it runs.
+saves the same tensors in the same order. A pack hook replaces each by the real saved
+tensor, which the node gets when it runs.
 """
 
+import collections
 import functools
 import itertools
 import operator
@@ -21,67 +22,55 @@ from ..autograd.layout import PackedContext
 from ..autograd.native import CONTEXT_CHANGED
 from ..kernel.arguments import leaves, map_leaves, tensors_in
 from ..trace.current import float_of
-from .function_nodes import Backward, derive_from, with_node
+from .function_nodes import Backward, RealSaved, derive_from, with_node
 from .tape import Arithmetic, FormulaEntry, Given, NewTensor, OpEntry, Tape, Value
 
 
-def differentiate(
-    tape: Tape, grads: Grads, saved: Sequence[Any], numbers: Sequence[Any]
-) -> list[Any]:
+def differentiate(tape: Tape, grads: Grads, saved: list[Any], numbers: Sequence[Any]) -> list[Any]:
     """Returns a gradient or None for each of the tape's inputs.
 
     csrc/torch/autograd/tape_node.h adds to two of the arguments. After the tape's `numbers` come the
     positions of the inputs that need no gradient this time. With `create_graph=True`, `grads` ends
     with a tensor for each input that has that input's history.
+
+    It empties `saved`, so that autograd can free each of those tensors as early as in eager mode.
     """
     grads, histories = grads[: len(tape.outputs)], grads[len(tape.outputs) :]
     unneeded = {int(position) for position in numbers[tape.number_count :]}
     with _compat.no_torch_function():
+        with_history = [tensor for tensor in tensors_in((grads, saved)) if tensor.requires_grad]
         replay = _Replay(tensors_in(grads)[0], saved, numbers)
+        saved.clear()
         inputs, outputs = replay.build_graph(tape, histories)
     roots = [pair for pair in zip(outputs, grads, strict=True) if pair[1] is not None]
     needed = {i: tensor for i, tensor in enumerate(inputs) if i not in unneeded}
     found = _compat.run_autograd_engine(*zip(*roots, strict=True), list(needed.values()))
     if not histories:
-        found = _without_history(found, given=(*grads, *saved))
+        given = set(map(id, with_history))
+        found = tuple(_without_history(gradient, given) for gradient in found)
     by_position = dict(zip(needed, found, strict=True))
     results = [by_position.get(position) for position in range(len(inputs))]
     return [*results, *CONTEXT_CHANGED] if replay.changed_contexts else results
 
 
-def _without_history(gradients: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+def _without_history(gradient: torch.Tensor | None, given: set[int]) -> torch.Tensor | None:
     """A view of an unpacked tensor would keep the replayed graph alive."""
-    originals = set(map(id, given))
     with _compat.no_torch_function():
-        return [
-            each.detach()
-            if each is not None and each.requires_grad and id(each) not in originals
-            else each
-            for each in gradients
-        ]
+        is_from_replay = (
+            gradient is not None and gradient.requires_grad and id(gradient) not in given
+        )
+        return gradient.detach() if gradient is not None and is_from_replay else gradient
 
 
-class _SavedTensors:
-    """The hooks that give a replayed graph the real saved tensors."""
-
-    def __init__(self, tensors: Sequence[Any]) -> None:
-        self.tensors = tensors
-        self._positions = itertools.count()
-        self._versions = [tensor is not None and _compat.version_of(tensor) for tensor in tensors]
-
-    def pack(self, placeholder: torch.Tensor) -> int:
-        return next(self._positions)
-
-    def unpack(self, position: int) -> torch.Tensor:
-        tensor: torch.Tensor = self.tensors[position]
-        # Autograd checks no version behind a hook, and a second derivative may run much later.
-        with _compat.no_torch_function():
-            if _compat.version_of(tensor) != self._versions[position]:
-                raise TffRuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an "
-                    "inplace operation, after a launcher's backward read it. Write to a clone of it."
-                )
-        return tensor
+def _unpack(saved: RealSaved) -> torch.Tensor:
+    # Autograd checks no version behind a hook, and a second derivative may run much later.
+    with _compat.no_torch_function():
+        if _compat.version_of(saved.tensor) != saved.version:
+            raise TffRuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation, after a launcher's backward read it. Write to a clone of it."
+            )
+    return saved.tensor
 
 
 class _Replay(_compat.ThreadLocalDispatchMode):
@@ -92,7 +81,10 @@ class _Replay(_compat.ThreadLocalDispatchMode):
         self._fake_mode = _compat.fake_mode_of(grad) or _compat.new_fake_mode(
             _compat.new_shape_env()
         )
-        self._saved = _SavedTensors(saved)
+        self._saved = collections.deque(
+            None if tensor is None else RealSaved(tensor, _compat.version_of(tensor))
+            for tensor in saved
+        )
         self._numbers = numbers
         self._values: dict[Any, Any] = {}
         # The running entry, and the first tensor that its op is given.
@@ -101,7 +93,7 @@ class _Replay(_compat.ThreadLocalDispatchMode):
 
     def build_graph(self, tape: Tape, histories: Grads) -> tuple[list[Any], list[Any]]:
         """Returns the placeholders of the tape's inputs and outputs."""
-        hooks = torch.autograd.graph.saved_tensors_hooks(self._saved.pack, self._saved.unpack)
+        hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
         with (
             _compat.unobserved(),
             _compat.recording_gradients(),
@@ -120,6 +112,9 @@ class _Replay(_compat.ThreadLocalDispatchMode):
         outputs = self._resolved(tape.outputs)
         self._values.clear()
         return list(inputs), list(outputs)
+
+    def _pack(self, placeholder: torch.Tensor) -> Any:
+        return self._saved.popleft()
 
     def _resolved(self, value: Any) -> Any:
         return map_leaves(self._leaf, value)
@@ -170,7 +165,6 @@ class _Replay(_compat.ThreadLocalDispatchMode):
             return outputs, PackedContext(entry.layout, intermediates, numbers)
 
         note_change = functools.partial(self.changed_contexts.append, True)
-        find, saved_tensor = entry.find_backward, self._saved.tensors.__getitem__
-        backward = find and Backward(find, note_change, saved_tensor)
+        backward = entry.find_backward and Backward(entry.find_backward, note_change)
         results = with_node(entry.layout.op_name, backward, self._resolved(entry.inputs), run)
         self._values.update(zip(entry.results, results, strict=True))

@@ -1,6 +1,7 @@
 """Describes an autograd graph, so that the one of a trace can be compared with the real one."""
 
 import collections
+import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +37,10 @@ def what_ops_save(
         tensor = tensor_of and tensor_of(saved)
         if not isinstance(tensor, torch.Tensor):
             return None
-        return tuple(map(hint_of, tensor.shape)), tensor.dtype, tensor.device
+        sizes = tuple(map(hint_of, tensor.shape))
+        # Attention's fakes cannot know the device of the seed and the offset that it saves.
+        may_be_seed = not tensor.dtype.is_floating_point and math.prod(sizes) <= 2
+        return None if may_be_seed else (sizes, tensor.dtype, tensor.device)
 
     return collections.Counter(
         (node.name(), *map(describe, saved))

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import _compat, _interrupts
 from .._errors import KernelError, TffNotImplementedError, TffRuntimeError
@@ -185,6 +186,9 @@ class RealRun(LaunchRouter):
         self._recording = recording = Recording()
         self._random_state = self._read_random_state()
         tensors = tensor_arguments((args, kwargs)) if self._contract.is_launcher else []
+        if self._contract.is_tape:  # Its backward frees each argument after the last use.
+            recording.argument_storages = [StorageWeakRef(t.untyped_storage()) for t in tensors]
+            tensors = list(map(_compat.version_counter_of, tensors))
         versions = list(map(_compat.version_of, tensors))
         self.addresses = self._watch_addresses(args)
         device = self._inputs.device

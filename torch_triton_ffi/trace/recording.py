@@ -156,6 +156,8 @@ class Recording:
     timed: bool = False
     # The slots of the arguments whose version counters moved.
     written: list[int] = field(default_factory=list)
+    # These stop the IDs of the arguments' storages from being reused, if the call frees those.
+    argument_storages: list[StorageWeakRef] = field(default_factory=list)
     # By its id, the version that each tensor had when it first reached a torch call.
     first_versions: dict[int, int] = field(default_factory=dict)
     # The compiled kernel that each call of `warmup` gave.

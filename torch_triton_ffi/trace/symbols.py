@@ -353,6 +353,11 @@ class Symbols:
             return apply(_MIRRORED[kind], *self._operands(reversed(node.args)))
         if kind == "Not":
             return apply("not", *self._operands(node.args))
+        if kind in ("CeilToInt", "FloorToInt") and type(node.args[0]).__name__ == "IntTrueDiv":
+            dividend, divisor = self._operands(node.args[0].args)
+            if kind == "FloorToInt":
+                return apply("floordiv", dividend, divisor)
+            return apply("sub", 0, apply("floordiv", apply("sub", 0, dividend), divisor))
         if kind == "Abs":
             (operand,) = self._operands(node.args)
             return apply("max", operand, apply("sub", 0, operand))

@@ -331,7 +331,11 @@ void FunctionGraph::AttachTape(std::span<c10::IValue> results, const PackedConte
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {
-  ffi::reflection::GlobalDef().def("tff.torch.attach_autograd", AttachAutograd);
+  ffi::reflection::GlobalDef()
+      .def("tff.torch.attach_autograd", AttachAutograd)
+      .def("tff.torch.let_go_of_saved", [] {
+        if (auto* list = std::exchange(saved_for_python, nullptr)) list->clear();
+      });
 }
 
 }  // namespace tff

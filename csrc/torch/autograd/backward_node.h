@@ -54,8 +54,12 @@ struct Formula {
   std::string changed_context_error;
 };
 
+// The saved tensors of the backward that this thread is leaving to Python. Torch holds that list
+// for the whole call, so a backward that frees its tensors one by one has it emptied first.
+inline thread_local c10::List<at::Tensor>* saved_for_python = nullptr;
+
 // Leaves a backward to Python, which can trace a plan, build a graph or show the calls to a mode.
-inline variable_list BackwardInPython(const variable_list& grads, const variable_list& saved,
+inline variable_list BackwardInPython(const variable_list& grads, variable_list saved,
                                       const std::vector<c10::SymInt>& numbers, int64_t layout) {
   static const c10::OperatorHandle op =
       c10::Dispatcher::singleton().findSchemaOrThrow("tff::_backward_in_python", "");
@@ -63,7 +67,10 @@ inline variable_list BackwardInPython(const variable_list& grads, const variable
   for (const at::Tensor& grad : grads) {
     optional_grads.push_back(grad.defined() ? std::optional(grad) : std::nullopt);
   }
-  torch::jit::Stack stack{optional_grads, saved, numbers, layout};
+  c10::List<at::Tensor> saved_list(std::exchange(saved, {}));
+  saved_for_python = &saved_list;
+  const auto leave = c10::make_scope_exit([] { saved_for_python = nullptr; });
+  torch::jit::Stack stack{optional_grads, saved_list, numbers, layout};
   op.callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
   variable_list results;
   for (const c10::IValue& result : stack[0].toListRef()) {
@@ -264,8 +271,10 @@ class BackwardNode : public autograd::Node {
     std::optional<Handoff> handoff;
     std::optional<variable_list> results;
     if (may_use_plan) results = RunPlan(grads, saved, numbers, handoff);
-    if (!results)
-      results = BackwardInPython(grads, saved, {numbers.begin(), numbers.end()}, layout_);
+    if (!results) {
+      results =
+          BackwardInPython(grads, std::move(saved), {numbers.begin(), numbers.end()}, layout_);
+    }
     // See CONTEXT_CHANGED in torch_triton_ffi/autograd/native.py.
     if (formula_->policy.backward_may_change_context && results->size() > num_outputs()) {
       results->pop_back();
