@@ -22,7 +22,7 @@ def gradient_for(tensor):
 
 
 def step(fn, args, parameters=()):
-    """The results of `fn(*args)` under a fixed seed, and the gradient of each tensor that has one."""
+    """The results of `fn(*args)` under a fixed seed, and its arguments' gradients."""
     torch.manual_seed(1)
     results = fn(*args)
     outputs = [tensor for tensor in tensors_in(results) if tensor.requires_grad]

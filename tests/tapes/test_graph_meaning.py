@@ -20,7 +20,7 @@ def block(x, w):
 
 
 def same_in_both(fn, scenario, *shapes, warm_ups=2):
-    """Runs `scenario(function, *leaves)` in eager mode, and with a launcher whose forward is warm."""
+    """Runs `scenario(function, *leaves)` in eager mode, and with a warm launcher."""
     launcher, args = tff.launcher(fn, strict=True), [leaf(*shape) for shape in shapes]
 
     def run(function):

@@ -134,8 +134,9 @@ def saved_by(node: Any) -> list[Any]:
 
     No unpack hook runs. A node that wraps another, as `CopySlices` does, shows nothing.
     """
-    found = []
-    for name in _saved_attributes(type(node)):
+    found: list[Any] = []
+    node_class: type = type(node)
+    for name in _saved_attributes(node_class):
         saved = getattr(node, name)
         found += saved if isinstance(saved, tuple) else [saved]
     return [each.data for each in found if each is not None and each.data is not None]

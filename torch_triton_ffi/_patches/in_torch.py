@@ -92,7 +92,8 @@ declare(
     "Gives that one module a `forward` that calls the built-in ops (`patching/patch.py`).",
 )
 declare(
-    "The `apply` of a package's Functions, its modules' names for those, and its kernels' `__class__`",
+    "The `apply` of a package's Functions, its modules' names for those, "
+    "and its kernels' `__class__`",
     Lifetime.OBJECT,
     "Sends their calls to C++, until the report's `undo()` (`acceleration/package.py`).",
 )

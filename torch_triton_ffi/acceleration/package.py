@@ -49,7 +49,7 @@ def accelerate(package: ModuleType | str) -> Report:
 
 
 class _Apply:
-    """Takes the place of a Function's `apply`. A subclass keeps the `apply` that it would have had."""
+    """Takes the place of a Function's `apply`. A subclass keeps its usual `apply`."""
 
     def __init__(self, cls: type, launcher: Launcher) -> None:
         self.launcher = launcher

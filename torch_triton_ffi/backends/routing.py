@@ -24,7 +24,7 @@ def backend_for(device: torch.device) -> Backend:
 
 
 def is_launched_by_triton(device: torch.device) -> bool:
-    """Whether kernels run on `device` with no help from us, as they must outside a host function."""
+    """Whether kernels run on `device` without our help, as they do outside a host function."""
     return MODULES.get(device.type) == MODULES["cuda"]
 
 

@@ -28,5 +28,5 @@ def may_be_differentiable(plan: Plan, argument_count: int) -> bool:
 
 
 def _only_copies_metadata(call: Call) -> bool:
-    name = call.op.overloadpacket.__name__
+    name: str = call.op.overloadpacket.__name__
     return name.endswith("_like") or name.startswith("new_")

@@ -77,7 +77,7 @@ def take_observation(cache: PlanCache) -> Observation | None:
 
 @contextlib.contextmanager
 def observing_again_after(kind: type[Exception], observation: Observation | None) -> Iterator[None]:
-    """Keeps an observation waiting if the block raises an error after which the call is repeated."""
+    """Keeps an observation waiting if the block raises `kind`, on which the call is repeated."""
     try:
         yield
     except kind:

@@ -209,9 +209,9 @@ class TracePolicy:
     ) -> "LoadedEntry | None":
         """Finds or traces the entry for a call that has just run, and caches it.
 
-        There is no entry yet if autotuning or a cache has disturbed the recording, if another thread is
-        tracing such a call, or if the cache has been cleared since the call began, in `epoch`.
-        `frozen_knows` says that `tff.frozen` has already been told of this trace.
+        There is no entry yet if autotuning or a cache has disturbed the recording, if another
+        thread is tracing such a call, or if the cache has been cleared since the call began, in
+        `epoch`. `frozen_knows` says that `tff.frozen` has already been told of this trace.
         """
         from ..trace.planner import WarmingUp, also_serves, make_entry
 

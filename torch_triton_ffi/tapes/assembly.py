@@ -73,7 +73,7 @@ def assemble(
     tensors = [
         each.tensor if flag else None for each, flag in zip(notes.saved, is_returned, strict=True)
     ]
-    positions = {id(value): i for i, value in reversed(list(enumerate(results)))}
+    positions: dict[int, int] = {id(value): i for i, value in reversed(list(enumerate(results)))}
 
     def position_of(tensor: torch.Tensor) -> int:
         if id(tensor) not in positions:
@@ -94,8 +94,8 @@ def assemble(
     for writer, own, start, end in zip(writers, outputs_by_piece, starts, ends, strict=False):
         inputs = [tensor for tensor in writer.inputs if not is_idle(tensor)]
         number = tapes.number_of(writer.tape(inputs, own))
-        places = (list(map(position_of, each)) for each in (inputs, own))
-        headers.append(NodeHeader(number, *places, users[start.saved : end.saved]))
+        edges_to, outputs_at = (list(map(position_of, each)) for each in (inputs, own))
+        headers.append(NodeHeader(number, edges_to, outputs_at, users[start.saved : end.saved]))
     views = [(positions[key], position_of(base)) for key, base in bases.items()]
     return TapeResults(tensors, header_of(headers, views), numbers.exprs, set(bases))
 
@@ -103,7 +103,10 @@ def assemble(
 def _bases_of_shared_views(
     builder: PlanBuilder, with_history: dict[int, torch.Tensor], seen: SeenGraph
 ) -> TensorSet:
-    """By the id of each result that is to be made again, its base: see Note [Results that are views]."""
+    """Each base, by the id of the result that is made again from it.
+
+    See Note [Results that are views].
+    """
     distinct = {id(tensor): tensor for tensor in with_history.values()}
     results_in = collections.Counter(builder.root_of(tensor).slot for tensor in distinct.values())
     bases = {}

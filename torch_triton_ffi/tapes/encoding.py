@@ -48,7 +48,7 @@ class Numbers:
 
 
 class TapeWriter:
-    """Writes one tape. Add the notes in order, and ask for the tape once all writers have theirs."""
+    """Writes one tape. Add its notes in order, and ask for it once every writer has its notes."""
 
     def __init__(self, numbers: Numbers) -> None:
         self._numbers = numbers

@@ -1,4 +1,4 @@
-"""The Python nodes that a trace and a replay put into their graphs, in place of a Function's own."""
+"""The Python nodes that stand for a Function's own in the graph of a trace or a replay."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

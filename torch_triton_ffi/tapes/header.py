@@ -9,9 +9,9 @@ header, in which each list is preceded by its length.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# These are mirrored by csrc/torch/autograd/tape_node.h. A saved tensor's users are the outputs whose
-# gradients need it, with one bit for each. A tensor that is an attribute of a Function's `ctx` is
-# neither freed by the backward nor shown to saved-tensor hooks.
+# These are mirrored by csrc/torch/autograd/tape_node.h. A saved tensor's users are the outputs
+# whose gradients need it, with one bit for each. A tensor that is an attribute of a Function's
+# `ctx` is neither freed by the backward nor shown to saved-tensor hooks.
 KEPT_ON_CONTEXT = -1
 ALL_OUTPUTS = 2**63 - 1
 
@@ -21,7 +21,7 @@ def bit_of_output(position: int) -> int:
 
 
 class NodeHeader(NamedTuple):
-    """One node: the number of its tape, the positions of its tensors, and each saved one's users."""
+    """One node's tape, the positions of its tensors, and the users of each tensor that it saves."""
 
     tape: int
     inputs: Sequence[int]

@@ -1,4 +1,4 @@
-"""What a trace notes of autograd's work, while its tensors are still fakes and its sizes symbols."""
+"""What a trace notes of autograd's work, while tensors are still fakes and sizes are symbols."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,7 @@
-"""Notes a trace's differentiable calls and saved tensors. See GradientRecorder in trace/gradients.py."""
+"""Notes a trace's differentiable calls and saved tensors.
+
+GradientRecorder in trace/gradients.py says when the tracer calls each method.
+"""
 
 import contextlib
 import functools
@@ -33,7 +36,8 @@ from .tape import Tapes
 _NOT_STORABLE = "autograd records its calls; wrap the autograd.Function itself, or make it an op"
 _UNKNOWN_HISTORY = (
     "it differentiates through a tensor whose history a trace cannot follow, such as a view that "
-    "was made under no_grad, a new leaf or the result of a C++ Function; do that outside the function"
+    "was made under no_grad, a new leaf or the result of a C++ Function; "
+    "do that outside the function"
 )
 # Runs a forward, and returns what the caller gets and the packed context.
 Forward = Callable[[], tuple[Any, PackedContext]]
@@ -177,7 +181,8 @@ class TapeRecorder:
                     returned = inline(self._builder, inner, (needs, *args), keywords)
             if returned is NotImplemented:
                 raise Untraceable(
-                    f"it needs a gradient through {name}, which has no plan for that; see tff.explain of that op"
+                    f"it needs a gradient through {name}, which has no plan for that; "
+                    "see tff.explain of that op"
                 )
             results, packed = split_results(returned)
             return results[0] if len(results) == 1 else results, packed
@@ -191,7 +196,8 @@ class TapeRecorder:
         inputs = [value for value in args if isinstance(value, torch.Tensor)]
         if find_backward() is None or len(inputs) < len(tensors_in(args)):
             raise Untraceable(
-                f"it needs a gradient through {name}, which has no backward or takes a list of tensors; call it outside the function"
+                f"it needs a gradient through {name}, which has no backward or takes a list of "
+                "tensors; call it outside the function"
             )
 
         def forward() -> tuple[Any, PackedContext]:
@@ -299,7 +305,8 @@ class TapeRecorder:
         )
         if with_history.keys() != seen.with_history or what_ops_save(nodes, tensor_of) != seen.ops:
             raise Mismatch(
-                "its trace and its real run build different autograd graphs; make it do the same when it is called twice"
+                "its trace and its real run build different autograd graphs; "
+                "make it do the same when it is called twice"
             )
         if not with_history:
             return None

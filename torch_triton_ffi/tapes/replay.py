@@ -29,9 +29,9 @@ from .tape import Arithmetic, FormulaEntry, Given, NewTensor, OpEntry, Tape, Val
 def differentiate(tape: Tape, grads: Grads, saved: list[Any], numbers: Sequence[Any]) -> list[Any]:
     """Returns a gradient or None for each of the tape's inputs.
 
-    csrc/torch/autograd/tape_node.h adds to two of the arguments. After the tape's `numbers` come the
-    positions of the inputs that need no gradient this time. With `create_graph=True`, `grads` ends
-    with a tensor for each input that has that input's history.
+    csrc/torch/autograd/tape_node.h adds to two of the arguments. After the tape's `numbers` come
+    the positions of the inputs that need no gradient this time. With `create_graph=True`, `grads`
+    ends with a tensor for each input that has that input's history.
 
     It empties `saved`, so that autograd can free each of those tensors as early as in eager mode.
     """
@@ -44,7 +44,8 @@ def differentiate(tape: Tape, grads: Grads, saved: list[Any], numbers: Sequence[
         inputs, outputs = replay.build_graph(tape, histories)
     roots = [pair for pair in zip(outputs, grads, strict=True) if pair[1] is not None]
     needed = {i: tensor for i, tensor in enumerate(inputs) if i not in unneeded}
-    found = _compat.run_autograd_engine(*zip(*roots, strict=True), list(needed.values()))
+    used_outputs, their_grads = zip(*roots, strict=True)
+    found = _compat.run_autograd_engine(used_outputs, their_grads, list(needed.values()))
     if not histories:
         given = set(map(id, with_history))
         found = tuple(_without_history(gradient, given) for gradient in found)
@@ -123,10 +124,10 @@ class _Replay(_compat.ThreadLocalDispatchMode):
         if isinstance(leaf, Value):
             return self._values[leaf]
         if isinstance(leaf, NewTensor):
-            geometry = self._resolved((leaf.sizes, leaf.strides, leaf.offset))
+            sizes, strides, offset = self._resolved((leaf.sizes, leaf.strides, leaf.offset))
             with _compat.without_dispatch_modes():
                 tensor = _compat.new_fake_tensor(
-                    self._fake_mode, *geometry, leaf.dtype, leaf.device, False
+                    self._fake_mode, sizes, strides, offset, leaf.dtype, leaf.device, False
                 )
             self._values[leaf.value] = tensor
             return tensor

@@ -64,7 +64,7 @@ class SeenGraph:
 
     @classmethod
     def of(cls, results: list[Any], first_node: int, inputs: Collection[Any]) -> "SeenGraph":
-        """`first_node` is the number of the call's first node, and `inputs` its arguments' nodes."""
+        """`first_node` numbers the call's first node, and `inputs` are its arguments' nodes."""
         recent, outside = range(first_node, _compat.next_node_number()), set(inputs)
 
         def is_inside(node: Any) -> bool:

@@ -49,7 +49,7 @@ def _is_pure_python(cls: type) -> bool:
 
 
 def is_compared_by_identity(cls: type) -> bool:
-    """The plans that such an object has are dropped when it dies, so it must be weakly referable."""
+    """Such an object's plans are dropped when it dies, so it must take weak references."""
     has_attributes = cls.__dictoffset__ != 0 and cls.__weakrefoffset__ != 0
     return has_attributes and _is_pure_python(cls) and slots_of_record(cls) is None
 
@@ -69,10 +69,11 @@ class KindsOfTypes(dict[type, Any]):
 
 def fields_of(value: Any) -> dict[str, Any] | None:
     """The fields of a record, in the order in which C++ reads them, or None for another value."""
-    slots = slots_of_record(type(value))
+    cls: type = type(value)
+    slots = slots_of_record(cls)
     if slots is None:
         return None
-    members = vars(value) if type(value).__dictoffset__ else {}
+    members = vars(value) if cls.__dictoffset__ else {}
     return {name: object.__getattribute__(value, name) for name in slots} | members
 
 
@@ -89,7 +90,7 @@ def record_with(cls: Any, fields: dict[str, Any]) -> Any:
 def walk_arguments(value: Any) -> Iterator[Any]:
     """Yields `value` and then everything inside its containers and records, with their keys."""
     yield value
-    items = value if isinstance(value, dict | tuple | list) else fields_of(value) or ()
+    items: Any = value if isinstance(value, dict | tuple | list) else fields_of(value) or ()
     if isinstance(items, dict):
         yield from items
         items = items.values()

@@ -5,7 +5,6 @@ a slot at once. A view is an offset from its root, and gets a slot only if a ste
 """
 
 import collections
-import functools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,6 +34,7 @@ from .numbers import traced
 from .outside_tensors import NOT_STORABLE, OutsideTensor, can_stand_in_for
 from .pattern import OptionalMode
 from .state_record import StateRecord
+from .symbolic_inputs import SymbolicInputs
 from .symbols import Symbols, is_long
 from .tensors import watch_tensors
 
@@ -43,7 +43,7 @@ UNNESTED_RANGE = "its profiler ranges do not nest; use record_function in a `wit
 
 @dataclass(frozen=True)
 class Root:
-    """A tensor that has its own storage: an argument, an outside tensor, or one that a step makes."""
+    """A tensor with its own storage: an argument, an outside tensor, or one that a step makes."""
 
     slot: Slot
     fake: torch.Tensor
@@ -65,11 +65,7 @@ def _geometry(fake: torch.Tensor) -> list[Any]:
 class PlanBuilder:
     """The plan that one trace has built so far.
 
-    With `symbolic`, every number but those named in `constants` is a symbol. Without it, the trace
-    is exact: sizes, strides and scalars are constants, and a guard checks each of them.
-
-    With `shares_sizes`, the arguments' sizes that are equal in this call get one symbol, and guards
-    that they are equal. A symbol costs milliseconds, and a model has few distinct sizes.
+    `constants` is as for Symbols, and `symbolic` and `shares_sizes` are as for SymbolicInputs.
     """
 
     def __init__(
@@ -77,6 +73,7 @@ class PlanBuilder:
     ) -> None:
         self.inputs = inputs
         self.symbols = Symbols(constants)
+        self.numbers = SymbolicInputs(self.symbols, symbolic, shares_sizes)
         self.fake_mode = _compat.new_fake_mode(self.symbols.shape_env)
         self.steps: list[Step] = []
         self.open_ranges: list[Range] = []
@@ -101,11 +98,6 @@ class PlanBuilder:
         self._outside_by_fake: dict[int, OutsideTensor] = {}
         self._returned: set[Slot] = set()
         self._roots: dict[int, Root] = {}  # The key is the id of the storage.
-        # The first of the arguments' numbers with each value, as its source and its symbol.
-        self._shared: dict[tuple[int, bool], tuple[expr.Expr, Any]] | None = (
-            {} if shares_sizes else None
-        )
-        self.coincidences: set[expr.Expr] = set()  # The guards that sharing has added.
         self._stand_ins: dict[TensorInput | ScalarInput, Any] = {}
         for scalar in inputs.scalars:
             value = expr.input_(scalar.register, scalar.name, type(scalar.value))
@@ -128,7 +120,7 @@ class PlanBuilder:
             self.symbols.require_same(value, expr.const(scalar.value))
             return scalar.numpy_type(scalar.value)
         is_size = self.inputs.contract.is_tape and scalar.value >= 2
-        define = self._size if is_size else self.number
+        define = self.numbers.size if is_size else self.numbers.number
         number = traced(self.symbols, define(value, scalar.value))
         is_constant = type(number) in (int, float)
         return scalar.numpy_type(number) if scalar.numpy_type and is_constant else number
@@ -136,7 +128,8 @@ class PlanBuilder:
     def _add_argument(self, same: list[TensorInput]) -> None:
         """Makes one fake tensor for all the arguments in `same`, which are the same real tensor."""
         tensor = same[0]
-        fake = self._fake_input(tensor)
+        layout = *self.numbers.layout(tensor), tensor.dtype, tensor.device
+        fake = _compat.new_fake_tensor(self.fake_mode, *layout, tensor.requires_grad)
         watch_tensors(fake, is_argument=True)
         read_only_name = None if any(other.writable for other in same) else tensor.name
         slot = Slot(tensor.slot, tensor.name)
@@ -226,60 +219,13 @@ class PlanBuilder:
     def fake_arguments(self) -> tuple[list[Any], dict[str, Any]]:
         return self.inputs.rebuild(self._stand_ins.__getitem__)
 
-    def number(self, source: expr.Expr, hint: Any, is_size: bool = False) -> Any:
-        """A SymInt or SymFloat for `source`. An exact trace gets `hint` and a guard instead."""
-        if self.symbolic:
-            return self.symbols.define(source, hint, is_size=is_size)
-        self.symbols.require_same(source, expr.const(hint))
-        return hint
-
     def variable(self, read: Read) -> Any:
         """The traced number for a variable. Every use of one variable gets the same number."""
         if read not in self._variables:
             self.variable_names.add(read.name)
-            self._variables[read] = traced(self.symbols, self.number(read.as_expr(), read.value))
+            number = self.numbers.number(read.as_expr(), read.value)
+            self._variables[read] = traced(self.symbols, number)
         return self._variables[read]
-
-    def _size(self, source: expr.Expr, hint: Any, is_offset: bool = False) -> Any:
-        """The number for a size, stride or offset of an argument."""
-        # Even an exact plan serves every offset, unless the function reads it.
-        define = self.symbols.define if is_offset else functools.partial(self.number, is_size=True)
-        if self._shared is None or not (is_offset or (self.symbolic and hint >= 2)):
-            return define(source, hint)
-        if (hint, is_offset) not in self._shared:
-            self._shared[hint, is_offset] = source, define(source, hint)
-        first, number = self._shared[hint, is_offset]
-        if first is not source:
-            self.coincidences.add(guard := expr.apply("eq", source, first))
-            self.symbols.require(guard)
-        return number
-
-    def _fake_input(self, tensor: TensorInput) -> torch.Tensor:
-        rank = len(tensor.sizes)
-
-        def field(index: int, name: str) -> expr.Expr:
-            return expr.input_(tensor.register + index, f"{tensor.name}.{name}")
-
-        sizes = [
-            self._size(field(dim, f"size({dim})"), size) for dim, size in enumerate(tensor.sizes)
-        ]
-        # A stride that spans a whole inner dimension is written as that product, as torch does.
-        strides: list[Any] = [None] * rank
-        spans: dict[int, Any] = {}
-        for dim in sorted(range(rank), key=lambda dim: (tensor.strides[dim], -dim)):
-            source, hint = field(rank + dim, f"stride({dim})"), tensor.strides[dim]
-            if hint > 1 and hint in spans:
-                strides[dim] = spans[hint]
-                self.symbols.require_same(source, self.symbols.lower(strides[dim]))
-            else:
-                strides[dim] = self._size(source, hint)
-            extent = sizes[dim] if tensor.sizes[dim] else 1
-            spans[hint * max(tensor.sizes[dim], 1)] = strides[dim] * extent
-        in_elements = expr.apply("floordiv", field(2 * rank, "byte_offset"), tensor.dtype.itemsize)
-        named = replace(in_elements, name=f"{tensor.name}.storage_offset()")
-        offset = self._size(named, tensor.offset, is_offset=True)
-        layout = sizes, strides, offset, tensor.dtype, tensor.device
-        return _compat.new_fake_tensor(self.fake_mode, *layout, tensor.requires_grad)
 
     def shorten_formulas(self, fake: torch.Tensor) -> None:
         """Replaces long formulas in the layout of an op's result. See `Symbols.abbreviate`."""

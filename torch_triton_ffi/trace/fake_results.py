@@ -29,7 +29,7 @@ class _Result:
     device: torch.device
 
 
-def _key_of(value: Any) -> Hashable:
+def _key_of(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         numbers = map(_key_of, (*value.shape, *value.stride(), value.storage_offset()))
         return value.dtype, _compat.device_of_fake(value), value.requires_grad, *numbers
@@ -37,7 +37,7 @@ def _key_of(value: Any) -> Hashable:
         return tuple(map(_key_of, value))
     if isinstance(value, SYMBOLIC):
         return type(value), _compat.sympy_of(value)
-    return (type(value), repr(value)) if isinstance(value, float | complex | bool) else value  # type: ignore[no-any-return]
+    return (type(value), repr(value)) if isinstance(value, float | complex | bool) else value
 
 
 class FakeResults:

@@ -221,7 +221,7 @@ class _Splice:
         if expr.type is bool:
             self.builder.symbols.require(apply("eq", self._expr(expr), value))
             return value
-        return self.builder.number(self._expr(expr), value, is_size)
+        return self.builder.numbers.number(self._expr(expr), value, is_size)
 
     def _result(self, value: Any) -> Any:
         """Returns one of the inner plan's results as a fake tensor or a number."""

@@ -68,7 +68,7 @@ class RecordInput:
 
 
 def is_cast_once(tensor: torch.Tensor) -> bool:
-    """Whether autocast would use one cast of this tensor for several ops, as it does for a weight."""
+    """Whether autocast would share one cast of this tensor among ops, as it does for a weight."""
     return tensor.requires_grad and not _compat.is_view(tensor) and tensor.is_leaf
 
 

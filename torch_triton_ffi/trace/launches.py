@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import triton.language as tl
@@ -115,7 +115,8 @@ class LaunchLowering:
         if isinstance(value, Address) and annotation[:1] in ("", "*"):
             return self._pointer_at(name, value)
         if type(value) is FutureAddress and annotation in ("", "i64", "u64"):
-            return replace(self._pointer_at(name, Address(torch.uint8, value)), as_int=True)
+            address = Address(torch.uint8, cast(int, value))
+            return replace(self._pointer_at(name, address), as_int=True)
         if isinstance(value, (int, float, *SYMBOLIC)):
             return self._annotated(name, self._symbols.lower(value), annotation)
         is_static = value is None or isinstance(value, tl.constexpr)

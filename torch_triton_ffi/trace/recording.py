@@ -218,7 +218,7 @@ class CallLog(WriteCheck):
             return func(*args, **kwargs)
         self._check(func, args, kwargs)
         recording = self.recording
-        logs = recording.launches, recording.tunings, recording.warmups
+        logs: list[list[Any]] = [recording.launches, recording.tunings, recording.warmups]
         lengths = list(map(len, logs))
         with _compat.no_torch_function():
             for tensor in tensors_in((args, kwargs)):

@@ -215,7 +215,7 @@ class StateRecord:
         return tuple(dict.fromkeys(reads)), next(iter(changed), None)
 
     def _take_back_fakes(self, place: Place, access: Access) -> None:
-        """Undoes an assignment or an `append` of a fake, so the real run's tensor is there again."""
+        """Undoes an assignment or an `append` of a fake, which restores the real run's tensor."""
         if not _holds_fakes(place.fetch()) or _holds_fakes(access.value):
             return
         self.leak = self.leak or access.as_read(place)

@@ -153,7 +153,7 @@ class FunctionWatch(TorchFunctionMode):
         real = next((call for call in later_calls if call.name == func.__name__), None)
         call = functools.partial(self._inline_or_call, func, real)
         if self.gradients:
-            result = self.gradients.call_op(func, args, kwargs, call, real and real.inner)
+            result = self.gradients.call_op(func, args, kwargs, call, real.inner if real else None)
             if result is not NotImplemented:
                 return result
         return call(args, kwargs)

@@ -167,7 +167,7 @@ class Tracer(LaunchHandler):
             choices=real.choices,
             tuning_key=tuple(dict.fromkeys(builder.tuning_key)),
             reads=self._reads,
-            coincidences=frozenset(builder.coincidences),
+            coincidences=frozenset(builder.numbers.coincidences),
             guard_lines=builder.symbols.guard_lines(),
         )
 
@@ -407,7 +407,9 @@ class Tracer(LaunchHandler):
     def reinterpret(self, value: Any, hint: int | float) -> Any:
         """A traced float's bits as an int, or the reverse."""
         symbols = self._builder.symbols
-        return traced(symbols, self._builder.number(reinterpreted(symbols.lower(value)), hint))
+        return traced(
+            symbols, self._builder.numbers.number(reinterpreted(symbols.lower(value)), hint)
+        )
 
 
 def _has_tensor(read: Read) -> bool:
