@@ -28,5 +28,9 @@ A launcher of an autograd.Function has no ops, so its way is shorter:
 4. The node runs the backward's plan, or else calls native.py, which calls launchers/backward.py.
 5. run_formula.py calls the user's backward.
 
+A launcher of a plain function has no formula. The package `tapes` derives its backward, and uses
+this one for each Function and custom op that the function calls. function_classes.py runs a
+Function's forward and backward for both kinds of launcher.
+
 An op with no formula gets a node that raises: see opaque.py.
 """
