@@ -170,3 +170,10 @@ def test_a_subclass_that_wraps_plain_tensors_may_be_made_used_and_returned():
         scaled, total = launcher(x := randn(9))
     assert (type(scaled), scaled.shape, scaled.factor) == (Scaled, x.shape, 0.25)
     assert_identical((scaled.values_, total), (x * 2, x * 2 * 0.25 + x))
+
+
+def test_a_numpy_scalar_that_is_returned_keeps_its_type():
+    run = tff.launcher(lambda x, number: (x * 2, number * 2))
+    with falls_back(run, "returns a NumPy scalar"):
+        for value in (1.5, 2.5, 3.5, 4.5):
+            assert repr(run(randn(3), numpy.float64(value))[1]) == repr(numpy.float64(value * 2))

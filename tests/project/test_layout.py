@@ -19,7 +19,14 @@ BENEATH_PATCHES = "_fork"
 # This module only keeps a path that pickles name, and nothing in the package imports it.
 PICKLE_PATHS = {("library/introspect.py", "inspection.stats.Stats")}
 # Those of Python and of transformers.
-OTHERS_PRIVATE_NAMES = {"_at_fork_reinit", "_current_frames", "_getframe", "_make", "_norm"}
+OTHERS_PRIVATE_NAMES = {
+    "_at_fork_reinit",
+    "_current_frames",
+    "_getframe",
+    "_make",
+    "_norm",
+    "_replace",
+}
 FRAMEWORK_HEADER = re.compile(
     r'^\s*#\s*include\s*[<"]((?:.*/)?(?:(?:torch|ATen|c10|pybind11)/.*|Python\.h))[>"]', re.M
 )

@@ -93,6 +93,18 @@ def test_a_plan_from_ahead_of_time_never_drops_a_gradient(fn, how, tmp_path):
         assert_identical(step(run, (x, w)), step(eager(fn), (x, w)))
 
 
+def test_a_bundle_leaves_out_the_plans_of_training(tmp_path):
+    run, path = warmed(block, leaf(3, 4), leaf(4)), tmp_path / "bundle.tff"
+    with pytest.raises(ValueError, match="autograd records its calls"):
+        tff.save(path, [run])
+    run(randn(3, 4), randn(4))
+    tff.save(path, [run])
+    tff.reset()
+    tff.load(path)
+    with natively(run):
+        assert_identical(run(x := randn(3, 4), w := randn(4)), eager(block)(x, w))
+
+
 def test_a_precompiled_plan_that_autograd_cannot_see_serves_parameters():
     run = tff.launcher(lambda x: affine(x.t().contiguous()) + torch.ones_like(x).t())
     tff.precompile(run, randn(3, 4))

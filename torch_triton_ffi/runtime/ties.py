@@ -17,7 +17,7 @@ _READS_STATE = (
     "it reads {}, which has changed again; pass it as an argument, or change it less often"
 )
 _NEEDS_VALUE = (
-    "this line needs the exact value of `{}`, as int(), float(), len(), range() and math do; use "
+    "this line needs the exact value of `{}`, as range() and a dict's key do; use "
     "only operators on that number, or pass it to the kernel"
 )
 

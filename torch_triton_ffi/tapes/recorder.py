@@ -18,7 +18,7 @@ from ..autograd.function_classes import as_positional, backward_of, run_forward,
 from ..autograd.layout import PackedContext, split_results
 from ..autograd.policy import LAUNCHER_POLICY
 from ..kernel.arguments import tensors_in, with_tensors
-from ..trace.builder import PlanBuilder
+from ..trace.builder import DERIVED_BACKWARD, PlanBuilder
 from ..trace.current import guarded_attribute
 from ..trace.custom_ops import as_the_kernel_gets, under_autocast_rule
 from ..trace.gradients import TapeResults
@@ -33,7 +33,6 @@ from .notes import Boundary, FormulaCall, Note, Notes, OpCall, Saved
 from .seen_graph import SeenGraph, nodes_behind, what_ops_save
 from .tape import Tapes
 
-_NOT_STORABLE = "autograd records its calls; wrap the autograd.Function itself, or make it an op"
 _UNKNOWN_HISTORY = (
     "it differentiates through a tensor whose history a trace cannot follow, such as a view that "
     "was made under no_grad, a new leaf or the result of a C++ Function; "
@@ -310,7 +309,7 @@ class TapeRecorder:
             )
         if not with_history:
             return None
-        builder.note_not_storable(_NOT_STORABLE)
+        builder.note_not_storable(DERIVED_BACKWARD)
         return assemble(self._tapes, builder, self._notes, results, with_history, seen)
 
     def _check_nodes(self, nodes: list[Any]) -> None:

@@ -39,6 +39,7 @@ from .symbols import Symbols, is_long
 from .tensors import watch_tensors
 
 UNNESTED_RANGE = "its profiler ranges do not nest; use record_function in a `with`"
+DERIVED_BACKWARD = "autograd records its calls; wrap the autograd.Function itself, or make it an op"
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,8 @@ class PlanBuilder:
             by_identity.setdefault(tensor.identity, []).append(tensor)
         for same in by_identity.values():
             self._add_argument(same)
+        if inputs.contract.is_tape:
+            self.note_not_storable(DERIVED_BACKWARD)
         has_numpy_scalars = any(scalar.numpy_type for scalar in inputs.scalars)
         if has_numpy_scalars or inputs.has_records or inputs.objects:
             self.note_not_storable("it takes an object or a NumPy scalar; pass its parts")

@@ -3,6 +3,7 @@
 import collections
 from typing import Any
 
+import numpy
 import torch
 
 from .._errors import Untraceable
@@ -42,6 +43,8 @@ def _launcher_results(
     has_gradients: bool,
 ) -> tuple[Any, ...]:
     """Converts a launcher's results and the values on its `ctx`, which may alias anything."""
+    if any(isinstance(result, numpy.generic) for result in real.results[: len(lists[0])]):
+        raise Untraceable("it returns a NumPy scalar; return float() or int() of it")
     tensors = {id(t): t for t in tensors_in(lists[0])}
     seen = {
         id(fake): tensor
