@@ -1,7 +1,9 @@
 """Dataclasses, modules, other objects, slices and NumPy scalars, as a launcher's arguments."""
 
 import dataclasses
+import functools
 import gc
+import json
 import types
 import weakref
 
@@ -177,3 +179,31 @@ def test_a_numpy_scalar_that_is_returned_keeps_its_type():
     with falls_back(run, "returns a NumPy scalar"):
         for value in (1.5, 2.5, 3.5, 4.5):
             assert repr(run(randn(3), numpy.float64(value))[1]) == repr(numpy.float64(value * 2))
+
+
+class Remembers(torch.nn.Module):
+    def keep_shape(self, x):
+        self.shape = x.shape
+        return x * 2
+
+    def mark(self, x):
+        self.was_called = True
+        return x * 2
+
+
+def test_an_attribute_that_a_method_assigns_is_never_left_stale():
+    module, keep_shape = Remembers(), tff.launcher(Remembers.keep_shape)
+    with falls_back(keep_shape, "Remembers.shape"):
+        for size in (4, 4, 4, 6, 7):
+            keep_shape(module, randn(size))
+            assert json.dumps(module.shape) == f"[{size}]"
+
+    for mark in (
+        functools.partial(tff.launcher(Remembers.mark), module),
+        tff.launcher(module.mark),
+    ):
+        for _ in range(3):
+            mark(randn(4))
+        module.was_called = False
+        mark(randn(4))
+        assert module.was_called

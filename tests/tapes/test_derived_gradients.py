@@ -144,12 +144,13 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_both_passes_are_native_for_other_sizes_too(name):
     launcher = warmed(FUNCTIONS[name], leaf(4, 3, 8), leaf(8))
-    check_step(launcher, leaf(4, 3, 8), leaf(8))
+    nodes = 2 if name == "several results" else 1
+    check_step(launcher, leaf(4, 3, 8), leaf(8), nodes=nodes)
     for rows in (6, 10):
         x, w = leaf(rows, 5, 16), leaf(16)
         for _ in range(2):
             assert_identical(step(launcher, (x, w)), step(eager(FUNCTIONS[name]), (x, w)))
-        check_step(launcher, x, w)
+        check_step(launcher, x, w, nodes=nodes)
 
 
 @pytest.mark.parametrize("name", ["a wrapped Function", "matmuls", "numbers from sizes", "our op"])

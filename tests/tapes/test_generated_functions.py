@@ -52,6 +52,18 @@ def source_of(seed):
     return "def host(x, y, w, rate):\n" + "".join(f"    {line}\n" for line in lines)
 
 
+def each_result_alone(fn, args):
+    """The gradients from each result. Exp's backward gives zeros if it is reached without one."""
+    leaves = [arg for arg in args if torch.is_tensor(arg) and arg.requires_grad]
+    torch.manual_seed(1)
+    results = fn(*(eager(Exp.apply)(arg) if torch.is_tensor(arg) else arg for arg in args))
+    return [
+        torch.autograd.grad(result.sum(), leaves, retain_graph=True, allow_unused=True)
+        for result in results
+        if result.requires_grad
+    ]
+
+
 def is_native_and_right(seed):
     scope = {"torch": torch, "F": F, "Norm": Norm, "Exp": Exp}
     exec(source := source_of(seed), scope)
@@ -63,7 +75,10 @@ def is_native_and_right(seed):
         expected = step(eager(host), args)
         # A tensor's gradient is a sum, whose order may differ where a result is also an argument.
         torch.testing.assert_close(step(fast, args), expected, rtol=1e-6, atol=1e-9, msg=source)
-    return tff.stats(fast).python_calls == before
+    is_native = tff.stats(fast).python_calls == before
+    actual, expected = (each_result_alone(fn, args) for fn in (fast, eager(host)))
+    torch.testing.assert_close(actual, expected, msg=source)
+    return is_native
 
 
 @pytest.mark.filterwarnings("ignore::torch_triton_ffi.FallbackWarning")

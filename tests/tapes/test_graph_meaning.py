@@ -12,7 +12,7 @@ import torch_triton_ffi as tff
 
 from eager import check_step, eager, in_plans, step, warmed
 from functions import Exp, Norm
-from helpers import assert_identical, falls_back, leaf, natively, randn
+from helpers import DEVICE, assert_identical, falls_back, leaf, natively, randn
 
 
 def block(x, w):
@@ -399,3 +399,100 @@ def test_a_backward_under_inference_mode():
         loss = run(x, w).sum()
         with torch.inference_mode():
             assert_identical(torch.autograd.grad(loss, (x, w)), expected)
+
+
+def two_heads(x, y):
+    shared = x.sin()
+    return shared.exp(), (shared * y).tanh()
+
+
+@pytest.mark.parametrize("shares_calls", [False, True])
+def test_a_backward_reaches_nothing_that_only_an_unused_result_depends_on(shares_calls):
+    def scenario(fn, x, y):
+        calls = []
+        hooks = y.register_hook(calls.append), y.register_post_accumulate_grad_hook(calls.append)
+        first, second = fn(x, Exp.apply(y))
+        second.register_hook(lambda grad: calls.append("second"))
+        first.sum().backward(retain_graph=shares_calls)
+        untouched = y.grad is None and not calls
+        second.sum().backward()
+        for hook in hooks:
+            hook.remove()
+        return untouched, len(calls), x.grad, y.grad
+
+    same_in_both(
+        two_heads if shares_calls else lambda x, y: (x.sin(), y.cos()), scenario, (4,), (4,)
+    )
+
+
+def test_heads_that_share_a_cast_and_a_checkpoint():
+    def heads(x, first, second):
+        return (x @ first).tanh(), (x @ second).sin(), (x @ first).exp()
+
+    def scenario(fn, *args):
+        with torch.autocast(args[0].device.type, torch.bfloat16):
+            results = checkpoint(fn, *args, use_reentrant=False)
+        return torch.autograd.grad(results[1].sum() + results[2].sum(), args)
+
+    same_in_both(heads, scenario, (4, 8), (8, 8), (8, 8))
+
+
+def test_a_gradient_for_one_input_leaves_what_the_other_needs():
+    def scenario(fn, x, y):
+        loss = fn(x, y).sum()
+        return torch.autograd.grad(loss, x), torch.autograd.grad(loss, y)
+
+    same_in_both(lambda x, y: x.sin() + y.cos(), scenario, (4,), (4,))
+
+
+class FusedWeightGradient(torch.autograd.Function):
+    """It accumulates into the weight's `main_grad` if there is one, as Megatron's layers do."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        if hasattr(weight, "main_grad"):
+            weight.main_grad += grad * x
+            return grad * weight, None
+        return grad * weight, grad * x
+
+
+def test_a_backward_gets_the_saved_argument_itself():
+    run = tff.launcher(lambda x, weight: FusedWeightGradient.apply(x.sin(), weight) + 1)
+    x, weight = leaf(4), torch.nn.Parameter(randn(4))
+    with pytest.warns(tff.FallbackWarning, match="main_grad"):
+        for _ in range(5):
+            weight.main_grad = torch.zeros_like(weight)
+            run(x, weight).sum().backward()
+            assert weight.grad is None
+            assert_identical(weight.main_grad, x.detach().sin())
+
+
+def test_a_module_that_has_trained_is_freed():
+    run, module = tff.launcher(lambda module, x: module(x)), torch.nn.Linear(4, 4).to(DEVICE)
+    for _ in range(3):
+        run(module, leaf(3, 4)).sum().backward()
+    assert tff.stats(run).native_calls == 3
+    weight = weakref.ref(module.weight)
+    del module
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_write_through_a_view_of_a_saved_tensor_raises():
+    def fn(x, weight, buffer):
+        product = x * weight
+        buffer.add_(1)
+        return product
+
+    run, weight = tff.launcher(fn), randn(4)
+    with falls_back(run, "may be a view of a tensor that autograd has saved"):
+        for _ in range(3):
+            run(leaf(4), weight, randn(4)).sum().backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        run(leaf(4), weight, weight[:]).sum().backward()

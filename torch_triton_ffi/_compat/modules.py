@@ -21,3 +21,8 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or everyone._global_backward_hooks
         or everyone._global_backward_pre_hooks
     )
+
+
+def is_dict_of_module(value: object) -> bool:
+    """Whether `value` is the `__dict__` of a `torch.nn.Module`."""
+    return type(value) is dict and "_forward_pre_hooks" in value

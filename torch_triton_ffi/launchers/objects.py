@@ -45,7 +45,8 @@ class ObjectWatch:
             if dead := {call.loaded for call in calls}:
                 cache.drop(dead)
         self._deaths[cls] += 1
-        if DEATHS_ON_TRUST <= self._deaths[cls] > cache.native_calls / DEATHS_ON_TRUST:
+        deaths = self._deaths[cls]
+        if deaths >= DEATHS_ON_TRUST and cache.native_calls < deaths * DEATHS_ON_TRUST:
             self._kinds[cls] = False
 
     def reset(self) -> None:

@@ -1,10 +1,7 @@
 """Turns the notes of a trace into tapes, and into the context from which C++ makes their nodes.
 
-Note [Results that are used inside]
-In `y = f(x); return y, g(y)`, a hook on `y` must see the gradient that comes through `g` too. One
-node for the whole function would hide that part. So the tape is cut after the call that makes `y`,
-and each piece gets a node. Any other tensor that crosses the cut becomes an output of one node and
-an input of the next. An expanded scalar stands for it, because only its history matters.
+Each piece of pieces.py gets a tape and a node. A tensor that one piece makes and another uses is an
+output of the first node and an input of the second.
 
 Note [Results that are views]
 A write to a view must reach the history of its base and of the base's other views. So if the caller
@@ -12,9 +9,9 @@ can see any of those, the view is no output of our node. Its base is, and C++ ma
 as a view of that.
 """
 
-import bisect
 import collections
-import graphlib
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,14 +22,26 @@ from ..plan.steps import Allocate
 from ..trace.builder import PlanBuilder
 from ..trace.gradients import TapeResults
 from .encoding import Numbers, TapeWriter
-from .function_nodes import is_source
-from .header import ALL_OUTPUTS, KEPT_ON_CONTEXT, NodeHeader, bit_of_output, header_of
-from .notes import Boundary, Note, Notes, OpCall
+from .header import KEPT_ON_CONTEXT, NO_NODE, NodeHeader, SavedHeader, bit_of_input, header_of
+from .notes import Note, Notes, OpCall, Saved
+from .pieces import Piece, pieces_of
 from .seen_graph import SeenGraph, nodes_behind
 from .tape import Tapes
 
 # Tensors by their ids. A tensor's own `==` and hash are of no use here.
 TensorSet = dict[int, torch.Tensor]
+
+_TANGLED = "its results share a view that it has written in place; write to a clone"
+
+
+@dataclass(eq=False)
+class _Node:
+    """One node of ours. Its `inputs` are the tensors that it has edges to."""
+
+    piece: Piece
+    writer: TapeWriter
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
 
 
 def assemble(
@@ -47,57 +56,62 @@ def assemble(
     bases = _bases_of_shared_views(builder, with_history, seen)
     outputs = {id(t): t for t in (bases.get(id(t), t) for t in with_history.values())}
     outputs = {key: tensor for key, tensor in outputs.items() if not builder.is_given(tensor)}
-    nodes = nodes_behind(tensor.grad_fn for tensor in outputs.values())
-    edges = {edge for node in nodes for edge in node.next_functions}
-    all_edges = {
-        e for n in nodes_behind(t.grad_fn for t in with_history.values()) for e in n.next_functions
-    }
-    if any(id(t) in bases and (t.grad_fn, t.output_nr) in all_edges for t in with_history.values()):
-        raise Untraceable("it returns a view that it also computes with; return a clone of it")
-    used_inside = {key for key, t in outputs.items() if (t.grad_fn, t.output_nr) in edges}
+    pieces = pieces_of(builder, notes, list(outputs.values()))
+    needs_offsets = any(_reads_offsets(note) for piece in pieces for note in piece.notes)
+    numbers = Numbers(builder.symbols, needs_offsets)
+    nodes = [_node_for(piece, numbers) for piece in pieces]
+    _choose_outputs(builder, nodes, outputs)
+    saved = _saved_headers(builder, notes.saved, nodes)
 
-    ends = _ends_of_pieces(notes, used_inside) if outputs else []
-    needed = _needed_calls(notes.calls, outputs)
-    numbers = Numbers(builder.symbols, needs_offsets=any(map(_reads_offsets, needed)))
-    writers = [TapeWriter(numbers) for _ in ends]
-    starts = [Boundary(0, 0), *ends]
-    for writer, start, end in zip(writers, starts, ends, strict=False):
-        for note in notes.calls[start.notes : end.notes]:
-            if note in needed:
-                writer.add(note)
-    outputs_by_piece = _outputs_of_pieces(builder, writers, outputs)
-    users = _users_of_saved(builder, notes, outputs, nodes, is_cut=len(ends) > 1)
-
-    # A saved tensor that nothing needs is still shown to a pack hook, as it is in eager mode.
-    is_returned = [bool(each) or seen.has_hooks for each in users]
-    tensors = [
-        each.tensor if flag else None for each, flag in zip(notes.saved, is_returned, strict=True)
+    # A saved tensor that no node reads is still shown to a pack hook, as it is in eager mode.
+    shown = [
+        each.tensor if header.readers or (seen.has_hooks and not each.is_kept_on_context) else None
+        for each, header in zip(notes.saved, saved, strict=True)
     ]
-    positions: dict[int, int] = {id(value): i for i, value in reversed(list(enumerate(results)))}
-
-    def position_of(tensor: torch.Tensor) -> int:
-        if id(tensor) not in positions:
-            positions[id(tensor)] = len(results) + len(tensors)
-            is_real = id(tensor) in outputs or builder.is_given(tensor)
-            tensors.append(tensor if is_real else _expanded_scalar_like(builder, tensor))
-        return positions[id(tensor)]
-
-    reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-    sources = set(filter(is_source, nodes))
-
-    def is_idle(tensor: torch.Tensor) -> bool:
-        return (
-            builder.is_given(tensor) and id(tensor) not in reached and tensor.grad_fn not in sources
+    context = _Context(builder, results, outputs, shown)
+    headers = [
+        NodeHeader(
+            tapes.number_of(node.writer.tape(node.inputs, node.outputs)),
+            list(map(context.position_of, node.inputs)),
+            list(map(context.position_of, node.outputs)),
         )
+        for node in nodes
+    ]
+    remade = {id(view): view for view in with_history.values() if id(view) in bases}
+    views = [(context.position_of(remade[key]), context.position_of(bases[key])) for key in bases]
+    return TapeResults(context.tensors, header_of(headers, saved, views), numbers.exprs, set(bases))
 
-    headers = []
-    for writer, own, start, end in zip(writers, outputs_by_piece, starts, ends, strict=False):
-        inputs = [tensor for tensor in writer.inputs if not is_idle(tensor)]
-        number = tapes.number_of(writer.tape(inputs, own))
-        edges_to, outputs_at = (list(map(position_of, each)) for each in (inputs, own))
-        headers.append(NodeHeader(number, edges_to, outputs_at, users[start.saved : end.saved]))
-    views = [(positions[key], position_of(base)) for key, base in bases.items()]
-    return TapeResults(tensors, header_of(headers, views), numbers.exprs, set(bases))
+
+class _Context:
+    """The tensors that the forward's plan returns after the function's results. See header.py."""
+
+    def __init__(
+        self, builder: PlanBuilder, results: list[Any], outputs: TensorSet, saved: list[Any]
+    ) -> None:
+        self._builder = builder
+        self._outputs = outputs
+        self._result_count = len(results)
+        self._positions: dict[int, int] = {
+            id(value): i for i, value in reversed(list(enumerate(results)))
+        }
+        self.tensors: list[torch.Tensor | None] = saved
+
+    def position_of(self, tensor: torch.Tensor) -> int:
+        """Adds the tensor if it is not among the results and has not been added yet."""
+        if id(tensor) not in self._positions:
+            self._positions[id(tensor)] = self._result_count + len(self.tensors)
+            is_visible = id(tensor) in self._outputs or self._builder.is_given(tensor)
+            self.tensors.append(tensor if is_visible else self._expanded_scalar_like(tensor))
+        return self._positions[id(tensor)]
+
+    def _expanded_scalar_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Of a tensor that only links two nodes, the history matters and the memory does not."""
+        builder = self._builder
+        scalar = _compat.new_fake_tensor(
+            builder.fake_mode, (), (), 0, tensor.dtype, tensor.device, False
+        )
+        builder.steps.append(Allocate(*builder.add_root(scalar, is_aligned=True)))
+        return _compat.new_fake_view(scalar, tensor.shape, [0] * tensor.dim(), 0)
 
 
 def _bases_of_shared_views(
@@ -109,6 +123,8 @@ def _bases_of_shared_views(
     """
     distinct = {id(tensor): tensor for tensor in with_history.values()}
     results_in = collections.Counter(builder.root_of(tensor).slot for tensor in distinct.values())
+    graph = nodes_behind(tensor.grad_fn for tensor in distinct.values())
+    used = {edge for node in graph for edge in _edges_from(node)}
     bases = {}
     for view in (with_history[position] for position in sorted(seen.plain_views)):
         root = builder.root_of(view)
@@ -119,22 +135,25 @@ def _bases_of_shared_views(
             raise Untraceable(
                 "it returns a view of a tensor that has gaps or another dtype; return a clone of it"
             )
+        if _edge_to(view) in used:
+            raise Untraceable("it returns a view that it also computes with; return a clone of it")
         bases[id(view)] = base
     return bases
 
 
-def _needed_calls(calls: list[Note], outputs: TensorSet) -> set[Note]:
-    """The calls that have made a node, and those whose results have been given a history later."""
-    needed, used = set(), set(outputs)
-    for note in reversed(calls):
-        has_node = note.is_differentiated and any(
-            t.requires_grad for t in (*note.made, *note.written)
-        )
-        is_used_view = any(id(t) in used and t.requires_grad for t in note.made)
-        if has_node or is_used_view or not isinstance(note.call, OpCall):
-            needed.add(note)
-            used.update(id(tensor) for tensor, _ in note.used)
-    return needed
+def _edge_to(tensor: torch.Tensor) -> Hashable:
+    """Where autograd sends the tensor's gradient. A leaf goes by its id."""
+    node = _compat.history_of(tensor)
+    return id(tensor) if node is None else (node, tensor.output_nr)
+
+
+def _edges_from(node: Any) -> list[Any]:
+    """Where a node sends its gradients, in the terms of `_edge_to`."""
+    return [
+        id(earlier.variable) if hasattr(earlier, "variable") else (earlier, number)
+        for earlier, number in node.next_functions
+        if earlier is not None
+    ]
 
 
 def _reads_offsets(note: Note) -> bool:
@@ -143,82 +162,71 @@ def _reads_offsets(note: Note) -> bool:
     return is_strided or any(map(_compat.is_view, note.written))
 
 
-def _ends_of_pieces(notes: Notes, used_inside: set[int]) -> list[Boundary]:
-    """Where each node's piece of the notes ends. See Note [Results that are used inside]."""
-    last_change = {
-        id(tensor): position
-        for position, note in enumerate(notes.calls)
-        for tensor in (*note.made, *note.written)
-    }
-    counts = [boundary.notes for boundary in notes.boundaries]
-    cuts = {notes.boundaries[bisect.bisect_right(counts, last_change[key])] for key in used_inside}
-    last = Boundary(len(notes.calls), len(notes.saved))
-    if last in cuts:
-        raise Untraceable(
-            "one of its results is computed from another in one call; return only one"
-        )
-    return [*sorted(cuts), last]
+def _node_for(piece: Piece, numbers: Numbers) -> _Node:
+    """The piece's node, which has no outputs yet."""
+    writer = TapeWriter(numbers)
+    for note in piece.notes:
+        writer.add(note)
+    own = set(piece.nodes)
+    edges = (edge for node in piece.nodes for edge in _edges_from(node))
+    leaving = {edge for edge in edges if isinstance(edge, int) or edge[0] not in own}
+    inputs = [tensor for tensor in writer.inputs if _edge_to(tensor) in leaving]
+    if len(inputs) != len(leaving):
+        raise Untraceable(_TANGLED)
+    return _Node(piece, writer, inputs, [])
 
 
-def _outputs_of_pieces(
-    builder: PlanBuilder, writers: list[TapeWriter], outputs: TensorSet
-) -> list[list[torch.Tensor]]:
-    """Each piece outputs the function's results that it makes, and what later pieces use of it."""
-    first_piece: dict[Any, int] = {}
-    for piece, writer in enumerate(writers):
-        written = (builder.root_of(tensor).slot for tensor in writer.written)
-        if any(slot in first_piece for slot in written):
-            raise Untraceable(
-                "it writes an earlier tensor in place after making a result that it also uses; "
-                "write to a clone"
-            )
-        for tensor in writer.changed.values():
-            first_piece.setdefault(builder.root_of(tensor).slot, piece)
-    wanted = outputs | {
-        id(t): t for writer in writers for t in writer.inputs if not builder.is_given(t)
-    }
-    owners = {
-        key: piece for piece, writer in reversed(list(enumerate(writers))) for key in writer.changed
-    }
-    by_piece: list[list[torch.Tensor]] = [[] for _ in writers]
-    for key, tensor in wanted.items():
-        by_piece[owners[key]].append(tensor)
-    return by_piece
+def _choose_outputs(builder: PlanBuilder, nodes: list[_Node], results: TensorSet) -> None:
+    """A node outputs the function's results that it makes, and what other nodes use of it."""
+    owners = {each: node for node in nodes for each in node.piece.nodes}
+    links = {id(t): t for node in nodes for t in node.inputs if not builder.is_given(t)}
+    for key, tensor in (results | links).items():
+        owner = owners[tensor.grad_fn]
+        if key not in owner.writer.changed:
+            raise Untraceable(_TANGLED)
+        owner.outputs.append(tensor)
 
 
-def _users_of_saved(
-    builder: PlanBuilder, notes: Notes, outputs: TensorSet, nodes: list[Any], is_cut: bool
-) -> list[int]:
-    """For each saved tensor, the outputs whose gradients need it. See header.py."""
-    bits = collections.defaultdict[Any, int](int)
-    for position, output in enumerate(outputs.values()):
-        bits[output.grad_fn] |= ALL_OUTPUTS if is_cut else bit_of_output(position)
+def _saved_headers(
+    builder: PlanBuilder, saved: list[Saved], nodes: list[_Node]
+) -> list[SavedHeader]:
+    headers = [SavedHeader(NO_NODE, 0)] * len(saved)
+    for number, node in enumerate(nodes):
+        for position, readers in _readers_of_saved(node).items():
+            if saved[position].is_kept_on_context:
+                readers = KEPT_ON_CONTEXT
+            elif readers:
+                _check_not_written_since(builder, saved[position])
+            headers[position] = SavedHeader(number, readers)
+    return headers
+
+
+def _readers_of_saved(node: _Node) -> dict[int, int]:
+    """For each tensor that the node saves, the inputs whose gradients need it. See header.py."""
+    of_edges = {_edge_to(tensor): bit_of_input(i) for i, tensor in enumerate(node.inputs)}
+    of_nodes: dict[Any, int] = {}
     found: dict[int, int] = {}
-    hidden = 0  # The users of the nodes that do not show what they save.
-    for node in _users_first(nodes):
-        for earlier, _ in node.next_functions:
-            bits[earlier] |= bits[node]
-        found |= {each: bits[node] for each in _compat.saved_by(node) if type(each) is int}
-        hidden |= bits[node] if node.name().endswith("CopySlices") else 0
-    users = []
-    for position, saved in enumerate(notes.saved):
-        needed_by = found.get(position, hidden)
-        writes = builder.written[builder.root_of(saved.tensor).slot.index]
-        if needed_by and not saved.is_kept_on_context and writes != saved.writes_before:
-            raise Untraceable("it writes a tensor that autograd has saved; write to a clone of it")
-        users.append(KEPT_ON_CONTEXT if saved.is_kept_on_context else needed_by)
-    return users
+    of_the_rest = 0
+    for each in node.piece.nodes:
+        of_nodes[each] = 0
+        for edge in _edges_from(each):
+            of_nodes[each] |= of_edges.get(edge) or of_nodes[edge[0]]
+        # The recorder's pack hook has left a position in the place of each saved tensor.
+        positions = (packed for packed in _compat.saved_by(each) if type(packed) is int)
+        found |= dict.fromkeys(positions, of_nodes[each])
+        # The node of a write to a view hides another node, and with it what that has saved.
+        if each.name().endswith("CopySlices"):
+            of_the_rest |= of_nodes[each]
+    return {position: found.get(position, of_the_rest) for position in node.piece.saved}
 
 
-def _users_first(nodes: list[Any]) -> list[Any]:
-    """`nodes` in an order in which autograd could run them."""
-    order = graphlib.TopologicalSorter({n: [e for e, _ in n.next_functions if e] for n in nodes})
-    return list(order.static_order())[::-1]
-
-
-def _expanded_scalar_like(builder: PlanBuilder, tensor: torch.Tensor) -> torch.Tensor:
-    scalar = _compat.new_fake_tensor(
-        builder.fake_mode, (), (), 0, tensor.dtype, tensor.device, False
-    )
-    builder.steps.append(Allocate(*builder.add_root(scalar, is_aligned=True)))
-    return _compat.new_fake_view(scalar, tensor.shape, [0] * tensor.dim(), 0)
+def _check_not_written_since(builder: PlanBuilder, saved: Saved) -> None:
+    """C++ saves a tensor after the whole plan has run, too late for autograd to notice a write."""
+    root = builder.root_of(saved.tensor)
+    if builder.written[root.slot.index] != saved.writes_before:
+        raise Untraceable("it writes a tensor that autograd has saved; write to a clone of it")
+    if not root.is_new and builder.argument_writes != saved.argument_writes_before:
+        raise Untraceable(
+            "it writes an argument, which may be a view of a tensor that autograd has saved; "
+            "write it before the other calls, or write to a clone"
+        )

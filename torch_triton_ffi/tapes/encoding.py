@@ -57,7 +57,6 @@ class TapeWriter:
         # The tensors that come from before this tape, and their declarations by id.
         self.inputs: list[torch.Tensor] = []
         self._declared: dict[int, NewTensor] = {}
-        self.written: list[torch.Tensor] = []
         # By their ids, the tensors that get their histories on this tape.
         self.changed: dict[int, torch.Tensor] = {}
 
@@ -71,7 +70,6 @@ class TapeWriter:
                     self.changed[id(tensor)] = tensor
         call = note.call
         self._entries.append(self._op(call) if isinstance(call, OpCall) else self._formula(call))
-        self.written += note.written
         self.changed |= {id(tensor): tensor for tensor in (*note.made, *note.written)}
 
     def tape(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> Tape:

@@ -30,6 +30,17 @@ class RealSaved(NamedTuple):
     version: int
 
 
+def _as_eager_unpacks(alias: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    """Behind a hook, autograd unpacks an alias that has the placeholder's history.
+
+    In eager mode a backward gets a saved input itself, with its class and its attributes, such as
+    a weight's `main_grad`. So the alias is used only where its history is needed.
+    """
+    is_computed_inside = alias.requires_grad and not is_source(alias.grad_fn)
+    needs_history = torch.is_grad_enabled() and is_computed_inside
+    return alias if needs_history or alias.requires_grad != real.requires_grad else real
+
+
 class _OfFunction:
     """The methods of a node that behaves as an unmodified Function's, but has a packed context."""
 
@@ -49,15 +60,13 @@ class _OfFunction:
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        method, saved = ctx.backward_method, ctx.saved_tensors
+        pairs = zip(ctx.saved_tensors, _compat.saved_by(ctx), strict=True)
+        with _compat.no_torch_function():
+            saved = [_as_eager_unpacks(alias, real.tensor) for alias, real in pairs]
+        method = ctx.backward_method
         results, has_changed = run_backward(method.find(), ctx.layout, grads, saved, ctx.numbers)
         if has_changed:
             method.on_changed_context()
-        if not torch.is_grad_enabled():
-            # Unpacking has made aliases, whose memory autograd would feel free to take for `.grad`.
-            pairs = zip(saved, _compat.saved_by(ctx), strict=True)
-            originals = {id(alias): real.tensor for alias, real in pairs}
-            results = [originals.get(id(result), result) for result in results]
         return None, *results
 
     jvp = None

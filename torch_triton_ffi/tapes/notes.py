@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _compat
 from ..autograd.layout import PackedContext
 
 
@@ -30,7 +31,7 @@ class FormulaCall(NamedTuple):
 
 @dataclass(eq=False)
 class Note:
-    """One call, with the tensors that it involves."""
+    """One op or formula, with the tensors that it involves."""
 
     call: OpCall | FormulaCall
     # Each tensor that it takes, and whether that required grad then. A write may change this.
@@ -39,8 +40,10 @@ class Note:
     written: list[torch.Tensor]
 
     @property
-    def is_differentiated(self) -> bool:
-        return any(requires_grad for _, requires_grad in self.used)
+    def has_node(self) -> bool:
+        is_differentiated = any(requires_grad for _, requires_grad in self.used)
+        has_history = any(tensor.requires_grad for tensor in (*self.made, *self.written))
+        return isinstance(self.call, FormulaCall) or (is_differentiated and has_history)
 
 
 @dataclass(eq=False)
@@ -48,21 +51,31 @@ class Saved:
     """A tensor that a node has saved."""
 
     tensor: torch.Tensor
-    writes_before: int  # How often torch's ops had written its storage by then.
+    # How often torch's ops had written its storage by then, and any argument's.
+    writes_before: int
+    argument_writes_before: int
     is_kept_on_context: bool = False
 
 
-class Boundary(NamedTuple):
-    """A point between two of the function's calls, given by how much had been noted before it."""
+class PythonCall(NamedTuple):
+    """What autograd did for one call from Python into torch, which may lead to many ops."""
 
-    notes: int
-    saved: int
+    notes: list[Note]
+    saved: range  # Positions in `Notes.saved`.
+    next_node: int  # The number of the first node that was made after it.
 
 
 @dataclass
 class Notes:
     """All that one trace has noted. It keeps each fake alive, so that its id stays its own."""
 
-    calls: list[Note] = field(default_factory=list)
+    calls: list[PythonCall] = field(default_factory=list)
     saved: list[Saved] = field(default_factory=list)
-    boundaries: list[Boundary] = field(default_factory=list)
+    # The notes of the call that is running.
+    pending: list[Note] = field(default_factory=list)
+
+    def end_call(self) -> None:
+        first_saved = self.calls[-1].saved.stop if self.calls else 0
+        saved = range(first_saved, len(self.saved))
+        self.calls.append(PythonCall(self.pending, saved, _compat.next_node_number()))
+        self.pending = []

@@ -5,8 +5,9 @@ GradientRecorder in trace/gradients.py says when the tracer calls each method.
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -29,7 +30,7 @@ from ..trace.torch_calls import FunctionWatch
 from ..trace.torch_writes import written_by
 from .assembly import assemble
 from .function_nodes import Backward, derive_from, is_source, with_node
-from .notes import Boundary, FormulaCall, Note, Notes, OpCall, Saved
+from .notes import FormulaCall, Note, Notes, OpCall, Saved
 from .seen_graph import SeenGraph, nodes_behind, what_ops_save
 from .tape import Tapes
 
@@ -53,6 +54,10 @@ def _formula_of_custom_op(backward: Callable[..., Any], op: Any) -> Formula:
     return Formula(backward, policy=LAUNCHER_POLICY)
 
 
+def _never_unpacked(position: int) -> NoReturn:
+    raise Untraceable("it reads what autograd has saved; do that outside the function")
+
+
 class TapeRecorder:
     """Records one trace of a call whose real run has built the graph `seen`."""
 
@@ -67,6 +72,9 @@ class TapeRecorder:
         self._noted: set[int] = set()  # The ids of the tensors that the notes mention.
         self._classes: dict[Formula, type] = {}
         self._is_in_formula = False
+        # The trace's nodes hold this hook from C++, where the garbage collector sees no cycle.
+        recorder = weakref.proxy(self)
+        self._pack_hook = lambda tensor: recorder._pack(tensor)
         builder.guard_autograd_settings()
 
     @contextlib.contextmanager
@@ -78,18 +86,20 @@ class TapeRecorder:
                     with _compat.unobserved():
                         leaf = torch.empty(0, requires_grad=True, device="cpu")
                     derive_from(leaf, fake.requires_grad_(False))
-        with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+        with torch.autograd.graph.saved_tensors_hooks(self._pack_hook, _never_unpacked):
             yield
 
     def _pack(self, tensor: torch.Tensor) -> int:
         with self._watch.guarded(), _compat.no_torch_function():
-            fake = self._builder.stand_in(tensor)
-            writes = self._builder.written[self._builder.root_of(fake).slot.index]
-        self._notes.saved.append(Saved(fake, writes))
+            self._notes.saved.append(self._saved_now(self._builder.stand_in(tensor)))
         return len(self._notes.saved) - 1
 
-    def _unpack(self, position: int) -> torch.Tensor:
-        return self._notes.saved[position].tensor
+    def _saved_now(self, tensor: torch.Tensor, is_kept_on_context: bool = False) -> Saved:
+        writes = self._builder.written[self._builder.root_of(tensor).slot.index]
+        return Saved(tensor, writes, self._builder.argument_writes, is_kept_on_context)
+
+    def _tensor_of(self, packed: Any) -> Any:
+        return self._notes.saved[packed].tensor if type(packed) is int else packed
 
     def _used(self, tensors: list[torch.Tensor]) -> list[tuple[torch.Tensor, bool]]:
         """Checks that the tape can account for the history of each of a call's tensors."""
@@ -102,14 +112,14 @@ class TapeRecorder:
             if id(tensor) not in self._noted and not self._builder.is_given(tensor):
                 raise Untraceable(_UNKNOWN_HISTORY)
             hooks = _compat.saved_tensors_hooks()
-            if hooks is None or hooks[0] != self._pack:
+            if hooks is None or hooks[0] is not self._pack_hook:
                 raise Untraceable(
                     "it sets saved-tensor hooks, as a checkpoint does; put that around the call"
                 )
         return used
 
     def _add(self, note: Note) -> None:
-        self._notes.calls.append(note)
+        self._notes.pending.append(note)
         self._noted.update(map(id, (*note.made, *note.written, *(t for t, _ in note.used))))
 
     def after_op(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -124,10 +134,13 @@ class TapeRecorder:
         made = [tensor for tensor in tensors_in(result) if id(tensor) not in given]
         if (written := written_by(op, args, kwargs)) or made:
             self._add(Note(OpCall(op, args, kwargs, result), self._used(tensors), made, written))
+        # Autocast shares the cast of a weight among calls, so a cast counts as a call of its own.
+        if op is _compat.CAST:
+            self.after_call()
 
     def after_call(self) -> None:
         if not self._is_in_formula:
-            self._notes.boundaries.append(Boundary(len(self._notes.calls), len(self._notes.saved)))
+            self._notes.end_call()
 
     def _is_differentiated(self, tensors: list[torch.Tensor]) -> bool:
         with _compat.no_torch_function():
@@ -223,63 +236,58 @@ class TapeRecorder:
         forward: Forward,
     ) -> Any:
         """Runs `forward` under a node, notes the call, and returns what the caller gets."""
+        is_our_op = find_backward is None
         with self._watch.guarded(), _compat.no_torch_function():
             used = self._used(inputs)
-        done: list[Any] = []
+        # What `forward` has returned. The node's outputs are the tensors in `output`.
+        output: Any = None
+        outputs: list[torch.Tensor] = []
+        packed: Any = None
 
         def run() -> tuple[list[torch.Tensor], PackedContext]:
+            nonlocal output, outputs, packed
             output, packed = forward()
             items = output if isinstance(output, tuple) else [output]
-            # Only an op's autograd looks for tensors inside lists.
-            outputs = (
-                [t for t in items if isinstance(t, torch.Tensor)]
-                if find_backward
-                else tensors_in(items)
-            )
-            outputs, intermediates = (
-                list(map(self._builder.stand_in, each)) for each in (outputs, packed.intermediates)
-            )
-            done.extend((output, outputs, packed._replace(intermediates=intermediates)))
-            return outputs, done[2]
+            # Only one of our ops has its autograd look for tensors inside lists.
+            tensors = tensors_in(items) if is_our_op else filter(torch.is_tensor, items)
+            outputs = list(map(self._builder.stand_in, tensors))
+            intermediates = list(map(self._builder.stand_in, packed.intermediates))
+            packed = packed._replace(intermediates=intermediates)
+            return outputs, packed
 
-        self._is_in_formula = True
+        first_saved, self._is_in_formula = len(self._notes.saved), True
         try:
             results = with_node(name, find_backward and Backward(find_backward), inputs, run)
         finally:
             self._is_in_formula = False
-        output, outputs, packed = done
-        layout, saved = packed.layout, self._notes.saved
-        for each in saved[len(saved) - len(layout.sources) + layout.saved_count :]:
-            each.is_kept_on_context = True
         with self._watch.guarded(), _compat.no_torch_function():
-            given = set(map(id, inputs))
-            written = [t for t, is_dirty in zip(outputs, layout.dirty, strict=True) if is_dirty]
-            self._builder.check_writes(name, written)
-            for each in saved[len(saved) - len(layout.sources) :]:
-                each.writes_before = self._builder.written[
-                    self._builder.root_of(each.tensor).slot.index
-                ]
-            # A tensor with a history that reaches `ctx` another way matters to a second derivative.
-            used += [
-                (t, True) for t in packed.intermediates if id(t) in self._noted and t.requires_grad
-            ]
-            made = [tensor for tensor in results if id(tensor) not in given]
-            self._add(
-                Note(
-                    FormulaCall(find_backward, inputs, outputs, results, packed),
-                    used,
-                    made,
-                    written,
-                )
-            )
+            call = FormulaCall(find_backward, inputs, outputs, results, packed)
+            self._note_formula(name, call, used, first_saved)
         self.after_call()
         watch_tensors(results)
-        if find_backward is None:
+        if is_our_op:
             return with_tensors(output, iter(results))
         remaining = iter(results)
         if not isinstance(output, tuple):
             return next(remaining, output)
         return tuple(next(remaining) if isinstance(item, torch.Tensor) else item for item in output)
+
+    def _note_formula(
+        self, name: str, call: FormulaCall, used: list[tuple[torch.Tensor, bool]], first_saved: int
+    ) -> None:
+        layout, saved = call.packed.layout, self._notes.saved
+        written = [t for t, is_dirty in zip(call.outputs, layout.dirty, strict=True) if is_dirty]
+        self._builder.check_writes(name, written)
+        # The node has saved its tensors after those writes. The attributes of `ctx` come last.
+        saved[first_saved:] = [
+            self._saved_now(each.tensor, is_kept_on_context=position >= layout.saved_count)
+            for position, each in enumerate(saved[first_saved:])
+        ]
+        # A tensor with a history that reaches `ctx` another way matters to a second derivative.
+        others = (t for t in call.packed.intermediates if id(t) in self._noted and t.requires_grad)
+        given = set(map(id, call.inputs))
+        made = [tensor for tensor in call.results if id(tensor) not in given]
+        self._add(Note(call, [*used, *((tensor, True) for tensor in others)], made, written))
 
     def finish(self, results: list[Any]) -> TapeResults | None:
         builder, seen = self._builder, self._seen
@@ -297,11 +305,7 @@ class TapeRecorder:
             raise Untraceable(_UNKNOWN_HISTORY)
         nodes = nodes_behind((t.grad_fn for t in with_history.values()), lambda n: not is_source(n))
         self._check_nodes(nodes)
-        tensor_of = (
-            None
-            if seen.has_hooks
-            else lambda each: self._unpack(each) if type(each) is int else each
-        )
+        tensor_of = None if seen.has_hooks else self._tensor_of
         if with_history.keys() != seen.with_history or what_ops_save(nodes, tensor_of) != seen.ops:
             raise Mismatch(
                 "its trace and its real run build different autograd graphs; "

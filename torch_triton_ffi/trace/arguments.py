@@ -59,7 +59,10 @@ def is_object(value: Any) -> bool:
 
 
 class KindsOfTypes(dict[type, Any]):
-    """What LauncherTypes in argument_reader.h needs to know of each class."""
+    """What LauncherTypes in argument_reader.h needs to know of each class.
+
+    A record's class has its slots here. Any other has whether it is compared by identity.
+    """
 
     def __missing__(self, cls: type) -> Any:
         slots = slots_of_record(cls)

@@ -89,6 +89,7 @@ class PlanBuilder:
         self._defaults_to_cpu = _compat.defaults_to_cpu()
         # How often torch ops have written each slot, by its index.
         self.written: collections.Counter[int] = collections.Counter()
+        self.argument_writes = 0  # How often they have written any argument.
         # The slots that must stay filled to the end, because their addresses have been taken.
         self.pinned_slots: set[Slot] = set()
         # The outside tensors whose addresses have been taken, by those addresses.
@@ -114,7 +115,7 @@ class PlanBuilder:
         if inputs.contract.is_tape:
             self.note_not_storable(DERIVED_BACKWARD)
         has_numpy_scalars = any(scalar.numpy_type for scalar in inputs.scalars)
-        if has_numpy_scalars or inputs.has_records or inputs.objects:
+        if has_numpy_scalars or inputs.record_classes or inputs.objects:
             self.note_not_storable("it takes an object or a NumPy scalar; pass its parts")
 
     def _fake_scalar(self, scalar: ScalarInput, value: expr.Expr) -> Any:
@@ -289,6 +290,7 @@ class PlanBuilder:
         """Records the writes, and raises SchemaViolation for one to a read-only argument."""
         for tensor in written:
             self.written[self.root_of(tensor).slot.index] += 1
+            self.argument_writes += self.root_of(tensor).slot.index < len(self.inputs.tensors)
             if name := self.root_of(tensor).read_only_name:
                 op_name = self.inputs.contract.name
                 raise SchemaViolation(undeclared_write_text(op_name, writer, name))

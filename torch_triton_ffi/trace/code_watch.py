@@ -23,7 +23,7 @@ from .._errors import TraceError, Untraceable, is_called_by_user, is_user_file, 
 from .._fork import IMPORT_SYSTEM
 from ..user_code import error_handlers
 from ..user_code.bytecode import first_argument_of
-from ..user_code.comparisons import tests_identity_of_bools
+from ..user_code.comparisons import tests_identity_of_bools, tests_identity_of_objects
 from . import randomness, state_watch
 from .builder import PlanBuilder
 from .current import refuse_on_return, refuse_tracing
@@ -82,6 +82,7 @@ class CodeWatch:
 
     def __init__(self, builder: PlanBuilder, state: state_watch.StateWatch) -> None:
         self._builder = builder
+        self.tests_identity = False  # Whether code that has run may have compared objects by `is`.
         self._state = state
         self._outermost: FrameType | None = None
         # The outermost frame of the last import. Code that runs on import is not watched.
@@ -202,6 +203,7 @@ class CodeWatch:
         if is_user_frame(frame):
             give_stand_ins(frame)
             self._decide_bools_for(code)
+            self.tests_identity |= tests_identity_of_objects(code)
 
     def _on_enter(self, manager: Any) -> None:
         self._open_withs.setdefault(id(manager), _OpenWith(len(self._builder.steps), manager))

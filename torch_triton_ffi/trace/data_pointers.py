@@ -35,9 +35,9 @@ def data_ptr_of(builder: PlanBuilder, fake: torch.Tensor) -> Any:
         return FutureAddress(builder, root, traced(builder.symbols, in_storage))
     offset = traced(builder.symbols, in_storage - root_in_storage)
     if (real := builder.real_of(root.fake)) is not root.fake:
-        builder.state.read(Place(Kind.CALL, real, (_address_of,)), "a tensor's address")
-        builder.addresses_taken[_address_of(real)] = root
-        return _address_of(real) + offset
+        builder.state.read(Place(Kind.CALL, real, (address_of_real,)), "a tensor's address")
+        builder.addresses_taken[address_of_real(real)] = root
+        return address_of_real(real) + offset
     builder.pinned_slots.add(root.slot)
     argument = builder.inputs.tensors[root.slot.index]
     start = expr.data_ptr(argument.slot, argument.name)
@@ -61,7 +61,7 @@ def place_of(builder: PlanBuilder, address: Any) -> tuple[Root, expr.Expr] | Non
     return builder.addresses_taken[max(earlier)], symbols.lower(address - max(earlier))
 
 
-def _address_of(real: torch.Tensor) -> int:
+def address_of_real(real: torch.Tensor) -> int:
     with _compat.no_torch_function():
         return real.data_ptr()
 

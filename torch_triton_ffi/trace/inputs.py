@@ -155,7 +155,7 @@ class Inputs:
         self.scalars: list[ScalarInput] = []
         # The arguments that a launcher compares by identity, such as modules.
         self.objects: list[WeakHolder] = []
-        self.has_records = False
+        self.record_classes: list[type] = []
         self.register_count = 0
         # Ordered sets: the devices of the tensors, and the devices that are passed as arguments.
         self._tensor_devices: dict[torch.device, None] = {}
@@ -228,7 +228,7 @@ class Inputs:
             return self._read_scalar(name, value.item(), type(value))
         if (fields := fields_of(value)) is not None:
             read = {key: self._read(None, f"{name}.{key}", item) for key, item in fields.items()}
-            self.has_records = True
+            self.record_classes.append(type(value))
             return RecordInput(type(value), read)
         if is_object(value):
             self.objects.append(WeakHolder(value))

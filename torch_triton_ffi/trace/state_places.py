@@ -22,6 +22,7 @@ import numpy
 import torch
 
 from .. import _compat, _native, _patches
+from ..kernel.arguments import tensors_in
 from ..plan.state import Kind, Place
 from ..user_code.reach import is_user_class, parts_of_callable
 from ..user_code.walk import Walk
@@ -96,6 +97,8 @@ class StatePlaces:
 
     def __init__(self, record: StateRecord, is_watched: Callable[[types.CodeType], bool]) -> None:
         self._record = record
+        # Whether a tensor has been looked up in a container, which finds it by identity.
+        self.has_tensor_keys = False
         self._is_watched = is_watched
         self._names = record.names
         # The functions under `functools.lru_cache` that have been called, by their ids.
@@ -215,6 +218,7 @@ class StatePlaces:
         if type(container) is list and type(key) is int:
             name = self._item_name(container, key)
             return self.read(Kind.CALL, container, (operator.getitem, key), name)
+        self.has_tensor_keys |= bool(tensors_in(key))
         self.contents(container)
         return None
 
@@ -240,6 +244,7 @@ class StatePlaces:
         elif is_a(container, set) and is_key(key):
             self.read(Kind.CALL, container, (set.__contains__, key), name)
         else:
+            self.has_tensor_keys |= bool(tensors_in(key))
             self.deeply([key, container])
 
     def measure(self, container: Any, function: Callable[[Any], Any]) -> None:

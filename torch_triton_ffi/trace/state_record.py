@@ -3,7 +3,8 @@
 A place needs no guard in these cases:
 
 - Its holder was made during the call, as a local list is.
-- The function assigns to it before reading it.
+- The function assigns to it before reading it. An attribute of a module, or of an object among the
+  arguments, still needs one, because that object's other methods expect the assignment.
 - The function only adds to it, as to a counter of calls or a log.
 
 If the function reads a place and leaves another value there, no plan is right, because a plan does
@@ -17,6 +18,8 @@ import types
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from .. import _compat, _native
 from .._errors import Line, Untraceable
@@ -181,6 +184,7 @@ class StateRecord:
         """
         self._drop_temporaries()
         weak = {id(reference()): reference for reference in objects}
+        attributes = {id(vars(reference())) for reference in objects}
         reads = list(self._inherited)
         changed = [read for read in reads if self.has_written(read.place)]
         for holder in self._holders.values():
@@ -197,7 +201,10 @@ class StateRecord:
                     # A variable has other values on other calls, so any assignment may change it.
                     if access.is_written:
                         changed.append(access.variable)
-                if access.uses <= 0:
+                is_attribute = id(holder.value) in attributes or _compat.is_dict_of_module(
+                    holder.value
+                )
+                if access.uses <= 0 and not (access.is_own and is_attribute and not holder.is_new):
                     continue
                 read = access.as_read(place)
                 if is_changed:
@@ -282,6 +289,8 @@ def _without_traced_numbers(value: Any, depth: int = 3) -> Any:
     """`value` with plain numbers, to `depth` containers. Lists and dicts are changed in place."""
     if issubclass(type(value), Traced):
         return value.traced_value
+    if type(value) is torch.Size and any(issubclass(type(size), Traced) for size in value):
+        return torch.Size(map(_without_traced_numbers, value))
     if depth == 0 or type(value) not in (tuple, list, dict):
         return value
     items = list(value.items() if type(value) is dict else enumerate(value))

@@ -29,6 +29,7 @@ from .builder import PlanBuilder
 from .code_watch import CodeWatch
 from .foreign_calls import foreign_step
 from .gradients import GradientRecorder
+from .identities import guards_against_identity, refuse_lookups_by_identity
 from .inputs import TENSORS_TO_SHARE, UNEQUAL_SIZES, Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .numbers import close, traced
@@ -149,6 +150,11 @@ class Tracer(LaunchHandler):
         # The function may have caught the error, and gone down a path that real calls never take.
         if self._first_error is not None:
             raise self._first_error()
+        refuse_lookups_by_identity(builder, self._reads)
+        if self._code_watch.tests_identity or self._state_watch.places.has_tensor_keys:
+            with _compat.no_torch_function():
+                more_guards, more_reads = guards_against_identity(builder, self._reads)
+            guards, self._reads = (*guards, *more_guards), (*self._reads, *more_reads)
         steps = builder.finished_steps(results)
         plan = Plan(
             builder.slot_count,

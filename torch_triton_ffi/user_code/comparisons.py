@@ -46,6 +46,18 @@ def may_test_identity_of_tensors(fn: Callable[..., Any]) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def tests_identity_of_objects(code: CodeType) -> bool:
+    """Whether `code` uses `id`, or has an `is` whose right side may be a tensor or a record."""
+    is_open = (
+        operand.argval not in vars(builtins)
+        if operand.opname == "LOAD_GLOBAL"
+        else not _loads_no_tensor(operand)
+        for operand in last_operands(code, "IS_OP")
+    )
+    return "id" in code.co_names or any(is_open)
+
+
 def _loads_no_tensor(instruction: dis.Instruction) -> bool:
     if instruction.opname == "LOAD_ATTR":  # Accept a constant of torch's, such as torch.float32.
         return not callable(getattr(torch, instruction.argval, callable))

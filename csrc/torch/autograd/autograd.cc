@@ -299,24 +299,29 @@ void FunctionGraph::AttachTape(std::span<c10::IValue> results, const PackedConte
     return (is_result ? results[position] : context.intermediates[position - results.size()])
         .toTensor();
   };
-  const c10::IValue* saved = context.intermediates.data();
-  for (int64_t nodes = next(); nodes > 0; --nodes) {
+  c10::SmallVector<NodePointer, 2> nodes;
+  for (int64_t remaining = next(); remaining > 0; --remaining) {
     const int64_t tape = next();
     Tensors inputs;
     for (int64_t count = next(); count > 0; --count) inputs.push_back(&tensor_at(next()));
-    auto node = MakeNode<TapeNode>(formula_, EdgesOf(inputs), tape, context.numbers);
-    TapeNode& backward = *node;
-    const NodePointer grad_fn = std::move(node);
+    nodes.push_back(MakeNode<TapeNode>(formula_, EdgesOf(inputs), tape, context.numbers));
     for (int64_t count = next(); count > 0; --count) {
       const at::Tensor& output = tensor_at(next());
       if (output.is_view()) ForbidWriting(output);
-      autograd::set_history(output, grad_fn);
+      autograd::set_history(output, nodes.back());
     }
-    for (int64_t count = next(); count > 0; --count, ++saved) {
-      backward.Add(saved->isNone() ? at::Tensor() : saved->toTensor(), next());
-    }
-    FireCreationHooks(grad_fn);
   }
+
+  for (const c10::IValue& saved : context.intermediates.slice(0, next())) {
+    at::Tensor tensor = saved.isNone() ? at::Tensor() : saved.toTensor();
+    const int64_t node = next(), readers = next();
+    if (node == TapeNode::kNoNode) {
+      const autograd::SavedVariable shown_to_hook(tensor, /*is_output=*/false);
+    } else {
+      static_cast<TapeNode&>(*nodes[node]).Add(std::move(tensor), readers);
+    }
+  }
+  for (const NodePointer& node : nodes) FireCreationHooks(node);
 
   for (int64_t count = next(); count > 0; --count) {
     const at::Tensor view = tensor_at(next());

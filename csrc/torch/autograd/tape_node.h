@@ -13,21 +13,29 @@
 namespace tff {
 
 // Stands for all the nodes that the function would have made in eager mode. As they would, it reads
-// and frees only the saved tensors behind the outputs that get a gradient.
+// and frees only the saved tensors on the way to the inputs whose gradients are asked for.
 class TapeNode final : public BackwardNode {
  public:
   TapeNode(std::shared_ptr<const Formula> formula, autograd::edge_list&& edges, int64_t tape,
            c10::ArrayRef<c10::IValue> numbers)
       : BackwardNode(std::move(formula), std::move(edges), tape, false, numbers) {}
 
-  // `users` has a bit for each output whose gradient needs the tensor, or is kKeptOnContext.
-  void Add(const at::Tensor& tensor, int64_t users) {
-    const bool is_output = tensor.defined() && autograd::impl::grad_fn_unsafe(tensor) == this;
-    users_.push_back(users);
-    if (users == kKeptOnContext) return Keep(tensor, is_output);
+  // This and the two private constants are mirrored by torch_triton_ffi/tapes/header.py.
+  static constexpr int64_t kNoNode = -1;
+
+  // `readers` has a bit for each input whose gradient needs the tensor, or is kKeptOnContext.
+  void Add(at::Tensor tensor, int64_t readers) {
+    const Node* history = tensor.defined() ? autograd::impl::grad_fn_unsafe(tensor) : nullptr;
+    const bool is_output = history == this;
+    // A later node may have an edge to this one, so keeping its output would make a cycle.
+    const bool is_from_this_thread = history != nullptr && history->thread_id() == thread_id();
+    if (is_from_this_thread && history->sequence_nr() > sequence_nr())
+      tensor = tensor.tensor_data();
+    readers_.push_back(readers);
+    if (readers == kKeptOnContext) return Keep(tensor, is_output);
     Save(tensor, is_output ? Source::kOutput : Source::kInput);
     // Such a tensor is saved only because checkpointing counts the calls of its pack hook.
-    if (users == 0) saved_.back() = autograd::SavedVariable();
+    if (readers == 0) saved_.back() = autograd::SavedVariable();
   }
 
   void will_release_variables() override { frees_what_it_reads_ = true; }
@@ -39,17 +47,21 @@ class TapeNode final : public BackwardNode {
   }
 
   variable_list apply(variable_list&& grads) override {
-    int64_t wanted = 0;
-    for (size_t i = 0; i < grads.size(); ++i) wanted |= grads[i].defined() ? BitOfOutput(i) : 0;
-    variable_list saved = TakeSaved(wanted);
-    if (wanted == 0) return variable_list(num_outputs());
-    TORCH_CHECK(!changed_context_, formula_->changed_context_error);
-
     // The tape's numbers are followed by the inputs whose gradients this backward does not need.
     c10::SmallVector<int64_t, 16> numbers(numbers_.begin(), numbers_.end());
+    int64_t wanted = 0;
     for (size_t i = 0; i < num_outputs(); ++i) {
-      if (!task_should_compute_output(i)) numbers.push_back(static_cast<int64_t>(i));
+      if (task_should_compute_output(i)) {
+        wanted |= BitOfInput(i);
+      } else {
+        numbers.push_back(static_cast<int64_t>(i));
+      }
     }
+    variable_list saved = TakeSaved(wanted);
+    if (wanted == 0 || std::ranges::none_of(grads, &at::Tensor::defined)) {
+      return variable_list(num_outputs());
+    }
+    TORCH_CHECK(!changed_context_, formula_->changed_context_error);
     for (size_t i = 0; c10::GradMode::is_enabled() && i < num_outputs(); ++i) {
       grads.push_back(TensorWithHistory(next_edge(i)));
     }
@@ -60,11 +72,10 @@ class TapeNode final : public BackwardNode {
   }
 
  private:
-  // These two are mirrored by torch_triton_ffi/tapes/header.py.
   static constexpr int64_t kKeptOnContext = -1;
-  static int64_t BitOfOutput(size_t output) { return int64_t{1} << std::min<size_t>(output, 62); }
+  static int64_t BitOfInput(size_t input) { return int64_t{1} << std::min<size_t>(input, 62); }
 
-  // Unpacks the tensors that the `wanted` outputs need. The others are left undefined.
+  // Unpacks the tensors that the `wanted` inputs need. The others are left undefined.
   variable_list TakeSaved(int64_t wanted) {
     // Torch's own nodes hold this lock while they unpack, too.
     const std::lock_guard lock(mutex_);
@@ -73,7 +84,7 @@ class TapeNode final : public BackwardNode {
     for (size_t i = 0, kept = 0; i < saved_.size(); ++i) {
       if (sources_[i] == Source::kKept) {
         tensors[i] = Kept(kept++);
-      } else if (users_[i] & wanted) {
+      } else if (readers_[i] & wanted) {
         tensors[i] = saved_[i].unpack(getptr());
         if (has_freed_) saved_[i].reset_data();
       }
@@ -113,7 +124,7 @@ class TapeNode final : public BackwardNode {
     }
   }
 
-  std::vector<int64_t> users_;
+  std::vector<int64_t> readers_;
   std::atomic<bool> frees_what_it_reads_ = false;
   bool has_freed_ = false;
 };
