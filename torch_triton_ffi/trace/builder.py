@@ -87,6 +87,7 @@ class PlanBuilder:
         self.symbolic = symbolic
         # The trace hides the caller's modes, so this is asked before it starts.
         self._defaults_to_cpu = _compat.defaults_to_cpu()
+        self._guards_autograd_settings = False
         # How often torch ops have written each slot, by its index.
         self.written: collections.Counter[int] = collections.Counter()
         self.argument_writes = 0  # How often they have written any argument.
@@ -151,7 +152,10 @@ class PlanBuilder:
 
     def guard_autograd_settings(self) -> None:
         """Guards the settings by which torch chooses a kernel, or autograd a node, unseen."""
-        bridge = _native.bridge()
+        # A later read would see the saved-tensor hooks of the trace itself.
+        if self._guards_autograd_settings:
+            return
+        self._guards_autograd_settings, bridge = True, _native.bridge()
         place = Place(Kind.CALL, bridge, (bridge.autograd_settings,))
         self.state.read(place, "torch's settings for attention, cuDNN or saved tensors")
 
