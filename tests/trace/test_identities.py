@@ -70,3 +70,17 @@ def test_a_module_s_own_weight_is_found_by_identity():
     run = tff.launcher(lambda x: sum(x * p * scales[p] for p in module.parameters()))
     with torch.no_grad():
         check(run, randn(3))
+
+
+def test_a_record_that_is_returned_stays_the_same_object():
+    def twice(x, options):
+        made = Options(2.0)
+        return made, made
+
+    x, options = randn(3), Options(3.0)
+    hosts = twice, lambda x, options: (DEFAULT, x * 2), lambda x, options: (options, x * 2)
+    same_twice, a_global, an_argument = map(tff.launcher, hosts)
+    for _ in range(3):
+        first, second = same_twice(x, options)
+        assert first is second
+        assert a_global(x, options)[0] is DEFAULT and an_argument(x, options)[0] is options

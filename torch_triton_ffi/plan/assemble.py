@@ -172,7 +172,9 @@ class Assembler(abc.ABC):
                 yield self._layout(kind, step.slot, step.layout) | place
             case steps.Call():
                 yield self._call(step)
-                yield from (self._layout("conform", *result) for result in step.results if result)
+                for slot, layout in filter(None, step.results):
+                    if slot not in step.seed_slots:
+                        yield self._layout("conform", slot, layout)
             case steps.Launch():
                 yield self._launch(step)
             case steps.Foreign():

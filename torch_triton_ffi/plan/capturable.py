@@ -31,6 +31,8 @@ def why_not_capturable(step: Call) -> str | None:
         return "it is a custom op, which may do more than queue kernels"
     if step.draws:
         return "it draws random numbers, which a graph would repeat"
+    if step.seed_slots:
+        return "its results are on other devices during a capture"
     if _KEEPS_DEVICE_MEMORY.search(step.op.__name__):
         return "its library keeps memory that a graph could outlive"
     if _USES_PINNED_MEMORY.search(step.op.__name__):

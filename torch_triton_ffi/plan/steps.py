@@ -85,6 +85,16 @@ class Call:
     results: tuple[tuple[Slot, Layout] | None, ...]
     draws: bool = False  # Whether it advances torch's random generator.
 
+    @property
+    def seed_slots(self) -> list[Slot]:
+        """The results whose device no fake can know, so that a plan takes them as they come.
+
+        Memory-efficient attention puts its seed and offset on the GPU only during a stream capture.
+        """
+        if "efficient_attention" not in self.op.__name__:
+            return []
+        return [slot for slot, layout in filter(None, self.results) if layout.dtype == torch.int64]
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -6,6 +6,7 @@ fails there, and no mode sees it. A call's key only says which arguments are the
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from .._errors import Untraceable
 from ..kernel.arguments import leaves
 from ..plan import expr
 from ..plan.state import Kind, Place, Read
+from .arguments import fields_of, walk_arguments
 from .builder import PlanBuilder
 from .data_pointers import address_of_real
 
@@ -31,6 +33,22 @@ def refuse_lookups_by_identity(builder: PlanBuilder, reads: Sequence[Read]) -> N
                 raise Untraceable(
                     read.reason("it looks an argument up in {}; pass what it finds there")
                 )
+
+
+def ids_of_records(value: Any) -> list[int]:
+    records = (item for item in walk_arguments(value) if fields_of(item) is not None)
+    return [id(record) for record in records if type(record) is not slice]
+
+
+def refuse_records_that_are_not_new(
+    results: list[int], arguments: list[int], reads: Sequence[Read]
+) -> None:
+    """A plan builds each record that it returns anew. The lists are from `ids_of_records`."""
+    known = {*arguments, *map(id, leaves([read.value for read in reads]))} if results else set()
+    if len(set(results)) < len(results) or not known.isdisjoint(results):
+        raise Untraceable(
+            "it returns a dataclass that it has not made, or returns one twice; return a copy"
+        )
 
 
 def guards_against_identity(

@@ -29,7 +29,12 @@ from .builder import PlanBuilder
 from .code_watch import CodeWatch
 from .foreign_calls import foreign_step
 from .gradients import GradientRecorder
-from .identities import guards_against_identity, refuse_lookups_by_identity
+from .identities import (
+    guards_against_identity,
+    ids_of_records,
+    refuse_lookups_by_identity,
+    refuse_records_that_are_not_new,
+)
 from .inputs import TENSORS_TO_SHARE, UNEQUAL_SIZES, Inputs, SchemaViolation
 from .launches import LaunchLowering
 from .numbers import close, traced
@@ -120,6 +125,8 @@ class Tracer(LaunchHandler):
         self._warmups: Iterator[Any] = iter(())
         self._gradients: GradientRecorder | None = None
         self._has_launched_compiled = False
+        # The ids of the records among a launcher's results, and among its arguments.
+        self._records: tuple[list[int], list[int]] = [], []
 
     def trace(self, fn: Callable[..., Any], real: Recording) -> CacheEntry:
         """Traces the call that `real` recorded. Raises TraceError or SchemaViolation."""
@@ -151,6 +158,7 @@ class Tracer(LaunchHandler):
         if self._first_error is not None:
             raise self._first_error()
         refuse_lookups_by_identity(builder, self._reads)
+        refuse_records_that_are_not_new(*self._records, self._reads)
         if self._code_watch.tests_identity or self._state_watch.places.has_tensor_keys:
             with _compat.no_torch_function():
                 more_guards, more_reads = guards_against_identity(builder, self._reads)
@@ -249,6 +257,8 @@ class Tracer(LaunchHandler):
             stack.enter_context(_compat.only_function_mode(watch))
             with _interrupts.held():  # The function may never end, so a second Ctrl-C stops it.
                 returned = self._code_watch.call(fn, args, kwargs)
+        if builder.inputs.contract.names is not None:
+            self._records = ids_of_records(returned[0].original), ids_of_records((args, kwargs))
         with _compat.no_torch_function():
             return results_of(builder, returned, self._real, self._gradients)
 

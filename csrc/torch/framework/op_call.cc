@@ -19,6 +19,8 @@ class ArgumentRecipe {
   // `spec` is ["tensor"], ["scalar"], ["text", str], ["device", str], ["dtype", bits] or ["list",
   // specs...].
   ArgumentRecipe(const ffi::Array<ffi::Any>& spec, c10::TypePtr type) {
+    // A derivative passes an undefined tensor where a trace has seen None.
+    if (type->kind() == c10::TypeKind::TensorType) constant_ = at::Tensor();
     if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
     const auto kind = spec[0].cast<ffi::String>();
     if (kind == "tensor") {
@@ -48,7 +50,7 @@ class ArgumentRecipe {
       case kNumberAsTensor: {
         // As in `x + 2`: a number that takes no part in type promotion.
         const c10::IValue number = ToIValue(*operand++);
-        if (number.isNone()) return number;
+        if (number.isNone()) return constant_;
         return at::native::wrapped_scalar_tensor(number.toScalar());
       }
       case kList: {
