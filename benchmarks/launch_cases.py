@@ -34,7 +34,7 @@ def tuned_add(x: Tensor, y: Tensor) -> Tensor:
 
 def untraceable_add(x: Tensor, y: Tensor) -> Tensor:
     """It falls back for about the cheapest reason that there is."""
-    assert x.data_ptr() % 4 == 0
+    assert x.grad_fn is None
     return plain_add(x, y)
 
 

@@ -48,7 +48,7 @@ def among_ops(device: str) -> Figures:
 
 
 def _tied_to_length(x: torch.Tensor, label: str) -> torch.Tensor:
-    len(x)  # each length gets a plan, and each label a key
+    range(len(x))  # each length gets a plan, and each label a key
     return plain_add(x, x)
 
 

@@ -25,7 +25,7 @@ def reads_a_list(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 def warm_op(name: str, fn: Callable[..., Any], x: torch.Tensor, is_guarded: bool = True) -> Any:
     """Users cannot switch the guards off, so this hides the function's reads from its trace."""
     op = tff.op(f"bench::{name}", fn, mutates_args=(), strict=True)
-    finish = StateRecord.finish if is_guarded else lambda record, by_value: ((), None)
+    finish = StateRecord.finish if is_guarded else lambda *args: ((), None)
     with mock.patch.object(StateRecord, "finish", finish):
         torch.testing.assert_close(op(x, x.clone()), x + x)
     return op

@@ -299,7 +299,10 @@ def tracing_time_per_tensor() -> Figures:
 
 
 def peak_mebibytes(kind: str) -> Figures:
-    """Beyond what was in use before any call of the launcher, so what that keeps is counted."""
+    """Beyond what was in use before any call of the launcher, so what that keeps is counted.
+
+    It needs a process of its own, whose allocator has reserved nothing yet.
+    """
     norm = wrapped_norm()
 
     def mlp(x: Tensor, weights: list[Tensor]) -> Tensor:
@@ -359,7 +362,7 @@ if is_installed("liger_kernel"):
         *(
             (
                 f"Training: peak {kind} memory of an MLP, forward and backward, MiB",
-                functools.partial(peak_mebibytes, kind),
+                functools.partial(in_a_new_process, "training_cases", f"peak_mebibytes({kind!r})"),
                 True,
             )
             for kind in ("allocated", "reserved")

@@ -83,11 +83,6 @@ def int8_mm(t: Inputs) -> tuple[torch.Tensor, ...]:
     return left, right.t(), t.data(t.rows, 1), t.data(1, BLOCK)
 
 
-def int4_mm(t: Inputs) -> tuple[Any, ...]:
-    scales_and_zeros = (t.data(t.width // BLOCK, BLOCK) for _ in range(2))
-    return *matrix(t), integers(t, t.width // 2, BLOCK), *scales_and_zeros, BLOCK
-
-
 def tokens_per_expert(t: Inputs) -> torch.Tensor:
     return torch.tensor([t.rows - 40, 40], dtype=torch.int32, device=t.device)
 
@@ -152,7 +147,7 @@ PRODUCTS = [
         lambda t: training_gemm(t, scales(t, t.width // BLOCK, WIDTH)),
     ),
     Case(f"{INT8_TRAINING}.int8_mm:scaled_int8_mm", int8_mm),
-    Case("torchao.prototype.hqq.mixed_mm:triton_mixed_mm", int4_mm),
+    # `triton_mixed_mm` is left out. It reads past the end of its scales, so its result varies.
     Case(
         "torchao.prototype.common.triton.matmul:matmul",
         lambda t: (*matrix(t), t.data(t.width, BLOCK)),
