@@ -18,8 +18,6 @@ SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 single_level_functions = enable_single_level_autograd_function
 # Whether the call is under any of torch.func's transforms.
 is_transforming = torch._C._are_functorch_transforms_active
-# The op behind `tensor.to(dtype)`.
-CAST = torch.ops.aten._to_copy.default
 
 
 @contextlib.contextmanager

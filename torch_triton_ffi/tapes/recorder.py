@@ -135,7 +135,7 @@ class TapeRecorder:
         if (written := written_by(op, args, kwargs)) or made:
             self._add(Note(OpCall(op, args, kwargs, result), self._used(tensors), made, written))
         # Autocast shares the cast of a weight among calls, so a cast counts as a call of its own.
-        if op is _compat.CAST:
+        if op is _compat.TO_COPY:
             self.after_call()
 
     def after_call(self) -> None:
