@@ -129,3 +129,8 @@ def projection(kind):
     if kind == "rule":
         op.register_autocast(DEVICE, torch.bfloat16)
     return op
+
+
+def block(x, w):
+    """A plain function that has a Function between torch's ops."""
+    return (Norm.apply(x.sin(), w) * x).tanh()

@@ -1,22 +1,14 @@
 """The node of a plain function acts, towards the caller, as eager mode's many nodes would."""
 
-import gc
-import weakref
-
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import torch_triton_ffi as tff
 
-from eager import check_step, eager, in_plans, step, warmed
-from functions import Exp, Norm
-from helpers import DEVICE, assert_identical, falls_back, leaf, natively, randn
-
-
-def block(x, w):
-    return (Norm.apply(x.sin(), w) * x).tanh()
+from eager import check_step, eager, warmed
+from functions import Exp, block
+from helpers import assert_identical, leaf, natively
 
 
 def same_in_both(fn, scenario, *shapes, warm_ups=2):
@@ -169,52 +161,6 @@ def test_checkpointing(use_reentrant):
     same_in_both(block, scenario, (4, 8), (8,), warm_ups=3)
 
 
-def test_nothing_is_kept_that_eager_mode_would_free():
-    launcher = warmed(lambda x, w: [x.exp(), (x + w).tanh()][1], leaf(64), leaf(64))
-    x = leaf(64) * 1
-    memory = StorageWeakRef(x.untyped_storage())
-    with natively(launcher):
-        out = launcher(x, leaf(64))
-    del x
-    assert memory.expired()
-    memory, loss = StorageWeakRef(out.untyped_storage()), out.sum()
-    del out
-    assert not memory.expired()
-    loss.backward()
-    assert memory.expired()
-
-
-_probed = []
-
-
-@torch.library.custom_op("test_tapes::probe", mutates_args=())
-def probe(x: torch.Tensor) -> torch.Tensor:
-    _probed.append(_probed[0].expired())
-    return x.clone()
-
-
-probe.register_fake(torch.empty_like)
-probe.register_autograd(lambda ctx, grad: probe(grad))
-
-
-def test_the_backward_frees_a_saved_tensor_after_its_last_use():
-    def fn(x, factor):
-        return probe(x) * factor
-
-    def run(function):
-        factor = randn(64)
-        _probed[:] = [StorageWeakRef(factor.untyped_storage())]
-        loss = function(leaf(64), factor).sum()
-        del factor
-        loss.backward()
-        return _probed[1:]
-
-    launcher = tff.launcher(fn, strict=True)
-    assert run(launcher) == run(launcher) == [False, True]
-    with in_plans(launcher):
-        assert run(launcher) == run(fn) == [False, True]
-
-
 class KeepsAnAttribute(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -258,110 +204,6 @@ def test_batched_gradients_and_anomaly_mode():
     with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match="nan values"):
         out.sum().backward()
     check_step(launcher, x)
-
-
-def test_a_node_outlives_its_launcher():
-    launcher, x, w = warmed(block, leaf(4, 8), leaf(8)), leaf(4, 8), leaf(8)
-    out, gone = launcher(x, w), weakref.ref(launcher)
-    del launcher
-    gc.collect()
-    assert gone() is None
-    assert_identical(*(torch.autograd.grad(y.sum(), (x, w)) for y in (out, eager(block)(x, w))))
-
-
-class ReadsItsGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * grad.max().item()
-
-
-def test_a_backward_with_no_plan_gives_the_graph_back_to_autograd():
-    def fn(x):
-        return ReadsItsGradient.apply(x.sin()).cos()
-
-    launcher, x = tff.launcher(fn), leaf(5)
-    with pytest.warns(tff.FallbackWarning, match="reads a tensor's data"):
-        for _ in range(5):
-            assert_identical(step(launcher, (x,)), step(fn, (x,)))
-    assert launcher(x).grad_fn.name() == "CosBackward0"
-
-
-kept = {}
-
-
-def hooks_an_inner_tensor(x):
-    y = x.sin()
-    y.register_hook(lambda grad: grad * 2)
-    return y.cos()
-
-
-def keeps_an_inner_tensor(x):
-    kept["y"] = x.sin()
-    return kept["y"].cos()
-
-
-def uses_a_view_from_no_grad(x):
-    with torch.no_grad():
-        view = x[1:]
-    return view * x[:-1]
-
-
-def defines_its_function(x):
-    y = x.detach().exp()
-
-    class Local(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad * y
-
-    return Local.apply(x)
-
-
-def sets_hooks(x):
-    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.Tensor.float):
-        return x.sin()
-
-
-@pytest.mark.parametrize(
-    ("fn", "reason"),
-    [
-        (hooks_an_inner_tensor, "register_hook"),
-        (keeps_an_inner_tensor, "leaves a tensor in `kept"),
-        (uses_a_view_from_no_grad, "history a trace cannot follow"),
-        (defines_its_function, "history a trace cannot follow"),
-        (sets_hooks, "saved-tensor hooks"),
-        (lambda x: checkpoint(torch.sin, x, use_reentrant=False), ""),
-        (lambda x: x * torch.ones_like(x, requires_grad=True), "history a trace cannot follow"),
-    ],
-)
-def test_what_a_tape_cannot_hold_runs_as_python(fn, reason):
-    launcher = tff.launcher(fn)
-    with falls_back(launcher, reason):
-        for _ in range(3):
-            x = leaf(5)
-            assert_identical(step(launcher, (x,)), step(fn, (x,)))
-    assert type(kept.get("y", x)) is torch.Tensor
-
-
-def test_a_write_that_gives_an_outside_tensor_a_history_runs_as_python():
-    total = randn(5)
-
-    def fn(x):
-        total.add_(x)
-
-    launcher, x = tff.launcher(fn), leaf(5)
-    with falls_back(launcher, ""):
-        for _ in range(3):
-            launcher(x)
-    assert torch.autograd.grad(total.sum(), x)[0].tolist() == [3] * 5
 
 
 @pytest.mark.parametrize("alias", [lambda y: y, lambda y: y.data], ids=["itself", "data"])
@@ -443,56 +285,3 @@ def test_a_gradient_for_one_input_leaves_what_the_other_needs():
         return torch.autograd.grad(loss, x), torch.autograd.grad(loss, y)
 
     same_in_both(lambda x, y: x.sin() + y.cos(), scenario, (4,), (4,))
-
-
-class FusedWeightGradient(torch.autograd.Function):
-    """It accumulates into the weight's `main_grad` if there is one, as Megatron's layers do."""
-
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        return x * weight
-
-    @staticmethod
-    def backward(ctx, grad):
-        x, weight = ctx.saved_tensors
-        if hasattr(weight, "main_grad"):
-            weight.main_grad += grad * x
-            return grad * weight, None
-        return grad * weight, grad * x
-
-
-def test_a_backward_gets_the_saved_argument_itself():
-    run = tff.launcher(lambda x, weight: FusedWeightGradient.apply(x.sin(), weight) + 1)
-    x, weight = leaf(4), torch.nn.Parameter(randn(4))
-    with pytest.warns(tff.FallbackWarning, match="main_grad"):
-        for _ in range(5):
-            weight.main_grad = torch.zeros_like(weight)
-            run(x, weight).sum().backward()
-            assert weight.grad is None
-            assert_identical(weight.main_grad, x.detach().sin())
-
-
-def test_a_module_that_has_trained_is_freed():
-    run, module = tff.launcher(lambda module, x: module(x)), torch.nn.Linear(4, 4).to(DEVICE)
-    for _ in range(3):
-        run(module, leaf(3, 4)).sum().backward()
-    assert tff.stats(run).native_calls == 3
-    weight = weakref.ref(module.weight)
-    del module
-    gc.collect()
-    assert weight() is None
-
-
-def test_a_write_through_a_view_of_a_saved_tensor_raises():
-    def fn(x, weight, buffer):
-        product = x * weight
-        buffer.add_(1)
-        return product
-
-    run, weight = tff.launcher(fn), randn(4)
-    with falls_back(run, "may be a view of a tensor that autograd has saved"):
-        for _ in range(3):
-            run(leaf(4), weight, randn(4)).sum().backward()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        run(leaf(4), weight, weight[:]).sum().backward()

@@ -10,14 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import torch_triton_ffi as tff
 
 from eager import eager, step, warmed
-from functions import Norm
+from functions import Norm, block
 from graph_calls import WARM_UP
 from helpers import DEVICE, as_graphs, assert_identical, leaf, natively, randn
 from sample_kernels import affine
-
-
-def block(x, w):
-    return (Norm.apply(x.sin(), w) * x).tanh()
 
 
 def test_explain_shows_both_passes():
