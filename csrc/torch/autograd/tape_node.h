@@ -48,7 +48,9 @@ class TapeNode final : public BackwardNode {
 
   variable_list apply(variable_list&& grads) override {
     // The tape's numbers are followed by the inputs whose gradients this backward does not need.
-    c10::SmallVector<int64_t, 16> numbers(numbers_.begin(), numbers_.end());
+    // GCC 12 wrongly warns of uninitialized memory if the vector is constructed from a range.
+    c10::SmallVector<int64_t, 16> numbers;
+    for (int64_t number : numbers_) numbers.push_back(number);
     int64_t wanted = 0;
     for (size_t i = 0; i < num_outputs(); ++i) {
       if (task_should_compute_output(i)) {
