@@ -21,6 +21,7 @@ from .launchers.define import launcher
 from .library.define import op
 from .ops.add import add
 from .ops.add_rms_norm import add_rms_norm
+from .ops.attention import attention
 from .ops.cross_entropy import cross_entropy
 from .ops.geglu import geglu
 from .ops.layer_norm import layer_norm
@@ -38,6 +39,7 @@ __all__ = [
     "accelerate",
     "add",
     "add_rms_norm",
+    "attention",
     "build_kernel",
     "cross_entropy",
     "disabled",

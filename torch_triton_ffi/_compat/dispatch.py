@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses import fake_tensor, functional_tensor
 from torch.overrides import _get_current_function_mode_stack as _function_modes
 from torch.utils import _device, _python_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
 _Key = torch._C.DispatchKey
+_TRACED_TENSORS = (fake_tensor.FakeTensor, functional_tensor.FunctionalTensor)
 
 # Context managers, each for the current thread.
 no_torch_function = torch._C.DisableTorchFunction
@@ -65,6 +67,18 @@ def unobserved() -> Iterator[None]:
 
 def has_dispatch_modes() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(_Key.Python)
+
+
+def is_ordinary_or_traced(value: object) -> bool:
+    """Whether `value` is a strided tensor of no subclass, or what stands for one in a trace.
+
+    A subclass may know torch's ops and not ours. Dynamo can trace this test.
+    """
+    tensor: Any = value
+    kind = type(tensor)
+    if kind is torch.Tensor or kind is torch.nn.Parameter or isinstance(tensor, _TRACED_TENSORS):
+        return tensor.layout == torch.strided and not tensor.is_nested
+    return False
 
 
 def is_building_graph() -> bool:

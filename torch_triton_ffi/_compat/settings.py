@@ -2,6 +2,7 @@
 
 import os
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,26 @@ _FLAGS_IN_KEY = (
     ("_get_fp32_precision_getter", "cuda", "matmul"),
     ("_get_fp32_precision_getter", "cuda", "conv"),
 )
+# Whether each back end of scaled_dot_product_attention is enabled. The last has no public getter.
+# `sdpa_kernel` switches it off too, even when it keeps the other four and only sets their order.
+SDPA_FLAG_GETTERS = (
+    torch._C._get_cudnn_sdp_enabled,
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_mem_efficient_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+    torch._C._get_overrideable_sdp_enabled,
+)
+
+
+def constant_when_compiled(read_setting: Callable[[], bool]) -> Callable[[], bool]:
+    """`torch.compiler.assume_constant_result`, without that function's import of Dynamo."""
+    vars(read_setting)["_dynamo_marked_constant"] = True
+    return read_setting
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is True under torch.compile as well."""
+    return torch.compiler._is_exporting_flag
 
 
 def is_flag_in_key(getter: Any, args: list[Any]) -> bool:

@@ -34,3 +34,8 @@ def reduced_gradients(
 
 def gated_linear(gate: Shape, up: Shape, weight: Shape, *rest: Any, **named: Any) -> int:
     return linear(gate, weight)
+
+
+def attention(q: Shape, k: Shape, v: Shape, *rest: Any, **named: Any) -> int:
+    """The scores and the weighted values. As for torch's attention, masked keys count too."""
+    return 2 * math.prod(q[:-1]) * k[-2] * (q[-1] + v[-1])
