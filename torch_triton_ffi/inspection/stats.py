@@ -77,6 +77,7 @@ _ITERATED = _COUNTERS[:4]
 # fused MLP serves two of those, so nn/gated_mlp.py adds each that it has used.
 COUNTED_UNDER: dict[str, set[str]] = {
     "tff::_model_rms_norm": {"tff::rms_norm"},
+    "tff::_short_attention": {"tff::attention"},
     "tff::_gated_linear": set(),
 }
 

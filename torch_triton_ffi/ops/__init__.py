@@ -1,7 +1,7 @@
 """The built-in ops, such as `tff.add` and `tff.rms_norm`.
 
-They are written as a user would write them. Of this package they import only `tff.op`, and
-`_compat` for torch's private state.
+They are written as a user would write them. Of this package they import only `tff.op`,
+`tff.launcher`, and `_compat` for torch's private state.
 
 Each op has a module of its own, with these parts. layer_norm.py is a short example.
 
@@ -15,6 +15,8 @@ Each op has a module of its own, with these parts. layer_norm.py is a short exam
 
 Every op can draw on checks.py (argument checks), rows.py (tile sizes) and rules.py (autograd, vmap,
 DTensor and autocast). norms.py, gates.py and losses.py hold what one family of ops shares.
+
+attention.py departs from this plan: it is a `tff.launcher`, for a reason that it gives.
 
 CONTRIBUTING.md lists the steps for adding an op.
 

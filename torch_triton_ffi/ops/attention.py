@@ -7,6 +7,7 @@ the same reason, vmap and DTensor need no rules here: such calls go to SDPA, and
 """
 
 from collections.abc import Callable
+from typing import TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +15,14 @@ from torch import Tensor
 
 from .. import _compat
 from .._errors import TffRuntimeError
-from .._signatures import P, R
-from ..launchers.define import Launcher, launcher
+from ..launchers.define import launcher
 from . import rules
-from .checks import check_floats, check_one_device, check_rank, check_shape
+from .checks import check_floats, check_one_device, check_rank
 from .short_attention import short_attention, suits_kernel
 
 __all__ = ["attention", "reference", "short_attention", "suits_kernel"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
 _NAME = "tff::attention"
 _LAYOUT = "Pass each of 'q', 'k' and 'v' as [batch, heads, tokens, width]."
@@ -80,9 +82,16 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
                 f"{_NAME}: expected the number of heads of '{name}' to divide that of 'q', "
                 f"{q.shape[-3]}, but got {tensor.shape[-3]}. {_LAYOUT}"
             )
-    like_q, like_k = (*k.shape[:-1], q.shape[-1]), (*v.shape[:-2], k.shape[-2], v.shape[-1])
-    check_shape(_NAME, "k", k, like_q, "with the width of 'q'", _LAYOUT)
-    check_shape(_NAME, "v", v, like_k, "with as many tokens as 'k'", _LAYOUT)
+    if k.shape[-1] != q.shape[-1]:
+        raise TffRuntimeError(
+            f"{_NAME}: expected 'k' to have the width of 'q', {q.shape[-1]}, but got "
+            f"{k.shape[-1]}. {_LAYOUT}"
+        )
+    if v.shape[-2] != k.shape[-2]:
+        raise TffRuntimeError(
+            f"{_NAME}: expected 'v' to have as many tokens as 'k', {k.shape[-2]}, but got "
+            f"{v.shape[-2]}. {_LAYOUT}"
+        )
     if mask is not None:
         _check_mask(q, k, mask)
 
@@ -109,12 +118,12 @@ def _attend(
     return reference(q, k, v, mask, is_causal, scale)
 
 
-def _with_qualified_name(fn: Callable[P, R]) -> Launcher[P, R]:
+def _with_qualified_name(fn: _Function) -> _Function:
     """A launcher whose name in `tff.stats` and in bundles cannot be that of a user's function."""
     short_name, fn.__name__ = fn.__name__, _NAME
     named = launcher(fn)
     fn.__name__ = vars(named)["__name__"] = short_name
-    return named
+    return cast(_Function, named)
 
 
 @_with_qualified_name
