@@ -23,6 +23,7 @@ _WRAP = (
     "extra_include_paths=None"
 )
 _LOSS = 'target, ignore_index=-100, reduction="mean", label_smoothing=0.0, out_dtype=None'
+_ATTENTION = "q, k, v, mask=None, is_causal=False, scale=None"
 
 FUNCTIONS = {
     "op": (
@@ -49,8 +50,10 @@ FUNCTIONS = {
     "save": "path, fns=None",
     "load": "path",
     "frozen": "*, warn=False",
+    "attention": _ATTENTION,
 }
 BUILT_IN_OPS = {
+    "attention": _ATTENTION,
     "add": "x, y, out_dtype=None",
     "softmax": "x, dim=-1",
     "rms_norm": "x, weight=None, eps=1e-6",
@@ -120,7 +123,7 @@ def test_a_built_in_op(name):
     """An op binds its arguments by its schema."""
     released = parameters_of(BUILT_IN_OPS[name])
     formals = getattr(torch.ops.tff, name).default._schema.arguments
-    assert isinstance(getattr(tff, name), type(training_ops.scale))
+    assert name in FUNCTIONS or isinstance(getattr(tff, name), type(training_ops.scale))
     for old, new in zip(released, formals[: len(released)], strict=True):
         default = new.default_value if new.has_default_value() else old.empty
         assert (new.name, default, new.kwarg_only) == (old.name, old.default, False)
