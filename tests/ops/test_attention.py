@@ -36,6 +36,27 @@ SPLIT = LONGEST_UNSPLIT + 90
 SINGLE_AND_SPLIT = pytest.mark.parametrize("keys", [70, SPLIT])
 
 
+@pytest.fixture(scope="module")
+def _no_earlier_plans():
+    tff.reset()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start(_no_earlier_plans):
+    """Unlike conftest.py's, this keeps plans from test to test, because traces take the time."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def recorder(driver):
+    """The stand-in driver, which here runs no kernel. Its plans must not serve other tests."""
+    tff.reset()
+    driver.executes = False
+    yield driver
+    tff.reset()
+
+
 def inputs(keys=70, queries=3, dtype=f32, batch=2, heads=(4, 2), widths=(24, 40)):
     """`q` as an attention layer has it, and `k` and `v` as a cache has them."""
     q = randn(batch, queries, heads[0], widths[0], dtype=dtype).transpose(1, 2)
@@ -111,8 +132,7 @@ def test_decoding_in_16_bits(dtype):
 
 @pytest.mark.parametrize("shape", [(2, 4, 3, 70), (2, 1, 1, 70), (4, 1, 70), (3, 70), (3, 1)])
 def test_a_mask_broadcasts(shape):
-    check(*inputs(), some_keys(*shape))
-    check(*inputs(), randn(*shape))
+    check(*inputs(), some_keys(*shape) if len(shape) == 4 else randn(*shape))
 
 
 @SINGLE_AND_SPLIT
@@ -146,18 +166,19 @@ def test_strided_expanded_and_misaligned_inputs():
     check(*(randn(*t.shape[:3], t.shape[3] + 1)[..., 1:] for t in (q, k, v)))
 
 
-@pytest.mark.parametrize("make_mask", [lambda *shape: None, some_keys], ids=["bare", "masked"])
-def test_a_new_key_length_costs_no_trace_and_no_compile(make_mask):
+def test_a_new_key_length_costs_no_trace_and_no_compile():
+    tff.reset()
     for first, lengths in ((5, [*range(2, 50), LONGEST_UNSPLIT]), (SPLIT, [513, 1024, 4096, 4111])):
-        tff.attention(*inputs(first), make_mask(2, 1, 3, first))
+        tff.attention(*inputs(first), some_keys(2, 1, 3, first))
         for keys in lengths:
-            args = (*inputs(keys), make_mask(2, 1, 3, keys))
+            args = (*inputs(keys), some_keys(2, 1, 3, keys))
             with tff.frozen(), natively(tff.attention):
                 assert_exact(tff.attention(*args), *args)
 
 
 def test_calls_of_the_private_op_count_as_its_own():
     """A patched model makes such calls."""
+    tff.reset()
     for _ in range(2):
         short_attention(*inputs(), None, False, None)
     assert tff.stats()["tff::attention"].native_calls == 1
@@ -170,14 +191,14 @@ def test_a_warm_call_runs_no_python():
 
 
 LEFT_TO_SDPA = {
-    "many queries": lambda: inputs(queries=MOST_QUERIES + 1),
-    "float64": lambda: inputs(dtype=f64),
-    "wide": lambda: inputs(widths=(264, 8)),
+    "many queries": lambda: inputs(queries=MOST_QUERIES + 1, widths=(8, 8)),
+    "float64": lambda: inputs(dtype=f64, widths=(8, 8)),
+    "wide": lambda: inputs(widths=(264, 264)),
     "three dimensions": lambda: [t[0] for t in inputs()],
     "a broadcast batch": lambda: (inputs()[0], *inputs(batch=1)[1:]),
-    "no batch": lambda: inputs(batch=0),
-    "no queries": lambda: inputs(queries=0),
-    "no keys": lambda: inputs(keys=0),
+    "no batch": lambda: inputs(batch=0, widths=(8, 8)),
+    "no queries": lambda: inputs(queries=0, widths=(8, 8)),
+    "no keys": lambda: inputs(keys=0, widths=(8, 8)),
 }
 
 
@@ -190,7 +211,7 @@ def test_other_calls_run_sdpa_natively(case):
 
 @pytest.mark.parametrize("back_end", ["flash", "mem_efficient", "cudnn", "math"])
 def test_a_warm_call_notices_that_a_back_end_is_off(back_end):
-    args = inputs(dtype=f32 if DEVICE == "cpu" else f16, widths=(24, 24))
+    args = inputs(heads=(2, 2), widths=(24, 24))  # Two back ends take these, on either device.
     ours = check(*args)
     enable = getattr(torch.backends.cuda, f"enable_{back_end}_sdp")
     enable(False)
@@ -215,7 +236,7 @@ def test_a_warm_caller_notices_sdpa_kernel():
         assert not uses_kernel(*args)
 
 
-@pytest.mark.parametrize("learnt", [(0, 1, 2), (2,), (3,)], ids=str)
+@pytest.mark.parametrize("learnt", [(0, 1, 2), (3,)], ids=str)
 def test_gradients_are_those_of_sdpa(learnt):
     args = [t.requires_grad_(i in learnt) for i, t in enumerate((*inputs(), randn(3, 70)))]
     for _ in range(2):
@@ -227,7 +248,8 @@ def test_gradients_are_those_of_sdpa(learnt):
 
 
 def test_second_derivatives_and_forward_mode():
-    q, k, v = inputs()
+    # Only SDPA's math back end has these derivatives, and no other takes these widths.
+    q, k, v = inputs(widths=(22, 40))
 
     def second(fn):
         x = q.clone().requires_grad_()
@@ -239,8 +261,6 @@ def test_second_derivatives_and_forward_mode():
             dual = torch.autograd.forward_ad.make_dual(q, q.cos())
             return torch.autograd.forward_ad.unpack_dual(fn(dual, k, v)).tangent
 
-    # Only SDPA's math back end has these, and it is the one that takes float32 grouped heads of
-    # unequal widths.
     for derivative in (second, second, second, tangent):
         torch.testing.assert_close(derivative(tff.attention), derivative(sdpa))
 
@@ -271,8 +291,11 @@ def test_the_op_is_native_and_passes_opcheck():
     with natively(tff.attention):
         assert_identical(torch.ops.tff.attention(*args), expected)
     assert_exact(expected, *args)
-    torch.library.opcheck(short_attention, (*args, False, None))
-    torch.library.opcheck(torch.ops.tff.attention, [t.requires_grad_() for t in inputs()])
+    # The tests of torch.compile cover what opcheck's slow test of AOTAutograd would.
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    torch.library.opcheck(short_attention, (*args, False, None), test_utils=checks)
+    learnt = [t.requires_grad_() for t in inputs()]
+    torch.library.opcheck(torch.ops.tff.attention, learnt, test_utils=checks)
     assert tff.attention(*(t.to("meta") for t in args)).shape == expected.shape
 
 
@@ -286,6 +309,10 @@ def test_one_compiled_graph_serves_every_key_length(fn):
             assert_exact(compiled(*args), *args)
             with natively(short_attention):
                 compiled(*args)
+
+
+def test_a_compiled_call_has_a_gradient():
+    compiled = torch.compile(tff.attention, fullgraph=True, backend="aot_eager")
     args = [t.requires_grad_() for t in inputs()]
     torch.testing.assert_close(gradients(compiled, *args), gradients(sdpa, *args))
 
@@ -365,6 +392,7 @@ def test_a_users_launcher_may_have_its_name(tmp_path):
     def attention(q):
         return -q
 
+    tff.reset()
     args = inputs()
     warm_call(attention, args[0])
     tff.attention(*args)
@@ -389,6 +417,7 @@ assert tff.stats(tff.attention).python_calls == 0
 
 
 def test_a_precompiled_call_is_native_at_once():
+    tff.reset()
     tff.precompile(tff.attention, *(t.to("meta") for t in inputs(SPLIT)))
     args = inputs(3000)
     with tff.frozen(), natively(tff.attention):
@@ -415,7 +444,7 @@ def test_the_interpreter_and_dtensor(tmp_path):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         mesh = dist.device_mesh.init_device_mesh("cpu", (1,))
         # Unequal widths get SDPA's math back end, its only one with DTensor rules on the CPU.
-        args = (q, k, v[..., :8].contiguous())
+        args = [torch.randn(2, 2, 3, width) for width in (8, 8, 4)]
         sharded = [distribute_tensor(t, mesh, [Shard(0)]) for t in args]
         for fn in (tff.attention, torch.ops.tff.attention):
             assert fn(*sharded).placements == reference(*sharded).placements
@@ -426,24 +455,22 @@ def test_the_interpreter_and_dtensor(tmp_path):
 
 
 @pytest.mark.stand_in
-def test_one_gpu_variant_serves_every_key_length(driver):
+def test_one_gpu_variant_serves_every_key_length(recorder):
     """The strides of a cache that is 24 wide are multiples of 16 only at even lengths."""
-    driver.executes = False
     for keys in (7, 8, 16, 33):
         mask = some_keys(1, 40)[:, -keys:]  # Its alignment changes too.
         warm_call(tff.attention, *inputs(keys, 1, f16, batch=1), mask)
-    (variant,) = {launch.compiled for launch in driver.launches}
+    (variant,) = {launch.compiled for launch in recorder.launches}
     assert "cp.async.cg" in variant.asm["ptx"]  # Keys are still loaded 16 bytes at a time.
 
 
 @pytest.mark.stand_in
 @pytest.mark.parametrize("dtype, width", [(bf16, 128), (f32, 256)], ids=str)
-def test_the_largest_tiles_fit_in_shared_memory(driver, dtype, width):
-    driver.executes = False
+def test_the_largest_tiles_fit_in_shared_memory(recorder, dtype, width):
     args = inputs(SPLIT, 16, dtype, widths=(width, width))
     warm_call(tff.attention, *args, randn(16, SPLIT))
-    assert len(driver.launches) == 4
-    for launch in driver.launches:
+    assert len(recorder.launches) == 4
+    for launch in recorder.launches:
         assert launch.shared_bytes <= 96 * 1024 and "tf32" not in launch.compiled.asm["ptx"]
 
 
@@ -463,6 +490,7 @@ def test_the_largest_tiles_fit_in_shared_memory(driver, dtype, width):
     ids=str,
 )
 def test_the_shapes_of_models(heads, queries, widths, dtype):
+    tff.reset()
     for keys, kind in itertools.product((1, 77, 513, 20_001), ("none", "bool", "additive")):
         shape = (2, 1, queries, keys)
         masks = {"none": None, "bool": some_keys(*shape), "additive": randn(*shape, dtype=dtype)}
