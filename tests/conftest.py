@@ -9,6 +9,7 @@ import torch._inductor.config
 
 import torch_triton_ffi as tff
 from torch_triton_ffi.backends.cpu import toolchain
+from torch_triton_ffi.patching.layers import planned_layer
 
 from helpers import HAS_GPU, graph_limits
 from stand_in import StandIn
@@ -51,6 +52,12 @@ def _fresh_start():
 def quick_compiles(monkeypatch):
     """For tests of many large kernels that are not about the CPU back end."""
     monkeypatch.setattr(toolchain, "_FLAGS", (*toolchain._FLAGS, "-O1"))
+
+
+@pytest.fixture
+def op_by_op(monkeypatch):
+    """Patched layers call their modules one by one, as they do wherever they have no plan."""
+    monkeypatch.setattr(planned_layer, "_may_plan_now", lambda: False)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Ops from a bundle with gradients, fake tensors, torch.compile and export."""
 
+import copy
 from functools import partial
 from importlib import import_module
 
@@ -17,7 +18,16 @@ from functions import Norm, norm_reference
 from helpers import DEVICE, assert_identical, define, gradients, leaf, packet, randn, run_script
 from op_cases import CASES, fp16_accumulation, round_trip
 from sample_kernels import affine, differentiable_affine, launch_affine, row_sum
-from tiny_models import VOCABULARY, batch, step, stock_and_patched
+from tiny_models import (
+    VOCABULARY,
+    as_plans,
+    assert_close,
+    batch,
+    generate,
+    step,
+    stock_and_patched,
+    tiny,
+)
 
 
 @pytest.fixture
@@ -252,6 +262,60 @@ torch.testing.assert_close((loss, gradients), (expected[0], expected[2]), atol=2
 assert tff.stats(ops["_model_rms_norm"]).native_calls == 10
 """
     run_script(tmp_path, NO_TRITON + script)
+
+
+def test_a_model_that_generated_with_layer_plans_ships_its_ops(tmp_path, path):
+    stock, patched = stock_and_patched()
+    ids, mask = batch()["input_ids"], torch.ones(2, 9, dtype=torch.long, device=DEVICE)
+    generate(patched, ids)
+    with as_plans(2 * 4):
+        generate(patched, ids)
+    tff.save(path)
+    # The bundle has no plan for attention with a mask, which must then go to SDPA.
+    mask[0, :2] = 0
+    expected = generate(stock, ids[:, :7]), generate(stock, ids, attention_mask=mask)
+    torch.save((stock, ids, mask, expected), tmp_path / "case.pt")
+    script = f"""
+import torch, torch_triton_ffi as tff
+
+model, ids, mask, expected = torch.load({str(tmp_path / "case.pt")!r}, weights_only=False)
+tff.patch(model)
+ops = tff.load({str(path)!r})
+options = dict(max_new_tokens=4, eos_token_id=None)
+options |= dict(output_logits=True, return_dict_in_generate=True)
+outputs = model.generate(ids[:, :7], **options), model.generate(ids, attention_mask=mask, **options)
+actual = [(output.sequences, output.logits) for output in outputs]
+torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+assert tff.stats(ops["_model_rms_norm"]).native_calls == 5 * 8
+assert tff.stats(ops["_short_attention"]).native_calls == 2 * 4
+"""
+    run_script(tmp_path, NO_TRITON + script)
+
+
+def test_a_bundle_from_a_release_that_patched_fewer_modules_still_serves(path):
+    stock, inputs = tiny("GPTNeoX"), batch()
+    patched = copy.deepcopy(stock)
+    for module in patched.modules():
+        if type(module) is torch.nn.LayerNorm:
+            tff.patch(module)
+    step(patched, inputs)
+    tff.save(path)
+    tff.reset()
+    tff.load(path)
+    assert "rope" in tff.patch(patched).changed["gpt_neox.layers.0.attention"]
+    with ready(tff.layer_norm):
+        assert_close(step(patched, inputs), step(stock, inputs))
+
+
+def test_the_built_in_launcher_loads_from_another_release(path):
+    q = randn(1, 2, 1, 16)
+    expected = tff.attention(q, q, q)
+    tff.save(path, tff.attention)
+    rewrite(path, lambda manifest: manifest["functions"][0].update(sources={BUILT_IN: "older"}))
+    tff.reset()
+    assert list(tff.load(path).values()) == [tff.attention]
+    with ready(tff.attention):
+        assert_identical(tff.attention(q, q, q), expected)
 
 
 def test_a_built_in_op_of_another_release_keeps_its_own_backward(path):

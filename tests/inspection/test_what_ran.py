@@ -43,6 +43,7 @@ def test_stats_has_every_function_by_name_and_prints_those_that_ran():
     assert "\n" not in str(tff.stats())
 
 
+@pytest.mark.usefixtures("op_by_op")
 @pytest.mark.parametrize(("family", "gate"), [("Llama", "swiglu"), ("Gemma2", "geglu")])
 def test_a_patched_models_calls_count_under_the_ops_of_its_report(family, gate):
     model, inputs = tiny_models.tiny(family), tiny_models.batch()
@@ -51,7 +52,7 @@ def test_a_patched_models_calls_count_under_the_ops_of_its_report(family, gate):
     before = tff.stats()
     tiny_models.step(model, inputs)
     calls = {n: stats.native_calls - before[n].native_calls for n, stats in tff.stats().items()}
-    modules = list(report.changed.values())
+    modules = ", ".join(report.changed.values()).split(", ")
     expected = {f"tff::{name}": 2 * modules.count(name) for name in ("rms_norm", "rope", gate)}
     assert {name: count for name, count in calls.items() if count} == expected | {
         "tff::cross_entropy": 2

@@ -7,10 +7,9 @@ import torch
 import transformers
 
 import torch_triton_ffi as tff
-from torch_triton_ffi.ops.gated_linear import gated_linear
-from torch_triton_ffi.ops.rms_norm import model_rms_norm
 
 from helpers import DEVICE, natively
+from tiny_models import as_plans
 
 pytestmark = pytest.mark.download
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,7 +47,7 @@ def test_greedy_text_is_the_same(models, tokenizer):
 
     stock, patched = models
     answer(patched, 3)
-    with natively(model_rms_norm, tff.rope, tff.swiglu):
+    with as_plans(30 * 32):
         text = answer(patched)
     assert text == answer(stock)
     assert "light" in text or "blue" in text
@@ -72,8 +71,8 @@ def test_fifty_steps_follow_the_same_loss_curve(models, tokenizer):
             yield loss.item()
 
     stock, patched = map(curve, models)
-    ours = [next(patched)]
-    with natively(model_rms_norm, tff.rope, gated_linear, tff.cross_entropy):
+    ours = [next(patched), next(patched)]
+    with as_plans(30 * 48), natively(tff.cross_entropy):
         ours += patched
     assert len(ours) == 50
     assert ours == pytest.approx(list(stock), rel=1e-3)

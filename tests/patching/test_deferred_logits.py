@@ -12,7 +12,7 @@ from torch_triton_ffi.patching import causal_lm
 from helpers import DEVICE, natively
 from tiny_models import VOCABULARY, assert_close, batch, gradients_of, stock_and_patched
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "op_by_op")
 
 
 @pytest.fixture(autouse=True)

@@ -1,3 +1,5 @@
+"""What `tff.patch` changes, and its modules one by one. test_layer_plans.py has whole layers."""
+
 import copy
 import functools
 import gc
@@ -13,11 +15,12 @@ from transformers.models.llama import modeling_llama
 import torch_triton_ffi as tff
 from torch_triton_ffi.ops.gated_linear import gated_linear
 from torch_triton_ffi.ops.rms_norm import model_rms_norm
+from torch_triton_ffi.ops.short_attention import short_attention
 
 from helpers import DEVICE, assert_identical, natively, randn, run_script
-from tiny_models import FAMILIES, assert_close, batch, step, stock_and_patched, tiny
+from tiny_models import FAMILIES, assert_close, batch, generate, step, stock_and_patched, tiny
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "op_by_op")
 
 TRAINING_OPS = (model_rms_norm, tff.rope, gated_linear, tff.cross_entropy)
 
@@ -42,12 +45,10 @@ def test_training_and_generation(family):
     inputs = batch()
     check_step(patched, stock, inputs)
 
-    def generate(model):
-        return model.eval().generate(inputs["input_ids"][:1], max_new_tokens=4, do_sample=False)
-
-    generate(patched)
-    with natively(model_rms_norm, tff.rope, tff.geglu if "Gemma" in family else tff.swiglu):
-        assert_identical(generate(patched), generate(stock))
+    prompt, gate = inputs["input_ids"][:1], tff.geglu if "Gemma" in family else tff.swiglu
+    generate(patched, prompt)
+    with natively(model_rms_norm, tff.rope, gate, short_attention):
+        assert_close(generate(patched, prompt), generate(stock, prompt))
 
 
 def test_the_report():
@@ -56,9 +57,10 @@ def test_the_report():
     report = tff.patch(model)
     assert str(report) == inspect.cleandoc(
         """
-        Patched: 9 modules
+        Patched: 11 modules
              1 LlamaForCausalLM: cross_entropy, linear_cross_entropy
-             2 LlamaAttention: rope
+             2 LlamaDecoderLayer: one plan
+             2 LlamaAttention: rope, attention
              1 LlamaMLP: swiglu
              5 LlamaRMSNorm: rms_norm
         Left alone: 1 module
@@ -251,7 +253,6 @@ def doubled(function):
     [
         (modeling_llama.LlamaRMSNorm, "forward", "model.norm"),
         (modeling_llama.LlamaMLP, "forward", "model.layers.0.mlp"),
-        (modeling_llama, "rotate_half", "model.layers.0.self_attn"),
         (transformers.loss.loss_utils, "fixed_cross_entropy", ""),
     ],
 )
@@ -263,10 +264,48 @@ def test_what_another_library_replaced_is_left_alone(monkeypatch, owner, attribu
     assert_close(step(model, inputs), expected)
 
 
+def test_a_rotation_that_another_library_replaced_is_left_alone(monkeypatch):
+    monkeypatch.setattr(modeling_llama, "rotate_half", doubled(modeling_llama.rotate_half))
+    model, inputs = tiny(), batch()
+    expected = step(model, inputs)
+    assert tff.patch(model).changed["model.layers.0.self_attn"] == "attention"
+    assert_close(step(model, inputs), expected)
+
+
 def test_a_forward_that_a_later_release_changed_is_left_alone(monkeypatch):
-    other = transformers.models.gemma.modeling_gemma.GemmaRMSNorm.forward
+    other = transformers.models.cohere.modeling_cohere.CohereLayerNorm.forward
     monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", other)
-    assert "releases of transformers" in tff.patch(tiny()).skipped["model.norm"]
+    assert "no op computes its variant" in tff.patch(tiny()).skipped["model.norm"]
+
+
+def test_patching_nothing_warns():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    with pytest.warns(RuntimeWarning, match="tff.patch: .* in the Sequential, but found none"):
+        assert tff.patch(model).changed == {}
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_a_model_that_was_loaded_with_a_device_map(tmp_path, offloads):
+    import accelerate
+
+    stock, ids = tiny(), batch()["input_ids"]
+    stock.save_pretrained(tmp_path / "model")
+    device_map = {"model": DEVICE, "lm_head": DEVICE} | (
+        {"model.layers.1": "disk"} if offloads else {}
+    )
+    model = type(stock).from_pretrained(
+        tmp_path / "model", device_map=device_map, offload_folder=tmp_path / "offloaded"
+    )
+    if not offloads:  # One device needs no hooks, but several get these.
+        accelerate.dispatch_model(model, device_map, force_hooks=True)
+    assert "forward" in vars(model.model.layers[1].input_layernorm)
+    assert tff.patch(model).skipped == {}
+    generate(model, ids)
+    before = tff.stats(model_rms_norm).native_calls
+    assert_close(generate(model, ids), generate(stock, ids))
+    assert tff.stats(model_rms_norm).native_calls - before == 5 * 4
+    assert tff.unpatch(model).skipped == {}
+    assert_uses_no_op(lambda: generate(model, ids))
 
 
 def test_torchs_norms_in_any_model():

@@ -18,7 +18,7 @@ from helpers import DEVICE, assert_identical, gradients, natively, randn
 from op_cases import fp16_accumulation
 from tiny_models import assert_close, batch, gradients_of, step, stock_and_patched, tiny
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "op_by_op")
 
 
 @pytest.fixture(autouse=True)

@@ -66,6 +66,34 @@ def fsdp2(mesh):
     check_data_parallel(lambda model: fully_shard(model, mesh=mesh))
 
 
+def layers_of_a_patched_model(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    import tiny_models
+
+    def sharded(model):
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    for wrap in (torch.nn.parallel.DistributedDataParallel, sharded):
+        stock, patched = tiny_models.stock_and_patched()
+        wrapped = wrap(patched)
+
+        def step(wrapped=wrapped, stock=stock):
+            batches = [tiny_models.batch() | {"use_cache": False} for _ in range(2)]
+            wrapped(**batches[dist.get_rank()]).loss.backward()
+            (sum(stock(**each).loss for each in batches) / 2).backward()
+
+        for _ in range(2):
+            step()
+        with tiny_models.as_plans(2):
+            step()
+        for ours, theirs in zip(patched.parameters(), stock.parameters(), strict=True):
+            whole = ours.grad.full_tensor() if hasattr(ours.grad, "full_tensor") else ours.grad
+            tiny_models.assert_close(whole, theirs.grad)
+
+
 def check_sharded(mesh, fn, reference, placements, collectives, *args):
     from torch.distributed.tensor import distribute_tensor
     from torch.distributed.tensor.debug import CommDebugMode
@@ -187,6 +215,7 @@ def compiled_shards(mesh):
 CHECKS = (
     ddp,
     fsdp2,
+    layers_of_a_patched_model,
     batch_and_sequence_shards_need_no_collective,
     a_sharded_softmax_dimension_is_redistributed,
     ops_for_models_take_shards_of_their_rows,

@@ -1,11 +1,15 @@
 """Randomly initialised transformers models, all of one shape so that they share their kernels."""
 
+import collections
+import contextlib
 import copy
+import gc
 
 import torch
 import transformers
 
 import torch_triton_ffi as tff
+from torch_triton_ffi.patching.layers import plans
 
 from helpers import DEVICE
 
@@ -60,6 +64,33 @@ def step(model, inputs):
     output = model(**inputs)
     output.loss.backward()
     return output.loss, output.logits, gradients_of(model)
+
+
+def layer_stats(forward_only=False):
+    """The sum of the counters of every patched layer's launchers."""
+    total = collections.Counter()
+    for shared in list(plans._plans.values()):
+        for launcher in shared._launchers.values():
+            for handler in launcher._handlers[: 1 if forward_only else 2]:
+                total.update(handler.counts())
+    return total
+
+
+@contextlib.contextmanager
+def as_plans(count):
+    """Fails unless the block runs `count` layers as plans, and no layer's launcher as Python."""
+    gc.collect()  # The launchers of a dead model would vanish from the counts.
+    before, forwards_before = layer_stats(), layer_stats(forward_only=True)
+    yield
+    assert layer_stats()["python_calls"] == before["python_calls"], "a layer's launcher ran Python"
+    assert layer_stats(forward_only=True)["native_calls"] - forwards_before["native_calls"] == count
+
+
+def generate(model, ids, **options):
+    """The tokens and each token's logits."""
+    options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": None} | options
+    output = model.eval().generate(ids, output_logits=True, return_dict_in_generate=True, **options)
+    return output.sequences, output.logits
 
 
 def assert_close(actual, expected):

@@ -6,6 +6,7 @@ from typing import Any
 from .registry import Lifetime, add_name, patch
 
 ROPE_NAME = "_tff_rope"
+ATTENTIONS_NAME = "_tff_attention_functions"
 
 
 @patch(
@@ -18,3 +19,15 @@ def rope_global(undo: ExitStack, namespace: dict[str, Any], rotate: object) -> N
     place of `apply_rotary_pos_emb`. Nothing else reads it.
     """
     add_name(undo, namespace, ROPE_NAME, rotate)
+
+
+@patch(
+    f"A new global `{ATTENTIONS_NAME}` in a model's `modeling_*` module",
+    Lifetime.PROCESS,
+    per_object=True,
+)
+def attentions_global(undo: ExitStack, namespace: dict[str, Any], functions: object) -> None:
+    """The same copy reads this name in place of `ALL_ATTENTION_FUNCTIONS`, so that short queries
+    can use our kernel. Nothing else reads it.
+    """
+    add_name(undo, namespace, ATTENTIONS_NAME, functions)

@@ -112,7 +112,8 @@ def _launcher_for(bundle: OpenBundle, entry: Record) -> Launcher | None:
     change = None
     for launcher in list(launchers):
         if launcher._name == entry["name"] and launcher._handler.has_source:
-            change = first_change(entry["sources"], sources_of(launcher, entry["inlined"]))
+            ours = sources_of(launcher, entry["inlined"])
+            change = None if BUILT_IN in ours else first_change(entry["sources"], ours)
             if change is None:
                 return launcher
     if change:

@@ -56,8 +56,9 @@ def _built_in_digest() -> str:
     return _digest(b"".join(map(Path.read_bytes, sorted((_PACKAGE / "ops").rglob("*.py")))))
 
 
-def _is_built_in(op: Op) -> bool:
-    return op._defined_in.startswith(f"{_PACKAGE.name}.ops.")
+def _is_built_in(function: Op | Launcher) -> bool:
+    module = function._defined_in if isinstance(function, Op) else function.__module__
+    return str(module).startswith(f"{_PACKAGE.name}.ops.")
 
 
 def _is_generated_init(item: object, owner: object) -> bool:
@@ -132,10 +133,10 @@ def _parts(item: Any) -> Iterator[tuple[str, Any]]:
             yield "host function", item._host_function
             for name in ("backward", "setup_context", "forward"):
                 yield name, getattr(formula, name, None)
-        case Op() | torch.Tensor() | types.ModuleType():
-            pass
-        case Launcher():
+        case Launcher() if not _is_built_in(item):
             yield "host function", item._definition
+        case Op() | Launcher() | torch.Tensor() | types.ModuleType():
+            pass
         case types.FunctionType() if is_user_function(item):
             variables = bytecode.variables_of(item)
             variables.append(Named("defaults", item.__defaults__))
@@ -189,7 +190,7 @@ def sources_of(function: Op | Launcher, inlined: Iterable[str] = ()) -> dict[str
     `inlined` names the ops that are inlined in its plans. The function may call those through
     `torch.ops`, which the walk does not follow.
     """
-    if isinstance(function, Op) and _is_built_in(function):
+    if _is_built_in(function):
         return {BUILT_IN: _built_in_digest()}
     reached, state = dict[str, object](), MutableState()
     # The order of the walk decides which label an object's parts get, so it must not change.

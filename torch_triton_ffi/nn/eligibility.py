@@ -9,9 +9,18 @@ import torch
 
 from .. import _compat, _switches
 from ..ops.checks import FLOAT_DTYPES
-from .recomputation import as_in_forward
+from ..trace.tensors import TracedTensor
+from .recomputation import as_in_forward, is_in_planned_layer
 
 _LINEAR_FORWARD = torch.nn.Linear.forward
+
+
+def _is_traced(tensor: Any) -> bool:
+    """Whether `tensor` stands for a plain one in the trace of a layer's plan.
+
+    No other trace may use our ops this way, because it would not guard the hooks that we check.
+    """
+    return is_in_planned_layer() and isinstance(tensor, TracedTensor)
 
 
 def are_ordinary(*tensors: Any) -> bool:
@@ -29,7 +38,11 @@ def are_ordinary(*tensors: Any) -> bool:
     may_save = torch.is_grad_enabled() and not torch.compiler.is_compiling()
     for tensor in tensors:
         if tensor is not None and not (
-            (type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter)
+            (
+                type(tensor) is torch.Tensor
+                or type(tensor) is torch.nn.Parameter
+                or _is_traced(tensor)
+            )
             and (tensor.is_cuda or tensor.is_cpu)
             and tensor.dtype in FLOAT_DTYPES
             and tensor.layout == torch.strided
@@ -40,12 +53,14 @@ def are_ordinary(*tensors: Any) -> bool:
     needs_torchs_ops = (
         _switches.is_disabled or _compat.is_forward_mode_on() or torch.jit.is_tracing()
     )
-    return not as_in_forward("needs torch's ops", needs_torchs_ops)
+    return is_in_planned_layer() or not as_in_forward("needs torch's ops", needs_torchs_ops)
 
 
 def can_be_skipped(module: torch.nn.Module) -> bool:
     """Whether a fused op may replace the call of `module`: no hook or patched forward would run."""
-    return not _compat.has_hooks(module) and "forward" not in module.__dict__
+    if is_in_planned_layer():
+        return True
+    return not (_switches.is_disabled or _compat.has_hooks(module) or "forward" in module.__dict__)
 
 
 def is_bare_linear(module: Any) -> bool:
@@ -54,6 +69,6 @@ def is_bare_linear(module: Any) -> bool:
         type(module) is torch.nn.Linear
         and torch.nn.Linear.forward is _LINEAR_FORWARD
         and module.bias is None
-        and type(module.weight) is torch.nn.Parameter
+        and (type(module.weight) is torch.nn.Parameter or is_in_planned_layer())
         and can_be_skipped(module)
     )

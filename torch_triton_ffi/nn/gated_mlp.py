@@ -1,11 +1,10 @@
-"""`tff.nn.GatedMLP`. `tff.patch` also uses its forward for the MLPs of transformers."""
+"""`tff.nn.GatedMLP`. `tff.patch` also uses its parts for the MLPs of transformers."""
 
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from .. import _switches
 from .._errors import TffValueError
 from ..inspection.stats import COUNTED_UNDER
 from ..ops.gated_linear import gated_linear
@@ -46,6 +45,29 @@ def _saves_memory_with(down: Any, gate: Tensor, up: Tensor) -> bool:
     )
 
 
+def gate_to_fuse(mlp: torch.nn.Module, activation: Any) -> Gate | None:
+    """The op that may replace `activation` on this call of `mlp`."""
+    name = gate_for(activation)
+    return as_in_forward((mlp, "gate"), name if name and can_be_skipped(activation) else None)
+
+
+def activate(name: Gate, activation: Any, gate: Tensor, up: Tensor) -> Tensor:
+    """`activation(gate) * up`, by the op called `name` if that takes these tensors."""
+    if not are_ordinary(gate, up):
+        return activation(gate) * up
+    return geglu(gate, up) if name == "geglu" else swiglu(gate, up)
+
+
+def project_down(
+    mlp: torch.nn.Module, name: Gate, activation: Any, down: Any, gate: Tensor, up: Tensor
+) -> Tensor:
+    """`down(activation(gate) * up)`, where the op called `name` computes the activation."""
+    if as_in_forward((mlp, "fuses"), _saves_memory_with(down, gate, up)) and are_ordinary(gate, up):
+        COUNTED_UNDER["tff::_gated_linear"].add("tff::" + name)
+        return gated_linear(gate, up, down.weight, name == "geglu")
+    return down(activate(name, activation, gate, up))
+
+
 class GatedMLP(torch.nn.Module):
     """`down_proj(act_fn(gate_proj(x)) * up_proj(x))`, with the state-dict keys of Llama's MLP.
 
@@ -77,16 +99,8 @@ class GatedMLP(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            activation, down = self.act_fn, self.down_proj
-            may_fuse = not _switches.is_disabled and can_be_skipped(activation)
-            name = gate_for(activation) if may_fuse else None
-            name = as_in_forward((self, "gate"), name)
+            name = gate_to_fuse(self, self.act_fn)
             if name is not None:
                 gate, up = self.gate_proj(x), self.up_proj(x)
-                if not are_ordinary(gate, up):
-                    return down(activation(gate) * up)
-                if as_in_forward((self, "fuses"), _saves_memory_with(down, gate, up)):
-                    COUNTED_UNDER["tff::_gated_linear"].add("tff::" + name)
-                    return gated_linear(gate, up, down.weight, name == "geglu")
-                return down(geglu(gate, up) if name == "geglu" else swiglu(gate, up))
+                return project_down(self, name, self.act_fn, self.down_proj, gate, up)
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))

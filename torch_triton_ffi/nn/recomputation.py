@@ -5,7 +5,9 @@ both of its runs to save the same ones. But the conditions for fusing can change
 For example, `FlopCounterMode` registers its hooks only around the forward.
 """
 
-from collections.abc import Hashable
+import contextlib
+import threading
+from collections.abc import Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -15,13 +17,38 @@ from .. import _compat
 Choice = TypeVar("Choice")
 
 
+class _ThreadState(threading.local):
+    is_in_planned_layer = False
+
+
+_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def planned_layer() -> Iterator[None]:
+    """Makes the modules in the block choose their ops from their tensors alone.
+
+    A layer that runs as one plan has checked for hooks and modes once, for all of its modules. Its
+    recomputation may run as Python, and must then choose as that plan did.
+    """
+    outer, _thread.is_in_planned_layer = _thread.is_in_planned_layer, True
+    try:
+        yield
+    finally:
+        _thread.is_in_planned_layer = outer
+
+
+def is_in_planned_layer() -> bool:
+    return not torch.compiler.is_compiling() and _thread.is_in_planned_layer
+
+
 def as_in_forward(question: Hashable, choice: Choice) -> Choice:
     """Returns `choice`, or in a recomputation the choice that the forward made for `question`.
 
     `question` is any key that identifies the decision, such as `(module, "fuses")`.
     """
     # A compiler chooses once for both runs, and without grad mode nothing is saved.
-    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or is_in_planned_layer():
         return choice
     current = _compat.current_checkpoint()
     if current is None:

@@ -81,11 +81,17 @@ def _has_user_chosen_back_end() -> bool:
 
 
 def _has_few_queries(q: Tensor) -> bool:
-    if not _compat.is_exporting():
-        return q.shape[2] <= MOST_QUERIES
+    return _always_has_few_queries(q) if _compat.is_exporting() else q.shape[2] <= MOST_QUERIES
+
+
+def _always_has_few_queries(q: Tensor) -> bool:
+    """An exported program must serve the whole range of a dynamic size, so it can have no guard.
+
+    A plan's trace starts again when it enters a function that mentions `statically_known_true`, so
+    this function is kept apart from its caller.
+    """
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    # An exported program must serve the whole range of a dynamic size, so it can have no guard.
     return statically_known_true(q.shape[2] <= MOST_QUERIES)
 
 

@@ -4,8 +4,10 @@ For a large training batch, the model's head returns `DeferredLogits`. The loss 
 `linear_cross_entropy` on the hidden states and the head's weight, and never holds all the logits.
 """
 
+import dataclasses
 import functools
 import inspect
+import itertools
 from typing import Any
 
 import torch
@@ -18,11 +20,15 @@ from ..nn.recomputation import as_in_forward
 from ..ops.cross_entropy import cross_entropy
 from ..ops.linear_cross_entropy import linear_cross_entropy, logits_dtype_of
 from ..ops.products import has_wide_matmul
+from .bundles import are_missing_from_bundle
 from .deferred_logits import defer, take_operands
-from .functions import globals_of, is_from, names_in_body, with_name_replaced
+from .functions import globals_of, instructions_of, is_from, names_in_body, with_name_replaced
+from .recipe import Recipe
 
 # The name of an attribute of the patched class, which an instance may override.
 DEFERS = "_tff_defers_logits"
+
+_SOFTCAP = "final_logit_softcapping"
 
 # The parameters of transformers' `ForCausalLMLoss`, and every name that its code may mention.
 _PARAMETERS = "logits labels vocab_size num_items_in_batch ignore_index shift_labels kwargs"
@@ -32,7 +38,7 @@ _NAMES = (
 )
 
 
-def is_known_loss(loss: Any) -> bool:
+def _is_known_loss(loss: Any) -> bool:
     """Whether `loss` is transformers' own `ForCausalLMLoss`, in a version that we reproduce."""
     if getattr(loss, "__name__", "") != "ForCausalLMLoss" or not is_from(loss, "transformers"):
         return False
@@ -59,6 +65,7 @@ def loss(
     if (
         not (operands or are_ordinary(logits))
         or logits.shape[-1] != vocab_size
+        or are_missing_from_bundle(linear_cross_entropy if operands else cross_entropy)
         # Our ops take int32 labels, but the model must still raise torch's error for them.
         or (labels if shift_labels is None else shift_labels).dtype != torch.int64
     ):
@@ -102,25 +109,15 @@ def _deferring_head(model: Any, hidden: Tensor) -> Any:
         and are_ordinary(hidden, head.weight)
         and _is_worth_deferring(hidden.shape[:-1].numel(), hidden.shape[-1], len(head.weight))
         and model.loss_function is loss
-        and getattr(model.config, "final_logit_softcapping", None) is None
+        and getattr(model.config.get_text_config(), _SOFTCAP, None) is None
         and not _compat.is_transforming()
         and not _would_be_slow(hidden, head.weight)
     )
     return defer(hidden, head.weight) if as_in_forward((model, "defers"), defers) else head(hidden)
 
 
-def members(original: Any) -> dict[str, Any]:
-    """The attributes that the patched subclass of `original` defines."""
-    from transformers.loss.loss_utils import ForCausalLMLoss
-
-    # Torch 2.13 cannot compile a call through the property, so its getter is called directly.
-    choose_loss = original.loss_function.fget
-
-    def loss_function(self: Any) -> Any:
-        chosen = choose_loss(self)
-        return loss if chosen is ForCausalLMLoss else chosen
-
-    deferring_forward = with_name_replaced(original.forward, "lm_head", "_tff_deferring_head")
+def _deferring_forward_of(original: Any) -> Any:
+    with_deferring_head = with_name_replaced(original.forward, "lm_head", "_tff_deferring_head")
 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -132,12 +129,62 @@ def members(original: Any) -> dict[str, Any]:
             and getattr(self, DEFERS)
         )
         if as_in_forward((self, "may defer"), may_defer):
-            return deferring_forward(self, *args, **kwargs)
+            return with_deferring_head(self, *args, **kwargs)
         return original.forward(self, *args, **kwargs)
 
-    return {
-        "forward": forward,
-        "loss_function": property(loss_function, original.loss_function.fset),
-        "_tff_deferring_head": _deferring_head,
-        DEFERS: True,
-    }
+    return forward
+
+
+@dataclasses.dataclass(frozen=True)
+class _CausalLM(Recipe):
+    can_defer: bool
+
+    def ops(self, module: Any) -> str:
+        return "cross_entropy, linear_cross_entropy" if self.can_defer else "cross_entropy"
+
+    def objection(self, module: Any) -> str | None:
+        is_known = _is_known_loss(module.loss_function)
+        return None if is_known else "its loss_function is not the one that we know"
+
+    def members(self, original: Any) -> dict[str, Any]:
+        from transformers.loss.loss_utils import ForCausalLMLoss
+
+        # Torch 2.13 cannot compile a call through the property, so its getter is called directly.
+        choose_loss = original.loss_function.fget
+
+        def loss_function(self: Any) -> Any:
+            chosen = choose_loss(self)
+            return loss if chosen is ForCausalLMLoss else chosen
+
+        members = {"loss_function": property(loss_function, original.loss_function.fset)}
+        if not self.can_defer:
+            return members
+        forward = _deferring_forward_of(original)
+        return members | {"forward": forward, "_tff_deferring_head": _deferring_head, DEFERS: True}
+
+
+def _passes_logits_straight_on(forward: Any) -> bool:
+    """Whether `forward` uses `lm_head` only by calling it, and leaves its result as it is.
+
+    Logits that are scaled or cast must be computed anyway. A cap depends on the config, which
+    `_deferring_head` checks on each call.
+    """
+    instructions = instructions_of(forward)
+    pairs = itertools.pairwise(instructions)
+    after_head = [second.opname for first, second in pairs if first.argval == "lm_head"]
+    is_only_called = len(after_head) == 1 and after_head[0] not in ("LOAD_ATTR", "LOAD_METHOD")
+    stores = [i for i in instructions if i.opname.startswith("STORE") and "logits" in _stored(i)]
+    is_capped = _SOFTCAP in names_in_body(forward)
+    return is_only_called and (len(stores) == 1 or is_capped)
+
+
+def _stored(instruction: Any) -> tuple[str, ...]:
+    """The variables of an instruction. Python 3.13 has instructions that combine two."""
+    return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+
+
+def recognize(cls: Any) -> Recipe | None:
+    has_property = isinstance(getattr(cls, "loss_function", None), property)
+    if not has_property or "loss_function" not in names_in_body(cls.forward):
+        return None
+    return _CausalLM(_passes_logits_straight_on(cls.forward))

@@ -4,8 +4,10 @@ Unlike the walk in user_code/, nothing here follows a call or enters a nested fu
 must know exactly the one body that it replaces or copies.
 """
 
+import dis
 import functools
 import inspect
+import sys
 import types
 from typing import Any
 
@@ -28,6 +30,22 @@ def is_from(function: Any, *packages: str) -> bool:
     if not hasattr(function, "__wrapped__"):
         return True
     return bool(_cells_of_wrapped(function)) and is_from(function.__wrapped__, *packages)
+
+
+def is_importable(cls: type) -> bool:
+    """Whether `cls` is what its module has under its name, which a generated class is not."""
+    return getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
+
+
+def instructions_of(function: Any) -> list[dis.Instruction]:
+    """The bytecode of `function` itself, beneath its decorators."""
+    return list(dis.get_instructions(inspect.unwrap(function)))
+
+
+def count_branches(function: Any) -> int:
+    """How many conditions and loops `function` itself has."""
+    names = [instruction.opname for instruction in instructions_of(function)]
+    return sum("_IF_" in name or name == "FOR_ITER" for name in names)
 
 
 def names_in_body(function: Any) -> set[str]:

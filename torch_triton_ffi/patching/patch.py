@@ -6,17 +6,22 @@ and would make a reference cycle.
 """
 
 import functools
+import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .._errors import TffTypeError
+from ..runtime.options import RunOptions
 from .causal_lm import DEFERS
-from .recipes import Recipe, recipe_for
+from .layers.planned_layer import GRAPHS, STATE
+from .recipe import Recipe
+from .recognition import verdict_on
 from .report import Report
 
-_OWN_FORWARD = "it has a forward of its own, which accelerate.hooks or unwrap_model may remove"
+_OWN_FORWARD = "it has a forward of its own, which accelerate's unwrap_model may remove"
 
 
 @functools.cache
@@ -44,8 +49,8 @@ def new_patched(original: Any) -> Any:
 
     Pickles name this function, so it can neither move nor change its arguments.
     """
-    recipe = recipe_for(original)
-    is_known = recipe is not None and recipe.objection_to_class(original) is None
+    recipe = verdict_on(original)
+    is_known = isinstance(recipe, Recipe)
     return object.__new__(_subclass(original, recipe, original.forward) if is_known else original)
 
 
@@ -58,35 +63,64 @@ def _modules(function_name: str, model: Any) -> list[tuple[str, Any]]:
     return list(model.named_modules())
 
 
-def _objection(module: Any, recipe: Recipe) -> str | None:
-    """Why `module` must be left alone, or None if it can be patched."""
-    if "forward" in vars(module):
-        return _OWN_FORWARD
-    return recipe.objection_to_class(type(module)) or recipe.objection_to_instance(module)
+def _bound_forwards(module: Any) -> list[str]:
+    """The attributes in which `module` keeps its class's forward as a bound method.
 
-
-def patch(model: torch.nn.Module, *, defer_logits: bool = True) -> Report:
-    """Makes the modules of `model` call the built-in ops, wherever their code is recognized.
-
-    Parameters, buffers, hooks and state-dict keys stay as they are, and so do other models. Print
-    the result to see what was changed, and what was left alone and why. With `defer_logits`, a
-    causal language model computes the logits of a large training batch only if they are read.
+    The hooks of a `device_map` call `_old_forward`. Removing them leaves that method as `forward`.
     """
-    report = Report("Patched")
-    for name, module in _modules("patch", model):
+    bound = types.MethodType(type(module).forward, module)
+    return [name for name in ("forward", "_old_forward") if vars(module).get(name) == bound]
+
+
+def _has_own_forward(module: Any) -> bool:
+    return "forward" in vars(module) and not _bound_forwards(module)
+
+
+def _change_class(module: Any, cls: Any) -> None:
+    vars(module).update(
+        dict.fromkeys(_bound_forwards(module), types.MethodType(cls.forward, module))
+    )
+    module.__class__ = cls
+
+
+def patch(
+    model: torch.nn.Module, *, defer_logits: bool = True, graphs: bool | None = None
+) -> Report:
+    """Makes `model` call the built-in ops, and run each of its layers as one plan.
+
+    Modules are recognized by their code. Parameters, buffers, hooks and state-dict keys stay as
+    they are, and so do other models. Print the result to see what was changed, and what was left
+    alone and why.
+
+    Args:
+        model: Any module. Most is gained in the models of transformers.
+        defer_logits: Compute the logits of a large training batch only if they are read.
+        graphs: As for `tff.launcher`, for the layers' plans. True also captures their matmuls in
+            CUDA graphs.
+    """
+    modules = _modules("patch", model)
+    options = {DEFERS: defer_logits, GRAPHS: RunOptions.checked("tff.patch", False, graphs).graphs}
+    report, verdict_once_on = Report("Patched"), functools.cache(verdict_on)
+    for name, module in modules:
         original: Any = type(module)
         if hasattr(original, "_tff_recipe"):
             report._note(report.skipped, name, module, "it is patched already")
-        elif recipe := recipe_for(original):
-            if objection := _objection(module, recipe):
+        elif isinstance(verdict := verdict_once_on(original), str):
+            report._note(report.skipped, name, module, verdict)
+        elif verdict is not None:
+            if objection := _OWN_FORWARD if _has_own_forward(module) else verdict.objection(module):
                 report._note(report.skipped, name, module, objection)
             else:
-                module.__class__ = _subclass(original, recipe, original.forward)
-                report._note(report.changed, name, module, recipe.ops(module))
-        elif known := next((base for base in original.__mro__ if recipe_for(base)), None):
-            report._note(report.skipped, name, module, f"it is a subclass of {known.__name__}")
-        if hasattr(type(module), DEFERS):
-            vars(module)[DEFERS] = defer_logits
+                _change_class(module, _subclass(original, verdict, original.forward))
+                report._note(report.changed, name, module, verdict.ops(module))
+        vars(module).update(item for item in options.items() if hasattr(type(module), item[0]))
+    if not any(hasattr(type(module), "_tff_recipe") for _, module in modules):
+        warnings.warn(
+            f"tff.patch: expected modules that it can patch in the {type(model).__name__}, but "
+            "found none, so the model runs as before. Print the result to see what was left alone.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return report
 
 
@@ -101,10 +135,11 @@ def unpatch(model: torch.nn.Module) -> Report:
             report._note(
                 report.skipped, name, module, "its class has been changed again since, as FSDP does"
             )
-        elif "forward" in vars(module):  # That forward may go on calling the patched one.
+        elif _has_own_forward(module):  # That forward may go on calling the patched one.
             report._note(report.skipped, name, module, _OWN_FORWARD)
         else:
-            module.__class__ = patched.__base__
-            vars(module).pop(DEFERS, None)
             report._note(report.changed, name, module, patched._tff_recipe.ops(module))
+            _change_class(module, patched.__base__)
+            for attribute in (DEFERS, GRAPHS, STATE):
+                vars(module).pop(attribute, None)
     return report

@@ -295,6 +295,10 @@ class MissHandler:
     def counts(self) -> collections.Counter[str]:
         return self.counters.read(self._counted_natively())
 
+    def expect_to_vary(self, argument: str) -> None:
+        """Saves the trace in which the number called `argument` would still be a constant."""
+        self._policy.known_to_vary.add(argument)
+
     def forget_plans(self) -> None:
         if self.has_source:
             self._policy.start_again()

@@ -89,6 +89,8 @@ class TracePolicy:
         self._history = _History()
         # The process in which each key is being traced. A forked child lacks the tracing thread.
         self._being_traced: dict[Key, int] = {}
+        # The names of number arguments that are symbols from the first trace on.
+        self.known_to_vary: set[str] = set()
 
     def start_again(self) -> None:
         """Empties the cache, and forgets which limits were reached."""
@@ -291,7 +293,8 @@ class TracePolicy:
             seen = (type(value), float_to_bits(value) if isinstance(value, float) else value)
             if history.first_scalars.setdefault(scalar.name, seen) != seen:
                 history.varying_scalars.add(scalar.name)
-        return history.varying_scalars & {scalar.name for scalar in inputs.scalars}
+        names = {scalar.name for scalar in inputs.scalars}
+        return names & (history.varying_scalars | self.known_to_vary)
 
     def _keep(
         self,

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
+from torch_triton_ffi.ops.kernels.interpreter import INTERPRETED, _interpreted_loop, loop
+
 _PATCHED = (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.core.tensor_descriptor_base)
 
 
@@ -22,6 +24,11 @@ def _call_nested(kernel, *args, **kwargs):
     return _rewritten(kernel.fn)(*args, **kwargs)
 
 
+def _iterate(bounds):
+    """The interpreter replaces `tl.range`, but the built-in kernels hold the original."""
+    return _interpreted_loop(bounds.start, bounds.end, bounds.step)
+
+
 @contextlib.contextmanager
 def _interpreting():
     saved = [(target, dict(vars(target))) for target in _PATCHED]
@@ -31,6 +38,8 @@ def _interpreting():
     try:
         with (
             mock.patch.object(triton.JITFunction, "__call__", _call_nested),
+            mock.patch.object(loop, "__iter__", _iterate),
+            mock.patch.object(INTERPRETED, "value", True),
             np.errstate(all="ignore"),
         ):
             yield

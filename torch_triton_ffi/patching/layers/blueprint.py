@@ -1,0 +1,197 @@
+"""Describes a layer without its tensors, and builds twins of the layer from that description.
+
+A description consists of tuples, so layers that are built alike have equal ones, and a plan needs
+no guard on what it reads from one.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import _compat
+from ..functions import is_from, is_importable
+from ..recipe import METHOD_PACKAGES
+from .snapshot import tensor_places
+
+# A warm call runs none of a module's Python. These packages' modules are known to have no side
+# effects that a user relies on, such as logging, whereas a user's own modules may have.
+_KNOWN_PACKAGES = (*METHOD_PACKAGES, "torch", "peft", "torch_triton_ffi")
+# The attribute in which a layer differs from the others. A plan takes it as an argument.
+_LAYER_INDEX = "layer_idx"
+_OUR_PREFIX = "_tff_"
+_PRIMITIVES = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_COLLECTIONS = (tuple, list, set, frozenset)
+
+
+class NotPlannable(Exception):
+    """The layer must call its modules one by one. The message is the reason, for the report."""
+
+
+class _Shared:
+    """Holds an object, such as a config, that a twin shares with its layer. It compares by `is`."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Shared) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _frozen(value: Any) -> tuple[Any, Any]:
+    """An attribute's value as a hashable pair of its type and its contents."""
+    kind = type(value)
+    if kind in _PRIMITIVES:
+        return kind, value
+    if kind in _COLLECTIONS:
+        return kind, tuple(map(_frozen, value))
+    if kind is dict:
+        return kind, tuple(map(_frozen, value.items()))
+    if kind is functools.partial:
+        return kind, _frozen((value.func, value.args, value.keywords))
+    if isinstance(value, torch.Tensor | torch.nn.Module | types.MethodType):
+        raise NotPlannable(f"one of its modules' attributes holds a {kind.__name__}")
+    return _Shared, _Shared(value)
+
+
+def _thawed(frozen: tuple[Any, Any]) -> Any:
+    kind, contents = frozen
+    if kind is _Shared:
+        return contents.value
+    if kind is functools.partial:
+        function, args, keywords = _thawed(contents)
+        return functools.partial(function, *args, **keywords)
+    if kind is dict or kind in _COLLECTIONS:
+        return kind([_thawed(item) for item in contents])
+    return contents
+
+
+class Description(NamedTuple):
+    """One module and its descendants."""
+
+    cls: type
+    # Attributes with primitive values, which are most of them, need no thawing.
+    primitives: tuple[tuple[str, Any], ...]
+    others: tuple[tuple[str, tuple[Any, Any]], ...]
+    # These tell 1 from 1.0 and True, which are equal.
+    primitive_types: tuple[type, ...]
+    has_layer_index: bool
+    tensor_places: tuple[tuple[str | None, str], ...]
+    children: tuple[tuple[str, "Description | None"], ...]
+
+    def build(self, tensors: Iterator[Any], layer_index: int | None) -> Any:
+        """A twin of the described module, which takes its tensors from `tensors`."""
+        twin = _compat.new_bare_module(self.cls)
+        state = vars(twin)
+        state.update(self.primitives)
+        for name, frozen in self.others:
+            state[name] = _thawed(frozen)
+        if self.has_layer_index:
+            state[_LAYER_INDEX] = layer_index
+        for table, name in self.tensor_places:
+            (state[table] if table else state)[name] = next(tensors)
+        for name, child in self.children:
+            state[_compat.MODULE_CHILDREN][name] = child and child.build(tensors, layer_index)
+        return twin
+
+
+def is_outside_forward(name: str) -> bool:
+    """Whether this attribute of a layer concerns only what wraps its forward, such as its hooks."""
+    is_for_hooks = name in _compat.MODULE_BOOKKEEPING and "hook" in name
+    return (
+        is_for_hooks
+        or name in ("forward", "_old_forward", "_hf_hook", _compat.MODULE_COMPILED_CALL)
+        or name.startswith((_OUR_PREFIX, _compat.MODULE_WRAPPER_STATE_PREFIX))
+    )
+
+
+def own_attributes(module: Any) -> dict[str, Any]:
+    """The entries of a module's `__dict__` that neither `torch.nn.Module` nor we manage."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _compat.MODULE_BOOKKEEPING and not name.startswith(_OUR_PREFIX)
+    }
+
+
+class Survey:
+    """Describes one layer, and collects what that layer's calls must check.
+
+    It raises NotPlannable if a plan could not do all that the layer's modules do.
+    """
+
+    def __init__(self, layer: Any, original: type) -> None:
+        self.layer_index: int | None = None
+        # The configs of transformers that the modules hold, by their ids.
+        self.configs: dict[int, Any] = {}
+        # The outputs, such as "attentions", that hooks inside the layer collect on request.
+        self.collected_outputs: set[str] = set()
+        attributes = {k: v for k, v in own_attributes(layer).items() if not is_outside_forward(k)}
+        self.description = self._describe(layer, original, attributes)
+
+    def _describe(self, module: Any, cls: type, attributes: dict[str, Any]) -> Description:
+        has_layer_index = self._take_layer_index(attributes)
+        if "config" in attributes:
+            self.configs[id(attributes["config"])] = attributes["config"]
+        primitives = {k: v for k, v in attributes.items() if type(v) in _PRIMITIVES}
+        others = {
+            name: _frozen(value)
+            for name, value in attributes.items()
+            if name not in primitives and not isinstance(value, torch.Tensor)
+        }
+        children = vars(module)[_compat.MODULE_CHILDREN].items()
+        return Description(
+            cls,
+            tuple(primitives.items()),
+            tuple(others.items()),
+            tuple(map(type, primitives.values())),
+            has_layer_index,
+            tuple(tensor_places(module)),
+            tuple((name, self._describe_child(child)) for name, child in children),
+        )
+
+    def _take_layer_index(self, attributes: dict[str, Any]) -> bool:
+        index = attributes.get(_LAYER_INDEX)
+        if type(index) is not int or self.layer_index not in (None, index):
+            return False
+        self.layer_index = attributes.pop(_LAYER_INDEX)
+        return True
+
+    def _describe_child(self, module: Any) -> Description | None:
+        if module is None:
+            return None
+        cls: Any = type(module)
+        original = cls.__base__ if "_tff_recipe" in vars(cls) else cls
+        is_known = cls.__module__.partition(".")[0] in _KNOWN_PACKAGES and is_importable(original)
+        if not is_known or not is_from(original.forward, *_KNOWN_PACKAGES):
+            raise NotPlannable(
+                f"its {cls.__name__} has code from outside torch, transformers or PEFT"
+            )
+        if "forward" in vars(module) or vars(module).get(_compat.MODULE_COMPILED_CALL):
+            raise NotPlannable(f"its {cls.__name__} has a forward of its own")
+        for table in _compat.MODULE_HOOKS:
+            for hook in vars(module)[table].values():
+                if not (output := _output_collected_by(hook)):
+                    raise NotPlannable(f"its {cls.__name__} has a hook")
+                self.collected_outputs.add(output)
+        return self._describe(module, cls, own_attributes(module))
+
+
+def _output_collected_by(hook: Any) -> str | None:
+    """The output that `hook` collects, if it is one of transformers' own hooks.
+
+    The first call with `output_hidden_states=True` or the like installs those hooks for good. Each
+    does nothing unless a call asks for its output.
+    """
+    is_theirs = getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
+    if not is_theirs or not is_from(hook, "transformers"):
+        return None
+    return inspect.getclosurevars(hook).nonlocals.get("key")  # type: ignore[no-any-return]

@@ -1,0 +1,101 @@
+"""The launchers that layers with one description share, and the function that they trace."""
+
+import functools
+import importlib
+import operator
+import weakref
+from typing import Any, NamedTuple
+
+from ...launchers.define import Launcher, launcher
+from ...nn.recomputation import planned_layer
+from .blueprint import Description, is_outside_forward
+from .residuals import with_fused_residuals
+from .snapshot import Snapshot
+from .stateful_arguments import Twins
+
+
+class Kind(NamedTuple):
+    """A kind of call. Each has its own launcher, so that one can be given up without the others."""
+
+    # The state of the cache, such as "prefill" or "decoding".
+    phase: str
+    is_grad_enabled: bool
+    graphs: bool | None
+    # The implementations of attention and of experts that the layer's configs choose.
+    implementations: tuple[str | None, ...]
+
+
+class ChangedItself(Exception):
+    """The forward has assigned to its modules, which a warm call would not do."""
+
+    def __init__(self, twin: Any, results: tuple[Any, Any]) -> None:
+        super().__init__("its forward assigns to one of its modules")
+        self.twin, self.results = twin, results
+
+
+class Blueprint:
+    """A description with its forward, in an object that a launcher compares by identity.
+
+    A bundle cannot hold a plan with such an argument, so `tff.save` leaves layers' plans out.
+    """
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self.forward = with_fused_residuals(description.cls.forward)
+
+
+def _fix_sizes_of(weights: list[Any]) -> None:
+    """Makes a trace take the weights' sizes as constants, which is much quicker than as symbols."""
+    for weight in weights:
+        for size in () if weight is None else weight.shape:
+            operator.index(size)
+
+
+def _run_twin(
+    blueprint: Blueprint,
+    tensors: list[Any],
+    layer_index: int | None,
+    args: list[Any],
+    kwargs: dict[str, Any],
+) -> tuple[Any, list[Any]]:
+    """Returns the layer's result, and the new contents of its cache and other such arguments."""
+    _fix_sizes_of(tensors)
+    twin = blueprint.description.build(iter(tensors), layer_index)
+    snapshot, arguments = Snapshot(twin, is_outside_forward), Twins(args, kwargs, layer_index)
+    with planned_layer():
+        results = blueprint.forward(twin, *arguments.args, **arguments.kwargs), arguments.contents()
+    if not snapshot.is_current(twin) or not all(map(operator.is_, tensors, snapshot.tensors(twin))):
+        raise ChangedItself(twin, results)
+    return results
+
+
+class LayerPlans:
+    """The launchers of every layer that has one description. It lives as long as those layers."""
+
+    def __init__(self, description: Description) -> None:
+        self.blueprint = Blueprint(description)
+        self._launchers: dict[Kind, Launcher] = {}
+        # A layer's views make sympy import this, which takes several times as long in a trace.
+        importlib.import_module("sympy.physics.units")
+
+    def launcher_for(self, kind: Kind) -> Launcher:
+        if kind not in self._launchers:
+            function: Any = functools.partial(_run_twin)
+            grad_mode = " with gradients" if kind.is_grad_enabled else ""
+            function.__name__ = (
+                f"{self.blueprint.description.cls.__name__}, {kind.phase}{grad_mode}"
+            )
+            made = launcher(function, graphs=kind.graphs)
+            # The layer's modules still run natively if it has no plan, so that needs no warning.
+            for handler in made._handlers:
+                handler.warns = False
+            made._handler.expect_to_vary("layer_index")
+            self._launchers.setdefault(kind, made)
+        return self._launchers[kind]
+
+
+_plans: "weakref.WeakValueDictionary[Description, LayerPlans]" = weakref.WeakValueDictionary()
+
+
+def plans_for(description: Description) -> LayerPlans:
+    return _plans.get(description) or _plans.setdefault(description, LayerPlans(description))
