@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 from matplotlib.ticker import LogLocator
 
 COLOURS = {"ours": "C3", "ATen": "C7", "Liger": "C0", "Inductor": "C2"}
-COLOURS |= {"patched": COLOURS["ours"], "stock": COLOURS["ATen"]}
+COLOURS |= {"patched": COLOURS["ours"], "graphs=True": "C1", "stock": COLOURS["ATen"]}
 Rows = list[list[Any]]
 
 
@@ -44,8 +44,8 @@ def by_op(rows: Rows, kind: str, title: str, x_label: str, relative: bool) -> An
 
 
 def by_task(rows: Rows) -> Any:
-    tasks = list(dict.fromkeys((row[0], row[3]) for row in rows))
-    figure, panels = plt.subplots(2, 2, figsize=(11, 6), layout="constrained")
+    tasks = list(dict.fromkeys((row[0], row[3]) for row in rows if row[3] in ("ms", "GB")))
+    figure, panels = plt.subplots(3, 2, figsize=(11, 9), layout="constrained")
     for (task, unit), panel in zip(tasks, panels.flat, strict=False):
         chosen = [row for row in rows if (row[0], row[3]) == (task, unit)][::-1]
         labels = [f"{variant}, {execution}" for _, variant, execution, *_ in chosen]

@@ -96,7 +96,7 @@ def llama_step_milliseconds() -> Figures:
 
     import models
 
-    model = models.llama("135M", "Liger").train()
+    model = models.stock_model("135M", "Liger").train()
     parameters = list(model.parameters())
 
     def measure() -> tuple[list[float], Tensor]:

@@ -278,6 +278,13 @@ def test_a_forward_that_a_later_release_changed_is_left_alone(monkeypatch):
     assert "no op computes its variant" in tff.patch(tiny()).skipped["model.norm"]
 
 
+def test_an_sdpa_that_another_library_replaced_is_called(monkeypatch):
+    (stock, patched), ids = stock_and_patched(), batch()["input_ids"]
+    sdpa = doubled(torch.nn.functional.scaled_dot_product_attention)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", sdpa)
+    assert_close(generate(patched, ids), generate(stock, ids))
+
+
 def test_patching_nothing_warns():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
     with pytest.warns(RuntimeWarning, match="tff.patch: .* in the Sequential, but found none"):

@@ -49,8 +49,10 @@ _LATENT_ATTENTION = {"num_key_value_heads": 4}
 _MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _ZAMBA = {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 128}
-_WINDOWS = ["sliding_attention", "full_attention"] * 2
-_WIDER = {index: {"head_dim": 32} for index in (1, 3)}
+_GEMMA_4 = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "per_layer_config": {index: {"head_dim": 32} for index in (1, 3)},
+}
 # What shrinking alone leaves inconsistent, by the type of a config or of one inside it.
 _SPECIAL = {
     "bamba": {**_MAMBA_2, "attn_layer_indices": [1, 3]},
@@ -58,7 +60,8 @@ _SPECIAL = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "falcon_h1": {**_MAMBA_2, "mamba_d_ssm": 128},
     "gemma3n_text": {"num_kv_shared_layers": 0},
-    "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": _WINDOWS, "per_layer_config": _WIDER},
+    "gemma4_text": _GEMMA_4 | {"num_kv_shared_layers": 2},
+    "gemma4_unified_text": _GEMMA_4,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {**_MAMBA_2, **_HYBRID},
     "hrm_text": {"num_hidden_layers": 2, "num_layers_per_stack": None},

@@ -4,7 +4,7 @@ patch.py goes through a model's modules and changes their classes. recognition.p
 recipe (recipe.py), which says what its patched subclass defines. report.py has the result that the
 user prints. The recipes are:
 
-- norms.py and gates.py, which recognize a method by its formula (formulas.py);
+- norms.py and gates.py, which recognize a method by its expression (expressions.py);
 - attention.py, with rotations.py, which replaces two calls in an attention's own forward;
 - causal_lm.py, with deferred_logits.py, which replaces a language model's loss;
 - layers/, which runs a whole layer as one plan.

@@ -5,6 +5,7 @@ it calls the kernel of `tff.attention`.
 """
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,8 @@ def _short_attention_or_none(
     is_covered = (
         dropout == 0
         and position_bias is None
+        # Some libraries install their attention by replacing torch's function.
+        and inspect.isbuiltin(torch.nn.functional.scaled_dot_product_attention)
         and not kwargs.get("output_attentions")
         and are_ordinary(query, key, value)
         and not are_missing_from_bundle(short_attention)

@@ -12,7 +12,7 @@ from ..ops.gated_linear import gated_linear
 from ..ops.geglu import geglu
 from ..ops.swiglu import swiglu
 from .bundles import are_missing_from_bundle
-from .formulas import formula_of
+from .expressions import expression_of
 from .recipe import Recipe
 
 
@@ -71,10 +71,10 @@ class _Experts(_Gated):
         return {_APPLY_GATE: apply_gate}
 
 
-def _pattern(formula: str) -> re.Pattern[str]:
-    """Compiles a formula in which each `<field>` matches any one attribute of the module."""
-    pattern = re.escape(formula)
-    for field in set(re.findall(r"<(\w+)>", formula)):
+def _pattern(expression: str) -> re.Pattern[str]:
+    """Compiles an expression in which each `<field>` matches any one attribute of the module."""
+    pattern = re.escape(expression)
+    for field in set(re.findall(r"<(\w+)>", expression)):
         first, *others = pattern.split(f"<{field}>")
         pattern = first + rf"self\.(?P<{field}>\w+)" + rf"self\.(?P={field})".join(others)
     return re.compile(pattern)
@@ -98,8 +98,8 @@ _EXPERTS = [_pattern(product) for product in _products(*_halves("x"))]
 
 def recognize(cls: type) -> Recipe | None:
     for method, patterns, recipe in (("forward", _MLPS, _MLP), (_APPLY_GATE, _EXPERTS, _Experts)):
-        formula = formula_of(cls, method) if hasattr(cls, method) else ""
+        expression = expression_of(cls, method) if hasattr(cls, method) else ""
         for pattern in patterns:
-            if match := pattern.fullmatch(formula):
+            if match := pattern.fullmatch(expression):
                 return recipe(**match.groupdict())
     return None

@@ -14,7 +14,7 @@ from ..ops.add_rms_norm import add_rms_norm
 from ..ops.rms_norm import model_rms_norm, rms_norm
 from ..ops.rules import is_autocast_on
 from .bundles import are_missing_from_bundle
-from .formulas import formula_of
+from .expressions import expression_of
 from .recipe import Recipe
 
 # The method by which a patched norm offers to do the residual add that precedes it.
@@ -104,7 +104,7 @@ def _is_over_last_dimension(x: Tensor, weight: Tensor | None) -> bool:
 # Both of the ways to write `x * rsqrt(mean(x ** 2) + eps)`, for an `x` in float32.
 _MEAN_SQUARE = r"add\(mean\(pow\(X, 2\), -1, keepdim=True\), self\.(\w+)\)"
 _NORMALIZED = re.compile(rf"mul\(X, (?:rsqrt\({_MEAN_SQUARE}\)|pow\({_MEAN_SQUARE}, -0\.5\))\)")
-# A key is a formula in which N stands for that normalized input, and W for the weight.
+# A key is an expression in which N stands for that normalized input, and W for the weight.
 _VARIANTS = {
     "mul(W, to(N, x.dtype))": ModelNorm(),
     "mul(type_as(N, x), W)": ModelNorm(),
@@ -117,19 +117,19 @@ _VARIANTS = {
 }
 
 
-def _variant(formula: str) -> ModelNorm | None:
-    formula = re.sub(r"\b(float\(x\)|to\(x, torch\.float32\))", "X", formula)
-    if not (normalized := _NORMALIZED.search(formula)):
+def _variant(expression: str) -> ModelNorm | None:
+    expression = re.sub(r"\b(float\(x\)|to\(x, torch\.float32\))", "X", expression)
+    if not (normalized := _NORMALIZED.search(expression)):
         return None
-    variant = _VARIANTS.get(formula.replace(normalized[0], "N").replace("self.weight", "W"))
+    variant = _VARIANTS.get(expression.replace(normalized[0], "N").replace("self.weight", "W"))
     return variant and dataclasses.replace(variant, eps=normalized[1] or normalized[2])
 
 
 def recognize(cls: type) -> ModelNorm | None:
-    if variant := _variant(formula_of(cls, "forward")):
+    if variant := _variant(expression_of(cls, "forward")):
         return variant
     # Gemma 4's norm has a weight only if its `with_scale` is set.
-    scaled, plain = (_variant(formula_of(cls, "forward", with_scale=on)) for on in (True, False))
+    scaled, plain = (_variant(expression_of(cls, "forward", with_scale=on)) for on in (True, False))
     if scaled and plain == dataclasses.replace(scaled, has_weight=False):
         return dataclasses.replace(scaled, has_weight="with_scale")
     return None

@@ -4,7 +4,7 @@ A class's name proves nothing: families share code under different names, a late
 change a class, and another library may replace its forward. So each recipe recognizes code, and
 names only decide what the report mentions.
 
-To support other code, add its formula to norms.py or gates.py, or write a `Recipe` and add its
+To support other code, add its expression to norms.py or gates.py, or write a `Recipe` and add its
 module to `_RECIPES`.
 """
 

@@ -77,7 +77,7 @@ def _thawed(frozen: tuple[Any, Any]) -> Any:
 class Description(NamedTuple):
     """One module and its descendants."""
 
-    cls: type
+    cls: Any
     # Attributes with primitive values, which are most of them, need no thawing.
     primitives: tuple[tuple[str, Any], ...]
     others: tuple[tuple[str, tuple[Any, Any]], ...]

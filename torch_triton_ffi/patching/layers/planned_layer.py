@@ -59,6 +59,7 @@ def _may_plan_now() -> bool:
         or not (_native.is_loaded() and _compat.has_triton())
         or _compat.has_global_hooks()
         or _compat.has_dispatch_modes()
+        or _compat.has_function_modes()
         or _compat.is_transforming()
         or _compat.is_forward_mode_on()
         or torch.jit.is_tracing()
@@ -75,7 +76,7 @@ def _is_collecting(outputs: set[str]) -> bool:
 
 
 def _current_state(layer: Any, original: type) -> _LayerState:
-    state = vars(layer).get(STATE)
+    state: _LayerState | None = vars(layer).get(STATE)
     if state is None or not state.snapshot.is_current(layer):
         state = vars(layer)[STATE] = _LayerState(layer, original, state)
     return state

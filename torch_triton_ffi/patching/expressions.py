@@ -1,6 +1,6 @@
-"""Reduces a module's method to the formula that it computes, so that code can be recognized.
+"""Reduces a module's method to the expression that it computes, so that code can be recognized.
 
-The method runs on torch.fx proxies. Its formula is one expression, which does not depend on the
+The method runs on torch.fx proxies. The result is one expression, which does not depend on the
 names of its variables, the order of its statements or how it is divided into methods. For Llama's
 MLP it is `self.down_proj(mul(self.act_fn(self.gate_proj(x)), self.up_proj(x)))`.
 """
@@ -17,7 +17,7 @@ from .recipe import METHOD_PACKAGES
 
 
 class _UnknownCode(Exception):
-    """The method calls code whose effect a formula might not show."""
+    """The method calls code whose effect an expression might not show."""
 
 
 class _Run:
@@ -72,11 +72,11 @@ def _text(value: Any, reached: set[fx.Node]) -> str:
     return f"{getattr(value.target, '__name__', value.target)}({', '.join(arguments)})"
 
 
-def formula_of(cls: type, method: str, **flags: bool) -> str:
+def expression_of(cls: type, method: str, **flags: bool) -> str:
     """What a method of `cls` returns for its one argument `x`, if the module has these `flags`.
 
-    The text is empty if the method does something that a formula cannot show, such as branching,
-    assigning an attribute, or making a call that its result does not depend on.
+    The text is empty if the method does something that an expression cannot show, such as
+    branching, assigning an attribute, or making a call that its result does not depend on.
     """
     run, reached = _Run(cls, flags), set[fx.Node]()
     try:
