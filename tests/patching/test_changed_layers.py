@@ -6,14 +6,26 @@ import types
 
 import pytest
 import torch
+import transformers
 from torch.autograd.forward_ad import dual_level
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
 
 import torch_triton_ffi as tff
+from torch_triton_ffi.patching.layers import budget
 
 from helpers import DEVICE
-from tiny_models import as_plans, assert_close, batch, gradients_of, step, stock_and_patched, tiny
+from tiny_models import (
+    as_plans,
+    assert_close,
+    batch,
+    gradients_of,
+    layer_stats,
+    step,
+    stock_and_patched,
+    tiny,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -103,6 +115,7 @@ def test_a_checkpoint_is_recomputed_by_the_route_of_its_forward():
     changes = (
         contextlib.nullcontext,
         functools.partial(down.register_forward_hook, lambda *_: None),
+        functools.partial(torch.nn.modules.module.register_module_forward_hook, lambda *_: None),
         functools.partial(FlopCounterMode, display=False),
         dual_level,
         tff.disabled,
@@ -155,3 +168,87 @@ def test_a_layer_that_cannot_be_planned_goes_op_by_op_and_stats_says_why(monkeyp
     assert "LlamaDecoderLayer, no cache runs as Python: it reads a tensor's data" in str(
         tff.stats()
     )
+
+
+def negated(function):
+    return lambda *args, **kwargs: tree_map_only(torch.Tensor, torch.neg, function(*args, **kwargs))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (transformers.DynamicCache, "update"),
+        (transformers.DynamicLayer, "update"),
+        (modeling_llama.LlamaDecoderLayer, "forward"),
+        (torch.nn.functional, "scaled_dot_product_attention"),
+    ],
+)
+@torch.no_grad()
+def test_a_function_that_is_replaced_for_a_while(monkeypatch, owner, name):
+    (stock, patched), ids = stock_and_patched(), batch()["input_ids"]
+    unchanged = stock(ids).logits
+    for _ in range(2):  # before the first plan, and after it
+        with monkeypatch.context() as temporarily:
+            temporarily.setattr(owner, name, negated(getattr(owner, name)))
+            assert not torch.allclose(stock(ids).logits, unchanged, atol=1e-3)
+            assert_close(patched(ids).logits, stock(ids).logits)
+        patched(ids)
+        with as_plans(2):
+            assert_close(patched(ids).logits, unchanged)
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+@torch.no_grad()
+def test_a_users_function_gets_the_real_module_on_every_call(monkeypatch, is_warm):
+    _, patched = stock_and_patched(attn_implementation="eager", use_cache=False)
+    ids, seen, attend = batch()["input_ids"], [], modeling_llama.eager_attention_forward
+    if is_warm:
+        patched(ids)
+
+    def noting(module, *args, **kwargs):
+        seen.append(module)
+        return attend(module, *args, **kwargs)
+
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", noting)
+    for _ in range(3):
+        patched(ids)
+    assert seen == [layer.self_attn for layer in patched.model.layers] * 3
+    assert "it calls noting, which is from outside torch" in str(tff.stats())
+
+
+def writes_and_then_rotates(self, hidden_states, **kwargs):
+    return rotate_half(hidden_states.mul_(2))  # noqa: F821
+
+
+@torch.no_grad()
+def test_a_layer_is_not_started_again_after_it_has_written_its_argument(monkeypatch):
+    forward = as_transformers_own(writes_and_then_rotates)
+    monkeypatch.setattr(modeling_llama.LlamaDecoderLayer, "forward", forward)
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x)
+    _, patched = stock_and_patched(use_cache=False)
+    patched.model.norm(torch.ones(64, device=DEVICE))  # The first op loads the native libraries.
+    with pytest.raises(tff.Error, match="written one of its arguments in place. Call tff.unpatch"):
+        patched(batch()["input_ids"])
+
+
+def test_a_layer_that_changes_on_every_step_stops_being_traced(monkeypatch):
+    monkeypatch.setattr(budget, "_MOST_TRACES", 2)
+    (stock, patched), inputs = stock_and_patched(use_cache=False), batch()
+    patched.gradient_checkpointing_enable({"use_reentrant": False})
+    for epsilon in (0.1, 0.2, 0.3, 0.4):
+        for layer in (*stock.model.layers, *patched.model.layers):
+            layer.input_layernorm.variance_epsilon = epsilon
+        assert_close(step(patched, inputs), step(stock, inputs))
+    assert layer_stats(forward_only=True)["traces"] == 2
+
+
+@torch.no_grad()
+def test_a_tensor_that_a_hook_leaves_on_the_layer_may_have_any_size():
+    (_, patched), ids = stock_and_patched(use_cache=False), batch()["input_ids"]
+    for layer in patched.model.layers:
+        layer.register_forward_hook(lambda layer, _, out: setattr(layer, "features", out))
+    for length in (9, 7, 5):
+        patched(ids[:, :length])
+    with as_plans(2 * 2):
+        patched(ids[:, :6])
+        patched(ids[:, :3])

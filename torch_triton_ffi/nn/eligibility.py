@@ -18,7 +18,8 @@ _LINEAR_FORWARD = torch.nn.Linear.forward
 def _is_traced(tensor: Any) -> bool:
     """Whether `tensor` stands for a plain one in the trace of a layer's plan.
 
-    No other trace may use our ops this way, because it would not guard the hooks that we check.
+    In any other trace the modules call torch's ops. A plan would not guard their checks for hooks,
+    which a patched layer repeats before each call of its plan.
     """
     return is_in_planned_layer() and isinstance(tensor, TracedTensor)
 

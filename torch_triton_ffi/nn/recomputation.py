@@ -26,7 +26,7 @@ _thread = _ThreadState()
 
 @contextlib.contextmanager
 def planned_layer() -> Iterator[None]:
-    """Makes the modules in the block choose their ops from their tensors alone.
+    """Makes the modules in the block skip their checks for hooks and modes.
 
     A layer that runs as one plan has checked for hooks and modes once, for all of its modules. Its
     recomputation may run as Python, and must then choose as that plan did.

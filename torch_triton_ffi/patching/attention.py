@@ -26,6 +26,11 @@ _ATTENTIONS = "ALL_ATTENTION_FUNCTIONS"
 _SDPA_PARAMETERS = "module query key value attention_mask dropout scaling is_causal position_bias"
 
 
+def is_sdpa_replaced() -> bool:
+    """Some libraries install their attention by replacing torch's function."""
+    return not inspect.isbuiltin(torch.nn.functional.scaled_dot_product_attention)
+
+
 def _short_attention_or_none(
     module: Any,
     query: Tensor,
@@ -42,8 +47,7 @@ def _short_attention_or_none(
     is_covered = (
         dropout == 0
         and position_bias is None
-        # Some libraries install their attention by replacing torch's function.
-        and inspect.isbuiltin(torch.nn.functional.scaled_dot_product_attention)
+        and not is_sdpa_replaced()
         and not kwargs.get("output_attentions")
         and are_ordinary(query, key, value)
         and not are_missing_from_bundle(short_attention)

@@ -16,6 +16,7 @@ import torch
 from .._errors import TffTypeError
 from ..runtime.options import RunOptions
 from .causal_lm import DEFERS
+from .layers.budget import budget
 from .layers.planned_layer import GRAPHS, STATE
 from .recipe import Recipe
 from .recognition import verdict_on
@@ -100,6 +101,7 @@ def patch(
     """
     modules = _modules("patch", model)
     options = {DEFERS: defer_logits, GRAPHS: RunOptions.checked("tff.patch", False, graphs).graphs}
+    budget.reset()
     report, verdict_once_on = Report("Patched"), functools.cache(verdict_on)
     for name, module in modules:
         original: Any = type(module)

@@ -11,10 +11,12 @@ from ... import _compat, _frozen, _native, _switches
 from ..._errors import Reason
 from ...launchers.define import Launcher
 from ...nn.recomputation import as_in_forward, is_in_planned_layer
+from ..attention import is_sdpa_replaced
 from ..recipe import Recipe
 from . import stateful_arguments
-from .blueprint import NotPlannable, Survey, is_outside_forward, own_attributes
-from .plans import ChangedItself, Kind, LayerPlans, plans_for
+from .budget import CALLS_TO_WAIT, OverBudget, budget
+from .description import NotPlannable, Survey, is_outside_forward, own_attributes
+from .plans import CallKind, ChangedItself, LayerPlans, plans_for
 from .snapshot import Snapshot, modules_in
 
 # The names of two attributes of a patched layer: its `graphs` option, and its _LayerState.
@@ -31,7 +33,9 @@ _PLANNABLE_IMPLEMENTATIONS = frozenset((None, "sdpa", "eager", "grouped_mm", "ba
 class _LayerState:
     """What is known of one layer, until its snapshot shows that it has changed."""
 
-    def __init__(self, layer: Any, original: type, earlier: "_LayerState | None") -> None:
+    def __init__(self, layer: Any, original: Any, earlier: "_LayerState | None") -> None:
+        self.forward = original.forward
+        self.calls_to_wait = 0
         self.snapshot = Snapshot(layer, is_outside_forward)
         self.plans: LayerPlans | None = None
         # Keeping earlier plans alive makes it cheap to change back, as `train()` and `eval()` do.
@@ -64,7 +68,9 @@ def _may_plan_now() -> bool:
         or _compat.is_forward_mode_on()
         or torch.jit.is_tracing()
         or torch.is_anomaly_enabled()
-        # A backward is traced one step after its forward, too late to take the other route.
+        # A plan that uses our attention kernel has no guard on the function that it stands in for.
+        or is_sdpa_replaced()
+        # `tff.frozen` forbids tracing a backward, and by then it is too late to go op by op.
         or (_frozen.is_on() and torch.is_grad_enabled())
     )
 
@@ -75,16 +81,36 @@ def _is_collecting(outputs: set[str]) -> bool:
     return collected is not None and not outputs.isdisjoint(collected)
 
 
-def _current_state(layer: Any, original: type) -> _LayerState:
+def _current_state(layer: Any, original: Any) -> _LayerState | None:
+    """The layer's state, brought up to date. It is None while the layer waits for the budget."""
     state: _LayerState | None = vars(layer).get(STATE)
-    if state is None or not state.snapshot.is_current(layer):
+    if state is not None and state.calls_to_wait > 0:
+        state.calls_to_wait -= 1
+        budget.note_waiting_call()
+        return None
+    if (
+        state is None
+        or state.forward is not original.forward
+        or not state.snapshot.is_current(layer)
+    ):
         state = vars(layer)[STATE] = _LayerState(layer, original, state)
     return state
 
 
-def _route(layer: Any, original: type, objects: list[Any]) -> tuple[_LayerState, Launcher] | None:
-    """The launcher for a call, or None if the layer must call its modules one by one."""
-    if not _may_plan_now() or (state := _current_state(layer, original)).plans is None:
+@dataclasses.dataclass(slots=True)
+class _Route:
+    """The plans that serve one call of a layer. A checkpoint keeps this for its recomputation."""
+
+    state: _LayerState
+    launcher: Launcher
+    # Whether the call has needed a trace, and has gone op by op because the budget had none.
+    was_refused: bool = False
+
+
+def _route(layer: Any, original: type, objects: list[Any]) -> _Route | None:
+    """The route of a call, or None if the layer must call its modules one by one."""
+    state = _current_state(layer, original) if _may_plan_now() else None
+    if state is None or state.plans is None:
         return None
     survey = state.survey
     phase = stateful_arguments.phase_of(objects, survey.layer_index)
@@ -94,13 +120,13 @@ def _route(layer: Any, original: type, objects: list[Any]) -> tuple[_LayerState,
     chosen = tuple([vars(config).get(name) for config in configs for name in _IMPLEMENTATIONS])
     if not _PLANNABLE_IMPLEMENTATIONS.issuperset(chosen):
         return None
-    kind = Kind(phase, torch.is_grad_enabled(), getattr(layer, GRAPHS), chosen)
+    kind = CallKind(phase, torch.is_grad_enabled(), getattr(layer, GRAPHS), chosen)
     launcher = state.plans.launcher_for(kind)
     # A launcher that falls back builds a twin on every call, which is slower than using no plan.
     handler = launcher._handler
     if handler.fallback_reasons or (_frozen.is_on() and not handler.cache.has_plans()):
         return None
-    return state, launcher
+    return _Route(state, launcher)
 
 
 def _give_up(launcher: Launcher, why: Exception) -> None:
@@ -109,6 +135,7 @@ def _give_up(launcher: Launcher, why: Exception) -> None:
 
 
 def _adopt_changes(layer: Any, twin: Any) -> None:
+    """Repeats on the layer's real modules the assignments that its forward has made on a twin."""
     for module, changed in zip(modules_in(layer), modules_in(twin), strict=False):
         vars(module).update(own_attributes(changed))
         for table in _compat.MODULE_TENSORS:
@@ -116,11 +143,12 @@ def _adopt_changes(layer: Any, twin: Any) -> None:
 
 
 def _forward(layer: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs one call of a patched layer, as a plan if it can and otherwise op by op."""
     objects = stateful_arguments.objects_among(args, kwargs)
     route = as_in_forward((layer, "route"), _route(layer, original, objects))
-    if route is None:
+    if route is None or route.was_refused:
         return original.forward(layer, *args, **kwargs)
-    state, launcher = route
+    state, launcher = route.state, route.launcher
     tensors, index = state.snapshot.tensors(layer), state.survey.layer_index
     if not _PLAIN_TYPES.issuperset(map(type, tensors)):
         return original.forward(layer, *args, **kwargs)
@@ -132,11 +160,14 @@ def _forward(layer: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str,
         _give_up(launcher, changed)
         _adopt_changes(layer, changed.twin)
         result, contents = changed.results
-    except (NotPlannable, _frozen.FrozenError) as why:
-        # The real cache has not been touched, so the call can start again.
+    except (NotPlannable, OverBudget, _frozen.FrozenError) as why:
         if isinstance(why, NotPlannable):
             _give_up(launcher, why)
+        elif isinstance(why, OverBudget):
+            route.was_refused, state.calls_to_wait = True, CALLS_TO_WAIT
+        # The real cache has not been touched, so the call can start again.
         return original.forward(layer, *args, **kwargs)
+    budget.note_planned_call()
     stateful_arguments.store(objects, contents, index)
     return result
 
@@ -145,7 +176,7 @@ def _forward(layer: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str,
 class _PlannedLayer(Recipe):
     def ops(self, module: Any) -> str:
         try:
-            Survey(module, type(module))
+            Survey(module, type(module).__base__)
         except NotPlannable as why:
             return f"op by op while {why}"
         return "one plan"

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 
 from ...launchers.define import Launcher, launcher
 from ...nn.recomputation import planned_layer
-from .blueprint import Description, is_outside_forward
+from ...trace.current import is_tracing
+from .budget import budget
+from .description import Description, is_outside_forward
+from .foreign_code import run_without_foreign_code
 from .residuals import with_fused_residuals
 from .snapshot import Snapshot
 from .stateful_arguments import Twins
 
 
-class Kind(NamedTuple):
+class CallKind(NamedTuple):
     """A kind of call. Each has its own launcher, so that one can be given up without the others."""
 
     # The state of the cache, such as "prefill" or "decoding".
@@ -34,21 +37,15 @@ class ChangedItself(Exception):
 
 
 class Blueprint:
-    """A description with its forward, in an object that a launcher compares by identity.
+    """Holds a description, and the forward to run on its twins.
 
-    A bundle cannot hold a plan with such an argument, so `tff.save` leaves layers' plans out.
+    A launcher compares this object by identity, whereas it would read a description item by item on
+    every call. A bundle cannot hold a plan with such an argument, so `tff.save` leaves these out.
     """
 
     def __init__(self, description: Description) -> None:
         self.description = description
-        self.forward = with_fused_residuals(description.cls.forward)
-
-
-def _fix_sizes_of(weights: list[Any]) -> None:
-    """Makes a trace take the weights' sizes as constants, which is much quicker than as symbols."""
-    for weight in weights:
-        for size in () if weight is None else weight.shape:
-            operator.index(size)
+        self.forward = with_fused_residuals(description.forward)
 
 
 def _run_twin(
@@ -59,11 +56,15 @@ def _run_twin(
     kwargs: dict[str, Any],
 ) -> tuple[Any, list[Any]]:
     """Returns the layer's result, and the new contents of its cache and other such arguments."""
-    _fix_sizes_of(tensors)
+    if not is_tracing():
+        budget.spend_trace()
     twin = blueprint.description.build(iter(tensors), layer_index)
-    snapshot, arguments = Snapshot(twin, is_outside_forward), Twins(args, kwargs, layer_index)
+    snapshot, twins = Snapshot(twin, is_outside_forward), Twins(args, kwargs, layer_index)
+    forward = functools.partial(blueprint.forward, twin, *twins.args, **twins.kwargs)
     with planned_layer():
-        results = blueprint.forward(twin, *arguments.args, **arguments.kwargs), arguments.contents()
+        # The tracer runs this function for real first, so a trace meets no foreign code.
+        result = forward() if is_tracing() else run_without_foreign_code(forward, (args, kwargs))
+    results = result, twins.contents()
     if not snapshot.is_current(twin) or not all(map(operator.is_, tensors, snapshot.tensors(twin))):
         raise ChangedItself(twin, results)
     return results
@@ -74,11 +75,11 @@ class LayerPlans:
 
     def __init__(self, description: Description) -> None:
         self.blueprint = Blueprint(description)
-        self._launchers: dict[Kind, Launcher] = {}
+        self._launchers: dict[CallKind, Launcher] = {}
         # A layer's views make sympy import this, which takes several times as long in a trace.
         importlib.import_module("sympy.physics.units")
 
-    def launcher_for(self, kind: Kind) -> Launcher:
+    def launcher_for(self, kind: CallKind) -> Launcher:
         if kind not in self._launchers:
             function: Any = functools.partial(_run_twin)
             grad_mode = " with gradients" if kind.is_grad_enabled else ""

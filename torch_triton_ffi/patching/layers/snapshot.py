@@ -79,7 +79,8 @@ def _reads_of_attributes(module: Any, is_ignored: Callable[[str], bool]) -> Iter
 class Snapshot:
     """A layer as it is now. It does not keep the layer alive.
 
-    `is_ignored` tells the attributes of the layer itself that its forward does not depend on.
+    `is_ignored` returns True for the name of each attribute of the layer itself that its forward
+    does not depend on.
     """
 
     def __init__(self, layer: Any, is_ignored: Callable[[str], bool]) -> None:

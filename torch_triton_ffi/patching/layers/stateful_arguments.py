@@ -7,6 +7,7 @@ their keys and values.
 """
 
 import collections
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .blueprint import NotPlannable
+from ..functions import is_from
+from .description import NotPlannable
 
 # A launcher reads arguments of these types by value, so a layer's plan takes them as they are.
 _PLAIN_TYPES = frozenset(
@@ -32,7 +34,8 @@ def _library() -> Any:
 class _EmptyEntry:
     """Stands in for an entry before its first update, which the caller then makes for real.
 
-    That update makes empty tensors and copies one from the host, which a plan is better without.
+    That update makes empty tensors and copies one from the host. In a plan, those steps would cost
+    time and split its CUDA graph.
     """
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -114,6 +117,17 @@ class _MappingContents(NamedTuple):
         return mapping, lambda: tuple(mapping.data.items())
 
 
+@functools.lru_cache(maxsize=16)
+def _are_from_transformers(*functions: Any) -> bool:
+    return all(is_from(function, "transformers") for function in functions)
+
+
+def _has_own_methods(value: Any) -> bool:
+    """Whether a cache or an entry still has the methods that its twin stands in for."""
+    cls = type(value)
+    return "update" not in vars(value) and _are_from_transformers(cls.update, cls.get_seq_length)
+
+
 def _entry_of(cache: Any, layer_index: int | None) -> Any:
     """A layer has no entry if it reads the keys of another layer, or if the cache adds it later."""
     has_entry = layer_index is not None and layer_index < len(cache.layers)
@@ -132,13 +146,15 @@ def phase_of(objects: list[Any], layer_index: int | None) -> str | None:
         if type(value) is collections.UserDict:
             continue
         is_plain = type(value) is library.DynamicCache and vars(value).keys() == _CACHE_ATTRIBUTES
-        if not is_plain or value.offloading:
+        if not is_plain or value.offloading or not _has_own_methods(value):
             return None
         if (entry := _entry_of(value, layer_index)) is None:
             phase = "no entry in the cache"
             continue
         name = type(entry).__name__
         if name not in _ENTRY_CLASSES or type(entry) is not getattr(library, name):
+            return None
+        if not _has_own_methods(entry):
             return None
         phase = "decoding" if entry.is_initialized else "prefill"
     return phase

@@ -6,6 +6,7 @@ no guard on what it reads from one.
 
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from .snapshot import tensor_places
 
 # A warm call runs none of a module's Python. These packages' modules are known to have no side
 # effects that a user relies on, such as logging, whereas a user's own modules may have.
-_KNOWN_PACKAGES = (*METHOD_PACKAGES, "torch", "peft", "torch_triton_ffi")
+KNOWN_PACKAGES = (*METHOD_PACKAGES, "torch", "peft", "torch_triton_ffi")
 # The attribute in which a layer differs from the others. A plan takes it as an argument.
 _LAYER_INDEX = "layer_idx"
 _OUR_PREFIX = "_tff_"
@@ -46,42 +47,50 @@ class _Shared:
         return id(self.value)
 
 
-def _frozen(value: Any) -> tuple[Any, Any]:
+def _hashable(value: Any) -> tuple[Any, Any]:
     """An attribute's value as a hashable pair of its type and its contents."""
     kind = type(value)
     if kind in _PRIMITIVES:
         return kind, value
     if kind in _COLLECTIONS:
-        return kind, tuple(map(_frozen, value))
+        return kind, tuple(map(_hashable, value))
     if kind is dict:
-        return kind, tuple(map(_frozen, value.items()))
+        return kind, tuple(map(_hashable, value.items()))
     if kind is functools.partial:
-        return kind, _frozen((value.func, value.args, value.keywords))
+        return kind, _hashable((value.func, value.args, value.keywords))
     if isinstance(value, torch.Tensor | torch.nn.Module | types.MethodType):
         raise NotPlannable(f"one of its modules' attributes holds a {kind.__name__}")
     return _Shared, _Shared(value)
 
 
-def _thawed(frozen: tuple[Any, Any]) -> Any:
-    kind, contents = frozen
+def _rebuilt(hashable: tuple[Any, Any]) -> Any:
+    kind, contents = hashable
     if kind is _Shared:
         return contents.value
     if kind is functools.partial:
-        function, args, keywords = _thawed(contents)
+        function, args, keywords = _rebuilt(contents)
         return functools.partial(function, *args, **keywords)
     if kind is dict or kind in _COLLECTIONS:
-        return kind([_thawed(item) for item in contents])
+        return kind([_rebuilt(item) for item in contents])
     return contents
+
+
+def _with_constant_sizes(weight: torch.Tensor | None) -> torch.Tensor | None:
+    """Makes a trace take a weight's sizes as constants, which is much quicker than as symbols."""
+    for size in () if weight is None else weight.shape:
+        operator.index(size)
+    return weight
 
 
 class Description(NamedTuple):
     """One module and its descendants."""
 
-    cls: Any
-    # Attributes with primitive values, which are most of them, need no thawing.
+    cls: type
+    forward: Any
+    # Attributes with primitive values, which are most of them, need no rebuilding.
     primitives: tuple[tuple[str, Any], ...]
     others: tuple[tuple[str, tuple[Any, Any]], ...]
-    # These tell 1 from 1.0 and True, which are equal.
+    # Python takes 1, 1.0 and True as equal, so the primitives' types are compared too.
     primitive_types: tuple[type, ...]
     has_layer_index: bool
     tensor_places: tuple[tuple[str | None, str], ...]
@@ -92,12 +101,15 @@ class Description(NamedTuple):
         twin = _compat.new_bare_module(self.cls)
         state = vars(twin)
         state.update(self.primitives)
-        for name, frozen in self.others:
-            state[name] = _thawed(frozen)
+        for name, hashable in self.others:
+            state[name] = _rebuilt(hashable)
         if self.has_layer_index:
             state[_LAYER_INDEX] = layer_index
         for table, name in self.tensor_places:
-            (state[table] if table else state)[name] = next(tensors)
+            if table is None:
+                state[name] = next(tensors)
+            else:
+                state[table][name] = _with_constant_sizes(next(tensors))
         for name, child in self.children:
             state[_compat.MODULE_CHILDREN][name] = child and child.build(tensors, layer_index)
         return twin
@@ -128,7 +140,9 @@ class Survey:
     It raises NotPlannable if a plan could not do all that the layer's modules do.
     """
 
-    def __init__(self, layer: Any, original: type) -> None:
+    def __init__(self, layer: Any, original: Any) -> None:
+        if not is_from(original.forward, *KNOWN_PACKAGES):
+            raise NotPlannable("its class's forward has been replaced")
         self.layer_index: int | None = None
         # The configs of transformers that the modules hold, by their ids.
         self.configs: dict[int, Any] = {}
@@ -137,19 +151,20 @@ class Survey:
         attributes = {k: v for k, v in own_attributes(layer).items() if not is_outside_forward(k)}
         self.description = self._describe(layer, original, attributes)
 
-    def _describe(self, module: Any, cls: type, attributes: dict[str, Any]) -> Description:
+    def _describe(self, module: Any, cls: Any, attributes: dict[str, Any]) -> Description:
         has_layer_index = self._take_layer_index(attributes)
         if "config" in attributes:
             self.configs[id(attributes["config"])] = attributes["config"]
         primitives = {k: v for k, v in attributes.items() if type(v) in _PRIMITIVES}
         others = {
-            name: _frozen(value)
+            name: _hashable(value)
             for name, value in attributes.items()
             if name not in primitives and not isinstance(value, torch.Tensor)
         }
         children = vars(module)[_compat.MODULE_CHILDREN].items()
         return Description(
             cls,
+            cls.forward,
             tuple(primitives.items()),
             tuple(others.items()),
             tuple(map(type, primitives.values())),
@@ -159,6 +174,7 @@ class Survey:
         )
 
     def _take_layer_index(self, attributes: dict[str, Any]) -> bool:
+        """Removes a module's `layer_idx` from `attributes`, if that is the index of this layer."""
         index = attributes.get(_LAYER_INDEX)
         if type(index) is not int or self.layer_index not in (None, index):
             return False
@@ -170,8 +186,8 @@ class Survey:
             return None
         cls: Any = type(module)
         original = cls.__base__ if "_tff_recipe" in vars(cls) else cls
-        is_known = cls.__module__.partition(".")[0] in _KNOWN_PACKAGES and is_importable(original)
-        if not is_known or not is_from(original.forward, *_KNOWN_PACKAGES):
+        is_known = cls.__module__.partition(".")[0] in KNOWN_PACKAGES and is_importable(original)
+        if not is_known or not is_from(original.forward, *KNOWN_PACKAGES):
             raise NotPlannable(
                 f"its {cls.__name__} has code from outside torch, transformers or PEFT"
             )
