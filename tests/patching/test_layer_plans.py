@@ -236,6 +236,21 @@ def test_graphs_is_passed_on(graphs):
     assert launcher._handler.options.graphs is graphs
 
 
+@pytest.mark.usefixtures("driver")
+def test_training_with_captured_layers_follows_stock_as_the_weights_change():
+    stock, patched = stock_and_patched(use_cache=False)
+    tff.patch(patched, graphs=True)
+    for _ in range(10):
+        inputs, graph_calls = batch(), layer_stats()["graph_calls"]
+        results = [step(model, inputs) for model in (patched, stock)]
+        assert_close(*results)
+        with torch.no_grad():
+            for model in (patched, stock):
+                for name, parameter in model.named_parameters():
+                    parameter -= 0.01 * results[1][2][name]
+    assert layer_stats()["graph_calls"] - graph_calls == 2 * 2  # forward and backward
+
+
 def test_graphs_must_be_a_bool_or_none():
     model = torch.nn.LayerNorm(4)
     with pytest.raises(TypeError, match="tff.patch: expected 'graphs' to be True, False or None"):

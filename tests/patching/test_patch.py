@@ -47,7 +47,8 @@ def test_training_and_generation(family):
 
     prompt, gate = inputs["input_ids"][:1], tff.geglu if "Gemma" in family else tff.swiglu
     generate(patched, prompt)
-    with natively(model_rms_norm, tff.rope, gate, short_attention):
+    attention = [] if family == "Gemma2" else [short_attention]  # Gemma 2 caps its scores.
+    with natively(model_rms_norm, tff.rope, gate, *attention):
         assert_close(generate(patched, prompt), generate(stock, prompt))
 
 

@@ -48,7 +48,9 @@ def _short_attention_or_none(
         dropout == 0
         and position_bias is None
         and not is_sdpa_replaced()
+        # Transformers warns or raises for these two, which SDPA cannot honour.
         and not kwargs.get("output_attentions")
+        and kwargs.get("softcap") is None
         and are_ordinary(query, key, value)
         and not are_missing_from_bundle(short_attention)
         and suits_kernel(query, key, value, attention_mask)

@@ -9,6 +9,7 @@ import functools
 import inspect
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 
@@ -57,25 +58,36 @@ def globals_of(function: Any) -> dict[str, Any]:
     return inspect.unwrap(function).__globals__  # type: ignore[no-any-return]
 
 
+def copy_of(function: Any, code: types.CodeType, closure: Any) -> Any:
+    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(copy, function)
+    del vars(copy)["__wrapped__"]
+    return copy
+
+
+def with_body_changed(function: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of `function`'s decorators, around what `change` makes of the undecorated function."""
+    if not hasattr(function, "__wrapped__"):
+        return change(function)
+    inner = types.CellType(with_body_changed(function.__wrapped__, change))
+    cells = {id(cell) for cell in _cells_of_wrapped(function)}
+    closure = tuple(inner if id(cell) in cells else cell for cell in function.__closure__)
+    copy = copy_of(function, function.__code__, closure)
+    # Dynamo finds a function's code by way of this attribute.
+    vars(copy)["__wrapped__"] = inner.cell_contents
+    return copy
+
+
 def with_name_replaced(function: Any, old: str, new: str) -> Any:
     """A copy of `function` and its decorators that reads the global or attribute `new` for `old`.
 
     This lets a patch change one call in a forward and keep the rest of the forward, which differs
     between releases of transformers.
     """
-    code, closure = function.__code__, function.__closure__
-    if hasattr(function, "__wrapped__"):
-        inner = types.CellType(with_name_replaced(function.__wrapped__, old, new))
-        cells = {id(cell) for cell in _cells_of_wrapped(function)}
-        closure = tuple(inner if id(cell) in cells else cell for cell in closure)
-    else:
-        code = code.replace(co_names=tuple(new if name == old else name for name in code.co_names))
-    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    functools.update_wrapper(copy, function)
-    # Dynamo finds a function's code by way of this attribute.
-    if hasattr(function, "__wrapped__"):
-        vars(copy)["__wrapped__"] = inner.cell_contents
-    else:
-        del vars(copy)["__wrapped__"]
-    return copy
+
+    def renamed(body: Any) -> Any:
+        names = tuple(new if name == old else name for name in body.__code__.co_names)
+        return copy_of(body, body.__code__.replace(co_names=names), body.__closure__)
+
+    return with_body_changed(function, renamed)

@@ -23,6 +23,8 @@ from .snapshot import tensor_places
 KNOWN_PACKAGES = (*METHOD_PACKAGES, "torch", "peft", "torch_triton_ffi")
 # The attribute in which a layer differs from the others. A plan takes it as an argument.
 _LAYER_INDEX = "layer_idx"
+# The attribute in which the `kernels` package keeps a module for each function that it may replace.
+_KERNEL_FUNCTIONS = "_kernel_funcs"
 _OUR_PREFIX = "_tff_"
 _PRIMITIVES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _COLLECTIONS = (tuple, list, set, frozenset)
@@ -198,7 +200,25 @@ class Survey:
                 if not (output := _output_collected_by(hook)):
                     raise NotPlannable(f"its {cls.__name__} has a hook")
                 self.collected_outputs.add(output)
-        return self._describe(module, cls, own_attributes(module))
+        attributes = own_attributes(module)
+        for function in attributes.pop(_KERNEL_FUNCTIONS, {}).values():
+            if "forward" in vars(function) or _compat.has_hooks(function):
+                raise NotPlannable(f"its {cls.__name__} has been given a kernel from the Hub")
+            cls = _without_kernel_choice(type(module), type(module).forward)
+        return self._describe(module, cls, attributes)
+
+
+@functools.cache
+def _without_kernel_choice(cls: type, forward: Any) -> type:
+    """A subclass whose forward lacks the decorator with which `kernels` switches functions.
+
+    That decorator has no effect until the model is kernelized, and a plan cannot run its `try`.
+    """
+    if forward.__globals__["__name__"].partition(".")[0] != "kernels":
+        return cls
+    return type(
+        cls.__name__, (cls,), {"forward": forward.__wrapped__, "__module__": cls.__module__}
+    )
 
 
 def _output_collected_by(hook: Any) -> str | None:

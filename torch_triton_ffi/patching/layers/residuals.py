@@ -15,6 +15,7 @@ import textwrap
 import types
 from typing import Any
 
+from ..functions import copy_of, with_body_changed
 from ..norms import NORM_OF_SUM
 
 _HELPER = "_tff_add_and_norm"
@@ -49,12 +50,13 @@ def _fused(statements: list[ast.stmt]) -> ast.stmt | None:
 
 def _compiled(definition: ast.FunctionDef, like: Any) -> types.CodeType:
     module = compile(ast.Module([definition], []), like.__code__.co_filename, "exec")
-    return next(code for code in module.co_consts if isinstance(code, types.CodeType))
+    codes = (code for code in module.co_consts if isinstance(code, types.CodeType))
+    return next(code for code in codes if code.co_name == definition.name)
 
 
 def _definition_of(forward: Any) -> ast.FunctionDef | None:
     """The syntax tree of an undecorated function, if its file still has the code that is loaded."""
-    if hasattr(forward, "__wrapped__") or forward.__closure__:
+    if forward.__closure__:
         return None
     try:
         lines, first_line = inspect.getsourcelines(forward)
@@ -69,8 +71,7 @@ def _definition_of(forward: Any) -> ast.FunctionDef | None:
     return definition if is_loaded else None
 
 
-def with_fused_residuals(forward: Any) -> Any:
-    """A copy of `forward` with each such step fused, or `forward` itself if it has none."""
+def _fused_body(forward: Any) -> Any:
     definition = _definition_of(forward)
     if definition is None:
         return forward
@@ -85,6 +86,11 @@ def with_fused_residuals(forward: Any) -> Any:
     definition.args.kwonlyargs.append(ast.copy_location(ast.arg(_HELPER), definition))
     definition.args.kw_defaults.append(None)
     code = _compiled(definition, forward)
-    copy = types.FunctionType(code, forward.__globals__, None, forward.__defaults__)
+    copy = copy_of(forward, code, None)
     copy.__kwdefaults__ = {**(forward.__kwdefaults__ or {}), _HELPER: _add_and_norm}
     return copy
+
+
+def with_fused_residuals(forward: Any) -> Any:
+    """`forward` with each such step fused, if it has any."""
+    return with_body_changed(forward, _fused_body)

@@ -56,8 +56,15 @@ def _read(place: Place) -> Read:
     return Read(place, place.fetch(), "a part of the layer", None)
 
 
-def _reads_inside(value: Any) -> Iterator[Read]:
-    """Reads of the contents of `value`, if it is a container, and of the containers within it."""
+def _reads_inside(value: Any, seen: set[int]) -> Iterator[Read]:
+    """Reads of the contents of `value`, if it is a container or a module, and of those within."""
+    if isinstance(value, torch.nn.Module):
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield from (_read(Place(Kind.FIELD, value, name)) for name in ("__class__", "__dict__"))
+            yield _read(Place(Kind.CALL_ON_DICT, vars(value), (_contents,)))
+            yield from _reads_of_attributes(value, lambda name: False, seen)
+        return
     if isinstance(value, dict):
         yield _read(Place(Kind.CALL_ON_DICT, value, (_contents,)))
     elif isinstance(value, list | set):
@@ -65,15 +72,17 @@ def _reads_inside(value: Any) -> Iterator[Read]:
     elif not isinstance(value, tuple):
         return
     for item in value.values() if isinstance(value, dict) else value:
-        yield from _reads_inside(item)
+        yield from _reads_inside(item, seen)
 
 
-def _reads_of_attributes(module: Any, is_ignored: Callable[[str], bool]) -> Iterator[Read]:
+def _reads_of_attributes(
+    module: Any, is_ignored: Callable[[str], bool], seen: set[int]
+) -> Iterator[Read]:
     for name, value in vars(module).items():
         if not is_ignored(name) and (
             name in _CALL_TABLES or name not in _compat.MODULE_BOOKKEEPING
         ):
-            yield from _reads_inside(value)
+            yield from _reads_inside(value, seen)
 
 
 class Snapshot:
@@ -85,18 +94,13 @@ class Snapshot:
 
     def __init__(self, layer: Any, is_ignored: Callable[[str], bool]) -> None:
         self._layer, self._id_of_dict = weakref.ref(layer), id(vars(layer))
-        _, *descendants = modules = list(modules_in(layer))
         reads = [_read(_DictOfLayer(Kind.CALL_ON_DICT, self._layer, (_contents, is_ignored)))]
-        reads += _reads_of_attributes(layer, is_ignored)
-        for module in descendants:
-            reads += (_read(Place(Kind.FIELD, module, name)) for name in ("__class__", "__dict__"))
-            reads.append(_read(Place(Kind.CALL_ON_DICT, vars(module), (_contents,))))
-            reads += _reads_of_attributes(module, lambda name: False)
+        reads += _reads_of_attributes(layer, is_ignored, {id(layer)})
         self._guard = StateGuard(reads)
         # The dict and the key of each tensor. None stands for the layer's own `__dict__`.
         self._places = [
             (vars(module)[table] if table else None if module is layer else vars(module), name)
-            for module in modules
+            for module in modules_in(layer)
             for table, name in tensor_places(module)
         ]
 

@@ -31,6 +31,12 @@ def _library() -> Any:
     return sys.modules["transformers.cache_utils"]
 
 
+def _is_mapping(value: Any) -> bool:
+    """Later releases of transformers share keys and values through a subclass of UserDict."""
+    cls = type(value)
+    return cls is collections.UserDict or cls is vars(_library()).get("KVSharingDict")
+
+
 class _EmptyEntry:
     """Stands in for an entry before its first update, which the caller then makes for real.
 
@@ -110,10 +116,11 @@ class _CacheContents(NamedTuple):
 
 
 class _MappingContents(NamedTuple):
+    class_name: str
     items: tuple[tuple[Any, Any], ...]
 
     def twin(self, layer_index: int | None) -> tuple[Any, Callable[[], Any]]:
-        mapping = collections.UserDict(self.items)
+        mapping = getattr(_library(), self.class_name, collections.UserDict)(self.items)
         return mapping, lambda: tuple(mapping.data.items())
 
 
@@ -130,8 +137,10 @@ def _has_own_methods(value: Any) -> bool:
 
 def _entry_of(cache: Any, layer_index: int | None) -> Any:
     """A layer has no entry if it reads the keys of another layer, or if the cache adds it later."""
-    has_entry = layer_index is not None and layer_index < len(cache.layers)
-    return cache.layers[layer_index] if has_entry else None
+    if layer_index is None or layer_index >= len(cache.layers):
+        return None
+    entry = cache.layers[layer_index]
+    return None if type(entry).__name__ == "DummyLayer" else entry
 
 
 def objects_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -143,7 +152,7 @@ def phase_of(objects: list[Any], layer_index: int | None) -> str | None:
     """Names the state of a call's cache, such as "decoding". None if no plan can serve it."""
     phase, library = "no cache", _library()
     for value in objects:
-        if type(value) is collections.UserDict:
+        if _is_mapping(value):
             continue
         is_plain = type(value) is library.DynamicCache and vars(value).keys() == _CACHE_ATTRIBUTES
         if not is_plain or value.offloading or not _has_own_methods(value):
@@ -166,8 +175,8 @@ def with_contents(
     """A layer's arguments as its launcher takes them, with each object's contents in its place."""
 
     def contents(value: Any) -> Any:
-        if type(value) is collections.UserDict:
-            return _MappingContents(tuple(value.data.items()))
+        if _is_mapping(value):
+            return _MappingContents(type(value).__name__, tuple(value.data.items()))
         if (entry := _entry_of(value, layer_index)) is None:
             return _CacheContents(None, None)
         return _CacheContents(type(entry).__name__, vars(entry) if entry.is_initialized else None)
@@ -203,7 +212,7 @@ class Twins:
 def store(objects: list[Any], all_contents: list[Any], layer_index: int | None) -> None:
     """Gives each of a layer's real objects the update that its twin has had."""
     for value, contents in zip(objects, all_contents, strict=True):
-        if type(value) is collections.UserDict:
+        if _is_mapping(value):
             value.data = dict(contents)
         elif not contents:
             continue
