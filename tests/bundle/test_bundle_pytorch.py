@@ -271,7 +271,7 @@ def test_a_model_that_generated_with_layer_plans_ships_its_ops(tmp_path, path):
     with as_plans(2 * 4):
         generate(patched, ids)
     tff.save(path)
-    # The bundle has no plan for attention with a mask, which must then go to SDPA.
+    # The bundle's attention serves the tokens after a prompt. With a mask it must go to SDPA.
     mask[0, :2] = 0
     expected = generate(stock, ids[:, :7]), generate(stock, ids, attention_mask=mask)
     torch.save((stock, ids, mask, expected), tmp_path / "case.pt")
@@ -287,7 +287,7 @@ outputs = model.generate(ids[:, :7], **options), model.generate(ids, attention_m
 actual = [(output.sequences, output.logits) for output in outputs]
 torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
 assert tff.stats(ops["_model_rms_norm"]).native_calls == 5 * 8
-assert tff.stats(ops["_short_attention"]).native_calls == 2 * 4
+assert tff.stats(ops["_short_attention"]).native_calls == 2 * 3
 """
     run_script(tmp_path, NO_TRITON + script)
 

@@ -240,6 +240,9 @@ def test_graphs_is_passed_on(graphs):
 def test_training_with_captured_layers_follows_stock_as_the_weights_change():
     stock, patched = stock_and_patched(use_cache=False)
     tff.patch(patched, graphs=True)
+    # The stand-in driver cannot run the assertion in our loss's kernel.
+    for model in (stock, patched):
+        model.loss_function = lambda logits, **_: logits.square().mean()
     for _ in range(10):
         inputs, graph_calls = batch(), layer_stats()["graph_calls"]
         results = [step(model, inputs) for model in (patched, stock)]

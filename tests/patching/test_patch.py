@@ -298,9 +298,8 @@ def test_a_model_that_was_loaded_with_a_device_map(tmp_path, offloads):
 
     stock, ids = tiny(), batch()["input_ids"]
     stock.save_pretrained(tmp_path / "model")
-    device_map = {"model": DEVICE, "lm_head": DEVICE} | (
-        {"model.layers.1": "disk"} if offloads else {}
-    )
+    blocks = ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
+    device_map = dict.fromkeys(blocks, DEVICE) | {"model.layers.1": "disk" if offloads else DEVICE}
     model = type(stock).from_pretrained(
         tmp_path / "model", device_map=device_map, offload_folder=tmp_path / "offloaded"
     )

@@ -24,7 +24,7 @@ _EXPECTED = {
     r"Norm(Gated|PerHead|1P)?": "no op computes its variant of the norm",
     r"MLP|Mlp|FeedForward|Experts": "it is not a gated MLP that our ops compute",
     r"Attention": "it neither calls a known rotation nor uses transformers' attention functions",
-    r"DecoderLayer|Block": "it is not a GradientCheckpointingLayer of transformers",
+    r"DecoderLayer|(?<!Mo[eE])Block": "it is not a GradientCheckpointingLayer of transformers",
     r"ForCausalLM|LMHeadModel|ForConditionalGeneration": "it does not use `loss_function`",
 }
 

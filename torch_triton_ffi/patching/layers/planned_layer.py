@@ -27,7 +27,7 @@ _MOST_RECENT_PLANS = 8
 _PLAIN_TYPES = frozenset((torch.nn.Parameter, torch.Tensor, type(None)))
 _IMPLEMENTATIONS = ("_attn_implementation_internal", "_experts_implementation_internal")
 # Other implementations call other libraries, or torch.compile.
-_PLANNABLE_IMPLEMENTATIONS = frozenset((None, "sdpa", "eager", "grouped_mm", "batched_mm"))
+_PLANNABLE_IMPLEMENTATIONS = frozenset((None, "auto", "sdpa", "eager", "grouped_mm", "batched_mm"))
 
 
 class _LayerState:
