@@ -4,12 +4,14 @@ A later release patches more modules than the one that saved the bundle did. Tho
 not in the bundle, so they go on running their own code.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from .. import _compat, _frozen
+from ..kernel import hooks
 from ..library.op import Op, defined_ops
+from ..runtime.plan_cache import PlanCache
 
 
 def can_trace() -> bool:
@@ -20,8 +22,11 @@ def are_missing_from_bundle(*ops: Op) -> bool:
     """Whether a bundle is all that can serve calls here, and none of `ops` has a plan."""
     if torch.compiler.is_compiling() or can_trace():
         return False
-    return not any(op._handler.cache.has_plans() for op in ops) and _has_bundle(list(defined_ops))
+    if any(cache.has_plans() for cache in _caches_of(ops)):
+        return False
+    return any(cache.has_bundled_plans() for cache in _caches_of(hooks.list_of(defined_ops)))
 
 
-def _has_bundle(ops: Iterable[Op]) -> bool:
-    return any(op._handler.cache.has_bundled_plans() for op in ops)
+def _caches_of(ops: Iterable[Op]) -> Iterator[PlanCache]:
+    """An op's calls with a gradient, and their backward passes, have caches of their own."""
+    return (handler.cache for op in ops for handler in op._handlers)

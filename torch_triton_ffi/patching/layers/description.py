@@ -123,6 +123,8 @@ def is_outside_forward(name: str) -> bool:
     return (
         is_for_hooks
         or name in ("forward", "_old_forward", "_hf_hook", _compat.MODULE_COMPILED_CALL)
+        # Some releases checkpoint in a decorator of the forward, which a twin must not do again.
+        or name in ("gradient_checkpointing", "_gradient_checkpointing_func")
         or name.startswith((_OUR_PREFIX, _compat.MODULE_WRAPPER_STATE_PREFIX))
     )
 
