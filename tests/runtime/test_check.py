@@ -176,6 +176,16 @@ def test_python_gets_the_random_state_that_the_plan_had():
         assert_identical((fast(x), torch.rand_like(x)), expected)
 
 
+def test_the_layers_of_a_patched_model_raise_no_false_alarm():
+    stock, patched = tiny_models.stock_and_patched()
+    inputs = tiny_models.batch()
+    for _ in range(2):
+        tiny_models.step(patched, inputs)
+    with tiny_models.as_plans(2):
+        tiny_models.assert_close(tiny_models.step(patched, inputs), tiny_models.step(stock, inputs))
+
+
+@pytest.mark.usefixtures("op_by_op")
 def test_a_patched_model_trains_with_no_false_alarm():
     stock, patched = tiny_models.stock_and_patched()
     inputs = tiny_models.batch()

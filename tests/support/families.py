@@ -110,8 +110,9 @@ def compare(model_type):
     runs = [lambda model: _step(model, inputs), lambda model: _generate(model, inputs)]
     try:
         stock = tiny_model_of(model_type)
-        _step(stock, inputs)  # BigBird replaces its attention on a first call.
         patched = copy.deepcopy(stock)
+        for model in (stock, patched):  # BigBird replaces its attention on a first call.
+            _step(model, inputs)
         expected = [run(stock) for run in runs]
     except Exception as error:
         raise NoStockModel(f"{type(error).__name__}: {error}") from error

@@ -71,7 +71,13 @@ _SPECIAL = {
     "llama4_text": {"moe_layers": [1, 3]},
     "mamba2": {"num_heads": 8},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16},
-    "reformer": {"axial_pos_embds": False},
+    # Reformer seeds its dropout from the system, so even stock would not repeat itself.
+    "reformer": {
+        "axial_pos_embds": False,
+        "hash_seed": 0,
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
+    },
     "xmod": {"default_language": "en_XX"},
     "zamba": {**_ZAMBA, "attention_head_dim": 32},
     "zamba2": {**_ZAMBA, "attention_head_dim": 32, "mamba_headdim": 16, "hybrid_layer_ids": [1, 3]},
