@@ -203,10 +203,10 @@ class Survey:
                     raise NotPlannable(f"its {cls.__name__} has a hook")
                 self.collected_outputs.add(output)
         attributes = own_attributes(module)
-        for function in attributes.pop(_KERNEL_FUNCTIONS, {}).values():
-            if "forward" in vars(function) or _compat.has_hooks(function):
+        if functions := attributes.pop(_KERNEL_FUNCTIONS, {}).values():
+            if any("forward" in vars(each) or _compat.has_hooks(each) for each in functions):
                 raise NotPlannable(f"its {cls.__name__} has been given a kernel from the Hub")
-            cls = _without_kernel_choice(type(module), type(module).forward)
+            cls = _without_kernel_choice(cls, cls.forward)
         return self._describe(module, cls, attributes)
 
 
