@@ -32,16 +32,15 @@ def tensor_places(module: Any) -> list[tuple[str | None, str]]:
     return places + [(None, name) for name in state if isinstance(state[name], torch.Tensor)]
 
 
-def _contents(container: Any, is_ignored: Callable[[str], bool] | None = None) -> tuple[Any, ...]:
-    """A container's items, with a mark for each tensor, so that a replaced weight is freed."""
-
-    def marked(value: Any) -> Any:
-        return torch.Tensor if isinstance(value, torch.Tensor) else value
-
-    if not isinstance(container, dict):
-        return tuple(map(marked, container))
-    keys = [key for key in container if not (is_ignored and is_ignored(key))]
-    return tuple((key, marked(container[key])) for key in keys)
+def _contents(
+    table: dict[Any, Any], is_ignored: Callable[[str], bool] | None = None
+) -> tuple[Any, ...]:
+    """A dict's items, with a mark for each tensor, so that a replaced weight is freed."""
+    return tuple(
+        (key, torch.Tensor if isinstance(value, torch.Tensor) else value)
+        for key, value in list(table.items())
+        if not (is_ignored and is_ignored(key))
+    )
 
 
 class _DictOfLayer(Place):
