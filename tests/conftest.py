@@ -9,6 +9,7 @@ import torch._inductor.config
 
 import torch_triton_ffi as tff
 from torch_triton_ffi.backends.cpu import toolchain
+from torch_triton_ffi.ops import products
 from torch_triton_ffi.patching.layers import planned_layer
 
 from helpers import HAS_GPU, graph_limits
@@ -58,6 +59,12 @@ def quick_compiles(monkeypatch):
 def op_by_op(monkeypatch):
     """Patched layers call their modules one by one, as they do wherever they have no plan."""
     monkeypatch.setattr(planned_layer, "_may_plan_now", lambda: False)
+
+
+@pytest.fixture
+def small_work(monkeypatch):
+    """Every device, the CPU too, uses our kernels for the products that are small on an H100."""
+    monkeypatch.setattr(products, "small_work", lambda device: 2**32)
 
 
 @pytest.fixture

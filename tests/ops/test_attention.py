@@ -14,8 +14,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_triton_ffi as tff
-from torch_triton_ffi.ops.attention import short_attention, suits_kernel
-from torch_triton_ffi.ops.short_attention import LONGEST_UNSPLIT, MOST_QUERIES
+from torch_triton_ffi.ops.short_attention import (
+    LONGEST_UNSPLIT,
+    MOST_QUERIES,
+    short_attention,
+    suits_kernel,
+)
 
 from bundles import NO_TRITON
 from helpers import (
@@ -110,6 +114,22 @@ def test_causal_attention_is_aligned_to_the_first_key(keys, queries):
     check(*inputs(keys, queries), is_causal=True)
 
 
+@pytest.mark.usefixtures("small_work")
+def test_a_short_prompt_in_16_bits_uses_the_kernel_at_any_length():
+    def prompt(tokens, dtype=f16):
+        return inputs(tokens, tokens, dtype, batch=1, widths=(16, 16))
+
+    check(*prompt(40), is_causal=True)
+    for tokens in (17, 64, 101):
+        with tff.frozen(), natively(tff.attention):
+            assert_exact(
+                tff.attention(*(args := prompt(tokens)), is_causal=True), *args, None, True
+            )
+    check(*prompt(40), some_keys(40, 40))
+    assert not suits_kernel(*prompt(40, f32), None)
+    assert suits_kernel(*prompt(4096), None) and not suits_kernel(*prompt(4097), None)
+
+
 def test_a_group_with_more_rows_than_one_tile():
     check(*inputs(SPLIT, 11, heads=(10, 2)))
 
@@ -121,7 +141,7 @@ def test_many_programs_do_not_split_their_keys():
 
 
 def test_more_splits_than_blocks_of_keys_to_fill_them():
-    check(*inputs(64 * 256 + 1, batch=1))
+    check(*inputs(64 * 128 + 1, batch=1))
 
 
 @pytest.mark.parametrize("dtype", [bf16, f16], ids=str)
@@ -495,6 +515,16 @@ def test_the_shapes_of_models(heads, queries, widths, dtype):
         shape = (2, 1, queries, keys)
         masks = {"none": None, "bool": some_keys(*shape), "additive": randn(*shape, dtype=dtype)}
         check(*inputs(keys, queries, dtype, 2, heads, widths), masks[kind])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads, width", [((9, 3), 64), ((4, 2), 128)], ids=str)
+def test_the_prompts_of_models(heads, width):
+    tff.reset()
+    for tokens in (33, 300, LONGEST_UNSPLIT + 9):
+        args = inputs(tokens, tokens, bf16, 1, heads, (width, width))
+        check(*args, is_causal=True)
+        check(*args, some_keys(1, 1, tokens, tokens))
 
 
 @pytest.mark.gpu

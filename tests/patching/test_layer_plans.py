@@ -172,6 +172,8 @@ def test_lora_that_is_added_after_warm_up_and_then_changed():
     check(2)
     stock, patched = with_lora(stock), with_lora(patched)
     check_steps(stock, patched, 2)
+    first, second = (layer._tff_state.plans for layer in patched.model.model.layers)
+    assert first is second
     check(2)
     for model in (stock, patched):
         model.model.model.layers[1].mlp.down_proj.scaling["default"] = 7.0

@@ -119,7 +119,10 @@ def only_function_mode(mode: torch.overrides.TorchFunctionMode) -> Iterator[None
 
 def has_function_modes() -> bool:
     """Whether a TorchFunctionMode is on, other than the one that sets a default device."""
-    return any(not isinstance(mode, _device.DeviceContext) for mode in _function_modes())
+    # A patched layer asks on every call, and the length alone is much quicker to get.
+    return torch._C._len_torch_function_stack() > 0 and any(
+        not isinstance(mode, _device.DeviceContext) for mode in _function_modes()
+    )
 
 
 def callers_default_device() -> torch.device | None:

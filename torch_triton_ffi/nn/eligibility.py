@@ -64,11 +64,16 @@ def can_be_skipped(module: torch.nn.Module) -> bool:
     return not (_switches.is_disabled or _compat.has_hooks(module) or "forward" in module.__dict__)
 
 
+def is_linear_intact() -> bool:
+    """Whether `torch.nn.Linear` still has the forward that it had when we were imported."""
+    return torch.nn.Linear.forward is _LINEAR_FORWARD
+
+
 def is_bare_linear(module: Any) -> bool:
     """Whether `module` is an unmodified Linear with no bias, whose weight a fused op may read."""
     return (
         type(module) is torch.nn.Linear
-        and torch.nn.Linear.forward is _LINEAR_FORWARD
+        and is_linear_intact()
         and module.bias is None
         and (type(module.weight) is torch.nn.Parameter or is_in_planned_layer())
         and can_be_skipped(module)

@@ -20,8 +20,6 @@ from . import rules
 from .checks import check_floats, check_one_device, check_rank
 from .short_attention import short_attention, suits_kernel
 
-__all__ = ["attention", "reference", "short_attention", "suits_kernel"]
-
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
 _NAME = "tff::attention"
@@ -137,8 +135,8 @@ def attention(
 ) -> Tensor:
     """`F.scaled_dot_product_attention` with `enable_gqa=True`, for [batch, heads, tokens, width].
 
-    A few queries that need no gradient run in a Triton kernel, for which a new number of keys costs
-    nothing. Every other call runs SDPA, and so does any call while one of its back ends is off.
+    With no gradient, a few queries or a short prompt run in a Triton kernel, for which a new length
+    costs nothing. Every other call runs SDPA, as does any call while one of its back ends is off.
     """
     # An exported program may later get inputs that need a gradient, which the kernel lacks. So it
     # holds the public op, which chooses again on each call.

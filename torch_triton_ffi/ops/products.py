@@ -1,7 +1,24 @@
-"""Matrix products of float16 or bfloat16 operands with a float32 result."""
+"""What a device can do with matrix products, and how large a product it does at once."""
 
 import torch
 from torch import Tensor
+
+# A multiprocessor's Tensor Cores do this many multiply-adds in roughly the 20 microseconds that a
+# call of cuBLAS or cuDNN costs the host.
+_SMALL_WORK_PER_MULTIPROCESSOR = 2**25
+
+
+def small_work(device: torch.device) -> int:
+    """The most 16-bit multiply-adds that take the GPU less time than a library takes the host.
+
+    Up to that size our own kernels are the quicker way, even where the library's are better. This
+    is 0 on the CPU, and on GPUs before Ampere, whose Tensor Cores Triton does not use.
+    """
+    if device.type != "cuda":
+        return 0
+    properties = torch.cuda.get_device_properties(device)
+    multiprocessors: int = properties.multi_processor_count
+    return multiprocessors * _SMALL_WORK_PER_MULTIPROCESSOR if properties.major >= 8 else 0
 
 
 def has_wide_matmul(factors: torch.dtype, device: torch.device) -> bool:

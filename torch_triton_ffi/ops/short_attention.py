@@ -12,23 +12,26 @@ from torch import Tensor
 from .. import _compat
 from .._errors import TffRuntimeError
 from ..library.define import op
-from . import flops
+from . import flops, products
 from .rows import block_for, cdiv, clamp
 
 _NAME = "tff::_short_attention"
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MOST_QUERIES = 16
 WIDEST = 256
+# Attention has two products, and our kernel does each at about half the rate of a plain matmul.
+_WORK_PER_SCORE_COLUMN = 4
 
-# These sizes follow from the hardware's limits. They have not been tuned by a sweep.
 # `tl.dot` needs at least this many rows and columns.
 _SMALLEST_TILE = 16
 # The keys and values of one step. Shared memory holds two steps, and must stay under 96 KiB.
 _STEP_BYTES = 32 * 1024
-# The keys are split if there are more than this many, and too few programs to fill a GPU.
+# The keys are split if there are more than this many, and too few programs to fill a GPU. These
+# three were chosen by a sweep on an H200. Splitting fewer keys would save the GPU less time than
+# the second launch costs the host.
 LONGEST_UNSPLIT = 512
 _ENOUGH_PROGRAMS = 256
-_SHORTEST_SPLIT = 256
+_SHORTEST_SPLIT = 128
 _MOST_SPLITS = 64
 _COMBINED_COLUMNS = 64
 
@@ -80,8 +83,18 @@ def _has_user_chosen_back_end() -> bool:
     return False
 
 
-def _has_few_queries(q: Tensor) -> bool:
-    return _always_has_few_queries(q) if _compat.is_exporting() else q.shape[2] <= MOST_QUERIES
+def _is_short(q: Tensor, k: Tensor) -> bool:
+    """Whether there are few queries, or so little work that SDPA would be bound by the host.
+
+    The second case spares a short prompt of a new length the plan that cuDNN would build for it.
+    """
+    if _compat.is_exporting():
+        return _always_has_few_queries(q)
+    if q.shape[2] <= MOST_QUERIES:
+        return True
+    if torch.compiler.is_compiling() or q.dtype == torch.float32:
+        return False
+    return q.numel() * k.shape[2] <= products.small_work(q.device) // _WORK_PER_SCORE_COLUMN
 
 
 def _always_has_few_queries(q: Tensor) -> bool:
@@ -110,7 +123,7 @@ def suits_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     # Under a transform or in forward mode, `requires_grad` does not show every derivative.
     if _compat.is_transforming() or _compat.is_forward_mode_on() or torch.jit.is_tracing():
         return False
-    if not (q.dim() == 4 and _has_few_queries(q) and _fits_kernel(q, k, v, mask)):
+    if not (q.dim() == k.dim() == 4 and _is_short(q, k) and _fits_kernel(q, k, v, mask)):
         return False
     if not (q.is_cuda or q.is_cpu):
         return False

@@ -105,3 +105,15 @@ def tile_of_program(
     blocks = tl.cast((width - 1) // BLOCK + 1, tl.int32)
     start = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK
     return tile_rows(tl.program_id(0) // blocks, ROWS), start
+
+
+@triton.jit
+def product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """A matrix product with a float32 result, which never rounds its factors to TF32."""
+    if INTERPRETED:  # The interpreter would multiply the bits of bfloat16 numbers as integers.
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    if left.dtype == tl.float32:
+        result = tl.dot(left, right, input_precision="ieee")
+    else:
+        result = tl.dot(left, right)
+    return result

@@ -1,4 +1,4 @@
-"""The kernels of `tff.attention`, for a few queries over any number of keys.
+"""The kernels of `tff.attention`, for a few queries over any number of keys, and short prompts.
 
 A row is one query of one head. The query heads that share a key head form a group, and a program
 takes the rows of a group together, so that it loads each key and value once for all of them.
@@ -10,27 +10,16 @@ The softmax is computed online. For the keys seen so far, each row keeps `peak`,
 import triton
 import triton.language as tl
 
-from .arithmetic import divide, exp
-from .interpreter import INTERPRETED, loop
+from .arithmetic import divide, exp, product
+from .interpreter import loop
 
 # Triton would compile a new variant when one of these becomes, or stops being, a multiple of 16.
-# They all may change with the number of keys, which in decoding is new for every token.
-_FOLLOW_THE_KEYS = (
-    *("keys", "lookahead", "k_batch", "k_head", "k_token", "v_batch", "v_head", "v_token"),
+# They all may change with the number of tokens, which is new for every prompt and every token.
+_FOLLOW_THE_TOKENS = (
+    *("queries", "keys", "lookahead"),
+    *("k_batch", "k_head", "k_token", "v_batch", "v_head", "v_token"),
     *("mask", "mask_batch", "mask_head", "mask_query", "mask_key"),
 )
-
-
-@triton.jit
-def _product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """A matrix product with a float32 result, which never rounds its factors to TF32."""
-    if INTERPRETED:  # The interpreter would multiply the bits of bfloat16 numbers as integers.
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    if left.dtype == tl.float32:
-        result = tl.dot(left, right, input_precision="ieee")
-    else:
-        result = tl.dot(left, right)
-    return result
 
 
 @triton.jit
@@ -51,7 +40,7 @@ def _aligned(stride: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
     return stride // UNIT * UNIT
 
 
-@triton.jit(do_not_specialize=_FOLLOW_THE_KEYS)
+@triton.jit(do_not_specialize=_FOLLOW_THE_TOKENS)
 def attend(
     q: tl.tensor,
     k: tl.tensor,
@@ -115,7 +104,7 @@ def attend(
 
     split, splits = tl.program_id(1), tl.num_programs(1)
     span = tl.cdiv(tl.cdiv(keys.to(tl.int64), splits), KEYS) * KEYS
-    end = tl.minimum((split + 1) * span, keys)
+    end = tl.minimum(tl.minimum((split + 1) * span, keys), tl.max(query) + lookahead + 1)
     peak = tl.full((ROWS,), -float("inf"), tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     mixed = tl.zeros((ROWS, V_BLOCK), tl.float32)
@@ -124,7 +113,7 @@ def attend(
         has_key = key < end
         k_inside = has_key[None, :] & (column[:, None] < WIDTH)
         k_tile = tl.load(k + key[None, :] * k_step + column[:, None], mask=k_inside, other=0.0)
-        scores = _product(q_tile, k_tile) * scale
+        scores = product(q_tile, k_tile) * scale
         seen = has_row[:, None] & has_key[None, :] & (key[None, :] <= query[:, None] + lookahead)
         if mask is not None:
             given = tl.load(mask + key[None, :] * mask_key, mask=seen, other=0)
@@ -141,7 +130,7 @@ def attend(
         shrink = exp(peak - _finite(new_peak), RESULT)
         v_inside = has_key[:, None] & (v_column[None, :] < V_WIDTH)
         v_tile = tl.load(v + key[:, None] * v_step + v_column[None, :], mask=v_inside, other=0.0)
-        mixed = mixed * shrink[:, None] + _product(weights.to(RESULT), v_tile)
+        mixed = mixed * shrink[:, None] + product(weights.to(RESULT), v_tile)
         total = total * shrink + tl.sum(weights, 1)
         peak = new_peak
 

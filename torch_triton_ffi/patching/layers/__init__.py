@@ -10,6 +10,7 @@ layer's own forward on the twin. A warm call runs the plan, and builds nothing.
   tensors.
 - stateful_arguments.py turns the update of a key-value cache into arguments and results.
 - residuals.py rewrites the forward so that a residual add is fused into the norm after it.
+- own_kernels.py replaces small matmuls, and the copies that grow a cache, with Triton launches.
 - plans.py has the launchers, and the function that they trace.
 - foreign_code.py and budget.py end a run that must not, or should not, be traced.
 - planned_layer.py has the recipe, which chooses between the plan and the layer's modules.

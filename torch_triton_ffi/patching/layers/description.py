@@ -25,6 +25,9 @@ KNOWN_PACKAGES = (*METHOD_PACKAGES, "torch", "peft", "torch_triton_ffi")
 _LAYER_INDEX = "layer_idx"
 # The attribute in which the `kernels` package keeps a module for each function that it may replace.
 _KERNEL_FUNCTIONS = "_kernel_funcs"
+# The attribute in which an adapter of PEFT keeps its constructor's options, which no forward reads.
+# They include the adapter's path in the model, which would make every layer's description differ.
+_ADAPTER_OPTIONS = "kwargs"
 _OUR_PREFIX = "_tff_"
 _PRIMITIVES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _COLLECTIONS = (tuple, list, set, frozenset)
@@ -203,6 +206,8 @@ class Survey:
                     raise NotPlannable(f"its {cls.__name__} has a hook")
                 self.collected_outputs.add(output)
         attributes = own_attributes(module)
+        if cls.__module__.startswith("peft."):
+            attributes.pop(_ADAPTER_OPTIONS, None)
         if functions := attributes.pop(_KERNEL_FUNCTIONS, {}).values():
             if any("forward" in vars(each) or _compat.has_hooks(each) for each in functions):
                 raise NotPlannable(f"its {cls.__name__} has been given a kernel from the Hub")

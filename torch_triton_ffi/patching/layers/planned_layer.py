@@ -11,11 +11,11 @@ from ... import _compat, _frozen, _native, _switches
 from ..._errors import Reason
 from ...launchers.define import Launcher
 from ...nn.recomputation import as_in_forward, is_in_planned_layer
-from ..attention import is_sdpa_replaced
 from ..recipe import Recipe
 from . import stateful_arguments
 from .budget import CALLS_TO_WAIT, OverBudget, budget
 from .description import NotPlannable, Survey, is_outside_forward, own_attributes
+from .own_kernels import is_torch_intact
 from .plans import CallKind, ChangedItself, LayerPlans, plans_for
 from .snapshot import Snapshot, modules_in
 
@@ -68,8 +68,7 @@ def _may_plan_now() -> bool:
         or _compat.is_forward_mode_on()
         or torch.jit.is_tracing()
         or torch.is_anomaly_enabled()
-        # A plan that uses our attention kernel has no guard on the function that it stands in for.
-        or is_sdpa_replaced()
+        or not is_torch_intact()
         # `tff.frozen` forbids tracing a backward, and by then it is too late to go op by op.
         or (_frozen.is_on() and torch.is_grad_enabled())
     )

@@ -12,6 +12,7 @@ from ...trace.current import is_tracing
 from .budget import budget
 from .description import Description, is_outside_forward
 from .foreign_code import run_without_foreign_code
+from .own_kernels import use_small_linears
 from .residuals import with_fused_residuals
 from .snapshot import Snapshot
 from .stateful_arguments import Twins
@@ -59,6 +60,7 @@ def _run_twin(
     if not is_tracing():
         budget.spend_trace()
     twin = blueprint.description.build(iter(tensors), layer_index)
+    use_small_linears(twin, args, kwargs)
     snapshot, twins = Snapshot(twin, is_outside_forward), Twins(args, kwargs, layer_index)
     forward = functools.partial(blueprint.forward, twin, *twins.args, **twins.kwargs)
     with planned_layer():

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..functions import is_from
 from .description import NotPlannable
+from .own_kernels import with_our_append
 
 # A launcher reads arguments of these types by value, so a layer's plan takes them as they are.
 _PLAIN_TYPES = frozenset(
@@ -75,7 +76,8 @@ class _CacheTwin:
     def update(
         self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
-        return self._entry_at(layer_idx).update(keys, values, *args, **kwargs)
+        entry = self._entry_at(layer_idx)
+        return with_our_append(type(entry).update)(entry, keys, values, *args, **kwargs)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self._entry_at(layer_idx).get_seq_length()

@@ -1,0 +1,100 @@
+"""Small layers use our kernels for their matmuls and their cache, and large ones use torch's."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from torch_triton_ffi.ops import small_linear
+
+from helpers import DEVICE
+from tiny_models import as_plans, assert_close, batch, generate, step, stock_and_patched
+
+pytestmark = pytest.mark.usefixtures("quick_compiles", "small_work")
+MATMULS = {"aten::linear", "aten::mm", "aten::addmm", "aten::matmul"}
+
+
+def torch_calls_in_layers(model, call):
+    """The names of the ops of torch that `call` runs during the first layer's forward."""
+    layer, ranges = model.model.layers[0], []
+
+    def enter(*_):
+        ranges.append(torch.profiler.record_function("layer").__enter__())
+
+    def leave(*_):
+        ranges.pop().__exit__(None, None, None)
+
+    def names_under(event):
+        return {event.name}.union(*map(names_under, event.cpu_children))
+
+    hooks = layer.register_forward_pre_hook(enter), layer.register_forward_hook(leave)
+    with hooks[0], hooks[1], torch.profiler.profile() as profile:
+        call()
+    return set().union(*(names_under(event) for event in profile.events() if event.name == "layer"))
+
+
+@pytest.mark.parametrize("family, settings", [("Qwen2", {}), ("Mistral", {"sliding_window": 11})])
+def test_generation_calls_no_matmul_and_no_cat_of_torchs(family, settings):
+    (stock, patched), ids = stock_and_patched(family, **settings), batch()["input_ids"]
+
+    def run(model=patched):
+        return generate(model, ids, max_new_tokens=6)
+
+    assert {"aten::linear", "aten::cat"} <= torch_calls_in_layers(stock, lambda: run(stock))
+    assert_close(run(), run(stock))
+    with as_plans(2 * 6):
+        assert_close(run(), run(stock))
+    assert not MATMULS & torch_calls_in_layers(patched, run)
+    cache = patched(ids).past_key_values
+    with torch.no_grad():
+        patched(ids[:, :1], past_key_values=cache)
+        names = torch_calls_in_layers(patched, lambda: patched(ids[:, :1], past_key_values=cache))
+    assert "aten::add" in names and "aten::cat" not in names
+
+
+def test_a_step_uses_them_up_to_one_number_of_tokens(monkeypatch):
+    monkeypatch.setattr(small_linear, "_MOST_ROWS", 18)
+    stock, patched = stock_and_patched("Qwen2", use_cache=False)
+    for tokens in (9, 10):
+        ids = torch.randint(3, 100, (2, tokens), device=DEVICE)
+        inputs = {"input_ids": ids, "labels": ids}
+        for _ in range(2):
+            assert_close(step(patched, inputs), step(stock, inputs))
+        with as_plans(2):
+            assert_close(step(patched, inputs), step(stock, inputs))
+        names = torch_calls_in_layers(patched, functools.partial(patched, ids))
+        assert bool(MATMULS & names) == (tokens == 10)
+
+
+def test_gradients_flow_through_a_cache():
+    stock, patched = stock_and_patched()
+    ids = batch()["input_ids"]
+
+    def gradient(model):
+        cache = model(ids).past_key_values
+        loss = model(ids[:, :2], past_key_values=cache).logits.square().mean()
+        return torch.autograd.grad(loss, model.model.layers[0].self_attn.k_proj.weight)
+
+    for _ in range(3):
+        assert_close(gradient(patched), gradient(stock))
+
+
+@pytest.mark.parametrize(
+    "owner, name", [(F, "linear"), (torch.nn.Linear, "forward"), (torch, "cat")]
+)
+def test_a_function_that_is_replaced_after_warm_up_is_called(monkeypatch, owner, name):
+    (stock, patched), ids = stock_and_patched(), batch()["input_ids"]
+    before = generate(patched, ids)[1]
+    generate(patched, ids)
+    original = getattr(owner, name)
+
+    def changed(*args, **kwargs):
+        result = original(*args, **kwargs)
+        # Only the cache concatenates along this dimension.
+        return result if name == "cat" and kwargs.get("dim", args[-1]) != -2 else result * 1.5
+
+    monkeypatch.setattr(owner, name, changed)
+    after = generate(patched, ids)[1]
+    assert_close(after, generate(stock, ids)[1])
+    assert not torch.allclose(after[1], before[1])

@@ -1,0 +1,83 @@
+"""Makes a twin use our kernels for its small matmuls and for growing its cache.
+
+Every call of torch in a plan ends a CUDA graph, unless it is captured. Without these two kinds of
+call, a typical layer is one graph for a token or a short prompt.
+"""
+
+import functools
+import types
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...nn.eligibility import are_ordinary, is_linear_intact
+from ...ops import append, products, small_linear
+from ..attention import is_sdpa_replaced
+from .snapshot import modules_in
+
+
+def is_torch_intact() -> bool:
+    """Whether nobody has replaced a function of torch that our kernels stand in for.
+
+    A plan has no guard on those functions, so a layer asks before each call of its plan.
+    """
+    return (
+        type(F.linear) is type(torch.cat) is types.BuiltinFunctionType
+        and is_linear_intact()
+        and not is_sdpa_replaced()
+    )
+
+
+class _SmallLinear(torch.nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        operands = (input, self.weight, self.bias)
+        if are_ordinary(*operands) and small_linear.suits_kernel(*operands):
+            return small_linear.small_linear(*operands)  # type: ignore[no-any-return]
+        return F.linear(*operands)
+
+
+def use_small_linears(twin: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """Changes the class of the twin's linear modules, if all of their products will be small.
+
+    Deciding for the whole layer gives its plans one limit on the number of tokens. With a limit for
+    each weight, prompts of different lengths would need several more traces.
+    """
+    hidden = args[0] if args else kwargs.get("hidden_states")
+    linears = [module for module in modules_in(twin) if type(module) is torch.nn.Linear]
+    if not (linears and isinstance(hidden, Tensor)):
+        return
+    most_rows = min(small_linear.most_rows(linear.weight) for linear in linears)
+    if most_rows > 0 and hidden.shape[:-1].numel() <= most_rows:
+        for linear in linears:
+            linear.__class__ = _SmallLinear
+
+
+class _TorchThatAppends:
+    """Stands in for the `torch` module in the `update` of a cache's entry."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    @staticmethod
+    def cat(tensors: Any, dim: int = 0) -> Tensor:
+        is_covered = (
+            len(tensors) == 2
+            and dim == -2
+            and are_ordinary(*tensors)
+            and products.small_work(tensors[0].device) > 0
+            and append.suits_kernel(*tensors)
+        )
+        return append.append(*tensors) if is_covered else torch.cat(tensors, dim)
+
+
+@functools.lru_cache(maxsize=16)
+def with_our_append(update: Any) -> Any:
+    """A copy of a cache entry's `update` that grows its tensors with our kernel."""
+    if not isinstance(update, types.FunctionType) or "cat" not in update.__code__.co_names:
+        return update
+    namespace = update.__globals__ | {"torch": _TorchThatAppends()}
+    return types.FunctionType(
+        update.__code__, namespace, None, update.__defaults__, update.__closure__
+    )
