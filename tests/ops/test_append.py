@@ -41,6 +41,13 @@ def test_what_the_kernel_cannot_take():
             append(old, new)
 
 
+@pytest.mark.stand_in
+def test_the_gpu_kernel_copies_16_bytes_at_a_time(driver):
+    check(randn(1, 3, 9, 64), randn(1, 3, 1, 64))
+    assert all("st.global.v4" in launch.compiled.asm["ptx"] for launch in driver.launches)
+    assert len(driver.launches) == 2
+
+
 @pytest.mark.gpu
 def test_offsets_past_32_bits():
     old = torch.ones(3, 1, 2**23, 128, dtype=bf16, device=DEVICE)

@@ -89,6 +89,16 @@ def test_operands_that_the_kernel_cannot_take_are_refused(shapes):
         small_linear(*(randn(*shape) for shape in shapes))
 
 
+@pytest.mark.stand_in
+@pytest.mark.parametrize("dtype, rows", [(bf16, 1), (bf16, 70), (f32, 70)], ids=str)
+def test_the_gpu_kernel_loads_wide_and_fits_in_shared_memory(driver, dtype, rows):
+    driver.executes = False
+    small_linear(randn(rows, 64, dtype=dtype), randn(32, 64, dtype=dtype), None)
+    (launch,) = driver.launches
+    ptx = launch.compiled.asm["ptx"]
+    assert launch.shared_bytes <= 96 * 1024 and "cp.async.cg" in ptx and "tf32" not in ptx
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 16, 200, 1024])
 def test_the_shapes_of_models(rows):

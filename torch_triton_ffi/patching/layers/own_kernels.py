@@ -5,6 +5,7 @@ call, a typical layer is one graph for a token or a short prompt.
 """
 
 import functools
+import inspect
 import types
 from typing import Any
 
@@ -24,7 +25,8 @@ def is_torch_intact() -> bool:
     A plan has no guard on those functions, so a layer asks before each call of its plan.
     """
     return (
-        type(F.linear) is type(torch.cat) is types.BuiltinFunctionType
+        inspect.isbuiltin(F.linear)
+        and inspect.isbuiltin(torch.cat)
         and is_linear_intact()
         and not is_sdpa_replaced()
     )
