@@ -120,11 +120,10 @@ def test_a_short_prompt_in_16_bits_uses_the_kernel_at_any_length():
         return inputs(tokens, tokens, dtype, batch=1, widths=(16, 16))
 
     check(*prompt(40), is_causal=True)
-    for tokens in (17, 64, 101):
+    for tokens in (9, 17, 64, 101):
+        args = prompt(tokens)
         with tff.frozen(), natively(tff.attention):
-            assert_exact(
-                tff.attention(*(args := prompt(tokens)), is_causal=True), *args, None, True
-            )
+            assert_exact(tff.attention(*args, is_causal=True), *args, is_causal=True)
     check(*prompt(40), some_keys(40, 40))
     assert not suits_kernel(*prompt(40, f32), None)
     assert suits_kernel(*prompt(4096), None) and not suits_kernel(*prompt(4097), None)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_triton_ffi as tff
-from torch_triton_ffi.ops.small_linear import FEW_ROWS, most_rows, small_linear, suits_kernel
+from torch_triton_ffi.ops.small_linear import most_rows, small_linear, suits_kernel
 
 from helpers import DEVICE, check_gradients, gradients, leaf, natively, randn, warm_call
 from op_cases import bf16, f16, f32, f64
@@ -22,7 +22,7 @@ def check(x, weight, bias=None):
     torch.testing.assert_close(out.double(), exact, **tolerances)
 
 
-@pytest.mark.parametrize("dtype, rows", [(bf16, 1), (bf16, 70), (f16, 3), (f32, FEW_ROWS + 1)])
+@pytest.mark.parametrize("dtype, rows", [(bf16, 1), (bf16, 70), (f16, 3), (f32, 17)])
 def test_sizes_that_end_inside_a_tile(dtype, rows):
     check(randn(1, rows, 300, dtype=dtype), randn(70, 300, dtype=dtype), randn(70, dtype=dtype))
 
@@ -36,12 +36,13 @@ def test_operands_with_any_strides_and_nothing_read_around_them():
     check(randn(1, 20).expand(5, 20), randn(9, 1).expand(9, 20))
 
 
-def test_a_new_number_of_rows_costs_no_trace_and_no_compile():
+def test_every_number_of_rows_shares_one_trace_and_three_kernels():
     weight = randn(32, 48)
     small_linear(randn(1, 20, 48), weight, None)
-    for rows in (FEW_ROWS + 1, 32, 64, 129):
-        with tff.frozen(), natively(small_linear):
+    for rows in (2, 16, 17, 32, 33, 64, 129):
+        with natively(small_linear):
             check(randn(1, rows, 48), weight)
+    assert tff.stats(small_linear).compiles <= 3
 
 
 def test_gradients_and_second_derivatives():

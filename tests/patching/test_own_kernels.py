@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import torch_triton_ffi as tff
 from torch_triton_ffi.ops import small_linear
 
 from helpers import DEVICE
@@ -65,6 +66,13 @@ def test_a_step_uses_them_up_to_one_number_of_tokens(monkeypatch):
             assert_close(step(patched, inputs), step(stock, inputs))
         names = torch_calls_in_layers(patched, functools.partial(patched, ids))
         assert bool(MATMULS & names) == (tokens == 10)
+
+
+def test_a_warm_step_can_be_frozen_although_that_runs_op_by_op():
+    (stock, patched), inputs = stock_and_patched(use_cache=False), batch()
+    step(patched, inputs)
+    with tff.frozen(), as_plans(0):
+        assert_close(step(patched, inputs), step(stock, inputs))
 
 
 def test_gradients_flow_through_a_cache():

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+# `tl.dot` needs at least this many rows and columns.
+SMALLEST_TILE = 16
 # A multiprocessor's Tensor Cores do this many multiply-adds in roughly the 20 microseconds that a
 # call of cuBLAS or cuDNN costs the host.
 _SMALL_WORK_PER_MULTIPROCESSOR = 2**25

@@ -5,6 +5,7 @@ a trace, so one plan serves every size. The tile sizes that the ops ask for were
 sweep on an H100, in bfloat16.
 """
 
+import math
 from typing import TypedDict
 
 import torch
@@ -27,6 +28,11 @@ def as_rows(tensor: Tensor) -> Tensor:
     if tensor.stride(-1) != 1:
         tensor = tensor.contiguous()
     return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
+
+
+def row_count(tensor: Tensor) -> int:
+    """Unlike `Size.numel`, `math.prod` leaves the sizes symbolic in a trace."""
+    return math.prod(tensor.shape[:-1])
 
 
 def row_strides(*matrices: Tensor | None) -> tuple[int, ...]:

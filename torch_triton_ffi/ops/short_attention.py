@@ -22,8 +22,6 @@ WIDEST = 256
 # Attention has two products, and our kernel does each at about half the rate of a plain matmul.
 _WORK_PER_SCORE_COLUMN = 4
 
-# `tl.dot` needs at least this many rows and columns.
-_SMALLEST_TILE = 16
 # The keys and values of one step. Shared memory holds two steps, and must stay under 96 KiB.
 _STEP_BYTES = 32 * 1024
 # The keys are split if there are more than this many, and too few programs to fill a GPU. These
@@ -90,11 +88,12 @@ def _is_short(q: Tensor, k: Tensor) -> bool:
     """
     if _compat.is_exporting():
         return _always_has_few_queries(q)
-    if q.shape[2] <= MOST_QUERIES:
-        return True
+    has_few_queries = q.shape[2] <= MOST_QUERIES
     if torch.compiler.is_compiling() or q.dtype == torch.float32:
-        return False
-    return q.numel() * k.shape[2] <= products.small_work(q.device) // _WORK_PER_SCORE_COLUMN
+        return has_few_queries
+    work = q.numel() * k.shape[2] * _WORK_PER_SCORE_COLUMN
+    # Unlike `or`, this gives a trace one guard, so one plan serves both cases.
+    return has_few_queries | (work <= products.small_work(q.device))
 
 
 def _always_has_few_queries(q: Tensor) -> bool:
@@ -152,7 +151,7 @@ def _empty_result(
 
 
 def _tile_for(size: int, largest: int) -> int:
-    return clamp(block_for(size, largest), _SMALLEST_TILE, largest)
+    return clamp(block_for(size, largest), products.SMALLEST_TILE, largest)
 
 
 def _unit_of(strides: tuple[int, ...]) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._errors import TffRuntimeError
 from ..library.define import op
 from . import products
-from .rows import cdiv, contiguous
+from .rows import block_for, cdiv, clamp, contiguous, row_count
 from .rules import is_autocast_on
 
 _NAME = "tff::_small_linear"
@@ -22,8 +22,8 @@ _COSTS = {torch.bfloat16: 1, torch.float16: 1, torch.float32: 32}
 _ROWS_PER_READ = 256
 # The gradient of a weight sums over the rows, and the kernel does not split a long sum.
 _MOST_ROWS = 4096
-# A tile has at least this many rows, so a product with no more is bound by reading its weight.
-FEW_ROWS = 16
+_LARGEST_SIDE = 64
+_TILE_BYTES = 8 * 1024
 
 
 def most_rows(weight: Tensor) -> int:
@@ -51,14 +51,17 @@ def suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether `small_linear` can and should serve this call in `F.linear`'s place."""
     if is_autocast_on(x.device) and x.dtype != torch.get_autocast_dtype(x.device.type):
         return False
-    return _fits_kernel(x, weight, bias) and x.shape[:-1].numel() <= most_rows(weight)
+    return _fits_kernel(x, weight, bias) and row_count(x) <= most_rows(weight)
 
 
 def _tiles(count: int, element_size: int) -> dict[str, int]:
-    """The launch options for `count` rows. They were chosen by a sweep on an H200."""
-    if count <= FEW_ROWS:  # Narrow tiles make enough programs to keep the memory busy.
-        return {"ROWS": FEW_ROWS, "BLOCK": 16, "DEPTH": 512 // element_size, "num_stages": 4}
-    return {"ROWS": 64, "BLOCK": 64, "DEPTH": 128 // element_size, "num_stages": 4}
+    """The launch options for `count` rows. They were chosen by a sweep on an H200.
+
+    With few rows, narrow and deep tiles make enough programs to keep the GPU's memory busy.
+    """
+    side = clamp(block_for(count, _LARGEST_SIDE), products.SMALLEST_TILE, _LARGEST_SIDE)
+    depth = _TILE_BYTES // element_size // side
+    return {"ROWS": side, "BLOCK": side, "DEPTH": depth, "num_stages": 4}
 
 
 def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

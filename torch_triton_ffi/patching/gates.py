@@ -11,7 +11,7 @@ from ..nn.gated_mlp import activate, gate_for, gate_to_fuse, project_down
 from ..ops.gated_linear import gated_linear
 from ..ops.geglu import geglu
 from ..ops.swiglu import swiglu
-from .bundles import are_missing_from_bundle
+from .bundles import are_missing_from_bundle, can_run
 from .expressions import expression_of
 from .recipe import Recipe
 
@@ -48,8 +48,12 @@ class _MLP(_Gated):
             if name is None or are_missing_from_bundle(swiglu, geglu, gated_linear):
                 return original.forward(self, *args, **kwargs)
             projected = getattr(self, gate)(*args)
-            halves = (projected, getattr(self, up)(*args)) if up else projected.chunk(2, dim=-1)
-            return project_down(self, name, activation, getattr(self, down), *halves)
+            first, second = (projected, getattr(self, up)(*args)) if up else projected.chunk(2, -1)
+            # A model that was warmed up with small layer plans has never called the fused op.
+            may_fuse = can_run(gated_linear)
+            return project_down(
+                self, name, activation, getattr(self, down), first, second, may_fuse
+            )
 
         return {"forward": forward}
 

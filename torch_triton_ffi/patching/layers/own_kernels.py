@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...nn.eligibility import are_ordinary, is_linear_intact
 from ...ops import append, products, small_linear
+from ...ops.rows import row_count
 from ..attention import is_sdpa_replaced
 from .snapshot import modules_in
 
@@ -51,7 +52,7 @@ def use_small_linears(twin: Any, args: list[Any], kwargs: dict[str, Any]) -> Non
     if not (linears and isinstance(hidden, Tensor)):
         return
     most_rows = min(small_linear.most_rows(linear.weight) for linear in linears)
-    if most_rows > 0 and hidden.shape[:-1].numel() <= most_rows:
+    if most_rows > 0 and row_count(hidden) <= most_rows:
         for linear in linears:
             linear.__class__ = _SmallLinear
 
