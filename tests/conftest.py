@@ -9,7 +9,7 @@ import torch._inductor.config
 
 import torch_triton_ffi as tff
 from torch_triton_ffi.backends.cpu import toolchain
-from torch_triton_ffi.ops import products
+from torch_triton_ffi.ops import products, small_linear
 from torch_triton_ffi.patching.layers import planned_layer
 
 from helpers import HAS_GPU, graph_limits
@@ -63,8 +63,14 @@ def op_by_op(monkeypatch):
 
 @pytest.fixture
 def small_work(monkeypatch):
-    """Every device, the CPU too, uses our kernels for the products that are small on an H100."""
+    """Even the CPU uses our kernels for the products that a large GPU finds small."""
     monkeypatch.setattr(products, "small_work", lambda device: 2**32)
+
+
+@pytest.fixture
+def small_linears_in_float32(monkeypatch):
+    """The kernel is slow in float32, but its results can then be compared with tight tolerances."""
+    monkeypatch.setattr(small_linear, "_DTYPES", (*small_linear._DTYPES, torch.float32))
 
 
 @pytest.fixture

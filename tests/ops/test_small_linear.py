@@ -10,7 +10,7 @@ from torch_triton_ffi.ops.small_linear import most_rows, small_linear, suits_ker
 from helpers import DEVICE, check_gradients, gradients, leaf, natively, randn, warm_call
 from op_cases import bf16, f16, f32, f64
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "small_linears_in_float32")
 
 
 def check(x, weight, bias=None):
@@ -72,9 +72,9 @@ def test_which_products_are_small():
         return torch.empty(1, dtype=dtype, device=DEVICE).expand(shape)
 
     assert most_rows(weight(4096, 1024)) == 1024
-    assert most_rows(weight(4096, 1024, dtype=f32)) == 32
     assert most_rows(weight(16, 16)) == 4096
-    assert most_rows(weight(32768, 8192)) == most_rows(weight(16, 16, dtype=f64)) == 0
+    assert most_rows(weight(32768, 8192)) == 0
+    assert not suits_kernel(weight(2, 8, dtype=f64), weight(4, 8, dtype=f64), None)
     assert suits_kernel(weight(2, 512, 1024), weight(4096, 1024), None)
     assert not suits_kernel(weight(2, 513, 1024), weight(4096, 1024), None)
     with torch.autocast(DEVICE, bf16):
@@ -91,13 +91,14 @@ def test_operands_that_the_kernel_cannot_take_are_refused(shapes):
 
 
 @pytest.mark.stand_in
-@pytest.mark.parametrize("dtype, rows", [(bf16, 1), (bf16, 70), (f32, 70)], ids=str)
-def test_the_gpu_kernel_loads_wide_and_fits_in_shared_memory(driver, dtype, rows):
+@pytest.mark.parametrize("rows", [1, 70])
+def test_the_gpu_kernels_of_a_step_load_wide_and_fit_in_shared_memory(driver, rows):
     driver.executes = False
-    small_linear(randn(rows, 64, dtype=dtype), randn(32, 64, dtype=dtype), None)
-    (launch,) = driver.launches
-    ptx = launch.compiled.asm["ptx"]
-    assert launch.shared_bytes <= 96 * 1024 and "cp.async.cg" in ptx and "tf32" not in ptx
+    gradients(small_linear, leaf(rows, 64, dtype=bf16), leaf(32, 64, dtype=bf16), None)
+    assert len(driver.launches) == 3
+    for launch in driver.launches[: 3 if rows > 1 else 2]:
+        ptx = launch.compiled.asm["ptx"]
+        assert launch.shared_bytes <= 96 * 1024 and "cp.async.cg" in ptx and "ld.global" not in ptx
 
 
 @pytest.mark.gpu

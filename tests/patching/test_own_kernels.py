@@ -1,5 +1,6 @@
 """Small layers use our kernels for their matmuls and their cache, and large ones use torch's."""
 
+import copy
 import functools
 
 import pytest
@@ -10,9 +11,9 @@ import torch_triton_ffi as tff
 from torch_triton_ffi.ops import small_linear
 
 from helpers import DEVICE
-from tiny_models import as_plans, assert_close, batch, generate, step, stock_and_patched
+from tiny_models import as_plans, assert_close, batch, generate, step, stock_and_patched, tiny
 
-pytestmark = pytest.mark.usefixtures("quick_compiles", "small_work")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "small_work", "small_linears_in_float32")
 MATMULS = {"aten::linear", "aten::mm", "aten::addmm", "aten::matmul"}
 
 
@@ -73,6 +74,23 @@ def test_a_warm_step_can_be_frozen_although_that_runs_op_by_op():
     step(patched, inputs)
     with tff.frozen(), as_plans(0):
         assert_close(step(patched, inputs), step(stock, inputs))
+
+
+def test_in_bfloat16_adapters_of_float32_keep_torchs_matmuls(monkeypatch):
+    import peft
+
+    monkeypatch.setattr(small_linear, "_DTYPES", (torch.bfloat16,))
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    stock = peft.get_peft_model(tiny(use_cache=False).bfloat16(), config)
+    patched, inputs = copy.deepcopy(stock), batch()
+    tff.patch(patched)
+    step(patched, inputs), step(patched, inputs)
+    with as_plans(2):
+        torch.testing.assert_close(step(patched, inputs), step(stock, inputs), atol=0.08, rtol=0.02)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        patched.model.model(inputs["input_ids"])
+    matmuls = [event for event in profile.events() if event.name == "aten::mm"]
+    assert len(matmuls) == 2 * 2 and all(4 in event.input_shapes[1] for event in matmuls)
 
 
 def test_gradients_flow_through_a_cache():

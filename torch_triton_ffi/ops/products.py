@@ -5,9 +5,9 @@ from torch import Tensor
 
 # `tl.dot` needs at least this many rows and columns.
 SMALLEST_TILE = 16
-# A multiprocessor's Tensor Cores do this many multiply-adds in roughly the 20 microseconds that a
-# call of cuBLAS or cuDNN costs the host.
-_SMALL_WORK_PER_MULTIPROCESSOR = 2**25
+# On an H200 our matmul does this many multiply-adds for each multiprocessor in about 13
+# microseconds, which is what a call of cuBLAS costs the host.
+_SMALL_WORK_PER_MULTIPROCESSOR = 2**24
 
 
 def small_work(device: torch.device) -> int:

@@ -13,6 +13,8 @@ from torch import Tensor
 
 # The widest row that a kernel can keep in registers, in bytes of the accumulator's dtype.
 RESIDENT_BYTES = 128 * 1024
+# How many 16-bit elements fill a GPU's widest load.
+WIDEST_LOAD = 8
 
 
 class Tiling(TypedDict):

@@ -13,7 +13,7 @@ from .. import _compat
 from .._errors import TffRuntimeError
 from ..library.define import op
 from . import flops, products
-from .rows import block_for, cdiv, clamp
+from .rows import WIDEST_LOAD, block_for, cdiv, clamp
 
 _NAME = "tff::_short_attention"
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -155,11 +155,11 @@ def _tile_for(size: int, largest: int) -> int:
 
 
 def _unit_of(strides: tuple[int, ...]) -> int:
-    """The largest divisor of all `strides`, up to the 8 elements that fill a GPU's widest load.
+    """The largest divisor of all `strides`, up to the elements that fill a GPU's widest load.
 
     A growing cache's strides are multiples of its width, so this is the same for every token.
     """
-    unit = 8
+    unit = WIDEST_LOAD
     for stride in strides:  # A plan can compute the `gcd` of two numbers, but not of more.
         unit = math.gcd(unit, stride)
     return unit

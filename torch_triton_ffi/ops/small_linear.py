@@ -4,6 +4,7 @@ A call of cuBLAS costs the host more than a small product costs the GPU, and it 
 graph only by stream capture. A Triton launch is a node of the graph that a plan builds by default.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -12,38 +13,38 @@ from torch import Tensor
 from .._errors import TffRuntimeError
 from ..library.define import op
 from . import products
-from .rows import block_for, cdiv, clamp, contiguous, row_count
+from .rows import WIDEST_LOAD, block_for, cdiv, clamp, contiguous, row_count
 from .rules import is_autocast_on
 
 _NAME = "tff::_small_linear"
-# What a multiply-add costs in each dtype. Those of float32 run without Tensor Cores.
-_COSTS = {torch.bfloat16: 1, torch.float16: 1, torch.float32: 32}
-# Reading a weight takes as long as multiplying it by this many rows does.
-_ROWS_PER_READ = 256
+# Without Tensor Cores the kernel is several times slower than cuBLAS, so float32 is left out.
+_DTYPES = (torch.bfloat16, torch.float16)
+# Reading a weight takes about as long as multiplying it by this many rows does.
+_ROWS_PER_READ = 128
 # The gradient of a weight sums over the rows, and the kernel does not split a long sum.
 _MOST_ROWS = 4096
 _LARGEST_SIDE = 64
 _TILE_BYTES = 8 * 1024
 
 
+def is_supported(weight: Tensor) -> bool:
+    return weight.dtype in _DTYPES and weight.dim() == 2 and weight.numel() > 0
+
+
 def most_rows(weight: Tensor) -> int:
-    """Up to how many rows a product with `weight` is small. This is 0 if none is."""
-    if weight.dtype not in _COSTS or weight.dim() != 2 or weight.numel() == 0:
-        return 0
+    """Up to how many rows a product with a supported `weight` is small. This is 0 if none is."""
     rows = products.small_work(weight.device) // int(weight.numel())
-    return min(rows // _COSTS[weight.dtype], _MOST_ROWS) if rows >= _ROWS_PER_READ else 0
+    return min(rows, _MOST_ROWS) if rows >= _ROWS_PER_READ else 0
 
 
 def _fits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
-        x.dtype in _COSTS
+        is_supported(weight)
         and all(t is None or (t.dtype, t.device) == (x.dtype, x.device) for t in (weight, bias))
         and x.dim() >= 2
-        and weight.dim() == 2
         and x.shape[-1] == weight.shape[1]
         and (bias is None or bias.shape == weight.shape[:1])
         and x.numel() > 0
-        and weight.numel() > 0
     )
 
 
@@ -85,19 +86,13 @@ def small_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     x = x.flatten(0, -2)
     count, (width, depth) = x.shape[0], weight.shape
     tiles = _tiles(count, x.element_size())
-    grid = (cdiv(width, tiles["BLOCK"]), cdiv(count, tiles["ROWS"]))
+    grid = (cdiv(width, tiles["BLOCK"]) * cdiv(count, tiles["ROWS"]),)
+    # A transposed `x` is loaded in wide vectors only if the compiler knows a divisor of `count`.
+    unit = math.gcd(count, WIDEST_LOAD) if x.stride(0) == 1 else 1
     kernels.multiply[grid](
-        x,
-        weight,
-        contiguous(bias),
-        out,
-        count,
-        width,
-        depth,
-        *x.stride(),
-        *weight.stride(),
-        **tiles,
-    )
+        x, weight, contiguous(bias), out, count, width, depth, *x.stride(), *weight.stride(),
+        UNIT=unit, **tiles,
+    )  # fmt: skip
     return out
 
 

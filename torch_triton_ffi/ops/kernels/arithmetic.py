@@ -117,3 +117,9 @@ def product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     else:
         result = tl.dot(left, right)
     return result
+
+
+@triton.jit
+def aligned(number: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    """`number` unchanged, in a form from which the compiler sees that UNIT divides it."""
+    return number // UNIT * UNIT

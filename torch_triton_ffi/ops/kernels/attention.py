@@ -10,7 +10,7 @@ The softmax is computed online. For the keys seen so far, each row keeps `peak`,
 import triton
 import triton.language as tl
 
-from .arithmetic import divide, exp, product
+from .arithmetic import aligned, divide, exp, product
 from .interpreter import loop
 
 # Triton would compile a new variant when one of these becomes, or stops being, a multiple of 16.
@@ -32,12 +32,6 @@ def _finite(peak: tl.tensor) -> tl.tensor:
 def _average(mixed: tl.tensor, total: tl.tensor, RESULT: tl.constexpr) -> tl.tensor:
     """A row that sees no key has a total of 0, and gives zeros as it does in PyTorch."""
     return divide(mixed, tl.where(total == 0, 1.0, total), RESULT).to(RESULT)
-
-
-@triton.jit
-def _aligned(stride: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
-    """`stride` unchanged, in a form from which the compiler sees that UNIT divides it."""
-    return stride // UNIT * UNIT
 
 
 @triton.jit(do_not_specialize=_FOLLOW_THE_TOKENS)
@@ -96,9 +90,9 @@ def attend(
 
     q += batch * q_batch + head[:, None] * q_head + query[:, None] * q_token + column[None, :]
     q_tile = tl.load(q, mask=has_row[:, None] & (column[None, :] < WIDTH), other=0.0)
-    k += batch * _aligned(k_batch, UNIT) + kv_head * _aligned(k_head, UNIT)
-    v += batch * _aligned(v_batch, UNIT) + kv_head * _aligned(v_head, UNIT)
-    k_step, v_step = _aligned(k_token, UNIT), _aligned(v_token, UNIT)
+    k += batch * aligned(k_batch, UNIT) + kv_head * aligned(k_head, UNIT)
+    v += batch * aligned(v_batch, UNIT) + kv_head * aligned(v_head, UNIT)
+    k_step, v_step = aligned(k_token, UNIT), aligned(v_token, UNIT)
     if mask is not None:
         mask += batch * mask_batch + head[:, None] * mask_head + query[:, None] * mask_query
 

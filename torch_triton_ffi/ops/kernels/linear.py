@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .arithmetic import product
+from .arithmetic import aligned, product
 from .interpreter import loop
 
 
@@ -21,6 +21,7 @@ def multiply(
     x_column: tl.tensor,
     weight_row: tl.tensor,
     weight_column: tl.tensor,
+    UNIT: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -28,12 +29,13 @@ def multiply(
     """Computes one tile of `x @ weight.T + bias` in float32, and rounds it once.
 
     `x` is [count, depth], `weight` is [width, depth], and `out` is a contiguous [count, width]. The
-    arguments from `x_row` to `weight_column` are strides. The grid is (tiles of columns, tiles of
-    rows), and each step of the loop takes DEPTH columns of `x` and `weight`.
+    arguments from `x_row` to `weight_column` are strides. There is a program for each tile, and
+    each step of its loop takes DEPTH columns of `x` and `weight`. UNIT divides `count`.
     """
-    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    has_row, has_column = row[:, None] < count, column[None, :] < width
+    tiles_in_a_row = (width + BLOCK - 1) // BLOCK
+    column = tl.program_id(0) % tiles_in_a_row * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0) // tiles_in_a_row * ROWS + tl.arange(0, ROWS)
+    has_row, has_column = row[:, None] < aligned(count, UNIT), column[None, :] < width
     x += row[:, None].to(tl.int64) * x_row
     weight += column[None, :].to(tl.int64) * weight_row
 

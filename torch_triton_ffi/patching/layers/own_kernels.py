@@ -49,10 +49,9 @@ def use_small_linears(twin: Any, args: list[Any], kwargs: dict[str, Any]) -> Non
     """
     hidden = args[0] if args else kwargs.get("hidden_states")
     linears = [module for module in modules_in(twin) if type(module) is torch.nn.Linear]
-    if not (linears and isinstance(hidden, Tensor)):
-        return
-    most_rows = min(small_linear.most_rows(linear.weight) for linear in linears)
-    if most_rows > 0 and row_count(hidden) <= most_rows:
+    weights = [linear.weight for linear in linears if small_linear.is_supported(linear.weight)]
+    most_rows = min(map(small_linear.most_rows, weights), default=0)
+    if most_rows > 0 and isinstance(hidden, Tensor) and row_count(hidden) <= most_rows:
         for linear in linears:
             linear.__class__ = _SmallLinear
 
