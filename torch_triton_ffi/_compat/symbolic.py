@@ -33,10 +33,20 @@ def new_shape_env() -> Any:
     )
     # Only torch's logs use the user's frame, and looking for it imports torch.export and Inductor.
     vars(shape_env)["_get_user_frame"] = lambda: None
+    vars(shape_env)["_refine_ranges"] = functools.partial(_refine_ranges_if_useful, shape_env)
     for name, method in vars(ShapeEnv).items():
         if hasattr(method, "cache_clear"):
             vars(shape_env)[name] = _with_own_cache(shape_env, method)
     return shape_env
+
+
+def _refine_ranges_if_useful(shape_env: Any, guard: Any) -> None:
+    """Torch solves each guard for each of its symbols, which takes a sixth of a typical trace.
+
+    A guard that equates a symbol to something gains little by that, as torch replaces the symbol.
+    """
+    if not (guard.is_Equality and (guard.lhs.is_Symbol or guard.rhs.is_Symbol)):
+        type(shape_env)._refine_ranges(shape_env, guard)
 
 
 def _with_own_cache(shape_env: Any, method: Any) -> Callable[..., Any]:

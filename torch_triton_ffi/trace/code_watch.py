@@ -70,6 +70,18 @@ class _WatchedFiles(dict[str, bool]):
 _watched_files = _WatchedFiles()
 
 
+def _is_inner_call_of_library(frame: FrameType, builtin: Any) -> bool:
+    """Whether this is one of the calls that sympy makes by the thousand, and that tell nothing.
+
+    They come from an `import` of a loaded module, and from inside a function of `random`, whose own
+    call has been reported.
+    """
+    code, caller = frame.f_code, frame.f_back if builtin is None else frame
+    if code.co_filename == IMPORT_SYSTEM:
+        return code.co_name in ("parent", "_handle_fromlist")
+    return caller is not None and code.co_filename == caller.f_code.co_filename == random.__file__
+
+
 class _OpenWith(NamedTuple):
     """A `with` block that the function has entered and not yet left."""
 
@@ -145,7 +157,7 @@ class CodeWatch:
 
     def _on_call(self, frame: FrameType, builtin: Any) -> None:
         """`frame` is starting if `builtin` is None, and otherwise is about to call `builtin`."""
-        if self._is_importing(frame):
+        if _is_inner_call_of_library(frame, builtin) or self._is_importing(frame):
             return
         self._import = frame if frame.f_code.co_filename == IMPORT_SYSTEM else None
         if builtin is None and state_watch.is_watched(frame):
