@@ -3,14 +3,13 @@
 import functools
 import mmap
 import random
-import statistics
 from collections.abc import Callable
 from pathlib import Path
 
+import decoding_cases
 import torch
 
 import torch_triton_ffi as tff
-from torch_triton_ffi.ops import attention
 
 import bundle_cases
 import first_calls
@@ -30,16 +29,12 @@ from timing import (
     batch_of,
     gpu_microseconds,
     host_microseconds,
-    seconds_of,
 )
 
 SOFTMAX_SHAPE = (1823, 781)
 CHAIN_LENGTH = 32
 # More would fill the GPU's queue, and the host would wait for it.
 CHAIN_CALLS = 10
-DECODED_TOKENS = 41
-# These are over DECODED_TOKENS apart, so that no length is new twice.
-CACHE_LENGTHS = (128, 2048, 32768)
 DIFFERENTIABLE_ADDS = {
     "torch.add": "torch.add",
     "tff.add": "tff.add",
@@ -203,35 +198,6 @@ def memory_growth() -> Figures:
     return {"host": (after[0] - before[0]) / 1024, "GPU": (after[1] - before[1]) / 1024}
 
 
-def attention_time(keys: int, grows: bool, device: str = "cuda") -> Figures:
-    """One token in a layer of Llama 3 8B, from an idle device until the result is ready.
-
-    If the cache `grows`, each call has one more key than the last. A length is new only once, so
-    each sample is a single call.
-    """
-    wait = torch.get_device_module(device).synchronize
-
-    def arguments(keys: int) -> list[torch.Tensor]:
-        shapes = ((32, 1), (8, keys), (8, keys))
-        return [
-            torch.randn(1, *shape, 128, dtype=torch.bfloat16, device=device) for shape in shapes
-        ]
-
-    def sample(route: Callable[..., object], args: list[torch.Tensor]) -> float:
-        wait()
-        return seconds_of(lambda: (route(*args), wait())) * 1e6
-
-    routes = {"SDPA": attention.reference, "tff.attention": tff.attention}
-    args = arguments(keys)
-    torch.testing.assert_close(tff.attention(*args), attention.reference(*args), atol=1e-2, rtol=0)
-    samples: dict[str, list[float]] = {name: [] for name in routes}
-    for step in range(1, DECODED_TOKENS + 1):
-        for name, route in routes.items():
-            # Each route gets new tensors, so that neither finds them cached by the other's call.
-            samples[name].append(sample(route, arguments(keys + step * grows)))
-    return {name: statistics.median(times) for name, times in samples.items()}
-
-
 # The count of traces must come before any other call of tff.add.
 BENCHMARKS: tuple[Benchmark, ...] = (
     (
@@ -252,15 +218,7 @@ BENCHMARKS: tuple[Benchmark, ...] = (
     ("GPU time, fp32 add of 2^27 elements, us", add_gpu_time, True),
     ("GPU time, fp32 softmax of 32768 x 4096, us", softmax_gpu_time, True),
     ("Memory growth over a million calls, KiB", memory_growth, False),
-    *(
-        (
-            f"Attention of one query over {keys:,} keys, {kind}, us",
-            functools.partial(attention_time, keys, grows),
-            True,
-        )
-        for keys in CACHE_LENGTHS
-        for kind, grows in (("a repeated length", False), ("new lengths", True))
-    ),
+    *decoding_cases.BENCHMARKS,
     *training_cases.BENCHMARKS,
     *state_cases.benchmarks("cuda"),
     *scale_cases.benchmarks("cuda"),
