@@ -62,9 +62,9 @@ def op_by_op(monkeypatch):
 
 
 @pytest.fixture
-def small_work(monkeypatch):
+def small_products(monkeypatch):
     """Even the CPU uses our kernels for the products that a large GPU finds small."""
-    monkeypatch.setattr(products, "small_work", lambda device: 2**32)
+    monkeypatch.setattr(products, "small_product_limit", lambda device: 2**32)
 
 
 @pytest.fixture

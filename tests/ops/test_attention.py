@@ -114,7 +114,7 @@ def test_causal_attention_is_aligned_to_the_first_key(keys, queries):
     check(*inputs(keys, queries), is_causal=True)
 
 
-@pytest.mark.usefixtures("small_work")
+@pytest.mark.usefixtures("small_products")
 def test_a_short_prompt_in_16_bits_uses_the_kernel_at_any_length():
     def prompt(tokens, dtype=f16):
         return inputs(tokens, tokens, dtype, batch=1, widths=(16, 16))
@@ -443,6 +443,14 @@ def test_a_precompiled_call_is_native_at_once():
         assert_exact(tff.attention(*args), *args)
     with sdpa_kernel(SDPBackend.MATH):
         assert_identical(tff.attention(*args), sdpa(*args))
+
+
+def test_precompiling_for_a_gpu_whose_size_is_unknown():
+    tff.reset()
+    prompt = inputs(40, 40, f16, batch=1, widths=(16, 16))
+    tff.precompile(tff.attention, *(t.to("meta") for t in prompt), target="sm_87")
+    assert tff.stats(tff.attention).traces == 1 and tff.stats(short_attention).traces == 0
+    tff.reset()
 
 
 def test_the_interpreter_and_dtensor(tmp_path):

@@ -66,7 +66,7 @@ def test_a_frozen_weight_does_not_save_the_input():
     assert [tensor.shape for tensor in saved] == [weight.shape] * 2
 
 
-@pytest.mark.usefixtures("small_work")
+@pytest.mark.usefixtures("small_products")
 def test_which_products_are_small():
     def weight(*shape, dtype=bf16):
         return torch.empty(1, dtype=dtype, device=DEVICE).expand(shape)

@@ -20,6 +20,7 @@ from tiny_models import (
     assert_close,
     batch,
     generate,
+    gradients_of,
     layer_stats,
     step,
     stock_and_patched,
@@ -132,6 +133,20 @@ def test_gradient_checkpointing(reentrant):
     stock, patched = stock_and_patched()
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
     check_steps(stock, patched, 4)
+
+
+def test_a_gradient_penalty_on_one_weight():
+    stock, patched = stock_and_patched(attn_implementation="eager", use_cache=False)
+    ids = batch()["input_ids"]
+
+    def gradients(model):
+        loss, weight = model(ids).logits.square().mean(), model.model.layers[0].mlp.up_proj.weight
+        torch.autograd.grad(loss, weight, create_graph=True)[0].square().sum().backward()
+        return gradients_of(model)
+
+    for _ in range(2):
+        assert_close(gradients(patched), gradients(stock))
+    assert layer_stats(forward_only=True)["native_calls"] >= 2
 
 
 def test_autocast():

@@ -6,14 +6,25 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_triton_ffi as tff
 from torch_triton_ffi.ops import small_linear
+from torch_triton_ffi.ops.gated_linear import gated_linear
 
-from helpers import DEVICE
-from tiny_models import as_plans, assert_close, batch, generate, step, stock_and_patched, tiny
+from helpers import DEVICE, leaf
+from tiny_models import (
+    as_plans,
+    assert_close,
+    batch,
+    generate,
+    layer_stats,
+    step,
+    stock_and_patched,
+    tiny,
+)
 
-pytestmark = pytest.mark.usefixtures("quick_compiles", "small_work", "small_linears_in_float32")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "small_products", "small_linears_in_float32")
 MATMULS = {"aten::linear", "aten::mm", "aten::addmm", "aten::matmul"}
 
 
@@ -72,6 +83,8 @@ def test_a_step_uses_them_up_to_one_number_of_tokens(monkeypatch):
 def test_a_warm_step_can_be_frozen_although_that_runs_op_by_op():
     (stock, patched), inputs = stock_and_patched(use_cache=False), batch()
     step(patched, inputs)
+    # The fused op that a large layer uses has a plan too, but not one for this model.
+    gated_linear(*(leaf(2, 2, dtype=torch.float64) for _ in range(3)), False)
     with tff.frozen(), as_plans(0):
         assert_close(step(patched, inputs), step(stock, inputs))
 
@@ -104,6 +117,42 @@ def test_gradients_flow_through_a_cache():
 
     for _ in range(3):
         assert_close(gradient(patched), gradient(stock))
+    assert layer_stats(forward_only=True)["native_calls"] >= 2 * 2 * 2
+
+
+def test_a_prompt_in_16_bits_uses_our_attention_unless_the_model_is_in_training():
+    stock, patched = stock_and_patched(use_cache=False)
+    ids = torch.randint(3, 100, (1, 40), device=DEVICE)
+    stock.half().eval(), patched.half().eval()
+    with torch.no_grad():
+        patched(ids[:, :33])
+        with as_plans(2):
+            torch.testing.assert_close(patched(ids).logits, stock(ids).logits, atol=0.02, rtol=0)
+        assert "attention" not in str(torch_calls_in_layers(patched, lambda: patched(ids)))
+        without_gradients = patched.train()(ids).logits
+    assert torch.equal(without_gradients, patched(ids).logits)
+
+
+def test_the_flops_of_a_backward_are_stocks():
+    def flops(model):
+        loss = model(**batch()).loss
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        return counter.get_total_flops()
+
+    stock, patched = stock_and_patched(use_cache=False, attn_implementation="eager")
+    assert flops(patched) == flops(stock) == flops(patched)
+    assert tff.stats(small_linear.small_linear).traces > 0
+
+
+def test_a_linear_module_with_no_weight_is_no_obstacle():
+    (stock, patched), ids = stock_and_patched(use_cache=False), batch()["input_ids"]
+    for layer in patched.model.layers:
+        layer.spare = torch.nn.Linear(4, 4, device=DEVICE)
+        layer.spare.weight = None
+    patched(ids)
+    with as_plans(2):
+        assert_close(patched(ids).logits, stock(ids).logits)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +161,8 @@ def test_gradients_flow_through_a_cache():
 def test_a_function_that_is_replaced_after_warm_up_is_called(monkeypatch, owner, name):
     (stock, patched), ids = stock_and_patched(), batch()["input_ids"]
     before = generate(patched, ids)[1]
-    generate(patched, ids)
+    with as_plans(2 * 4):
+        generate(patched, ids)
     original = getattr(owner, name)
 
     def changed(*args, **kwargs):

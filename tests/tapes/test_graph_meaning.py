@@ -193,6 +193,46 @@ def test_higher_derivatives():
     assert tff.stats(launcher).native_calls > before
 
 
+def _two_stages(x, first, second):
+    return ((x * first).sin() * second).square()
+
+
+def test_a_second_derivative_for_other_inputs_than_the_first():
+    args = leaf(3), leaf(3), leaf(3)
+
+    def derivatives(function):
+        (by_second,) = torch.autograd.grad(function(*args).sum(), args[2], create_graph=True)
+        return torch.autograd.grad(by_second.square().sum(), args)
+
+    launcher = warmed(_two_stages, *args)
+    before = tff.stats(launcher).native_calls
+    torch.testing.assert_close(derivatives(launcher), derivatives(_two_stages))
+    assert tff.stats(launcher).native_calls > before
+
+
+def test_an_overwritten_tensor_fails_only_the_second_derivative_that_reads_it():
+    launcher = warmed(_two_stages, leaf(3), leaf(3), leaf(3))
+    for function in (_two_stages, launcher):
+        x, first, second = leaf(3), leaf(3), leaf(3)
+        loss = function(x, first, second).sum()
+        x.detach().add_(1)
+        (by_second,) = torch.autograd.grad(loss, second, create_graph=True)
+        torch.autograd.grad(by_second.sum(), second, retain_graph=True)
+        with pytest.raises(RuntimeError, match="modified by an inplace|freed or overwritten"):
+            torch.autograd.grad(by_second.sum(), first)
+
+
+def test_vmap_over_a_backward():
+    args = leaf(3), leaf(3), leaf(3)
+
+    def jacobian(function):
+        out = function(*args)
+        rows = torch.eye(3, device=out.device)
+        return torch.vmap(lambda row: torch.autograd.grad(out, args, row, retain_graph=True))(rows)
+
+    assert_identical(jacobian(warmed(_two_stages, *args)), jacobian(_two_stages))
+
+
 def test_batched_gradients_and_anomaly_mode():
     def fn(x):
         return (x * x).sqrt().sum(0)

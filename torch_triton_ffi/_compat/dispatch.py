@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch import pyfunctorch
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor, functional_tensor
 from torch.overrides import _get_current_function_mode_stack as _function_modes
@@ -63,6 +64,11 @@ def unobserved() -> Iterator[None]:
     """Hides calls from every mode and transform."""
     with no_torch_function(), _disable_current_modes(), torch._C._DisableFuncTorch():
         yield
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    """Unlike `unobserved`, this also lifts what `torch.func` forbids, such as `requires_grad_`."""
+    return pyfunctorch.temporarily_clear_interpreter_stack()
 
 
 def has_dispatch_modes() -> bool:

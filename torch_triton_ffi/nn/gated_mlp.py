@@ -59,17 +59,10 @@ def activate(name: Gate, activation: Any, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def project_down(
-    mlp: torch.nn.Module,
-    name: Gate,
-    activation: Any,
-    down: Any,
-    gate: Tensor,
-    up: Tensor,
-    may_fuse: bool = True,
+    mlp: torch.nn.Module, name: Gate, activation: Any, down: Any, gate: Tensor, up: Tensor
 ) -> Tensor:
     """`down(activation(gate) * up)`, where the op called `name` computes the activation."""
-    fuses = as_in_forward((mlp, "fuses"), may_fuse and _saves_memory_with(down, gate, up))
-    if fuses and are_ordinary(gate, up):
+    if as_in_forward((mlp, "fuses"), _saves_memory_with(down, gate, up)) and are_ordinary(gate, up):
         COUNTED_UNDER["tff::_gated_linear"].add("tff::" + name)
         return gated_linear(gate, up, down.weight, name == "geglu")
     return down(activate(name, activation, gate, up))

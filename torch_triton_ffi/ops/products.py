@@ -1,4 +1,4 @@
-"""What a device can do with matrix products, and how large a product it does at once."""
+"""Which matrix products are small on a device, and products with a float32 result."""
 
 import torch
 from torch import Tensor
@@ -7,20 +7,22 @@ from torch import Tensor
 SMALLEST_TILE = 16
 # On an H200 our matmul does this many multiply-adds for each multiprocessor in about 13
 # microseconds, which is what a call of cuBLAS costs the host.
-_SMALL_WORK_PER_MULTIPROCESSOR = 2**24
+_LIMIT_PER_MULTIPROCESSOR = 2**24
 
 
-def small_work(device: torch.device) -> int:
-    """The most 16-bit multiply-adds that take the GPU less time than a library takes the host.
+def small_product_limit(device: torch.device) -> int:
+    """The number of 16-bit multiply-adds up to which a matrix product counts as small.
 
-    Up to that size our own kernels are the quicker way, even where the library's are better. This
-    is 0 on the CPU, and on GPUs before Ampere, whose Tensor Cores Triton does not use.
+    A small product ends on the GPU before the host could have called cuBLAS or cuDNN for it. So our
+    own kernels are the quicker way, although the libraries' are better. The limit is 0 on the CPU,
+    and on GPUs before Ampere, whose Tensor Cores Triton does not use.
     """
     if device.type != "cuda":
         return 0
     properties = torch.cuda.get_device_properties(device)
-    multiprocessors: int = properties.multi_processor_count
-    return multiprocessors * _SMALL_WORK_PER_MULTIPROCESSOR if properties.major >= 8 else 0
+    # `tff.precompile` does not know this count for every GPU that it can compile for.
+    multiprocessors: int = getattr(properties, "multi_processor_count", 0)
+    return multiprocessors * _LIMIT_PER_MULTIPROCESSOR if properties.major >= 8 else 0
 
 
 def has_wide_matmul(factors: torch.dtype, device: torch.device) -> bool:

@@ -19,8 +19,9 @@ _NAME = "tff::_short_attention"
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MOST_QUERIES = 16
 WIDEST = 256
-# Attention has two products, and our kernel does each at about half the rate of a plain matmul.
-_WORK_PER_SCORE_COLUMN = 4
+# Attention takes this many times as long as a plain matmul of its queries and keys. It has two
+# such products, and our kernel does each at about half the rate.
+_COST_BESIDE_A_MATMUL = 4
 
 # The keys and values of one step. Shared memory holds two steps, and must stay under 96 KiB.
 _STEP_BYTES = 32 * 1024
@@ -89,11 +90,11 @@ def _is_short(q: Tensor, k: Tensor) -> bool:
     if _compat.is_exporting():
         return _always_has_few_queries(q)
     has_few_queries = q.shape[2] <= MOST_QUERIES
-    if torch.compiler.is_compiling() or q.dtype == torch.float32:
+    if torch.compiler.is_compiling() or q.dtype == torch.float32 or q.shape[2] == 1:
         return has_few_queries
-    work = q.numel() * k.shape[2] * _WORK_PER_SCORE_COLUMN
+    work = q.numel() * k.shape[2] * _COST_BESIDE_A_MATMUL
     # Unlike `or`, this gives a trace one guard, so one plan serves both cases.
-    return has_few_queries | (work <= products.small_work(q.device))
+    return has_few_queries | (work <= products.small_product_limit(q.device))
 
 
 def _always_has_few_queries(q: Tensor) -> bool:

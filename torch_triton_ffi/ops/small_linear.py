@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _compat
 from .._errors import TffRuntimeError
 from ..library.define import op
-from . import products
+from . import flops, products
 from .rows import WIDEST_LOAD, block_for, cdiv, clamp, contiguous, row_count
 from .rules import is_autocast_on
 
@@ -33,7 +34,7 @@ def is_supported(weight: Tensor) -> bool:
 
 def most_rows(weight: Tensor) -> int:
     """Up to how many rows a product with a supported `weight` is small. This is 0 if none is."""
-    rows = products.small_work(weight.device) // int(weight.numel())
+    rows = products.small_product_limit(weight.device) // int(weight.numel())
     return min(rows, _MOST_ROWS) if rows >= _ROWS_PER_READ else 0
 
 
@@ -114,3 +115,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 small_linear.register_fake(_empty_result)
 small_linear.register_autograd(_backward, setup_context=_setup_context)
+_compat.count_flops_with(_NAME, flops.linear)

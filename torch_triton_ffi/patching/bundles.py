@@ -18,16 +18,11 @@ def can_trace() -> bool:
     return _compat.has_triton() and not _frozen.is_on()
 
 
-def can_run(op: Op) -> bool:
-    """Whether `op` has a plan or can get one."""
-    if torch.compiler.is_compiling() or can_trace():
-        return True
-    return any(cache.has_plans() for cache in _caches_of([op]))
-
-
 def are_missing_from_bundle(*ops: Op) -> bool:
     """Whether a bundle is all that can serve calls here, and none of `ops` has a plan."""
-    if any(can_run(op) for op in ops):
+    if torch.compiler.is_compiling() or can_trace():
+        return False
+    if any(cache.has_plans() for cache in _caches_of(ops)):
         return False
     return any(cache.has_bundled_plans() for cache in _caches_of(hooks.list_of(defined_ops)))
 

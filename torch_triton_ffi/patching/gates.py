@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from .._errors import Error
 from ..nn.gated_mlp import activate, gate_for, gate_to_fuse, project_down
 from ..ops.gated_linear import gated_linear
 from ..ops.geglu import geglu
 from ..ops.swiglu import swiglu
-from .bundles import are_missing_from_bundle, can_run
+from .bundles import are_missing_from_bundle, can_trace
 from .expressions import expression_of
 from .recipe import Recipe
 
@@ -48,12 +49,15 @@ class _MLP(_Gated):
             if name is None or are_missing_from_bundle(swiglu, geglu, gated_linear):
                 return original.forward(self, *args, **kwargs)
             projected = getattr(self, gate)(*args)
-            first, second = (projected, getattr(self, up)(*args)) if up else projected.chunk(2, -1)
-            # A model that was warmed up with small layer plans has never called the fused op.
-            may_fuse = can_run(gated_linear)
-            return project_down(
-                self, name, activation, getattr(self, down), first, second, may_fuse
-            )
+            halves = (projected, getattr(self, up)(*args)) if up else projected.chunk(2, dim=-1)
+            try:
+                return project_down(self, name, activation, getattr(self, down), *halves)
+            except Error:
+                if can_trace():
+                    raise
+            # Small layers do not fuse the gate with `down`. So after a warm-up with those, a frozen
+            # model or a bundle has plans for the gate alone.
+            return getattr(self, down)(activate(name, activation, *halves))
 
         return {"forward": forward}
 

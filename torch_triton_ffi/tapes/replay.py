@@ -63,7 +63,13 @@ def _without_history(gradient: torch.Tensor | None, given: set[int]) -> torch.Te
         return gradient.detach() if gradient is not None and is_from_replay else gradient
 
 
-def _unpack(saved: RealSaved) -> torch.Tensor:
+def _unpack(saved: RealSaved | None) -> torch.Tensor:
+    if saved is None:
+        raise TffRuntimeError(
+            "a second derivative needs a tensor that a launcher's forward has saved, but it was "
+            "freed or overwritten before the first. Pass retain_graph=True to earlier backward "
+            "calls, and write to a clone."
+        )
     # Autograd checks no version behind a hook, and a second derivative may run much later.
     with _compat.no_torch_function():
         if _compat.version_of(saved.tensor) != saved.version:
@@ -96,6 +102,7 @@ class _Replay(_compat.ThreadLocalDispatchMode):
         """Returns the placeholders of the tape's inputs and outputs."""
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
         with (
+            _compat.outside_transforms(),
             _compat.unobserved(),
             _compat.recording_gradients(),
             _compat.without_autocast(),

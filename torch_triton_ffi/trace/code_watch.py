@@ -71,10 +71,9 @@ _watched_files = _WatchedFiles()
 
 
 def _is_inner_call_of_library(frame: FrameType, builtin: Any) -> bool:
-    """Whether this is one of the calls that sympy makes by the thousand, and that tell nothing.
+    """Whether a call is part of an `import` of a loaded module, or of a function of `random`.
 
-    They come from an `import` of a loaded module, and from inside a function of `random`, whose own
-    call has been reported.
+    Neither tells anything, since the function's own call has been reported. Sympy makes thousands.
     """
     code, caller = frame.f_code, frame.f_back if builtin is None else frame
     if code.co_filename == IMPORT_SYSTEM:

@@ -77,7 +77,8 @@ class TapeNode final : public BackwardNode {
   static constexpr int64_t kKeptOnContext = -1;
   static int64_t BitOfInput(size_t input) { return int64_t{1} << std::min<size_t>(input, 62); }
 
-  // Unpacks the tensors that the `wanted` inputs need. The others are left undefined.
+  // Unpacks the tensors that the `wanted` inputs need. The others are left undefined,
+  // unless the backward builds a graph.
   variable_list TakeSaved(int64_t wanted) {
     // Torch's own nodes hold this lock while they unpack, too.
     const std::lock_guard lock(mutex_);
@@ -89,9 +90,21 @@ class TapeNode final : public BackwardNode {
       } else if (readers_[i] & wanted) {
         tensors[i] = saved_[i].unpack(getptr());
         if (has_freed_) saved_[i].reset_data();
+      } else if (wanted != 0 && c10::GradMode::is_enabled()) {
+        tensors[i] = UnpackIfIntact(saved_[i]);
       }
     }
     return tensors;
+  }
+
+  // A second derivative may be for other inputs than the first, and so may read any saved tensor.
+  // One that has been freed or overwritten is an error only if that happens.
+  at::Tensor UnpackIfIntact(const autograd::SavedVariable& saved) {
+    try {
+      return saved.unpack(getptr());
+    } catch (const c10::Error&) {
+      return {};
+    }
   }
 
   // A tensor that stands for an input in a second derivative, since the input may be gone by now.

@@ -1,11 +1,10 @@
 """Makes a twin use our kernels for its small matmuls and for growing its cache.
 
-Every call of torch in a plan ends a CUDA graph, unless it is captured. Without these two kinds of
-call, a typical layer is one graph for a token or a short prompt.
+Every call of torch in a plan ends a CUDA graph, unless it is captured. With our kernels in place of
+those calls, a typical layer is one graph for a token or a short prompt.
 """
 
 import functools
-import inspect
 import types
 from typing import Any
 
@@ -13,24 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...nn.eligibility import are_ordinary, is_linear_intact
+from ...nn.eligibility import are_ordinary
 from ...ops import append, products, small_linear
 from ...ops.rows import row_count
-from ..attention import is_sdpa_replaced
 from .snapshot import modules_in
-
-
-def is_torch_intact() -> bool:
-    """Whether nobody has replaced a function of torch that our kernels stand in for.
-
-    A plan has no guard on those functions, so a layer asks before each call of its plan.
-    """
-    return (
-        inspect.isbuiltin(F.linear)
-        and inspect.isbuiltin(torch.cat)
-        and is_linear_intact()
-        and not is_sdpa_replaced()
-    )
 
 
 class _SmallLinear(torch.nn.Linear):
@@ -46,11 +31,15 @@ def use_small_linears(twin: Any, args: list[Any], kwargs: dict[str, Any]) -> Non
 
     Deciding for the whole layer gives its plans one limit on the number of tokens. With a limit for
     each weight, prompts of different lengths would need several more traces.
+
+    The new class also keeps an MLP from fusing its gate with its last matmul. That fusion calls
+    cuBLAS, and would save little memory at these sizes.
     """
     hidden = args[0] if args else kwargs.get("hidden_states")
     linears = [module for module in modules_in(twin) if type(module) is torch.nn.Linear]
-    weights = [linear.weight for linear in linears if small_linear.is_supported(linear.weight)]
-    most_rows = min(map(small_linear.most_rows, weights), default=0)
+    weights = [getattr(linear, "weight", None) for linear in linears]
+    supported = [w for w in weights if isinstance(w, Tensor) and small_linear.is_supported(w)]
+    most_rows = min(map(small_linear.most_rows, supported), default=0)
     if most_rows > 0 and isinstance(hidden, Tensor) and row_count(hidden) <= most_rows:
         for linear in linears:
             linear.__class__ = _SmallLinear
@@ -68,7 +57,7 @@ class _TorchThatAppends:
             len(tensors) == 2
             and dim == -2
             and are_ordinary(*tensors)
-            and products.small_work(tensors[0].device) > 0
+            and products.small_product_limit(tensors[0].device) > 0
             and append.suits_kernel(*tensors)
         )
         return append.append(*tensors) if is_covered else torch.cat(tensors, dim)

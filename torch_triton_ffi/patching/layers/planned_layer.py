@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import sys
 from typing import Any
 
@@ -10,12 +11,13 @@ import torch
 from ... import _compat, _frozen, _native, _switches
 from ..._errors import Reason
 from ...launchers.define import Launcher
+from ...nn.eligibility import is_linear_intact
 from ...nn.recomputation import as_in_forward, is_in_planned_layer
+from ..attention import is_sdpa_replaced
 from ..recipe import Recipe
 from . import stateful_arguments
 from .budget import CALLS_TO_WAIT, OverBudget, budget
 from .description import NotPlannable, Survey, is_outside_forward, own_attributes
-from .own_kernels import is_torch_intact
 from .plans import CallKind, ChangedItself, LayerPlans, plans_for
 from .snapshot import Snapshot, modules_in
 
@@ -54,6 +56,19 @@ class _LayerState:
         return type(None), ()
 
 
+def _is_torch_intact() -> bool:
+    """Whether nobody has replaced a function of torch that our kernels stand in for.
+
+    A plan has no guard on those functions, so a layer asks before each call of its plan.
+    """
+    return (
+        inspect.isbuiltin(torch.nn.functional.linear)
+        and inspect.isbuiltin(torch.cat)
+        and is_linear_intact()
+        and not is_sdpa_replaced()
+    )
+
+
 def _may_plan_now() -> bool:
     """Whether the modes of this thread and this process let any layer run as a plan."""
     return not (
@@ -68,7 +83,7 @@ def _may_plan_now() -> bool:
         or _compat.is_forward_mode_on()
         or torch.jit.is_tracing()
         or torch.is_anomaly_enabled()
-        or not is_torch_intact()
+        or not _is_torch_intact()
         # `tff.frozen` forbids tracing a backward, and by then it is too late to go op by op.
         or (_frozen.is_on() and torch.is_grad_enabled())
     )
