@@ -174,3 +174,28 @@ def test_a_function_that_is_replaced_after_warm_up_is_called(monkeypatch, owner,
     after = generate(patched, ids)[1]
     assert_close(after, generate(stock, ids)[1])
     assert not torch.allclose(after[1], before[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [None, True])
+def test_a_real_shape_in_bfloat16_is_as_close_to_float32_as_stock_is(graphs):
+    shape = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64}
+    shape |= {"num_attention_heads": 9, "num_key_value_heads": 3, "initializer_range": 0.02}
+    stock = tiny(**shape).bfloat16()
+    exact, patched = copy.deepcopy(stock).float(), copy.deepcopy(stock)
+    tff.patch(patched, graphs=graphs)
+
+    def results(model, ids):
+        gradients = step(model.train(), {"input_ids": ids, "labels": ids, "use_cache": False})[2]
+        with torch.no_grad():
+            prompt = model.eval()(ids[:1, :-1])
+            token = model(ids[:1, -1:], past_key_values=prompt.past_key_values)
+        return gradients | {"prompt": prompt.logits, "token": token.logits}
+
+    for tokens in [200] * 10 + [77, 256]:
+        ids, before = torch.randint(3, 100, (4, tokens), device=DEVICE), layer_stats()
+        ours, theirs, expected = (results(model, ids) for model in (patched, stock, exact))
+        for name, value in expected.items():
+            assert (ours[name] - value).norm() <= 1.5 * (theirs[name] - value).norm(), name
+    assert (layer_stats() - before)["graph_calls"] == 2 * 4  # both passes, a prompt, a token
+    assert tff.stats(small_linear.small_linear).traces > 0
