@@ -192,7 +192,7 @@ def test_a_real_shape_in_bfloat16_is_as_close_to_float32_as_stock_is(graphs):
             token = model(ids[:1, -1:], past_key_values=prompt.past_key_values)
         return gradients | {"prompt": prompt.logits, "token": token.logits}
 
-    for tokens in [200] * 10 + [77, 256]:
+    for tokens in [77, 256] + [200] * 10:
         ids, before = torch.randint(3, 100, (4, tokens), device=DEVICE), layer_stats()
         ours, theirs, expected = (results(model, ids) for model in (patched, stock, exact))
         for name, value in expected.items():
