@@ -44,7 +44,10 @@ def by_op(rows: Rows, kind: str, title: str, x_label: str, relative: bool) -> An
 
 
 def by_task(rows: Rows) -> Any:
-    tasks = list(dict.fromkeys((row[0], row[3]) for row in rows if row[3] in ("ms", "GB")))
+    """Generation is drawn at lengths that were seen before, where the stock model does best."""
+    seen = {tuple(row[:3]): row[4] for row in rows if row[3] == "ms at seen lengths"}
+    rows = [[*row[:4], seen.get(tuple(row[:3]), row[4])] for row in rows if row[3] in ("ms", "GB")]
+    tasks = list(dict.fromkeys((row[0], row[3]) for row in rows))
     figure, panels = plt.subplots(3, 2, figsize=(11, 9), layout="constrained")
     for (task, unit), panel in zip(tasks, panels.flat, strict=False):
         chosen = [row for row in rows if (row[0], row[3]) == (task, unit)][::-1]
