@@ -6,12 +6,12 @@ import random
 from collections.abc import Callable
 from pathlib import Path
 
-import decoding_cases
 import torch
 
 import torch_triton_ffi as tff
 
 import bundle_cases
+import decoding_cases
 import first_calls
 import graph_cases
 import launch_cases
