@@ -212,6 +212,7 @@ def test_a_second_derivative_for_other_inputs_than_the_first():
 
 def test_an_overwritten_tensor_fails_only_the_second_derivative_that_reads_it():
     launcher = warmed(_two_stages, leaf(3), leaf(3), leaf(3))
+    before = tff.stats(launcher).native_calls
     for function in (_two_stages, launcher):
         x, first, second = leaf(3), leaf(3), leaf(3)
         loss = function(x, first, second).sum()
@@ -220,6 +221,7 @@ def test_an_overwritten_tensor_fails_only_the_second_derivative_that_reads_it():
         torch.autograd.grad(by_second.sum(), second, retain_graph=True)
         with pytest.raises(RuntimeError, match="modified by an inplace|freed or overwritten"):
             torch.autograd.grad(by_second.sum(), first)
+    assert tff.stats(launcher).native_calls > before
 
 
 def test_vmap_over_a_backward():
@@ -230,7 +232,10 @@ def test_vmap_over_a_backward():
         rows = torch.eye(3, device=out.device)
         return torch.vmap(lambda row: torch.autograd.grad(out, args, row, retain_graph=True))(rows)
 
-    assert_identical(jacobian(warmed(_two_stages, *args)), jacobian(_two_stages))
+    launcher = warmed(_two_stages, *args)
+    before = tff.stats(launcher).native_calls
+    assert_identical(jacobian(launcher), jacobian(_two_stages))
+    assert tff.stats(launcher).native_calls > before
 
 
 def test_batched_gradients_and_anomaly_mode():
