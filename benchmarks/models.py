@@ -189,7 +189,7 @@ def warm_up_cost(name: str, variant: str) -> turns.Samplers:
     model = model_for(task, variant)
     sample = timer(model, task, None)
     sample()  # The stock model pays for starting CUDA and its libraries.
-    importlib.import_module("torch_triton_ffi")
+    importlib.import_module("torch_triton_ffi")  # The figure starts at `patch`, after this import.
     patching = timing.seconds_of(lambda: patch(model, variant))
     seconds = [timing.seconds_of(sample) for _ in range(6)]
     cost = patching + sum(seconds) - len(seconds) * min(seconds)

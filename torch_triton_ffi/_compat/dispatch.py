@@ -67,7 +67,10 @@ def unobserved() -> Iterator[None]:
 
 
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
-    """Unlike `unobserved`, this also lifts what `torch.func` forbids, such as `requires_grad_`."""
+    """Suspends every `torch.func` transform, so that calls such as `requires_grad_` are allowed.
+
+    `unobserved` only hides calls from a transform, which then still forbids those.
+    """
     return pyfunctorch.temporarily_clear_interpreter_stack()
 
 

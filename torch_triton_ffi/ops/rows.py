@@ -33,7 +33,7 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 def row_count(tensor: Tensor) -> int:
-    """Unlike `Size.numel`, `math.prod` leaves the sizes symbolic in a trace."""
+    """The number of rows in `as_rows(tensor)`. `Size.numel` would fix the sizes in a trace."""
     return math.prod(tensor.shape[:-1])
 
 

@@ -20,10 +20,13 @@ from .rules import is_autocast_on
 _NAME = "tff::_small_linear"
 # Without Tensor Cores the kernel is several times slower than cuBLAS, so float32 is left out.
 _DTYPES = (torch.bfloat16, torch.float16)
-# Reading a weight takes about as long as multiplying it by this many rows does.
+# Reading a weight takes about as long as multiplying it by this many rows does. So a weight for
+# which that product is not small has no small product, however few the rows.
 _ROWS_PER_READ = 128
 # The gradient of a weight sums over the rows, and the kernel does not split a long sum.
 _MOST_ROWS = 4096
+# A tile of the result is a square of at most this side. Each step of the kernel's loop loads
+# _TILE_BYTES of each factor.
 _LARGEST_SIDE = 64
 _TILE_BYTES = 8 * 1024
 

@@ -46,8 +46,8 @@ def _short_attention_or_none(
     """What transformers' `sdpa_attention_forward` computes, if our kernel suits the call."""
     is_covered = (
         dropout == 0
-        # A model in training must get the same from a forward with and without gradients, as when
-        # a reentrant checkpoint repeats it. So only its generated tokens use our kernel.
+        # Our kernel rounds differently from SDPA, which a forward with gradients calls. A reentrant
+        # checkpoint needs both forwards to agree, so in training only single tokens use ours.
         and (query.size(2) == 1 or not module.training)
         and position_bias is None
         and not is_sdpa_replaced()

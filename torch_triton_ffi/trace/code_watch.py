@@ -73,7 +73,8 @@ _watched_files = _WatchedFiles()
 def _is_inner_call_of_library(frame: FrameType, builtin: Any) -> bool:
     """Whether a call is part of an `import` of a loaded module, or of a function of `random`.
 
-    Neither tells anything, since the function's own call has been reported. Sympy makes thousands.
+    Sympy makes thousands of these in a trace, and the watch can skip them. Such an import loads no
+    code, and the outer function of `random` has been checked already.
     """
     code, caller = frame.f_code, frame.f_back if builtin is None else frame
     if code.co_filename == IMPORT_SYSTEM:
