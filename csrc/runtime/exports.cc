@@ -15,18 +15,19 @@ void Admit(Ref<KeySet> set, Words key) {
 }
 
 // Runs a plan's program, and returns the registers before the first instruction that fails.
-Words EvaluateUntilFailure(Record plan, Words inputs, Words addresses) {
+Words EvaluateUntilFailure(Record plan, Words inputs, Words addresses, Words storages) {
   Registers registers;
   for (int64_t input : inputs) registers.push_back(input);
   for (int64_t address : addresses) registers.addresses.push_back(address);
+  for (int64_t storage : storages) registers.storages.push_back(storage);
   TVM_FFI_ICHECK_EQ(Field<size_t>(plan, "input_count"), registers.size());
   const size_t count = Program(plan).RunUntilFailure(registers);
   return Words(registers.data(), registers.data() + count);
 }
 
 // Returns every register of a plan's program, or nothing if an instruction fails.
-ffi::Optional<Words> Evaluate(Record plan, Words inputs, Words addresses) {
-  const Words registers = EvaluateUntilFailure(plan, inputs, addresses);
+ffi::Optional<Words> Evaluate(Record plan, Words inputs, Words addresses, Words storages) {
+  const Words registers = EvaluateUntilFailure(plan, inputs, addresses, storages);
   const size_t instruction_count = Field<ffi::Array<ffi::Any>>(plan, "instructions").size();
   if (registers.size() < inputs.size() + instruction_count) return std::nullopt;
   return registers;

@@ -24,6 +24,27 @@ without_autocast = torch._C._DisableAutocast  # type: ignore[attr-defined]
 forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
 python_dispatcher = torch._C._EnablePythonDispatcher
 
+# Torch's own function, even if a library has replaced the one in `torch.nn.functional`.
+SDPA = torch._C._nn.scaled_dot_product_attention
+
+
+class _EagerDropout(torch.overrides.TorchFunctionMode):
+    """Undoes the Python dispatcher's `dropout`, which calls `native_dropout` on every device."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.native_dropout:
+            return func(*args, **(kwargs or {}))
+        with torch._C._DisablePythonDispatcher():
+            return torch.dropout(*args), None
+
+
+def attention_with_symbolic_sizes(*args: Any, **kwargs: Any) -> Any:
+    """SDPA, making the calls of eager mode. Its math back end gets torch's Python `matmul`."""
+    op = torch.ops.aten.scaled_dot_product_attention.default
+    # An ordinary call would go to the mode, which is switched off while it serves a call.
+    with python_dispatcher(), _EagerDropout():
+        return torch._C._dispatch_call_boxed(op._handle, *args, **kwargs)
+
 
 class ThreadLocalDispatchMode(_python_dispatch.TorchDispatchMode):
     """A dispatch mode that other threads cannot notice.

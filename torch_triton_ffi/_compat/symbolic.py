@@ -182,6 +182,11 @@ def sympy_of(value: Any) -> Any:
     return value.node._expr if isinstance(value, torch.SymFloat) else value.node.expr
 
 
+def is_static(number: Any) -> bool:
+    """Whether a size is an int, or a symbol that torch has since found to have just one value."""
+    return isinstance(number, int) or not sympy_of(number).free_symbols
+
+
 def symbols_in(value: Any) -> set[Any]:
     """The symbols that `value` was computed from, including any replaced since."""
     return set(value.node._expr.free_symbols)

@@ -30,16 +30,19 @@ class MissKind(enum.Enum):
 
 
 class Registers(tuple[int, ...]):
-    """A call's registers, with the address of each tensor argument beside them.
+    """A call's registers, with the address of each tensor argument and of its storage beside them.
 
     The addresses take no part in comparisons, because few plans read them.
     """
 
     addresses: tuple[int, ...]
+    storages: tuple[int, ...]
 
-    def __new__(cls, values: Iterable[int], addresses: Iterable[int]) -> "Registers":
+    def __new__(
+        cls, values: Iterable[int], addresses: Iterable[int], storages: Iterable[int]
+    ) -> "Registers":
         registers = super().__new__(cls, values)
-        registers.addresses = tuple(addresses)
+        registers.addresses, registers.storages = tuple(addresses), tuple(storages)
         return registers
 
 

@@ -47,7 +47,7 @@ class _Registers:
         self._known = dict(enumerate(inputs))
         evaluate = _native.plan.evaluate_until_failure
         # The plain value of each register, up to the first instruction that fails.
-        self.hints = list(evaluate(plan.program, list(map(_hint, inputs)), []))
+        self.hints = list(evaluate(plan.program, list(map(_hint, inputs)), [], []))
         self.guards_hold = len(self.hints) == len(inputs) + len(plan.instructions)
 
     def __getitem__(self, index: int) -> Any:

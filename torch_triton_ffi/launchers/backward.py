@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from .. import _compat
@@ -102,6 +102,9 @@ class TapeBackward(BackwardMissHandler):
             self.obstacle = next(reversed(self.fallback_reasons))
             self.forget_forward_plans()
         return super()._run_python(call, is_warm)
+
+    def _fixed_sizes_of(self, call: MissedCall) -> Collection[str]:
+        return self.tapes.by_number[int(call.args[-1])].fixed_sizes
 
     def reset(self) -> None:
         super().reset()

@@ -22,6 +22,8 @@ from .steps import Constant, Layout, Plan, Pointer, Slot
 _COMMUTATIVE = {"add", "mul", "eq", "ne", "min", "max", "and", "or", "xor"}
 _KINDS = {int: ArgumentKind.INT, float: ArgumentKind.FLOAT, bool: ArgumentKind.BOOL}
 _NONE = {"type": "none", "index": 0}
+# The operand of these instructions is the slot of a tensor argument, and not a register.
+_READS_ADDRESS = ("data_ptr", "shares_storage")
 
 
 def kind_of(value: Pointer | Expr | Constant) -> tuple[ArgumentKind, int]:
@@ -58,8 +60,8 @@ class _Program:
                 register = operands[0]
             elif expr.op == "variable":
                 register = self.register(self._resolve_variable(expr))
-            elif expr.op == "data_ptr":
-                register = self.emit("data_ptr", int(expr.value))
+            elif expr.op in _READS_ADDRESS:
+                register = self.emit(expr.op, int(expr.value))
             elif expr.op == "address":
                 register = self.emit("variable", int(expr.value))
             elif expr.op == "const":
@@ -109,7 +111,7 @@ class Assembler(abc.ABC):
 
     @property
     def reads_addresses(self) -> bool:
-        return any(expr.op == "data_ptr" for expr in self._program.registers)
+        return any(expr.op in _READS_ADDRESS for expr in self._program.registers)
 
     def guard_texts(self) -> list[Record]:
         """Returns each guard's register and text, for error messages about a guard that failed."""

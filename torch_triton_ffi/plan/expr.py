@@ -48,6 +48,11 @@ def data_ptr(slot: int, name: str) -> Expr:
     return Expr("data_ptr", int, value=slot, name=f"{name}.data_ptr()")
 
 
+def shares_storage(slot: int, name: str) -> Expr:
+    """Whether another argument has the storage of the tensor argument in `slot`."""
+    return Expr("shares_storage", bool, value=slot, name=f"shares_storage({name})")
+
+
 def apply(op: str, *operands: Expr | Number) -> Expr:
     """Builds the expression `op(*operands)`, and infers its type."""
     exprs = tuple(item if isinstance(item, Expr) else const(item) for item in operands)

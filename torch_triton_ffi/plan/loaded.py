@@ -34,9 +34,11 @@ def take_entry_ids(count: int) -> int:
         return _next_id - count
 
 
-def _with_addresses(inputs: Sequence[int]) -> tuple[list[int], list[int]]:
+def _with_addresses(inputs: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
     """A program that reads an address fails if `inputs` is not a `Registers`."""
-    return list(inputs), list(inputs.addresses if isinstance(inputs, Registers) else ())
+    if isinstance(inputs, Registers):
+        return list(inputs), list(inputs.addresses), list(inputs.storages)
+    return list(inputs), [], []
 
 
 class LoadedEntry(Assembler):

@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 from .. import _compat, _frozen, _interrupts, _native, _switches
 from .._errors import FallbackWarning, KernelError, Reason, TffRuntimeError
 from .._native import callback_errors
-from .._native.miss import Miss, MissKind, Registers
+from .._native.miss import Miss, MissKind
 from ..kernel import frozen, hooks
 from ..kernel.counters import Counters
 from ..trace.inputs import Contract, PendingWrite
@@ -76,6 +76,7 @@ class MissHandler:
         self.has_source = has_source
         self.cache = PlanCache(options.graphs)
         self.counters = Counters(self.name)
+        self._known_fixed_sizes: set[str] = set()
         self._policy = TracePolicy(fn, self.cache, self.counters)
         self.options = options
         self.warns = True
@@ -165,7 +166,7 @@ class MissHandler:
 
             preview = preview_entry(self.fn, call.inputs()), call.inputs()
             return dataclasses.replace(route, preview=preview)
-        registers = Registers(call.miss.registers, call.inputs().addresses)
+        registers = call.inputs().with_addresses(call.miss.registers)
         return answer_for(route, call.inputs(), registers)
 
     def _route(
@@ -193,9 +194,7 @@ class MissHandler:
             return self._fallback(_HOOK_IS_SET)
         if not was_looked_up:
             return self._fallback(miss.text)
-        call.miss = miss = miss._replace(
-            registers=Registers(miss.registers, call.inputs().addresses)
-        )
+        call.miss = miss = miss._replace(registers=call.inputs().with_addresses(miss.registers))
         if unchecked := _compat.why_triton_is_unchecked():
             return self._fallback(unchecked)
         if check_limits and (limit := self._policy.why_not_to_trace(miss, call.inputs())):
@@ -231,7 +230,12 @@ class MissHandler:
         with _interrupts.held_firmly():
             result, real = self._record(call)
             loaded = self._policy.entry_for(
-                miss, inputs, real, epoch, frozen_knows=bool(difference)
+                miss,
+                inputs,
+                real,
+                epoch,
+                frozen_knows=bool(difference),
+                fixed_sizes=self._fixed_sizes_of(call),
             )
         return result, loaded
 
@@ -298,6 +302,13 @@ class MissHandler:
     def expect_to_vary(self, argument: str) -> None:
         """Saves the trace in which the number called `argument` would still be a constant."""
         self._policy.known_to_vary.add(argument)
+
+    def expect_to_be_fixed(self, sizes: Iterable[str]) -> None:
+        """Makes traces quicker by giving these sizes no symbols. Guards still check them."""
+        self._known_fixed_sizes.update(sizes)
+
+    def _fixed_sizes_of(self, call: MissedCall) -> Collection[str]:
+        return self._known_fixed_sizes
 
     def forget_plans(self) -> None:
         if self.has_source:

@@ -7,7 +7,7 @@ docs/reference/limits.md lists these limits for users.
 import collections
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -207,13 +207,21 @@ class TracePolicy:
         return min(first_difference(inputs, modes, old.inputs, old.modes) for old in traced).text
 
     def entry_for(
-        self, miss: Miss, inputs: Inputs, real: Recording, epoch: object, *, frozen_knows: bool
+        self,
+        miss: Miss,
+        inputs: Inputs,
+        real: Recording,
+        epoch: object,
+        *,
+        frozen_knows: bool,
+        fixed_sizes: Collection[str],
     ) -> "LoadedEntry | None":
         """Finds or traces the entry for a call that has just run, and caches it.
 
         There is no entry yet if autotuning or a cache has disturbed the recording, if another
         thread is tracing such a call, or if the cache has been cleared since the call began, in
         `epoch`. `frozen_knows` says that `tff.frozen` has already been told of this trace.
+        `fixed_sizes` is as for `make_entry`.
         """
         from ..trace.planner import WarmingUp, also_serves, make_entry
 
@@ -242,7 +250,14 @@ class TracePolicy:
             may_be_warming_up = call not in warm_ups and len(warm_ups) < WARM_UPS_IN_A_ROW
             try:
                 loaded, is_doubtful = make_entry(
-                    self._fn, inputs, miss.registers, varying, real, on_compile, may_be_warming_up
+                    self._fn,
+                    inputs,
+                    miss.registers,
+                    varying,
+                    real,
+                    on_compile,
+                    may_be_warming_up,
+                    fixed_sizes,
                 )
             except WarmingUp:
                 warm_ups.add(call)

@@ -18,20 +18,26 @@ import torch
 
 from .. import _compat
 from .._errors import Untraceable
+from ..plan import expr
 from ..plan.steps import Allocate
 from ..trace.builder import PlanBuilder
 from ..trace.gradients import TapeResults
+from ..trace.inputs import TensorInput
 from .encoding import Numbers, TapeWriter
 from .header import KEPT_ON_CONTEXT, NO_NODE, NodeHeader, SavedHeader, bit_of_input, header_of
 from .notes import Note, Notes, OpCall, Saved
 from .pieces import Piece, pieces_of
 from .seen_graph import SeenGraph, nodes_behind
-from .tape import Tapes
+from .tape import Tape, Tapes
 
 # Tensors by their ids. A tensor's own `==` and hash are of no use here.
 TensorSet = dict[int, torch.Tensor]
 
 _TANGLED = "its results share a view that it has written in place; write to a clone"
+_MAY_WRITE_SAVED = (
+    "it writes an argument, which may be a view of a tensor that autograd has saved; "
+    "write it before the other calls, or write to a clone"
+)
 
 
 @dataclass(eq=False)
@@ -42,6 +48,10 @@ class _Node:
     writer: TapeWriter
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
+
+    def tape(self, saved: list[Saved]) -> Tape:
+        own_saved = [saved[position].tensor for position in sorted(self.piece.saved)]
+        return self.writer.tape(self.inputs, self.outputs, own_saved)
 
 
 def assemble(
@@ -71,7 +81,7 @@ def assemble(
     context = _Context(builder, results, outputs, shown)
     headers = [
         NodeHeader(
-            tapes.number_of(node.writer.tape(node.inputs, node.outputs)),
+            tapes.number_of(node.tape(notes.saved)),
             list(map(context.position_of, node.inputs)),
             list(map(context.position_of, node.outputs)),
         )
@@ -191,13 +201,15 @@ def _saved_headers(
     builder: PlanBuilder, saved: list[Saved], nodes: list[_Node]
 ) -> list[SavedHeader]:
     headers = [SavedHeader(NO_NODE, 0)] * len(saved)
+    read = []
     for number, node in enumerate(nodes):
         for position, readers in _readers_of_saved(node).items():
             if saved[position].is_kept_on_context:
                 readers = KEPT_ON_CONTEXT
             elif readers:
-                _check_not_written_since(builder, saved[position])
+                read.append(saved[position])
             headers[position] = SavedHeader(number, readers)
+    _check_not_written_since(builder, read)
     return headers
 
 
@@ -220,13 +232,21 @@ def _readers_of_saved(node: _Node) -> dict[int, int]:
     return {position: found.get(position, of_the_rest) for position in node.piece.saved}
 
 
-def _check_not_written_since(builder: PlanBuilder, saved: Saved) -> None:
+def _check_not_written_since(builder: PlanBuilder, saved: list[Saved]) -> None:
     """C++ saves a tensor after the whole plan has run, too late for autograd to notice a write."""
-    root = builder.root_of(saved.tensor)
-    if builder.written[root.slot.index] != saved.writes_before:
-        raise Untraceable("it writes a tensor that autograd has saved; write to a clone of it")
-    if not root.is_new and builder.argument_writes != saved.argument_writes_before:
-        raise Untraceable(
-            "it writes an argument, which may be a view of a tensor that autograd has saved; "
-            "write it before the other calls, or write to a clone"
-        )
+    # The arguments that are written after autograd has saved a tensor that the caller can see.
+    written_later: dict[int, TensorInput] = {}
+    for each in saved:
+        root = builder.root_of(each.tensor)
+        if builder.written[root.slot.index] != each.writes_before:
+            raise Untraceable("it writes a tensor that autograd has saved; write to a clone of it")
+        writes = [] if root.is_new else builder.argument_writes[each.argument_writes_before :]
+        if writes and root.slot.index >= len(builder.inputs.tensors):
+            raise Untraceable(_MAY_WRITE_SAVED)  # No guard compares an outside tensor's storage.
+        written_later |= {argument.slot: argument for argument in writes}
+    for argument in written_later.values():
+        is_shared = expr.shares_storage(argument.slot, argument.name)
+        if builder.inputs.shares_storage(argument):
+            builder.symbols.require(is_shared)
+            raise Untraceable(_MAY_WRITE_SAVED)
+        builder.symbols.require(expr.negation(is_shared))

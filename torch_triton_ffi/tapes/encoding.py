@@ -6,9 +6,11 @@ import torch
 
 from .. import _compat
 from .._errors import Untraceable
+from ..autograd.backward_arguments import grad_name, saved_name
 from ..kernel.arguments import map_leaves
 from ..plan.expr import Expr, reinterpreted
 from ..trace.inputs import by_name
+from ..trace.symbolic_inputs import static_sizes_of
 from ..trace.symbols import SYMBOLIC, Symbols
 from .notes import FormulaCall, Note, OpCall
 from .tape import Arithmetic, FormulaEntry, Given, NewTensor, OpEntry, Tape, Value
@@ -72,10 +74,14 @@ class TapeWriter:
         self._entries.append(self._op(call) if isinstance(call, OpCall) else self._formula(call))
         self.changed |= {id(tensor): tensor for tensor in (*note.made, *note.written)}
 
-    def tape(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> Tape:
+    def tape(
+        self, inputs: list[torch.Tensor], outputs: list[torch.Tensor], saved: list[torch.Tensor]
+    ) -> Tape:
         """`inputs` are those of `self.inputs` that the node is to have edges to."""
         with_edges, with_grad = set(map(id, inputs)), set(map(id, self.inputs))
         declared = self._declared.items()
+        backward_arguments = {grad_name(i): output for i, output in enumerate(outputs)}
+        backward_arguments |= {saved_name(i): tensor for i, tensor in enumerate(saved)}
         return Tape(
             inputs=tuple(self._declared[id(tensor)] for tensor in inputs),
             idle_inputs=tuple(
@@ -85,6 +91,9 @@ class TapeWriter:
             entries=tuple(self._entries),
             outputs=tuple(self._values[id(tensor)] for tensor in outputs),
             number_count=len(self._numbers.exprs),
+            fixed_sizes=frozenset(
+                size for pair in backward_arguments.items() for size in static_sizes_of(*pair)
+            ),
         )
 
     def _value_of(self, tensor: torch.Tensor) -> Value:

@@ -96,7 +96,7 @@ class TapeRecorder:
 
     def _saved_now(self, tensor: torch.Tensor, is_kept_on_context: bool = False) -> Saved:
         writes = self._builder.written[self._builder.root_of(tensor).slot.index]
-        return Saved(tensor, writes, self._builder.argument_writes, is_kept_on_context)
+        return Saved(tensor, writes, len(self._builder.argument_writes), is_kept_on_context)
 
     def _tensor_of(self, packed: Any) -> Any:
         return self._notes.saved[packed].tensor if type(packed) is int else packed

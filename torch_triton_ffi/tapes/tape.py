@@ -7,7 +7,7 @@ numbers that the forward's plan gives the node, or arithmetic on those.
 import functools
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -93,6 +93,8 @@ class Tape:
     entries: tuple[OpEntry | FormulaEntry, ...]
     outputs: tuple[Value, ...]
     number_count: int
+    # The names of the sizes that were constants in the forward, among the backward's arguments.
+    fixed_sizes: frozenset[str] = field(repr=False)
 
 
 _lock = ForkSafeLock()

@@ -66,15 +66,20 @@ def _geometry(fake: torch.Tensor) -> list[Any]:
 class PlanBuilder:
     """The plan that one trace has built so far.
 
-    `constants` is as for Symbols, and `symbolic` and `shares_sizes` are as for SymbolicInputs.
+    `constants` is as for Symbols, and the other options are as for SymbolicInputs.
     """
 
     def __init__(
-        self, inputs: Inputs, symbolic: bool, constants: Collection[str], shares_sizes: bool
+        self,
+        inputs: Inputs,
+        symbolic: bool,
+        constants: Collection[str],
+        shares_sizes: bool,
+        fixed: Collection[str],
     ) -> None:
         self.inputs = inputs
         self.symbols = Symbols(constants)
-        self.numbers = SymbolicInputs(self.symbols, symbolic, shares_sizes)
+        self.numbers = SymbolicInputs(self.symbols, symbolic, shares_sizes, fixed)
         self.fake_mode = _compat.new_fake_mode(self.symbols.shape_env)
         self.steps: list[Step] = []
         self.open_ranges: list[Range] = []
@@ -90,7 +95,7 @@ class PlanBuilder:
         self._guards_autograd_settings = False
         # How often torch ops have written each slot, by its index.
         self.written: collections.Counter[int] = collections.Counter()
-        self.argument_writes = 0  # How often they have written any argument.
+        self.argument_writes: list[TensorInput] = []  # The argument of each such write to one.
         # The slots that must stay filled to the end, because their addresses have been taken.
         self.pinned_slots: set[Slot] = set()
         # The outside tensors whose addresses have been taken, by those addresses.
@@ -293,8 +298,10 @@ class PlanBuilder:
     def check_writes(self, writer: str, written: list[torch.Tensor]) -> None:
         """Records the writes, and raises SchemaViolation for one to a read-only argument."""
         for tensor in written:
-            self.written[self.root_of(tensor).slot.index] += 1
-            self.argument_writes += self.root_of(tensor).slot.index < len(self.inputs.tensors)
+            slot = self.root_of(tensor).slot.index
+            self.written[slot] += 1
+            if slot < len(self.inputs.tensors):
+                self.argument_writes.append(self.inputs.tensors[slot])
             if name := self.root_of(tensor).read_only_name:
                 op_name = self.inputs.contract.name
                 raise SchemaViolation(undeclared_write_text(op_name, writer, name))

@@ -47,6 +47,10 @@ class TensorInput:
     is_cast_once: bool
     address: int
 
+    @property
+    def storage_address(self) -> int:
+        return self.address and self.address - self.offset * self.dtype.itemsize
+
 
 @dataclass(frozen=True)
 class ScalarInput:
@@ -197,11 +201,16 @@ class Inputs:
         for scalar in self.scalars:
             value = scalar.value
             registers[scalar.register] = float_to_bits(value) if isinstance(value, float) else value
-        return Registers(registers, self.addresses)
+        return self.with_addresses(registers)
 
-    @property
-    def addresses(self) -> list[int]:
-        return [tensor.address for tensor in self.tensors]
+    def with_addresses(self, registers: Sequence[int]) -> Registers:
+        addresses = [tensor.address for tensor in self.tensors]
+        return Registers(registers, addresses, [tensor.storage_address for tensor in self.tensors])
+
+    def shares_storage(self, tensor: TensorInput) -> bool:
+        """Whether another argument has this one's storage, as the plan instruction tells it."""
+        alike = (other for other in self.tensors if other.storage_address == tensor.storage_address)
+        return tensor.storage_address != 0 and any(other is not tensor for other in alike)
 
     def _read(self, formal: torch.Argument | None, name: str, value: Any) -> Any:
         """Records the tensors and numbers in `value`, and returns `value` with their records."""

@@ -34,7 +34,7 @@ class WarmingUp(Exception):
 Varying = Collection[Hashable]
 
 
-def _tracers(inputs: Inputs, varying: Varying) -> Iterator[Tracer]:
+def _tracers(inputs: Inputs, varying: Varying, fixed_sizes: Collection[str]) -> Iterator[Tracer]:
     """Yields ever less general attempts. The caller takes the next only if the last has failed.
 
     The first has symbolic sizes, and symbols for the `varying` numbers. Later ones fix
@@ -43,7 +43,10 @@ def _tracers(inputs: Inputs, varying: Varying) -> Iterator[Tracer]:
     scalars = {scalar.name for scalar in inputs.scalars}
     constants = set() if inputs.contract.is_tape else {n for n in scalars if n not in varying}
     while True:
-        yield (tracer := Tracer(inputs, symbolic=True, constants=constants, varying=varying))
+        tracer = Tracer(
+            inputs, symbolic=True, constants=constants, varying=varying, fixed_sizes=fixed_sizes
+        )
+        yield tracer
         more = (tracer.needed_constants - constants) or (
             scalars | tracer.variable_names
         ) - constants
@@ -58,11 +61,12 @@ def _most_general_entry(
     inputs: Inputs,
     varying: Varying,
     attempt: Callable[[Tracer], CacheEntry],
+    fixed_sizes: Collection[str] = (),
 ) -> tuple[CacheEntry, type[TraceError] | None]:
     """The first entry that `attempt` gives, or else a fall-back and the class of the last error."""
     first = reason = failure = None
     with _interrupts.held_firmly(), quiet():
-        for tracer in _tracers(inputs, varying):
+        for tracer in _tracers(inputs, varying, fixed_sizes):
             first = first or tracer
             try:
                 entry = attempt(tracer)
@@ -135,11 +139,13 @@ def make_entry(
     real: Recording,
     on_compile: Callable[[], None],
     may_be_warming_up: bool = False,
+    fixed_sizes: Collection[str] = (),
 ) -> tuple[LoadedEntry, bool]:
     """Traces the call that `real` recorded, and whose inputs C++ read as `registers`.
 
     Returns its entry, and whether that is a fall-back which a second trace might avoid. With
     `may_be_warming_up`, this raises WarmingUp if the real call seems to have filled a cache.
+    `fixed_sizes` names the arguments' sizes that are known not to vary.
     """
 
     def fallback(reason: Reason | None, guards: tuple[Expr, ...] = ()) -> LoadedEntry:
@@ -182,7 +188,7 @@ def make_entry(
                 "plans cannot take its arguments; pass plain tensors and numbers", fn
             )
         ), False
-    entry, failure = _most_general_entry(fn, inputs, varying, attempt)
+    entry, failure = _most_general_entry(fn, inputs, varying, attempt, fixed_sizes)
     loaded = LoadedEntry(entry, on_compile)
     if failure is OutOfRange or not loaded.evaluate(registers):
         only_this_call = (apply("eq", input_(i, ""), bits) for i, bits in enumerate(registers))

@@ -1,12 +1,22 @@
 """Chooses a symbol or a guarded constant for each number that a trace starts from."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+import torch
+
+from .. import _compat
 from ..plan import expr
 from .inputs import TensorInput
 from .symbols import Symbols
+
+
+def static_sizes_of(name: str, fake: torch.Tensor) -> list[str]:
+    """The names of those sizes of the argument `name` that are no symbols in `fake`."""
+    sizes = () if fake.is_nested else fake.shape
+    return [f"{name}.size({dim})" for dim, size in enumerate(sizes) if _compat.is_static(size)]
 
 
 class SymbolicInputs:
@@ -17,19 +27,24 @@ class SymbolicInputs:
 
     With `shares_sizes`, the arguments' sizes that are equal in this call get one symbol, and guards
     that they are equal. A symbol costs milliseconds, and a model has few distinct sizes.
+
+    The sizes that `fixed` names are known not to vary. They are guarded constants in any trace.
     """
 
-    def __init__(self, symbols: Symbols, symbolic: bool, shares_sizes: bool) -> None:
+    def __init__(
+        self, symbols: Symbols, symbolic: bool, shares_sizes: bool, fixed: Collection[str]
+    ) -> None:
         self._symbols = symbols
         self._symbolic = symbolic
         self._shares_sizes = shares_sizes
+        self._fixed = fixed
         # The first of the arguments' numbers with each value, as its source and its symbol.
         self._shared: dict[tuple[int, bool], tuple[expr.Expr, Any]] = {}
         self.coincidences: set[expr.Expr] = set()  # The guards that sharing has added.
 
     def number(self, source: expr.Expr, hint: Any, is_size: bool = False) -> Any:
-        """A SymInt or SymFloat for `source`. An exact trace gets `hint` and a guard instead."""
-        if self._symbolic:
+        """A SymInt or SymFloat for `source`. A constant is `hint`, and gets a guard."""
+        if self._symbolic and source.name not in self._fixed:
             return self._symbols.define(source, hint, is_size=is_size)
         self._symbols.require_same(source, expr.const(hint))
         return hint
@@ -38,7 +53,8 @@ class SymbolicInputs:
         """The number for a size, stride or offset of an argument."""
         # Even an exact plan serves every offset, unless the function reads it.
         define = self._symbols.define if is_offset else functools.partial(self.number, is_size=True)
-        if not self._shares_sizes or not (is_offset or (self._symbolic and hint >= 2)):
+        has_symbol = is_offset or (self._symbolic and hint >= 2 and source.name not in self._fixed)
+        if not (self._shares_sizes and has_symbol):
             return define(source, hint)
         if (hint, is_offset) not in self._shared:
             self._shared[hint, is_offset] = source, define(source, hint)

@@ -91,9 +91,9 @@ class _CompiledKernelStandIn:
 class Tracer(LaunchHandler):
     """One attempt to trace a call. The host function's launches come here and become steps.
 
-    Sizes are symbols if `symbolic` is set, and otherwise fixed. `constants` names the numbers that
-    are fixed in either case. `varying` has the places whose numbers become variables, and
-    whose other objects are compared by value.
+    Sizes are symbols if `symbolic` is set, except for the `fixed_sizes`. `constants` names the
+    numbers that earlier attempts have needed as plain values. `varying` has the places whose
+    numbers become variables, and whose other objects are compared by value.
     """
 
     def __init__(
@@ -103,11 +103,12 @@ class Tracer(LaunchHandler):
         symbolic: bool,
         constants: Collection[str],
         varying: Collection[Hashable] = (),
+        fixed_sizes: Collection[str] = (),
     ) -> None:
         self._symbolic = symbolic
         with _compat.below_autograd():
             shares_sizes = len(inputs.tensors) >= TENSORS_TO_SHARE and UNEQUAL_SIZES not in varying
-            self._builder = PlanBuilder(inputs, symbolic, constants, shares_sizes)
+            self._builder = PlanBuilder(inputs, symbolic, constants, shares_sizes, fixed_sizes)
         self._varying = varying
         self._state_watch = StateWatch(self._builder, varying)
         self._reads: tuple[Read, ...] = ()

@@ -24,6 +24,7 @@ void ReadTensor(const DLTensor& tensor, CallKey& key, Registers& inputs) {
   key.push_back(static_cast<int64_t>(zeros_and_ones));
   inputs.push_back(static_cast<int64_t>(tensor.byte_offset));
   inputs.addresses.push_back(reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset);
+  inputs.storages.push_back(reinterpret_cast<uintptr_t>(tensor.data));
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace tff {
 
 // clang-format off
 enum class Program::Op : uint8_t {
-  kConst, kVariable, kDataPtr, kRequire, kSelect,
+  kConst, kVariable, kDataPtr, kSharesStorage, kRequire, kSelect,
   kAdd, kSub, kMul, kFloorDiv, kMod, kPow, kMin, kMax, kAnd, kOr, kXor, kNextPowerOf2, kBitLength,
   kGcd,
   kEq, kNe, kLt, kLe, kNot,
@@ -63,6 +63,10 @@ bool NextPowerOf2(int64_t n, int64_t& result) {
   return Give(n < 1 ? 0 : static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(n))), result);
 }
 
+bool SharesStorage(std::span<const int64_t> storages, size_t position) {
+  return storages[position] != 0 && std::ranges::count(storages, storages[position]) > 1;
+}
+
 }  // namespace
 
 Program::Program(const Record& plan) : input_count_(Field<int64_t>(plan, "input_count")) {
@@ -70,7 +74,7 @@ Program::Program(const Record& plan) : input_count_(Field<int64_t>(plan, "input_
     // clang-format off
     const Op op = EnumField<Op>(record, "op", {
         {"const", Op::kConst}, {"variable", Op::kVariable}, {"data_ptr", Op::kDataPtr},
-        {"require", Op::kRequire}, {"select", Op::kSelect},
+        {"shares_storage", Op::kSharesStorage}, {"require", Op::kRequire}, {"select", Op::kSelect},
         {"add", Op::kAdd}, {"sub", Op::kSub}, {"mul", Op::kMul}, {"floordiv", Op::kFloorDiv},
         {"mod", Op::kMod}, {"pow", Op::kPow}, {"min", Op::kMin}, {"max", Op::kMax},
         {"and", Op::kAnd}, {"or", Op::kOr}, {"xor", Op::kXor},
@@ -90,7 +94,7 @@ Program::Program(const Record& plan) : input_count_(Field<int64_t>(plan, "input_
       // The address comes as a pointer, which the JSON of a bundle cannot hold.
       operands = {reinterpret_cast<int64_t>(Field<void*>(record, "address"))};
       if (operands[0] == 0) TVM_FFI_THROW(ValueError) << "'address' is null";
-    } else if (op != Op::kConst && op != Op::kDataPtr) {
+    } else if (op != Op::kConst && op != Op::kDataPtr && op != Op::kSharesStorage) {
       for (int64_t operand : operands) CheckIndex("operand", operand, register_count());
     }
     operands.resize(3, op == Op::kConst ? 0 : operands.at(0));
@@ -99,9 +103,8 @@ Program::Program(const Record& plan) : input_count_(Field<int64_t>(plan, "input_
 }
 
 [[gnu::always_inline]] inline bool Program::Execute(const Instruction& instruction,
-                                                    const int64_t* registers,
-                                                    std::span<const int64_t> addresses,
-                                                    int64_t& result) {
+                                                    const Registers& call, int64_t& result) {
+  const int64_t* registers = call.span().data();
   if (instruction.op == Op::kConst) return Give(instruction.a, result);
   if (instruction.op == Op::kVariable) [[unlikely]] {
     const auto* variable = reinterpret_cast<const std::atomic<int64_t>*>(instruction.a);
@@ -109,7 +112,12 @@ Program::Program(const Record& plan) : input_count_(Field<int64_t>(plan, "input_
   }
   if (instruction.op == Op::kDataPtr) [[unlikely]] {
     const auto position = static_cast<size_t>(instruction.a);
-    return position < addresses.size() && Give(addresses[position], result);
+    return position < call.addresses.size() && Give(call.addresses.span()[position], result);
+  }
+  if (instruction.op == Op::kSharesStorage) [[unlikely]] {
+    const auto position = static_cast<size_t>(instruction.a);
+    return position < call.storages.size() &&
+           Give(SharesStorage(call.storages.span(), position), result);
   }
   const int64_t a = registers[instruction.a];
   const int64_t b = registers[instruction.b];
@@ -117,7 +125,7 @@ Program::Program(const Record& plan) : input_count_(Field<int64_t>(plan, "input_
   const double y = AsFloat(b);
   // clang-format off
   switch (instruction.op) {
-    case Op::kConst: case Op::kVariable: case Op::kDataPtr: break;
+    case Op::kConst: case Op::kVariable: case Op::kDataPtr: case Op::kSharesStorage: break;
     case Op::kRequire: return (result = a) != 0;
     case Op::kSelect: return Give(a != 0 ? b : registers[instruction.c], result);
     case Op::kAdd: return !__builtin_add_overflow(a, b, &result);
@@ -176,7 +184,7 @@ size_t Program::RunUntilFailure(Registers& registers) const {
   registers.resize(register_count());
   int64_t* result = registers.data() + input_count_;
   for (const Instruction& instruction : instructions_) {
-    if (!Execute(instruction, registers.data(), registers.addresses.span(), *result)) break;
+    if (!Execute(instruction, registers, *result)) break;
     ++result;
   }
   return result - registers.data();

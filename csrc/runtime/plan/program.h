@@ -11,6 +11,8 @@ struct Registers : SmallVector<int64_t, 512> {
   // Where each tensor argument starts. These are no inputs, because they differ on every call and
   // few programs read them.
   SmallVector<int64_t, 32> addresses;
+  // Where each tensor argument's storage starts. It is null for a storage with no bytes.
+  SmallVector<int64_t, 32> storages;
 };
 
 // A plan's guards and size arithmetic, as straight-line code. Each instruction writes the next
@@ -37,8 +39,7 @@ class Program {
     int64_t a, b, c;
   };
 
-  static bool Execute(const Instruction& instruction, const int64_t* registers,
-                      std::span<const int64_t> addresses, int64_t& result);
+  static bool Execute(const Instruction& instruction, const Registers& call, int64_t& result);
 
   size_t input_count_;
   std::vector<Instruction> instructions_;
