@@ -16,6 +16,8 @@ import transformers
 import timing
 import turns
 
+Mode = dict[str, Any]
+
 TURNS = 7
 NEW_TOKENS = 32
 # Prompts of new lengths start at the first of these and grow. The second is in the midst of those.
@@ -52,7 +54,12 @@ TASKS = {
 }
 # The `graphs` option of each variant that is patched.
 PATCHED = {"patched": None, "graphs=True": True}
-COMPILE_MODES = {"compiled": "default", "CUDA graphs": "reduce-overhead"}
+# The arguments of `torch.compile` for each way to run a model compiled.
+COMPILE_MODES: dict[str, Mode] = {
+    "compiled": {"mode": "default"},
+    "CUDA graphs": {"mode": "reduce-overhead"},
+    "cpp_wrapper": {"mode": None, "options": {"cpp_wrapper": True}},
+}
 SEEN_LENGTHS = "ms at seen lengths"
 
 
@@ -114,12 +121,14 @@ def peak_gigabytes(call: Callable[[], object]) -> float:
     return torch.cuda.max_memory_allocated() / 1e9
 
 
-def generation(model: Any, mode: str | None, prompt_lengths: Iterator[int]) -> Callable[[], object]:
+def generation(
+    model: Any, mode: Mode | None, prompt_lengths: Iterator[int]
+) -> Callable[[], object]:
     options = {"max_new_tokens": NEW_TOKENS, "do_sample": False}
     if mode:
         options["cache_implementation"] = "static"
         options["max_cache_len"] = LONGEST_STATIC_CACHE
-        options["compile_config"] = transformers.CompileConfig(mode=mode)
+        options["compile_config"] = transformers.CompileConfig(**mode)
     model.eval()
 
     def generate() -> object:
@@ -135,11 +144,11 @@ def new_lengths() -> Iterator[int]:
     return (length for length in lengths if abs(length - REPEATED_PROMPT) >= NEW_TOKENS)
 
 
-def training_step(model: Any, mode: str | None, tokens: int) -> Callable[[], None]:
+def training_step(model: Any, mode: Mode | None, tokens: int) -> Callable[[], None]:
     ids = torch.randint(model.config.vocab_size, (4, tokens), device="cuda")
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(trained, lr=1e-5, fused=True)
-    forward = torch.compile(model, mode=mode) if mode else model
+    forward = torch.compile(model, **mode) if mode else model
 
     def step() -> None:
         forward(input_ids=ids, labels=ids, use_cache=False).loss.backward()
@@ -149,7 +158,7 @@ def training_step(model: Any, mode: str | None, tokens: int) -> Callable[[], Non
     return step
 
 
-def timer(model: Any, task: Task, mode: str | None) -> Callable[[], float]:
+def timer(model: Any, task: Task, mode: Mode | None) -> Callable[[], float]:
     """Gives the milliseconds of a token at new lengths, or of a step."""
     if task.tokens is None:
         generate = generation(model, mode, new_lengths())

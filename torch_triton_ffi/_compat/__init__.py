@@ -19,6 +19,7 @@ from .device_state import *
 from .dispatch import *
 from .dtensor import *
 from .effects import *
+from .inductor import *
 from .library import *
 from .memory_pools import *
 from .modules import *

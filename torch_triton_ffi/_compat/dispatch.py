@@ -113,7 +113,12 @@ def is_ordinary_or_traced(value: object) -> bool:
 
 def is_building_graph() -> bool:
     """Whether torch.compile, torch.export or make_fx is tracing this thread's calls."""
-    return is_recording_calls() or torch._guards.TracingContext.try_get() is not None
+    return is_recording_calls() or tracing_context() is not None
+
+
+def tracing_context() -> Any:
+    """The object that torch keeps for the compile that this thread is in, or None."""
+    return torch._guards.TracingContext.try_get()
 
 
 def is_recording_calls() -> bool:

@@ -21,6 +21,7 @@ from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .dispatch import is_building_graph, proxy_mode
+from .inductor import functionalize_with
 from .symbolic import only_returned_symbols
 
 _ORDERED = effects._EffectType.ORDERED
@@ -58,16 +59,16 @@ def add_ordered_effect(op: OpOverload) -> OpOverload:
 def make_effectful(op: OpOverload, functionalize: Callable[..., Any]) -> Callable[[], None]:
     """Gives `op` an ordered effect and a rule for functionalization, and returns the undo."""
     entry = simple_registry.singleton.find(op._name)
-    handles = [effects._register_effectful_op(op, _ORDERED)]
+    undo_steps = [effects._register_effectful_op(op, _ORDERED).destroy]
     if not entry.torch_dispatch_rules.find(FunctionalTensorMode):
-        handles.append(entry.torch_dispatch_rules.register(FunctionalTensorMode, functionalize))
+        undo_steps.append(functionalize_with(op, functionalize))
     # Dynamo's graph may name the packet, for which torch looks up no effect.
     packet = op._overloadpacket
     _side_effectful_functions.add(packet)
 
     def undo() -> None:
-        for handle in handles:
-            handle.destroy()
+        for step in undo_steps:
+            step()
         # Torch adds the overload itself when it first records the effect.
         _side_effectful_functions.difference_update((packet, op))
 

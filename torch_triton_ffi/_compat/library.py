@@ -117,6 +117,13 @@ def rules_of(op: CustomOp) -> list[Any]:
     return [op._abstract_fn, op._vmap_fn, op._torch_dispatch_fns, autocast, tags]
 
 
+def traced_functions_of(op: Any) -> list[Any]:
+    """The functions of one of torch's custom ops that a compiler may run, and so look inside."""
+    body = op._init_fn if op._torch_dispatch_fns else None  # `triton_op` inlines it by such a rule.
+    rules = op._backward_fn, op._setup_context_fn, op._abstract_fn, op._vmap_fn
+    return [body, *rules, *op._torch_dispatch_fns.values()]
+
+
 def autocast_rules_of(op: CustomOp) -> dict[str, torch.dtype]:
     rules = getattr(op, "_autocast_dtype", None)
     if rules is None:  # older torch has one attribute for each

@@ -12,6 +12,7 @@ import torch
 from .registry import Lifetime, Wrap, add_name, declare, patch, wrap_attribute
 
 COMPILE_CACHE_MODULE = "torch._inductor.codecache"
+AUTOGRAD_CACHE_MODULE = "torch._functorch._aot_autograd.autograd_cache"
 _LOGGERS_OF_SYMBOLIC_ERRORS = (
     "torch._subclasses.fake_tensor",
     "torch.fx.experimental.sym_node",
@@ -20,21 +21,42 @@ _LOGGERS_OF_SYMBOLIC_ERRORS = (
 
 
 @patch("`FxGraphHashDetails.__init__`", Lifetime.PROCESS)
-def compile_cache_keys(undo: ExitStack, digest: Callable[[Any], str]) -> None:
-    """Adds our ops' code to the keys of torch.compile's caches, so that an edit takes effect.
+def compile_cache_keys(undo: ExitStack, digest: Callable[[Any, Any, bool], str | None]) -> None:
+    """Adds the code of our ops that a graph can reach to its keys in torch.compile's caches, so
+    that an edit takes effect.
 
-    `digest` takes the GraphModule. AOTAutograd and Inductor hash this class's attributes.
+    `digest` takes the GraphModule, its inputs, and whether the key is AOTAutograd's. That and
+    Inductor both hash this class's attributes.
     """
 
     def wrap(init: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(init)
-        def with_digest(self: Any, /, gm: Any, *args: Any, **kwargs: Any) -> None:
-            self.torch_triton_ffi_ops = digest(gm)
-            init(self, gm, *args, **kwargs)
+        def with_digest(
+            self: Any, /, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any
+        ) -> None:
+            is_for_autograd = type(self).__module__ == AUTOGRAD_CACHE_MODULE
+            if found := digest(gm, example_inputs, is_for_autograd):
+                self.torch_triton_ffi_ops = found
+            init(self, gm, example_inputs, *args, **kwargs)
 
         return with_digest
 
     wrap_attribute(undo, sys.modules[COMPILE_CACHE_MODULE].FxGraphHashDetails, "__init__", wrap)
+
+
+@patch("`AOTAutogradCache.save`", Lifetime.PROCESS)
+def autograd_cache_saves(undo: ExitStack, is_key_incomplete: Callable[[], bool]) -> None:
+    """Keeps a graph out of the cache if tracing it has called an op of ours that its key lacks."""
+
+    def wrap(save: Callable[..., None]) -> Any:
+        @functools.wraps(save)
+        def unless_incomplete(*args: Any, **kwargs: Any) -> None:
+            if not is_key_incomplete():
+                save(*args, **kwargs)
+
+        return staticmethod(unless_incomplete)
+
+    wrap_attribute(undo, sys.modules[AUTOGRAD_CACHE_MODULE].AOTAutogradCache, "save", wrap)
 
 
 @patch("The loggers of fake tensors and symbolic shapes", Lifetime.PROCESS)

@@ -17,7 +17,7 @@ from ..dispatcher.fake import call_without_launching
 from ..dispatcher.native_kernels import NativeKernels
 from ..dispatcher.op_misses import OpMissHandler
 from ..dispatcher.randomness import Randomness
-from ..kernel.arguments import tensors_in
+from ..kernel.arguments import tensors_in, with_tensors
 from ..runtime.options import RunOptions
 from ..trace.addresses import BackwardContract, Copyable
 from ..trace.inputs import PendingWrite
@@ -106,6 +106,11 @@ class HiddenBackward:
                 check_real_run=self.randomness.check_real_run,
                 retry_normalized=self._retry_normalized,
             )
+
+    def inline(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Any:
+        """Runs the formula for a compiler. No real run has shown yet which tensors it writes."""
+        tensors = map(_compat.with_own_writes, tensors_in((grads, saved)))
+        return self._host_function(*with_tensors((grads, saved), tensors), numbers, layout)
 
     def _layout(self, text: str) -> ContextLayout:
         return LayoutArgument.decode(self.op_name, text).layout

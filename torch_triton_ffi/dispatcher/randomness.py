@@ -67,6 +67,12 @@ def _is_random_object(item: Any) -> bool:
     return isinstance(item, _RANDOM_CLASSES) or str(owner.__module__).startswith(_RANDOM_MODULES)
 
 
+def _is_generator(item: Any) -> bool:
+    """Whether code that reaches this object may draw without one of torch's ops."""
+    is_torchs = isinstance(item, torch.nn.Module) or _compat.op_name_of(item)
+    return not is_torchs and _is_random_object(item)
+
+
 def mentions_random_numbers(code: Reachable) -> bool:
     mentions_dropout = any("dropout" in name for name in code.names)
     return any(_is_random_name(name, mentions_dropout) for name in code.names) or any(
@@ -126,6 +132,18 @@ class Randomness:
             self._has_read_code = True
         return self.draws
 
+    def can_be_inlined(self) -> bool:
+        """Whether a graph of the functions' own calls would make all of their draws.
+
+        Such a graph holds torch's random ops, but would freeze a number from any other generator.
+        """
+        if not self.check_before_compiling():
+            return True
+        code = Reachable(*self._functions)
+        has_torchs_draws = not code.names.isdisjoint(_compat.seeded_aten_names())
+        may_have_others = code.names & _RANDOM_NAMES or any(map(_is_generator, code.objects))
+        return has_torchs_draws and not may_have_others
+
     def before_fake(self) -> None:
         """Call this before the op's fake, which every compiler runs first when it meets a call."""
         if self.check_before_compiling():
@@ -172,7 +190,7 @@ class Randomness:
         with _lock:
             for op in self._overloads:
                 if (name := _compat.op_name_of(op) or "") not in self._undo:
-                    self._undo[name] = _compat.make_effectful(op, self._functionalize)
+                    self._undo[name] = _compat.make_effectful(op, self.functionalize)
                     _random_ops.add(name)
             self.draws = True
 
@@ -185,8 +203,10 @@ class Randomness:
                 _random_ops.discard(name)
                 undo()
 
-    def _functionalize(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def functionalize(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Runs in place of functionalization's own handling of a call."""
+        if not self.draws:
+            return mode.__torch_dispatch__(op, types, args, kwargs)
         if not _compat.can_record_effects(mode):
             raise TffRuntimeError(
                 f"{self._op_name}: expected an op that draws random numbers to be called where "

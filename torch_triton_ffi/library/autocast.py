@@ -10,6 +10,7 @@ from .. import _compat
 from ..dispatcher.randomness import Randomness
 from ..kernel.arguments import tensors_in
 from ..kernel.dlpack import dtype_name
+from ..user_code.reach import standing_for
 from .autocast_probe import AutocastProbe
 from .schema import split_schema
 
@@ -52,6 +53,7 @@ class AutocastTwin:
         self, op: _compat.CustomOp, fn: Callable[..., Any], randomness: Randomness
     ) -> None:
         self._op = op._overload
+        self._call_op = self.under_autocast(self._op)
         self._probe = AutocastProbe(fn)
         self._randomness = randomness
         schema = _compat.schema_of(self._op)
@@ -63,7 +65,7 @@ class AutocastTwin:
             _compat.tags_to_share(self._op),
             kernel=self._call_op,
             autograd_kernel=self._autograd_kernel,
-            fake=self._fake,
+            fake=self.fake,
         )
 
     def call_below_autograd(self, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -79,16 +81,22 @@ class AutocastTwin:
             return _compat.redispatch_below_autograd(self.overload, keys, args, kwargs)
         return _compat.redispatch_below_autograd(self._op, keys, args, kwargs)
 
-    def _call_op(self, state: str, /, *args: Any, **kwargs: Any) -> Any:
-        with AutocastState.decode(state).entered():
-            return self._op(*args, **kwargs)
+    @staticmethod
+    def under_autocast(fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a function of the op's arguments, so that it takes those of the hidden op."""
+
+        def call(state: str, /, *args: Any, **kwargs: Any) -> Any:
+            with AutocastState.decode(state).entered():
+                return fn(*args, **kwargs)
+
+        return standing_for(call, fn)
 
     def _autograd_kernel(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args)):
             return self._call_op(*args, **kwargs)
         return _compat.redispatch_below_autograd(self.overload, keys, args, kwargs)
 
-    def _fake(self, state: str, /, *args: Any, **kwargs: Any) -> Any:
+    def fake(self, state: str, /, *args: Any, **kwargs: Any) -> Any:
         self._randomness.before_fake()
         fake = _compat.fake_of(self._op)
         with AutocastState.decode(state).entered():

@@ -37,6 +37,7 @@ class _Options(TypedDict, total=False):
     tags: Sequence[torch.Tag] | None
     strict: bool
     graphs: bool | None
+    inline: bool
 
 
 class _Decorator(Protocol):
@@ -72,6 +73,7 @@ def op(
     tags: Sequence[torch.Tag] | None = None,
     strict: bool = False,
     graphs: bool | None = None,
+    inline: bool = False,
 ) -> Any:
     """Registers a Triton host function as `torch.ops.<namespace>.<name>`, launched from C++.
 
@@ -89,6 +91,8 @@ def op(
         strict: Raise where a call would otherwise fall back to Python.
         graphs: By default, its kernel launches are replayed as CUDA graphs. True captures its
             matmuls and other torch calls too. False launches one by one.
+        inline: Show torch.compile and AOTInductor the function's body instead of the op, so that
+            its torch calls fuse with their neighbours. Eager calls stay as they are.
     """
     if not isinstance(name, str) or not QUALIFIED_NAME.fullmatch(name):
         raise TffValueError(
@@ -110,7 +114,13 @@ def op(
         )
     mutated = mutates_args if isinstance(mutates_args, str) else tuple(mutates_args)
     module = sys._getframe(1).f_globals.get("__name__", "")
-    options = OpOptions(module, device_types, tags, RunOptions.checked(name, strict, graphs))
+    if not isinstance(inline, bool):
+        raise TffTypeError(
+            f"{name}: expected 'inline' to be True or False, but got {inline!r}. Pass inline=True "
+            "to let a compiler see the function's body."
+        )
+    run_options = RunOptions.checked(name, strict, graphs)
+    options = OpOptions(module, device_types, tags, run_options, inline)
 
     def register(fn: Callable[..., Any]) -> Op:
         with warning_of_dropped_plans(name), replacing(name):
@@ -130,6 +140,11 @@ def op(
         return Op(name, text, fn, fn, options)
 
     def register_native(fn: NativeFunction) -> Op:
+        if inline:
+            raise TffValueError(
+                f"{name}: expected a function in Python, for inline=True, but got a TVM-FFI "
+                "function, whose body a compiler cannot see. Drop inline=True."
+            )
         if not (schema or fn._stub):
             raise TffTypeError(
                 f"{name}: expected a schema, for a function with no annotated stub. Pass one such "

@@ -35,7 +35,10 @@ from ..trace.torch_writes import written_by
 from ..user_code.reach import standing_for
 from .autocast import AutocastTwin
 from .gradients import kernels
+from .graph_uses import note_use_in_graph
+from .inlining import Inlining
 from .lazy_views import resolve_written_views
+from .lowering import Lowering, register_lowering
 from .schema import check_differentiable
 
 DeviceTypes = str | Sequence[str] | None
@@ -60,6 +63,7 @@ class OpOptions(NamedTuple):
     device_types: DeviceTypes = None
     tags: Sequence[torch.Tag] | None = None
     run: RunOptions = RunOptions()
+    inline: bool = False
     has_source: bool = True  # An op that a bundle defines has none.
 
 
@@ -85,7 +89,7 @@ class Op(_compat.CustomOp, Generic[P, R]):
 
         self._randomness = randomness = Randomness(name)
         super().__init__(
-            name, schema, python_kernel, options.tags, self._differentiate, randomness.before_fake
+            name, schema, python_kernel, options.tags, self._differentiate, self._before_fake
         )
         functools.update_wrapper(self, definition, updated=())
         self._definition = definition
@@ -127,6 +131,12 @@ class Op(_compat.CustomOp, Generic[P, R]):
             self._overloads.append(self._twin.overload)
             for overload in self._overloads:
                 resolve_written_views(self._library, overload)
+        self._inlining = Inlining(name, self._may_inline) if options.inline else None
+        if self._inlining:
+            self._inlining.add(self._overload, fn, lambda: randomness)
+            if self._takes_tensors:
+                twin = self._twin
+                self._inlining.add(twin.overload, twin.under_autocast(fn), lambda: randomness)
         randomness.add(self._overloads, fn)
         self._when_undefined(self._retire)
         defined_ops.add(self)
@@ -198,6 +208,19 @@ class Op(_compat.CustomOp, Generic[P, R]):
         when_imported(_compat.DTENSOR_MODULE, self._hand_rule_to_dtensor)
         return rule
 
+    def _lower_to(self, formula: Lowering) -> None:
+        """Has Inductor compile `formula` in place of this op. Only the built-in ops use this."""
+
+        def unless_replaced(*args: Any, **kwargs: Any) -> Any:
+            return formula(*args, **kwargs) if self._runs_host_function(args) else NotImplemented
+
+        register_lowering(self._overload, _compat.fake_of(self._overload), unless_replaced)
+        register_lowering(
+            self._twin.overload,
+            self._twin.fake,
+            lambda autocast, /, *args, **kwargs: unless_replaced(*args, **kwargs),
+        )
+
     def _hand_rule_to_dtensor(self) -> None:
         if self in defined_ops and self._sharding_rule:
             _compat.register_sharding(self._overload, self._sharding_rule)
@@ -212,7 +235,7 @@ class Op(_compat.CustomOp, Generic[P, R]):
                     self, self._host_function, self._call_body, self._randomness
                 )
                 self._overloads.append(self._gradient.forward)
-            self._gradient.serve(formula, self._handler.options, self._go_native)
+            self._gradient.serve(formula, self._handler.options, self._go_native, self._inlining)
             self._attach()
         self._forget_compiled_code()
 
@@ -296,14 +319,28 @@ class Op(_compat.CustomOp, Generic[P, R]):
                 return candidate not in self._user_device_types
         return False
 
+    def _runs_host_function(self, args: Any) -> bool:
+        """Whether this is still the op of its name, and `register_kernel` leaves it this call."""
+        served = map(self._is_served_by_host_function, _device_types_of(args))
+        return self in defined_ops and all(served)
+
+    def _may_inline(self, args: Any) -> bool:
+        note_use_in_graph(self)
+        return self._runs_host_function(args)
+
+    def _before_fake(self) -> None:
+        note_use_in_graph(self)
+        self._randomness.before_fake()
+
     def _call_body(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls the host function, or the op if `register_kernel` serves this device."""
-        served = all(map(self._is_served_by_host_function, _device_types_of(args)))
-        return (self._host_function if served else self._overload)(*args, **kwargs)
+        body = self._host_function if self._runs_host_function(args) else self._overload
+        return body(*args, **kwargs)
 
     def _differentiate(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The Python kernel at the Autograd key."""
         self._was_compiled |= _compat.is_building_graph()
+        note_use_in_graph(self)
         self._randomness.check_before_compiling()
         below = functools.partial(self._twin.call_below_autograd, keys, args, kwargs)
         if not is_differentiated(tensors_in(args)):
@@ -372,11 +409,15 @@ class Op(_compat.CustomOp, Generic[P, R]):
                 self._entry = lambda *args, **kwargs: successor_of(name)(*args, **kwargs)
             defined_ops.discard(self)
             self._randomness.release()
+            if self._inlining:
+                self._inlining.release()
 
     def _code(self) -> list[Any]:
         """Everything that can change how a call compiles. It goes into compile-cache keys."""
         formulas = self._gradient.formulas_for_graphs() if self._gradient else []
-        rules = (self._sharding_rule, *_compat.rules_of(self))
+        # A compiler looks inside an op only for the devices that its host function serves.
+        inside = (bool(self._inlining), self._user_device_types)
+        rules = (*inside, self._sharding_rule, *_compat.rules_of(self))
         return [str(self._contract.schema), self._host_function, *map(vars, formulas), *rules]
 
 

@@ -24,6 +24,20 @@ def _is_traced(tensor: Any) -> bool:
     return is_in_planned_layer() and isinstance(tensor, TracedTensor)
 
 
+def is_plain(tensor: Any) -> bool:
+    """Whether `tensor` is of no subclass, or stands for such a tensor in `torch.export`.
+
+    An export for ONNX gets torch's ops, because ONNX has none of ours.
+    """
+    if type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter or _is_traced(tensor):
+        return True
+    return (
+        _compat.is_exporting()
+        and _compat.is_traced_class(type(tensor))
+        and not torch.onnx.is_in_onnx_export()
+    )
+
+
 def are_ordinary(*tensors: Any) -> bool:
     """Whether each of `tensors` is None, or a plain dense float tensor on the CPU or a CUDA GPU.
 
@@ -39,11 +53,7 @@ def are_ordinary(*tensors: Any) -> bool:
     may_save = torch.is_grad_enabled() and not torch.compiler.is_compiling()
     for tensor in tensors:
         if tensor is not None and not (
-            (
-                type(tensor) is torch.Tensor
-                or type(tensor) is torch.nn.Parameter
-                or _is_traced(tensor)
-            )
+            is_plain(tensor)
             and (tensor.is_cuda or tensor.is_cpu)
             and tensor.dtype in FLOAT_DTYPES
             and tensor.layout == torch.strided

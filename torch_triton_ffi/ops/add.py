@@ -170,3 +170,4 @@ def _sharding(x: Any, y: Any, *rest: Any) -> ShardingStrategies:
 add.register_autograd(_backward, setup_context=_setup_context)
 add.register_vmap(_vmap)
 add.register_sharding(_sharding)
+add._lower_to(reference)

@@ -53,7 +53,15 @@ def _backward(ctx: Any, by_normed: Tensor | None, by_total: Tensor | None) -> tu
     return by_total, by_total, by_weight, None
 
 
+def _formula(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return norms.formula(total, weight, None, eps), total
+
+
 add_rms_norm.register_fake(_empty_results)
 add_rms_norm.register_autograd(_backward, setup_context=_setup_context)
 add_rms_norm.register_vmap(vmap_as_more_rows(add_rms_norm, 2))
 add_rms_norm.register_sharding(sharding_by_rows(2, result_count=2))
+add_rms_norm._lower_to(_formula)

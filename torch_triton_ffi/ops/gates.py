@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..library.define import op
@@ -65,7 +66,20 @@ def gate_backward(
     return results
 
 
+def _gradients_formula(
+    grad: Tensor, gate: Tensor, up: Tensor, gelu: bool, recomputes: bool
+) -> list[Tensor]:
+    grad, gate, up = map(rules.widened, (grad, gate, up))
+    if gelu:
+        activated = F.gelu(gate, approximate="tanh")
+        by_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
+    else:
+        activated, by_gate = F.silu(gate), torch.ops.aten.silu_backward(grad * up, gate)
+    return [by_gate, grad * activated, *[activated * up] * recomputes]
+
+
 gate_backward.register_fake(_empty_gradients)
+gate_backward._lower_to(_gradients_formula)
 
 
 def _sharding(gate: Any, up: Any) -> rules.ShardingStrategies:
@@ -75,7 +89,7 @@ def _sharding(gate: Any, up: Any) -> rules.ShardingStrategies:
 
 
 def register_rules(gated: Op, name: str, reference: Callable[..., Tensor], gelu: bool) -> None:
-    """Registers the op's fake implementation, and its autograd, vmap and DTensor rules."""
+    """Registers the op's fake, its autograd, vmap and DTensor rules, and its lowering."""
 
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
         rules.save_inputs(ctx, *inputs, may_copy=True)
@@ -90,3 +104,4 @@ def register_rules(gated: Op, name: str, reference: Callable[..., Tensor], gelu:
     gated.register_autograd(backward, setup_context=setup_context)
     gated.register_vmap(lambda *args: (gated(*rules.batch_first(*args)), 0))
     gated.register_sharding(_sharding)
+    gated._lower_to(reference)

@@ -41,7 +41,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *norms.gradients(ctx, ctx.needs_input_grad[1:3], grad), None
 
 
+def _formula(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    return norms.formula(x, weight, bias, eps, centered=True)
+
+
 layer_norm.register_fake(_empty_result)
 layer_norm.register_autograd(_backward, setup_context=_setup_context)
 layer_norm.register_vmap(vmap_as_more_rows(layer_norm, 1))
 layer_norm.register_sharding(sharding_by_rows(1))
+layer_norm._lower_to(_formula)

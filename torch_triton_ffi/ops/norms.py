@@ -1,5 +1,6 @@
 """The launches and the backward that `rms_norm`, `add_rms_norm` and `layer_norm` share."""
 
+import functools
 from typing import Any
 
 import torch
@@ -65,6 +66,34 @@ def normalise(
         block = (2**14 if residual is None else 2**15) // out.element_size()
         kernels.norm_looped[(count,)](*tensors, strides, width, *options, block, num_warps=32)
     return out
+
+
+def _standardised(x: Tensor, eps: float, centered: bool) -> tuple[Tensor, Tensor]:
+    """`x` divided by its root mean square, and the inverse of that, in at least float32."""
+    x = widened(x)
+    if centered:
+        x = x - x.mean(-1, keepdim=True)
+    inverse = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return x * inverse, inverse
+
+
+def _scaled(x: Tensor, weight: Tensor | None, adds_one: bool) -> Tensor:
+    if weight is None:
+        return x
+    return x * (widened(weight) + 1 if adds_one else widened(weight))
+
+
+def formula(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool = False,
+    adds_one: bool = False,
+) -> Tensor:
+    """What `normalise` computes, in plain PyTorch, before it is rounded to the result's dtype."""
+    out = _scaled(_standardised(x, eps, centered)[0], weight, adds_one)
+    return out if bias is None else out + bias
 
 
 def _empty_gradients(
@@ -151,7 +180,30 @@ def _norm_backward(
     return [by_x, *by_parameters]
 
 
+def _gradients_formula(
+    grad: Tensor,
+    x: Tensor,
+    extra: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    centered: bool,
+    adds_one: bool,
+    weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+) -> list[Tensor]:
+    grad, (standard, inverse) = widened(grad), _standardised(x, eps, centered)
+    by_standard = _scaled(grad, weight, adds_one)
+    by_x = by_standard - standard * (by_standard * standard).mean(-1, keepdim=True)
+    if centered:
+        by_x = by_x - by_standard.mean(-1, keepdim=True)
+    by_x = by_x * inverse if extra is None else by_x * inverse + extra
+    rows = list(range(x.dim()))  # The sum is over a new dimension too, because `x` may be one row.
+    terms = ((grad * standard, weight_dtype), (grad, bias_dtype))
+    return [by_x, *(term[None].sum(rows) for term, dtype in terms if dtype is not None)]
+
+
 _norm_backward.register_fake(_empty_gradients)
+_norm_backward._lower_to(_gradients_formula)
 
 
 def save_context(
@@ -177,16 +229,8 @@ def gradients(
     x, weight, bias = saved_inputs(ctx)
     eps, centered, adds_one = ctx.options
     if torch.is_grad_enabled():
-
-        def formula(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-            x = widened(x)
-            if centered:
-                x = x - x.mean(-1, keepdim=True)
-            x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
-            x = x if weight is None else x * (widened(weight) + adds_one)
-            return x if bias is None else x + bias
-
-        by_x, *rest = differentiable_gradients(formula, (x, weight, bias), (True, *needs), grad)
+        forward = functools.partial(formula, eps=eps, centered=centered, adds_one=adds_one)
+        by_x, *rest = differentiable_gradients(forward, (x, weight, bias), (True, *needs), grad)
         return [by_x if extra is None else extra + by_x, *rest]
     dtypes = [p.dtype if need else None for p, need in zip((weight, bias), needs, strict=True)]
     computed = _norm_backward(grad, x, extra, weight, eps, centered, adds_one, *dtypes)

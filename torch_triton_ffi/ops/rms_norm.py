@@ -52,8 +52,15 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(norms.gradients(ctx, (ctx.needs_input_grad[1], False), grad)[:2])
 
 
+def _formula(
+    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, gemma: bool = False
+) -> Tensor:
+    return norms.formula(x, weight, None, eps, adds_one=gemma)
+
+
 for _op, _fake in ((rms_norm, _empty_result), (model_rms_norm, _empty_model_result)):
     _op.register_fake(_fake)
     _op.register_autograd(_backward, setup_context=_setup_context)
     _op.register_vmap(vmap_as_more_rows(_op, 1))
     _op.register_sharding(sharding_by_rows(1))
+    _op._lower_to(_formula)

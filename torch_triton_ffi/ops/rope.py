@@ -29,13 +29,24 @@ def _rotate_half(x: Tensor) -> Tensor:
     return torch.cat((-x[..., half:], x[..., :half]), -1)
 
 
-def reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def _formula(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bool
+) -> tuple[Tensor, Tensor]:
+    cos, sin = cos.unsqueeze(-3), sin.unsqueeze(-3)
+
     def rotated(x: Tensor) -> Tensor:
         part, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
-        part = part * cos.unsqueeze(-3) + _rotate_half(part) * sin.unsqueeze(-3)
+        if transposed:
+            part = part * cos - _rotate_half(part * sin)
+        else:
+            part = part * cos + _rotate_half(part) * sin
         return torch.cat((part, rest), -1) if rest.shape[-1] else part
 
     return rotated(q), rotated(k)
+
+
+def reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return _formula(q, k, cos, sin, transposed=False)
 
 
 def _check_angles(q: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -162,3 +173,4 @@ for _op in (rope, _rope_transposed):
     )
     _op.register_vmap(functools.partial(_vmap, _op))
     _op.register_sharding(_sharding)
+    _op._lower_to(functools.partial(_formula, transposed=_op is not rope))

@@ -10,7 +10,15 @@ from .._errors import TffIndexError
 from ..library.define import op
 from .checks import check_floats, check_shape
 from .rows import RESIDENT_BYTES, accumulator_dtype, block_for, cdiv, whole_rows
-from .rules import InDims, ShardingStrategies, VmapInfo, autocast_dtype, batch_first, empty_sample
+from .rules import (
+    InDims,
+    ShardingStrategies,
+    VmapInfo,
+    autocast_dtype,
+    batch_first,
+    empty_sample,
+    widened,
+)
 
 _LOOPED_TILE = 4096
 _WIDEST_INNER_BLOCK = 64
@@ -136,6 +144,11 @@ def _sharding(x: Any, dim: int = -1) -> ShardingStrategies:
     return [([placement], [placement, None]) for placement in (Replicate(), *others)]
 
 
+def _backward_formula(grad: Tensor, probs: Tensor, dim: int) -> Tensor:
+    grad, probs = widened(grad), widened(probs)
+    return probs * (grad - (grad * probs).sum(dim, keepdim=True))
+
+
 softmax.register_fake(_softmax_fake)
 softmax.register_vmap(_vmap)
 softmax.register_sharding(_sharding)
@@ -143,3 +156,5 @@ _softmax_backward.register_vmap(_vmap_backward)
 softmax.register_autograd(_backward, setup_context=_save_output)
 _softmax_backward.register_fake(_softmax_backward_fake)
 _softmax_backward.register_autograd(_double_backward, setup_context=_save_inputs)
+softmax._lower_to(lambda x, dim=-1: reference(widened(x), dim))
+_softmax_backward._lower_to(_backward_formula)

@@ -40,6 +40,7 @@ from ...trace.torch_writes import written_by
 from ...user_code.reach import names_in
 from ...user_code.reachable import Reachable
 from ..autocast import AutocastState
+from ..inlining import Inlining
 from ..schema import as_results, complete_arguments
 from . import expected, shards
 from .hidden_forward import hidden_forward, hidden_forward_schema, set_up
@@ -132,7 +133,13 @@ class Gradient:
         )
         loop_over_batch(op._library, self.forward)
 
-    def serve(self, formula: Formula, options: RunOptions, go_native: Callable[[], None]) -> None:
+    def serve(
+        self,
+        formula: Formula,
+        options: RunOptions,
+        go_native: Callable[[], None],
+        inlining: Inlining | None,
+    ) -> None:
         """Makes `formula` the op's formula, with new miss handlers for both hidden ops."""
         self.formula = formula
         forward = hidden_forward(self._schema, formula, self._host_function, self._call_op)
@@ -146,10 +153,19 @@ class Gradient:
             check_real_run=self._randomness.check_real_run,
             retry_normalized=self._under_ambient_autocast,
         )
+        # An overload has one rule for functionalization, and inlining's must precede randomness's.
+        if inlining:
+            inlining.add(self.forward, self._inline_forward, lambda: self._randomness)
         self._randomness.add([self.forward], formula.setup_context)
         vars(self).pop("_public_op_may_mislead", None)
         self.backward.serve(formula, options)
         self.backward_handler = self.backward.handler
+        if inlining:
+            backward = self.backward
+            inlining.add(backward.overload, backward.inline, lambda: backward.randomness)
+
+    def _inline_forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.handler.fn(*args, **kwargs)
 
     def _under_ambient_autocast(self, request_text: str, /, *args: Any, **kwargs: Any) -> Any:
         """Makes the call as C++ does, with autocast switched on instead of named in the request."""
