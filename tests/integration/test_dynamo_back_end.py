@@ -1,4 +1,4 @@
-"""`torch.compile(backend="tff")`. Torch finds the back end by the installed package's entry point."""
+"""`torch.compile(backend="tff")`. Torch finds it by the installed package's entry point."""
 
 import copy
 import gc
@@ -6,13 +6,14 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from torch.utils.checkpoint import checkpoint
 
 import torch_triton_ffi as tff
 from benchmarks.backend_models import ARCHITECTURES
 from torch_triton_ffi.launchers.define import launchers
 
-from functions import Exp
+from functions import Exp, Norm, norm_reference
 from helpers import (
     DEVICE,
     HAS_GPU,
@@ -24,6 +25,7 @@ from helpers import (
     randn,
     run_script,
 )
+from sample_kernels import affine_kernel
 
 _LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
 TINY = {
@@ -41,6 +43,12 @@ def graphs():
     gc.collect()
     earlier = list(launchers)
     return lambda: sorted((each for each in launchers if each not in earlier), key=repr)
+
+
+@pytest.fixture
+def kernels_in_graphs(driver, monkeypatch):
+    """Dynamo knows Triton's kernels only where it finds a GPU."""
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
 
 
 def compiled(fn, **options):
@@ -77,7 +85,7 @@ def test_a_model_gives_eager_results_at_new_sizes_with_no_new_trace(name, is_tra
     for size in (9, 10, 11):
         compare(size)
     with natively(graphs()[-1]):
-        for size in (12, 7, 21):
+        for size in (12, 7, 14):
             compare(size)
     with (as_graphs if HAS_GPU else natively)(graphs()[-1]):
         for _ in range(8):
@@ -110,6 +118,13 @@ def test_a_float_that_varies_is_no_tensor_to_read(graphs):
         for count, factor in ((6, 2.5), (9, -0.1)):
             x = randn(count)
             assert_identical(run(x, factor), scale(x, factor))
+
+
+def test_a_graph_that_takes_no_tensor(graphs):
+    run = compiled(lambda count: torch.arange(count, device=DEVICE) * 2, dynamic=True)
+    run(5)
+    with natively(*graphs()):
+        assert run(3).tolist() == [0, 2, 4]
 
 
 def test_each_graph_around_a_break_is_native_forward_and_backward(graphs):
@@ -148,14 +163,56 @@ def test_constructs_that_dynamo_keeps_in_its_graph(fn, graphs):
         torch.testing.assert_close(gradients(run, x), gradients(fn, x))
 
 
-def test_a_graph_with_no_plan_runs_as_python_with_a_warning():
-    def recomputed(x):
-        return checkpoint(torch.sin, x, use_reentrant=False).cos()
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_function_that_launches_kernels(dynamic, graphs, kernels_in_graphs):
+    run, args = (
+        compiled(lambda x, w: Norm.apply(x, w).sin(), dynamic=dynamic),
+        (leaf(3, 8), leaf(8)),
+    )
+    for _ in range(3):
+        gradients(run, *args)
+    with natively(*graphs()):
+        expected = gradients(lambda x, w: norm_reference(x, w).sin(), *args)
+        torch.testing.assert_close(gradients(run, *args), expected)
 
-    run, x = torch.compile(recomputed, backend="tff"), leaf(4)
+
+def test_an_autotuned_kernel_gets_the_grid_of_its_config(graphs, kernels_in_graphs):
+    configs = [triton.Config({"BLOCK": block}) for block in (32, 128)]
+    kernel = triton.autotune(configs, key=[], do_bench=lambda *args, **kwargs: [1.0])(affine_kernel)
+
+    def double(x):
+        out, count = torch.zeros_like(x), x.numel()
+        kernel[lambda meta: (triton.cdiv(count, meta["BLOCK"]),)](x, None, out, 2.0, count)
+        return out
+
+    run = compiled(double, dynamic=True, fullgraph=True)
+    for _ in range(3):
+        run(randn(200))
+    with natively(*graphs()):
+        x = randn(700)
+        assert_identical(run(x), x * 2)
+
+
+def test_a_checkpoint_recomputes_its_draws_and_only_its_body_is_native(graphs):
+    def body(x):
+        return F.dropout(x.sin(), 0.5).exp()
+
+    def recomputed(x):
+        return checkpoint(body, x, use_reentrant=False).cos()
+
+    def seeded_step(fn):
+        torch.manual_seed(1)
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            out = fn(x)
+        return out, torch.autograd.grad(out.sum(), x), sum(map(torch.numel, saved))
+
+    run, x = torch.compile(recomputed, backend="tff", fullgraph=True), leaf(64)
     with pytest.warns(tff.FallbackWarning, match=r"graph \d+/\d+ runs as Python"):
-        for _ in range(3):
-            torch.testing.assert_close(gradients(run, x), gradients(recomputed, x))
+        for _ in range(5):
+            torch.testing.assert_close(seeded_step(run), seeded_step(recomputed))
+    with natively(graphs()[0]):
+        torch.testing.assert_close(seeded_step(run), seeded_step(recomputed))
 
 
 @pytest.mark.parametrize(

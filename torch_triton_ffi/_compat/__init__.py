@@ -18,6 +18,7 @@ from .compile import *
 from .device_state import *
 from .dispatch import *
 from .dtensor import *
+from .dynamo_graphs import *
 from .effects import *
 from .inductor import *
 from .library import *

@@ -50,20 +50,3 @@ def never_compiled(fn: _Function) -> _Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
     return fn
-
-
-def id_of_current_graph() -> str:
-    """The id by which torch's logs name the graph that Dynamo is compiling, such as "0/1"."""
-    return str(torch._guards.CompileContext.current_compile_id())
-
-
-def example_value_of(node: torch.fx.Node) -> Any:
-    """The fake tensor or the symbolic number that Dynamo has for a node of its graph."""
-    return node.meta.get("example_value")
-
-
-def is_wrapped_float(argument: torch.fx.Node) -> bool:
-    """Whether this argument of Dynamo's graph is a tensor that stands for a Python float."""
-    described = argument.meta.get("grapharg")
-    is_wrapped = described is not None and described.pass_arg_as_tensor and not described.is_tensor
-    return is_wrapped and example_value_of(argument).dtype == torch.float64
