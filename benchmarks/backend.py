@@ -9,6 +9,7 @@ import itertools
 import os
 import random
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,8 +21,10 @@ import turns
 from backend_models import ARCHITECTURES
 
 TURNS = 7
-CALLS = 10
-WARM_UP_CALLS = 20
+FIXED, NEW = "fixed shapes", "new lengths"
+# The calls in each turn, and those that warm up. At a new length, cuDNN makes a call slow.
+CALLS = {FIXED: 10, NEW: 2}
+WARM_UP_CALLS = {FIXED: 20, NEW: 6}
 KEPT_RESULTS = 4
 LENGTH = 64
 BATCH = {"inference": 1, "training": 4}
@@ -32,12 +35,11 @@ COMPILE_OPTIONS: dict[str, dict[str, Any] | None] = {
     "cpp_wrapper": {"options": {"cpp_wrapper": True}},
     "reduce-overhead": {"mode": "reduce-overhead"},
 }
-FIXED, NEW = "fixed shapes", "new lengths"
 # The models and tasks of each table. The processes of one list run together.
 ROUNDS = {
     "inference": [(name, "inference", FIXED) for name in ARCHITECTURES],
     "training": [(name, "training", FIXED) for name in ARCHITECTURES],
-    "lengths": [(name, task, NEW) for name in ("BERT", "Llama") for task in BATCH],
+    "lengths": [("BERT", "inference", NEW), ("BERT", "training", NEW), ("Llama", "inference", NEW)],
 }
 
 
@@ -45,8 +47,8 @@ def lengths_for(shapes: str) -> Iterator[int]:
     """With new lengths, every variant gets the same shuffled ones, and none of them twice."""
     if shapes == FIXED:
         return itertools.repeat(LENGTH)
-    count = WARM_UP_CALLS + CALLS * (TURNS + 1)
-    return iter(random.Random(0).sample(range(16, 16 + count), count))
+    count = WARM_UP_CALLS[NEW] + CALLS[NEW] * (TURNS + 1)
+    return iter(random.Random(0).sample(range(16, 128), count))
 
 
 def step_of(model: Any, variant: str) -> Callable[[dict[str, Any]], None]:
@@ -91,10 +93,11 @@ def prepare(name: str, task: str, shapes: str, variant: str, caches: str) -> tur
         torch.cuda.synchronize()
         return timing.seconds_of(run)
 
-    warm_up = seconds(WARM_UP_CALLS)
+    warm_up = seconds(WARM_UP_CALLS[shapes])
     key = (name, task, shapes, variant)
+    print(f"{key} took {warm_up:.1f} s to warm up", file=sys.stderr, flush=True)
     return {
-        (*key, "ms"): lambda: seconds(CALLS) / CALLS * 1e3,
+        (*key, "ms"): lambda: seconds(CALLS[shapes]) / CALLS[shapes] * 1e3,
         (*key, "s to warm up"): lambda: warm_up,
         (*key, "MB reserved"): lambda: torch.cuda.max_memory_reserved() / 1e6,
     }

@@ -16,7 +16,10 @@ def _tokens(config: Any, batch: int, length: int, device: str) -> torch.Tensor:
 
 def _classified_text(config: Any, batch: int, length: int, device: str) -> Inputs:
     labels = torch.randint(config.num_labels, (batch,), device=device)
-    return {"input_ids": _tokens(config, batch, length, device), "labels": labels}
+    ids = _tokens(config, batch, length, device)
+    mask = torch.ones_like(ids)
+    mask[1:, -1] = 0  # A batch is padded to its longest text.
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
 
 
 def _classified_image(config: Any, batch: int, length: int, device: str) -> Inputs:
@@ -57,10 +60,10 @@ class Architecture(NamedTuple):
 
 _SMOL_LM = {
     **{"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536},
-    **{"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3},
+    **{"num_hidden_layers": 12, "num_attention_heads": 9, "num_key_value_heads": 3},
     "tie_word_embeddings": True,
 }
-# The sizes are those of BERT-base, ViT-base, ResNet-50, T5-small and SmolLM2-135M.
+# The sizes are those of BERT-base, ViT-base, ResNet-50, T5-small and 12 layers of SmolLM2-135M.
 ARCHITECTURES = {
     "BERT": Architecture("BertForSequenceClassification", _classified_text, {}),
     "ViT": Architecture("ViTForImageClassification", _classified_image, {"num_labels": _CLASSES}),

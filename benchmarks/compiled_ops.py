@@ -46,8 +46,10 @@ def forget_lowerings() -> None:
     torch._functorch.config.enable_autograd_cache = False
 
 
-def between_pointwise_ops(op: Callable[..., Any]) -> Callable[..., list[Tensor]]:
+def compiled_block(op: Callable[..., Any], is_alone: bool) -> Callable[..., list[Tensor]]:
     def block(first: Tensor, *others: Tensor) -> list[Tensor]:
+        if is_alone:
+            return tree_leaves(op(first, *others))
         return [result * 0.5 for result in tree_leaves(op(first * 1.5, *others))]
 
     return torch.compile(block, dynamic=False, fullgraph=True)
@@ -57,19 +59,24 @@ def round_trip(block: Any, args: list[Tensor], grads: list[Tensor]) -> Any:
     return torch.autograd.grad(block(*args), [arg for arg in args if arg.requires_grad], grads)
 
 
+def cases_of(name: str) -> list[tuple[tuple[int, int], bool]]:
+    """Each shape, and whether the op has no neighbours, as for a loss after a matmul."""
+    alone = [(shape, True) for shape in SHAPES] if name == "cross_entropy" else []
+    return [*((shape, False) for shape in SHAPES), *alone]
+
+
 def prepare_built_in(name: str, variant: str) -> turns.Samplers:
     if variant == "our kernels":
         forget_lowerings()
     memory, samplers = Memory(), {}
-    for rows, width in SHAPES:
+    for (rows, width), is_alone in cases_of(name):
         args = arguments(name, rows, width, memory)
         memory.refill([arg for arg in args if arg.requires_grad])
         op = implementations(name, width)["ATen" if variant == "PyTorch" else "ours"]
-        block = between_pointwise_ops(op)
+        block = compiled_block(op, is_alone)
         call = functools.partial(round_trip, block, args, list(map(torch.randn_like, block(*args))))
         call()
-        key = (name, f"{rows} x {width}", variant)
-        samplers[(*key, "µs")] = functools.partial(elapsed, call, lambda: None, 20)
+        key = (name, f"{rows} x {width}" + ", alone" * is_alone, variant)
         samplers[(*key, "µs on the GPU")] = functools.partial(gpu_time, call, lambda: None, 5)
     return samplers
 

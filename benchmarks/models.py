@@ -192,6 +192,42 @@ def prepare(name: str, variant: str, execution: str) -> turns.Samplers:
     return {(*key, "ms"): after_refilling_the_allocator, (*key, "GB"): lambda: peak}
 
 
+def prepare_together(name: str, execution: str, *variants: str) -> turns.Samplers:
+    """Two processes that run the same code differ by more than a patch changes a compiled model."""
+    samplers: turns.Samplers = {}
+    for variant in variants:
+        samplers |= prepare(name, variant, execution)
+
+    def repeated(sample: Callable[[], float]) -> float:
+        sample()  # Otherwise the first variant would pay for the process having been asleep.
+        return sample()
+
+    at_new_lengths = (key for key in samplers if TASKS[name].tokens is None and key[-1] == "ms")
+    kept = {key: samplers.pop(key) for key in list(at_new_lengths)}
+    return {key: functools.partial(repeated, sample) for key, sample in samplers.items()} | kept
+
+
+def compiled_figures() -> dict[turns.Job, float]:
+    pairs = [(mode, "stock", "patched") for mode in ("compiled", "CUDA graphs")]
+    # Two of these compiles in a row would take too long.
+    singles = [("cpp_wrapper", variant) for variant in ("stock", "patched")]
+    jobs = [(name, *row) for name in (DECODING, SMALL_STEP) for row in (*pairs, *singles)]
+    return turns.medians(prepare_together, jobs, TURNS)
+
+
+def eager_figures() -> dict[turns.Job, float]:
+    eager = [(variant, "eager") for variant in ("stock", "Liger", *PATCHED)]
+    jobs = [(name, *row) for name in (DECODING, SMALL_STEP) for row in eager]
+    figures = turns.medians(prepare, jobs, TURNS)
+    jobs = [(name, *row) for name in (QWEN_DECODING, QWEN_STEP) for row in eager]
+    figures |= turns.medians(prepare, jobs, TURNS)
+    # The processes' activations might not fit at once.
+    figures |= turns.medians(prepare, [(LARGE_STEP, *row) for row in eager], 5, frees_memory=True)
+    # These come last, when Triton's cache has every kernel.
+    jobs = [(name, variant) for name in (DECODING, SMALL_STEP) for variant in PATCHED]
+    return figures | turns.medians(warm_up_cost, jobs, 1)
+
+
 def warm_up_cost(name: str, variant: str) -> turns.Samplers:
     """The seconds that `patch` and the first calls take, beyond what warm calls would."""
     task = TASKS[name]
@@ -221,20 +257,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures, for plots.py")
     parser.add_argument("--eager", action="store_true", help="leave out torch.compile's minutes")
+    parser.add_argument("--compiled", action="store_true", help="time only the compiled models")
     options = parser.parse_args()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the processes fill the cores already
-    eager = [(variant, "eager") for variant in ("stock", "Liger", *PATCHED)]
-    compiled = [(variant, mode) for mode in COMPILE_MODES for variant in ("stock", "patched")]
-    small = eager if options.eager else eager + compiled
-    jobs = [(name, *row) for name in (DECODING, SMALL_STEP) for row in small]
-    figures = turns.medians(prepare, jobs, TURNS)
-    jobs = [(name, *row) for name in (QWEN_DECODING, QWEN_STEP) for row in eager]
-    figures |= turns.medians(prepare, jobs, TURNS)
-    # The processes' activations might not fit at once.
-    figures |= turns.medians(prepare, [(LARGE_STEP, *row) for row in eager], 5, frees_memory=True)
-    # These come last, when Triton's cache has every kernel.
-    jobs = [(name, variant) for name in (DECODING, SMALL_STEP) for variant in PATCHED]
-    figures |= turns.medians(warm_up_cost, jobs, 1)
+    figures = {} if options.compiled else eager_figures()
+    figures |= {} if options.eager else compiled_figures()
     if options.json:
         options.json.write_text(json.dumps([[*key, value] for key, value in figures.items()]))
     print_figures(figures)

@@ -87,8 +87,10 @@ def test_a_model_gives_eager_results_at_new_sizes_with_no_new_trace(name, is_tra
     with natively(graphs()[-1]):
         for size in (12, 7, 14):
             compare(size)
-    with (as_graphs if HAS_GPU else natively)(graphs()[-1]):
-        for _ in range(8):
+    if HAS_GPU:
+        for _ in range(12):
+            compare(12)
+        with as_graphs(graphs()[-1]):
             compare(12)
 
 

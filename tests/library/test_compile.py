@@ -38,7 +38,7 @@ def test_fullgraph_forward_and_backward(dynamic, through_torch_ops):
         x, y = leaf(2, rows, width), leaf(width)
         expected = gradients(lambda x, y: (norm_reference(x * 3, y) + y).softmax(-1), x, y)
         gradients(model, x, y)
-        with natively(*ops):
+        with natively(*ops[:2]):  # Inductor has compiled the built-in ops itself.
             torch.testing.assert_close(gradients(model, x, y), expected)
     assert counter.frame_count == (1 if dynamic else 2)
 

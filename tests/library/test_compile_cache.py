@@ -5,7 +5,16 @@ import json
 import sys
 
 import pytest
+import torch
+from torch import Tensor
+from torch._dynamo.utils import counters
+from torch._inductor.codecache import compiled_fx_graph_hash
+from torch._inductor.utils import fresh_cache
+from torch.fx.experimental.proxy_tensor import make_fx
 
+import torch_triton_ffi as tff
+from torch_triton_ffi._patches import in_torch
+from torch_triton_ffi.library.compile_cache import extend_compile_cache_keys
 from torch_triton_ffi.user_code.fingerprint import fingerprint
 
 from helpers import run_script
@@ -124,4 +133,83 @@ def test_the_next_process_hits_the_cache_until_the_code_is_edited(tmp_path):
     (tmp_path / "imported_late.py").write_text("FACTOR = 1")
     assert run(MODULE) == [[11] * 3, 6, 0]
     assert run(MODULE) == [[11] * 3, 6, 2]
-    assert run(MODULE.replace("grad * SLOPE", "grad * 5 * SLOPE")) == [[11] * 3, 30, 0]
+    # The second graph does not reach the edited op.
+    assert run(MODULE.replace("grad * SLOPE", "grad * 5 * SLOPE")) == [[11] * 3, 30, 1]
+
+
+@pytest.fixture
+def step():
+    """Compiles and differentiates a function. It also says whether the graph was in the cache."""
+
+    def run(fn, x):
+        torch.compiler.reset()
+        hits = counters["aot_autograd"]["autograd_cache_hit"]
+        out = torch.compile(fn, fullgraph=True)(x)
+        (gradient,) = torch.autograd.grad(out, x, torch.ones_like(out))
+        return gradient, counters["aot_autograd"]["autograd_cache_hit"] > hits
+
+    with fresh_cache():
+        yield run
+
+
+def define_stretch(factor, name="reach::stretch"):
+    """An op that multiplies a matrix of ones by 2 ** `factor`. A compiled graph holds its body."""
+
+    @tff.op(name, mutates_args=(), inline=True)
+    def stretch(x: Tensor) -> Tensor:
+        # Inductor generates no code for a matmul, which keeps these tests quick.
+        return x @ x if factor == 1 else x @ x @ x
+
+    return stretch
+
+
+def key_of(fn):
+    """Inductor's key for the graph of `fn`."""
+    x = torch.ones(2, 2)
+    return compiled_fx_graph_hash(make_fx(fn)(x), [x], {}, [])[0]
+
+
+def test_a_graph_without_our_ops_has_the_key_that_it_has_without_us():
+    ours = key_of(torch.sin)
+    in_torch.compile_cache_keys.undo()
+    try:
+        assert key_of(torch.sin) == ours
+    finally:
+        extend_compile_cache_keys()
+    assert in_torch.compile_cache_keys.is_installed()
+
+
+def test_a_key_changes_only_with_the_ops_that_its_graph_reaches():
+    define_stretch(1)
+    key = key_of(torch.ops.reach.stretch)
+    define_stretch(2, "reach::unrelated")
+    assert key_of(torch.ops.reach.stretch) == key
+    define_stretch(2)
+    assert key_of(torch.ops.reach.stretch) != key
+
+
+def by_name(ctx, grad):
+    return torch.ops.reach.stretch(grad)
+
+
+def by_computed_name(ctx, grad):
+    return getattr(torch.ops.reach, "STRETCH".lower())(grad)
+
+
+@pytest.mark.parametrize("make_op", [tff.op, torch.library.custom_op])
+@pytest.mark.parametrize("backward", [by_name, by_computed_name])
+def test_an_edit_to_an_op_that_only_a_backward_calls_takes_effect(step, make_op, backward):
+    @make_op("reach::outer", mutates_args=())
+    def outer(x: Tensor) -> Tensor:
+        return x.clone()
+
+    outer.register_fake(lambda x: torch.empty_like(x))
+    outer.register_autograd(backward)
+    x = torch.ones(2, 2, requires_grad=True)
+    # A graph whose key cannot cover the op is never cached.
+    is_cached = backward is by_name
+    for factor, gradient, is_hit in ((1, 2, False), (1, 2, is_cached), (2, 4, False)):
+        if not is_hit:
+            define_stretch(factor)
+        found, was_hit = step(lambda x: torch.ops.reach.outer(x), x)
+        assert (found[0, 0].item(), was_hit) == (gradient, is_hit)

@@ -1,11 +1,13 @@
 """torch.export and AOTInductor."""
 
+import pytest
 import torch
 
 import torch_triton_ffi as tff
 
 from functions import Norm, norm_reference
-from helpers import define, gradients, leaf, natively, packet, randn
+from helpers import DEVICE, define, gradients, leaf, natively, packet, randn
+from tiny_models import batch, stock_and_patched
 
 
 class Block(torch.nn.Module):
@@ -44,5 +46,55 @@ def test_aot_inductor(tmp_path):
     model = torch._inductor.aoti_load_package(path)
     model(randn(5, 8))
     x = randn(11, 8)
-    with natively(block.norm, tff.add, tff.softmax):
+    with natively(block.norm):
         torch.testing.assert_close(model(x), block.reference(x))
+
+
+def our_ops_in(program):
+    targets = (str(node.target) for node in program.graph.nodes)
+    return {target.split(".")[1] for target in targets if target.startswith("tff.")}
+
+
+class Modules(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        nn = tff.nn
+        self.layers = torch.nn.Sequential(nn.RMSNorm(8), nn.GatedMLP(8, 12), nn.LayerNorm(8))
+        self.softmax, self.loss = nn.Softmax(-1), nn.CrossEntropyLoss()
+
+    def forward(self, x, target):
+        return self.loss(self.softmax(self.layers(x)), target)
+
+
+def rows_and_labels(rows):
+    return leaf(rows, 8), torch.randint(8, (rows,), device=DEVICE)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_keeps_the_ops_of_our_modules(strict):
+    model, rows = Modules().to(DEVICE), {0: torch.export.Dim("rows")}
+    program = torch.export.export(
+        model, rows_and_labels(3), dynamic_shapes=(rows, rows), strict=strict
+    )
+    assert our_ops_in(program) == {"rms_norm", "swiglu", "layer_norm", "softmax", "cross_entropy"}
+    args = rows_and_labels(7)
+    torch.testing.assert_close(gradients(program.module(), *args), gradients(model, *args))
+
+
+def test_an_export_keeps_the_ops_of_a_patched_model():
+    stock, patched = stock_and_patched(num_hidden_layers=1)
+    inputs = batch() | {"use_cache": False}
+    program = torch.export.export(patched, (), inputs)
+    assert our_ops_in(program) == {"_model_rms_norm", "rope", "swiglu", "cross_entropy"}
+    found, expected = program.module()(**inputs), stock(**inputs)
+    torch.testing.assert_close(
+        (found.loss, found.logits), (expected.loss, expected.logits), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_an_export_for_onnx_or_under_disabled_has_only_torchs_ops(monkeypatch):
+    model = Modules().to(DEVICE)
+    with tff.disabled():
+        assert our_ops_in(torch.export.export(model, rows_and_labels(3))) == set()
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    assert our_ops_in(torch.export.export(model, rows_and_labels(3))) == set()

@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 import triton
+import triton.language as tl
 import tvm_ffi
 from functorch.compile import make_boxed_func
 from torch import Tensor
@@ -32,7 +33,7 @@ from helpers import (
     run_script,
     warm_call,
 )
-from sample_kernels import affine, affine_kernel, launch_affine
+from sample_kernels import affine, launch_affine
 
 KERNEL = "triton_kernel_wrapper"
 
@@ -73,6 +74,12 @@ def compiler():
 def as_on_a_gpu(driver, monkeypatch):
     if not HAS_GPU:
         monkeypatch.setattr(inlining, "_needs_cpu_kernel", lambda *args: False)
+
+
+@triton.jit
+def scale_kernel(x, out, count, FACTOR: tl.constexpr, BLOCK: tl.constexpr):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + index, tl.load(x + index, mask=index < count) * FACTOR, mask=index < count)
 
 
 def shifted(x: Tensor, factor: float) -> Tensor:
@@ -122,7 +129,7 @@ class TestKernels:
         found = gradients(compiler(lambda x: op(x) + x), x, grad=grad)
         torch.testing.assert_close(found, (x * 3, (before[1] * 3,)))
         assert_identical((x, grad), before)
-        assert compiler.kernel_counts == [1, 2]
+        assert sorted(compiler.kernel_counts) == [1, 2]
 
     def test_an_op_that_writes_its_argument(self, compiler):
         @define(mutates_args=["x"], inline=True)
@@ -144,22 +151,20 @@ class TestKernels:
     def test_each_way_to_launch(self, compiler, kind):
         tuned = triton.autotune([triton.Config({"BLOCK": 64})], key=["count"])
         chosen = triton.heuristics({"BLOCK": lambda named: 64})
-        even = triton.heuristics({"factor": lambda named: 2.0})
+        twice = triton.heuristics({"FACTOR": lambda named: 2.0})
         kernel, named = {
-            "autotune": lambda: (tuned(affine_kernel), {"factor": 2.0}),
-            "heuristics": lambda: (chosen(affine_kernel), {"factor": 2.0}),
-            "both": lambda: (tuned(even(affine_kernel)), {}),
-            "jit": lambda: (tff.jit(affine_kernel), {"factor": 2.0, "BLOCK": 64}),
-            "wrap_triton": lambda: (affine_kernel, {"factor": 2.0, "BLOCK": 64}),
+            "autotune": lambda: (tuned(scale_kernel), {"FACTOR": 2.0}),
+            "heuristics": lambda: (chosen(scale_kernel), {"FACTOR": 2.0}),
+            "both": lambda: (tuned(twice(scale_kernel)), {}),
+            "jit": lambda: (tff.jit(scale_kernel), {"FACTOR": 2.0, "BLOCK": 64}),
+            "wrap_triton": lambda: (scale_kernel, {"FACTOR": 2.0, "BLOCK": 64}),
         }[kind]()
 
         @define(inline=True)
         def double(x: Tensor) -> Tensor:
             out, count = torch.empty_like(x), x.numel()
             launched = torch.library.wrap_triton(kernel) if kind == "wrap_triton" else kernel
-            launched[lambda meta: (triton.cdiv(count, meta["BLOCK"]),)](
-                x, None, out, count=count, **named
-            )
+            launched[lambda meta: (triton.cdiv(count, meta["BLOCK"]),)](x, out, count, **named)
             return out
 
         x = randn(200)

@@ -1,18 +1,22 @@
 """The built-in ops under Inductor, which compiles formulas in place of most of them."""
 
+import functools
+
 import pytest
 import torch
+import torch.nn.functional as F
 from functorch.compile import make_boxed_func
+from torch import Tensor
 from torch._inductor.compile_fx import compile_fx
 from torch.utils._pytree import tree_leaves
 
 import torch_triton_ffi as tff
 
-from helpers import DEVICE, assert_identical, natively, randn, run_script
+from helpers import DEVICE, assert_identical, gradients, natively, randn, run_script
 from op_cases import CASES, Case, bf16, f32, f64, is_float, round_trip
 
 LOWERED = [
-    *(case for case in CASES if "entropy" not in case.op_name),
+    *(case for case in CASES if case.op_name != "linear_cross_entropy"),
     Case("add", "broadcast", lambda m: (m(5, 1), m(7, 5, 3).permute(0, 2, 1)[..., None])),
     Case("add", "second_layout", lambda m: (m(5), m(5, 4).t(), f64)),
     Case("add", "cpu_scalar", lambda m: (torch.tensor(2.0), m(3, 4))),
@@ -44,8 +48,10 @@ def assert_matches_reference(case, fn, args):
     grads = [torch.randn_like(result) for result in tree_leaves(case.reference(*args))]
     expected = round_trip(case.reference, in_float64(args), grads)
     for found, wanted in zip(round_trip(fn, args, grads), expected, strict=True):
-        scale = max(wanted.abs().max().item(), 1) if wanted.numel() else 1
-        torch.testing.assert_close(found, wanted, check_dtype=False, rtol=0, atol=1e-4 * scale)
+        scale = max(wanted.nan_to_num().abs().max().item(), 1) if wanted.numel() else 1
+        torch.testing.assert_close(
+            found, wanted, check_dtype=False, rtol=0, atol=1e-4 * scale, equal_nan=True
+        )
 
 
 @pytest.mark.parametrize("case", LOWERED, ids=str)
@@ -57,7 +63,7 @@ def test_the_formulas_give_the_ops_results_and_layouts(case):
     assert "torch.ops.tff" not in "".join(graphs)
     on_meta = [
         arg.detach().new_empty_strided(arg.shape, arg.stride(), device="meta")
-        if is_float(arg)
+        if isinstance(arg, torch.Tensor)
         else arg
         for arg in args
     ]
@@ -69,17 +75,18 @@ def test_the_formulas_give_the_ops_results_and_layouts(case):
 @pytest.mark.usefixtures("quick_compiles")
 def test_inductor_generates_the_same_for_any_size():
     def block(x, weight, angles, ops):
-        rms_norm, swiglu, rope, softmax, add = ops
+        rms_norm, swiglu, rope, softmax, add, cross_entropy = ops
         heads = swiglu(rms_norm(x, weight), x).unflatten(-1, (2, 8)).transpose(1, 2)
         q, k = rope(heads, heads, angles.cos(), angles.sin())
-        return softmax(add(q, k).transpose(1, 2).view(x.shape))
+        probabilities = softmax(add(q, k).transpose(1, 2).view(x.shape))
+        return cross_entropy(probabilities, angles.argmax(-1), 3, "none", 0.1)
 
-    ops = (tff.rms_norm, tff.swiglu, tff.rope, tff.softmax, tff.add)
-    references = [Case(op.__name__, "", None).reference for op in ops]
+    ops = (tff.rms_norm, tff.swiglu, tff.rope, tff.softmax, tff.add, tff.cross_entropy)
+    references = [Case(op._name, "", None).reference for op in ops]
     compiled = torch.compile(lambda *args: block(*args, ops), fullgraph=True, dynamic=True)
     for tokens, stance in ((5, "default"), (11, "fail_on_recompile")):
         x, weight = randn(3, tokens, 16, requires_grad=True), randn(16, requires_grad=True)
-        args, grads = (x, weight, randn(3, tokens, 8)), [randn(3, tokens, 16)]
+        args, grads = (x, weight, randn(3, tokens, 8)), [randn(3, tokens)]
         with torch.compiler.set_stance(stance):
             found = round_trip(compiled, args, grads)
         torch.testing.assert_close(found, round_trip(lambda *a: block(*a, references), args, grads))
@@ -99,12 +106,27 @@ def test_bad_arguments_raise_the_ops_own_error():
         lowered(tff.swiglu, [])(randn(4, 8), randn(8))
 
 
-def test_the_losses_keep_their_kernels():
-    args = randn(6, 40), torch.randint(40, (6,), device=DEVICE)
-    compiled = torch.compile(lambda *args: tff.cross_entropy(*args), fullgraph=True)
-    compiled(*args)
-    with natively(tff.cross_entropy):
-        torch.testing.assert_close(compiled(*args), torch.nn.functional.cross_entropy(*args))
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_large_logits_keep_our_kernels_unless_a_pointwise_op_makes_them(needs_gradient):
+    x, weight = randn(2, 32, 4), randn(2**16, 4, requires_grad=needs_gradient)
+    target = torch.randint(2**16, (2, 32), device=DEVICE)
+    for change, keeps_kernels in ((lambda x: x, True), (torch.tanh, False), (Tensor.double, False)):
+
+        def loss(x, weight, cross_entropy=tff.cross_entropy, change=change):
+            return cross_entropy(change(F.linear(x, weight)).flatten(0, 1), target.flatten())
+
+        graphs, run = [], gradients if needs_gradient else lambda fn, *args: fn(*args)
+        torch.compiler.reset()
+        found = run(lowered(loss, graphs), x, weight)
+        expected = run(functools.partial(loss, cross_entropy=F.cross_entropy), x, weight)
+        torch.testing.assert_close(found, expected)
+        assert ["torch.ops.tff" in graph for graph in graphs] == [keeps_kernels] * len(graphs)
+
+
+@pytest.mark.parametrize("label", [-1, 40])
+def test_a_lowered_loss_refuses_a_label_out_of_range(label):
+    with pytest.raises(RuntimeError, match="tff::cross_entropy: expected each label"):
+        lowered(tff.cross_entropy, [])(torch.randn(2, 40), torch.tensor([3, label]))
 
 
 def test_other_back_ends_keep_the_op():

@@ -107,6 +107,7 @@ def private_imports_of_ops(sources):
     """`_compat` only stands for torch's own private names, and `Op` is what `tff.op` returns.
 
     The `Tff` errors are subclasses of `tff.Error` and a built-in class, as a user could define.
+    `library.lowering` only stands for Inductor's table of decompositions.
     """
     public = {name for _, name in own_imports({"__init__.py": sources["__init__.py"]})}
     return {
@@ -115,6 +116,7 @@ def private_imports_of_ops(sources):
         if layer_of(path) == "ops"
         and layer_of(name) not in ("ops", "_compat")
         and name not in {*public, "library.op.Op"}
+        and not name.startswith("library.lowering.")
         and not name.startswith("_errors.Tff")
     }
 

@@ -36,7 +36,9 @@ def changes():
 
 def test_importing_patches_only_what_the_page_says(changes):
     inductor = "torch._inductor.codecache.FxGraphHashDetails.__init__"
-    assert set(changes["imported"]) - {"sys.meta_path", "torch.ops.tff.__getattr__"} == {inductor}
+    autograd = "torch._functorch._aot_autograd.autograd_cache.AOTAutogradCache.save"
+    always = {"sys.meta_path", "torch.ops.tff.__getattr__"}
+    assert set(changes["imported"]) - always == {inductor, autograd}
 
 
 def test_a_workload_leaves_the_permanent_patches_and_no_others(changes):

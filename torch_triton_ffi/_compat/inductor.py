@@ -12,6 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._patches import when_imported
+from .dispatch import proxy_mode
 
 
 def decompose_under_inductor(op: OpOverload, decomposition: Callable[..., Any]) -> None:
@@ -74,3 +75,28 @@ def with_own_writes(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, FunctionalTensor):
         tensor = tensor.from_functional()
     return FunctionalTensor.to_functional(tensor)  # type: ignore[no-any-return]
+
+
+def is_large(tensor: torch.Tensor, elements: int) -> bool:
+    """Whether the call being compiled has this many elements or more. This adds no guard."""
+    count: Any = tensor.numel()
+    hint = count if isinstance(count, int) else count.node.hint
+    return hint is None or hint >= elements  # A size that depends on data has no hint.
+
+
+def is_made_by_pointwise_op(tensor: torch.Tensor) -> bool:
+    """Whether, in the graph being recorded, this is a pointwise op's result or a view of one."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_slot
+
+    slot = get_proxy_slot(tensor, proxy_mode().tracer, None)
+    node: Any = slot and slot.proxy.node
+    while node and isinstance(node.target, OpOverload):
+        if not (node.target.is_view or node.target is torch.ops.aten._unsafe_view.default):
+            return torch.Tag.pointwise in node.target.tags
+        node = node.args[0]
+    return False
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """An assertion that does not wait for the GPU, and that Inductor keeps."""
+    torch._assert_async(condition, message)

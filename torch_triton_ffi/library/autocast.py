@@ -65,7 +65,7 @@ class AutocastTwin:
             _compat.tags_to_share(self._op),
             kernel=self._call_op,
             autograd_kernel=self._autograd_kernel,
-            fake=self.fake,
+            fake=self._fake,
         )
 
     def call_below_autograd(self, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -96,7 +96,7 @@ class AutocastTwin:
             return self._call_op(*args, **kwargs)
         return _compat.redispatch_below_autograd(self.overload, keys, args, kwargs)
 
-    def fake(self, state: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _fake(self, state: str, /, *args: Any, **kwargs: Any) -> Any:
         self._randomness.before_fake()
         fake = _compat.fake_of(self._op)
         with AutocastState.decode(state).entered():

@@ -84,8 +84,9 @@ class Inlining:
                 return NotImplemented  # A subclass goes first, and may call the op on its parts.
             if self._may_inline(args) and not _compat.export_keeps_ops():
                 with mode:
-                    if randomness().can_be_inlined() and not _needs_cpu_kernel(body, args, kwargs):
-                        return self._inline(body, args, kwargs)
+                    result = self._inline(body, randomness(), args, kwargs)
+                if result is not NotImplemented:
+                    return result
             return randomness().functionalize(mode, op, types, args, kwargs)
 
         if overload not in self._undo:
@@ -95,7 +96,12 @@ class Inlining:
         while self._undo:
             self._undo.popitem()[1]()
 
-    def _inline(self, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _inline(
+        self, body: Callable[..., Any], randomness: Randomness, args: Any, kwargs: Any
+    ) -> Any:
+        """Returns NotImplemented if the call has to stay whole. `body` may return that too."""
+        if not randomness.can_be_inlined() or _needs_cpu_kernel(body, args, kwargs):
+            return NotImplemented
         try:
             with intercept(_RecordLaunches()), plain_isinstance(body):
                 return body(*args, **kwargs)

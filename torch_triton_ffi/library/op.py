@@ -38,7 +38,6 @@ from .gradients import kernels
 from .graph_uses import note_use_in_graph
 from .inlining import Inlining
 from .lazy_views import resolve_written_views
-from .lowering import Lowering, register_lowering
 from .schema import check_differentiable
 
 DeviceTypes = str | Sequence[str] | None
@@ -207,19 +206,6 @@ class Op(_compat.CustomOp, Generic[P, R]):
         self._sharding_rule = rule
         when_imported(_compat.DTENSOR_MODULE, self._hand_rule_to_dtensor)
         return rule
-
-    def _lower_to(self, formula: Lowering) -> None:
-        """Has Inductor compile `formula` in place of this op. Only the built-in ops use this."""
-
-        def unless_replaced(*args: Any, **kwargs: Any) -> Any:
-            return formula(*args, **kwargs) if self._runs_host_function(args) else NotImplemented
-
-        register_lowering(self._overload, _compat.fake_of(self._overload), unless_replaced)
-        register_lowering(
-            self._twin.overload,
-            self._twin.fake,
-            lambda autocast, /, *args, **kwargs: unless_replaced(*args, **kwargs),
-        )
 
     def _hand_rule_to_dtensor(self) -> None:
         if self in defined_ops and self._sharding_rule:

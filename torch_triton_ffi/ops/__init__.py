@@ -1,7 +1,7 @@
 """The built-in ops, such as `tff.add` and `tff.rms_norm`.
 
 They are written as a user would write them. Of this package they import only `tff.op`,
-`tff.launcher`, and `_compat` for torch's private state.
+`tff.launcher`, `_compat` for torch's private state, and `library.lowering`.
 
 Each op has a module of its own, with these parts. layer_norm.py is a short example.
 
@@ -12,6 +12,8 @@ Each op has a module of its own, with these parts. layer_norm.py is a short exam
    imports them from kernels/ inside its body, because Triton is slow to import.
 4. Rules for autograd, vmap and DTensor follow. A backward that launches kernels calls a private
    op, such as `tff::_norm_backward`, so that torch.compile can trace it.
+5. `lower_to` gives Inductor a formula in plain PyTorch to compile in the op's place, if that is
+   faster in benchmarks/compiled_ops.py.
 
 Every op can draw on checks.py (argument checks), rows.py (tile sizes) and rules.py (autograd, vmap,
 DTensor and autocast). norms.py, gates.py and losses.py hold what one family of ops shares.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._errors import TffNotImplementedError, TffRuntimeError
 from ..library.define import op
+from ..library.lowering import lower_to
 from .checks import FLOAT_DTYPES, check_one_device
 from .rows import cdiv
 from .rules import InDims, ShardingStrategies, VmapInfo, empty_sample, with_rank
@@ -170,4 +171,4 @@ def _sharding(x: Any, y: Any, *rest: Any) -> ShardingStrategies:
 add.register_autograd(_backward, setup_context=_setup_context)
 add.register_vmap(_vmap)
 add.register_sharding(_sharding)
-add._lower_to(reference)
+lower_to(add, reference)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..library.define import op
+from ..library.lowering import lower_to
 from . import norms
 from .checks import check_floats, check_shape
 from .rules import autocast_dtype, sharding_by_rows, vmap_as_more_rows
@@ -64,4 +65,4 @@ add_rms_norm.register_fake(_empty_results)
 add_rms_norm.register_autograd(_backward, setup_context=_setup_context)
 add_rms_norm.register_vmap(vmap_as_more_rows(add_rms_norm, 2))
 add_rms_norm.register_sharding(sharding_by_rows(2, result_count=2))
-add_rms_norm._lower_to(_formula)
+lower_to(add_rms_norm, _formula)

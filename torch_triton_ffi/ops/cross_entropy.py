@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..library.define import op
+from ..library.lowering import lower_to, lower_to_body
+from . import cross_entropy_formulas as formulas
 from . import losses, rules
 from .checks import check_floats, check_rank, check_shape
 from .losses import LossOptions
@@ -181,3 +183,6 @@ _backward.register_vmap(rules.vmap_by_loop(_backward))
 cross_entropy = op(_NAME, _CrossEntropy, mutates_args=())
 cross_entropy.register_vmap(_vmap)
 cross_entropy.register_sharding(_sharding)
+lower_to_body(cross_entropy, lambda logits, *rest: formulas.suit_inductor(logits))
+lower_to(_forward, formulas.forward, lambda logits, *rest: formulas.suit_inductor(logits))
+lower_to(_backward, formulas.backward, lambda grad, logits, *rest: formulas.suit_inductor(logits))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..library.define import op
+from ..library.lowering import lower_to
 from ..library.op import Op
 from . import rules
 from .checks import check_floats, check_shape
@@ -79,7 +80,7 @@ def _gradients_formula(
 
 
 gate_backward.register_fake(_empty_gradients)
-gate_backward._lower_to(_gradients_formula)
+lower_to(gate_backward, _gradients_formula)
 
 
 def _sharding(gate: Any, up: Any) -> rules.ShardingStrategies:
@@ -104,4 +105,4 @@ def register_rules(gated: Op, name: str, reference: Callable[..., Tensor], gelu:
     gated.register_autograd(backward, setup_context=setup_context)
     gated.register_vmap(lambda *args: (gated(*rules.batch_first(*args)), 0))
     gated.register_sharding(_sharding)
-    gated._lower_to(reference)
+    lower_to(gated, reference)

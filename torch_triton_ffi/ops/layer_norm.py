@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..library.define import op
+from ..library.lowering import lower_to
 from . import norms
 from .rules import autocast_dtype, sharding_by_rows, vmap_as_more_rows
 
@@ -51,4 +52,4 @@ layer_norm.register_fake(_empty_result)
 layer_norm.register_autograd(_backward, setup_context=_setup_context)
 layer_norm.register_vmap(vmap_as_more_rows(layer_norm, 1))
 layer_norm.register_sharding(sharding_by_rows(1))
-layer_norm._lower_to(_formula)
+lower_to(layer_norm, _formula)

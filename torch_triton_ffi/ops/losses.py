@@ -52,6 +52,13 @@ class LossOptions:
                 f"{self.smoothing}. Pass 0 for none."
             )
 
+    @property
+    def bad_label_error(self) -> str:
+        return (
+            f"{self.op_name}: expected each label in 'target' to be a class index or "
+            "ignore_index, but one is out of bounds. Check them against the number of classes."
+        )
+
     def empty_loss(self, target: Tensor, dtype: torch.dtype) -> Tensor:
         return target.new_empty(target.shape if self.reduction == "none" else (), dtype=dtype)
 
@@ -114,14 +121,10 @@ class LossOptions:
         programs = cdiv(count, tiles["ROWS"])
         wide = accumulator_dtype(logits.dtype)
         parts = logits.new_empty((programs, 2), dtype=wide) if losses is None else None
-        message = (
-            f"{self.op_name}: expected each label in 'target' to be a class index or "
-            "ignore_index, but one is out of bounds. Check them against the number of classes."
-        )
         kernels.loss_forward[(programs,)](
             logits, target, losses, parts, normalisers, row_grads, logits.stride(0), count, width,
-            self.ignore_index, self.smoothing, bool(self.smoothing != 0), factor, message,
-            sanitize_overflow=False, **tiles,
+            self.ignore_index, self.smoothing, bool(self.smoothing != 0), factor,
+            self.bad_label_error, sanitize_overflow=False, **tiles,
         )  # fmt: skip
         return parts
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..library.define import op
+from ..library.lowering import lower_to
 from .checks import check_floats, check_rank, check_shape
 from .rows import (
     RESIDENT_BYTES,
@@ -203,7 +204,7 @@ def _gradients_formula(
 
 
 _norm_backward.register_fake(_empty_gradients)
-_norm_backward._lower_to(_gradients_formula)
+lower_to(_norm_backward, _gradients_formula)
 
 
 def save_context(

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..library.define import op
+from ..library.lowering import lower_to
 from . import norms
 from .rules import autocast_dtype, sharding_by_rows, vmap_as_more_rows
 
@@ -63,4 +64,4 @@ for _op, _fake in ((rms_norm, _empty_result), (model_rms_norm, _empty_model_resu
     _op.register_autograd(_backward, setup_context=_setup_context)
     _op.register_vmap(vmap_as_more_rows(_op, 1))
     _op.register_sharding(sharding_by_rows(1))
-    _op._lower_to(_formula)
+    lower_to(_op, _formula)

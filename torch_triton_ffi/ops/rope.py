@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._errors import TffRuntimeError
 from ..library.define import op
+from ..library.lowering import lower_to
 from ..library.op import Op
 from . import rules
 from .checks import check_floats, check_rank, check_shape
@@ -173,4 +174,4 @@ for _op in (rope, _rope_transposed):
     )
     _op.register_vmap(functools.partial(_vmap, _op))
     _op.register_sharding(_sharding)
-    _op._lower_to(functools.partial(_formula, transposed=_op is not rope))
+    lower_to(_op, functools.partial(_formula, transposed=_op is not rope))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._errors import TffIndexError
 from ..library.define import op
+from ..library.lowering import lower_to
 from .checks import check_floats, check_shape
 from .rows import RESIDENT_BYTES, accumulator_dtype, block_for, cdiv, whole_rows
 from .rules import (
@@ -156,5 +157,5 @@ _softmax_backward.register_vmap(_vmap_backward)
 softmax.register_autograd(_backward, setup_context=_save_output)
 _softmax_backward.register_fake(_softmax_backward_fake)
 _softmax_backward.register_autograd(_double_backward, setup_context=_save_inputs)
-softmax._lower_to(lambda x, dim=-1: reference(widened(x), dim))
-_softmax_backward._lower_to(_backward_formula)
+lower_to(softmax, lambda x, dim=-1: reference(widened(x), dim))
+lower_to(_softmax_backward, _backward_formula)

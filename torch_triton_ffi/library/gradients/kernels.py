@@ -155,7 +155,7 @@ class Gradient:
         )
         # An overload has one rule for functionalization, and inlining's must precede randomness's.
         if inlining:
-            inlining.add(self.forward, self._inline_forward, lambda: self._randomness)
+            inlining.add(self.forward, self.inline_forward, lambda: self._randomness)
         self._randomness.add([self.forward], formula.setup_context)
         vars(self).pop("_public_op_may_mislead", None)
         self.backward.serve(formula, options)
@@ -164,8 +164,11 @@ class Gradient:
             backward = self.backward
             inlining.add(backward.overload, backward.inline, lambda: backward.randomness)
 
-    def _inline_forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.handler.fn(*args, **kwargs)
+    def inline_forward(self, request_text: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the hidden forward's body for a compiler, unless the call is for a bundle's plan."""
+        if GradRequest.decode(request_text).bundle:
+            return NotImplemented
+        return self.handler.fn(request_text, *args, **kwargs)
 
     def _under_ambient_autocast(self, request_text: str, /, *args: Any, **kwargs: Any) -> Any:
         """Makes the call as C++ does, with autocast switched on instead of named in the request."""
