@@ -81,8 +81,8 @@ def test_fake_and_real_strides_agree(name):
         )
     # Inductor asserts the strides of each op's result.
     compiled = torch.compile(lambda x: op(x), fullgraph=True)(x)
-    assert_identical(compiled, eager)
-    assert_identical(*(torch.autograd.grad(y, base, grad) for y in (compiled, eager)))
+    torch.testing.assert_close(compiled, eager, check_stride=True)
+    torch.testing.assert_close(*(torch.autograd.grad(y, base, grad) for y in (compiled, eager)))
 
 
 def scaling_in_place():

@@ -199,7 +199,7 @@ def by_computed_name(ctx, grad):
 @pytest.mark.parametrize("make_op", [tff.op, torch.library.custom_op])
 @pytest.mark.parametrize("backward", [by_name, by_computed_name])
 def test_an_edit_to_an_op_that_only_a_backward_calls_takes_effect(step, make_op, backward):
-    @make_op("reach::outer", mutates_args=())
+    @make_op(f"reach::outer_{make_op.__name__}", mutates_args=())
     def outer(x: Tensor) -> Tensor:
         return x.clone()
 
@@ -211,5 +211,5 @@ def test_an_edit_to_an_op_that_only_a_backward_calls_takes_effect(step, make_op,
     for factor, gradient, is_hit in ((1, 2, False), (1, 2, is_cached), (2, 4, False)):
         if not is_hit:
             define_stretch(factor)
-        found, was_hit = step(lambda x: torch.ops.reach.outer(x), x)
+        found, was_hit = step(lambda x: outer(x), x)
         assert (found[0, 0].item(), was_hit) == (gradient, is_hit)

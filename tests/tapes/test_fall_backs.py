@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_triton_ffi as tff
 
 from eager import step
-from helpers import assert_identical, falls_back, leaf, randn
+from helpers import assert_identical, falls_back, leaf, natively, randn
 
 
 class ReadsItsGradient(torch.autograd.Function):
@@ -140,8 +140,17 @@ def test_a_write_through_a_view_of_a_saved_tensor_raises():
         return product
 
     run, weight = tff.launcher(fn), randn(4)
+
+    def check_separate_buffer():
+        x, buffer = leaf(4), torch.zeros_like(weight)
+        run(x, weight, buffer).sum().backward()
+        assert_identical((x.grad, buffer), (weight, torch.ones_like(weight)))
+
+    for _ in range(3):
+        check_separate_buffer()
     with falls_back(run, "may be a view of a tensor that autograd has saved"):
-        for _ in range(3):
-            run(leaf(4), weight, randn(4)).sum().backward()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        run(leaf(4), weight, weight[:]).sum().backward()
+        for view in (weight[:], weight.detach(), weight[:]):
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                run(leaf(4), weight, view).sum().backward()
+    with natively(run):
+        check_separate_buffer()

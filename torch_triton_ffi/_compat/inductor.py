@@ -61,7 +61,8 @@ def is_traced_class(cls: type) -> bool:
 def subclass_rules_of(values: Iterable[Any]) -> list[Any]:
     """The `__torch_dispatch__` of each tensor subclass in `values`, and of those that it wraps."""
     rules = []
-    for value in filter(is_traceable_wrapper_subclass, values):
+    wrappers: Iterable[Any] = filter(is_traceable_wrapper_subclass, values)
+    for value in wrappers:
         parts = (getattr(value, name) for name in value.__tensor_flatten__()[0])
         rules += [value.__torch_dispatch__, *subclass_rules_of(parts)]
     return rules

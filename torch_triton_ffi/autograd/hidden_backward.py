@@ -110,7 +110,8 @@ class HiddenBackward:
     def inline(self, grads: Grads, saved: Any, numbers: Any, layout: str) -> Any:
         """Runs the formula for a compiler. No real run has shown yet which tensors it writes."""
         tensors = map(_compat.with_own_writes, tensors_in((grads, saved)))
-        return self._host_function(*with_tensors((grads, saved), tensors), numbers, layout)
+        grads, saved = with_tensors((grads, saved), tensors)
+        return self._host_function(grads, saved, numbers, layout)
 
     def _layout(self, text: str) -> ContextLayout:
         return LayoutArgument.decode(self.op_name, text).layout
