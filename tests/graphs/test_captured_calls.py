@@ -247,6 +247,20 @@ def test_a_custom_op_runs_on_every_call():
     assert "because it is a custom op" in graph_lines(fast, whole(8))[1]
 
 
+def test_results_that_would_crowd_the_arena_are_spread_over_several_graphs():
+    def every_state(x):
+        states = [x]
+        for _ in range(72):
+            states.append(states[-1].neg())
+        return states[1:]
+
+    fast, shape = captured(every_state), (2**17,)
+    check_hot(fast, every_state, lambda turn: (whole(*shape),), calls=1)
+    first, between, second = graph_lines(fast, whole(*shape))
+    assert (first[:8], second[:8]) == ("graph 1:", "graph 2:")
+    assert between.endswith("one graph would hold too many results in its arena")
+
+
 def test_large_tensors_are_not_copied():
     fast = captured(lambda x: x.neg())
     for count, reason in ((400_000, "would have to copy too much"), (3_000_000, "are too large")):

@@ -18,6 +18,8 @@ const char* ReasonText(Exclusion exclusion) {
       return "capturing it failed, as it does for an op that waits for the GPU";
     case Exclusion::kWritesWhileOperandIsStaged:
       return "it writes in place, and one of its inputs has a different address on each call";
+    case Exclusion::kHoldsTooMuch:
+      return "one graph would hold too many results in its arena";
     case Exclusion::kCopiesTooMuch:
       return "a graph would have to copy too much for it";
     default:

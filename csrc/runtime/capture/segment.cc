@@ -7,6 +7,9 @@ namespace {
 
 // Copying this much takes the GPU about a tenth of the time that capturing a call saves the host.
 constexpr int64_t kCopiedBytesPerCall = 1 << 20;
+// Results stay in the arena until their segment ends. A whole model's saved activations or
+// gradients would outgrow it, and the stream would lose all of its graphs.
+constexpr int64_t kMostHeldBytes = 32 << 20;
 
 // A staged copy would miss the call's writes, whether to that tensor or to one that overlaps it.
 std::optional<size_t> CallThatWritesWhileOperandIsStaged(const Segment& segment,
@@ -36,6 +39,18 @@ std::optional<size_t> StepThatCopiesTooMuch(const Segment& segment,
   for (const auto& [bytes, step] : copies) total += bytes;
   if (total <= kCopiedBytesPerCall * segment.call_count) return std::nullopt;
   return std::ranges::max(copies).second;
+}
+
+std::optional<size_t> StepThatHoldsTooMuch(const Segment& segment,
+                                           std::span<const SlotFacts> slots) {
+  int64_t total = 0;
+  std::optional<size_t> cut;
+  for (const auto& [step, slot] : segment.results) {
+    if (segment.is_in_arena[slot]) total += slots[slot].bytes;
+    // The cut is early, because it makes results of the temporaries that are alive there.
+    if (!cut && total > kMostHeldBytes * 3 / 4) cut = step;
+  }
+  return total > kMostHeldBytes ? cut : std::nullopt;
 }
 
 size_t OwnerOf(std::span<const StepUses> steps, size_t step) {
@@ -126,6 +141,8 @@ std::vector<Segment> CutIntoSegments(std::span<const StepUses> steps,
     Segment segment(steps, slots, begin, end);
     if (const auto call = CallThatWritesWhileOperandIsStaged(segment, steps)) {
       exclusions[*call] = Exclusion::kWritesWhileOperandIsStaged;
+    } else if (const auto cut = StepThatHoldsTooMuch(segment, slots)) {
+      exclusions[OwnerOf(steps, *cut)] = Exclusion::kHoldsTooMuch;
     } else if (const auto step = StepThatCopiesTooMuch(segment, slots)) {
       exclusions[OwnerOf(steps, *step)] = Exclusion::kCopiesTooMuch;
     } else {

@@ -33,6 +33,7 @@ enum class Exclusion {
   kCaptureFailed,
   kWritesWhileOperandIsStaged,
   kCopiesTooMuch,
+  kHoldsTooMuch,
 };
 
 // What a plan's latest calls have had in a slot.
@@ -91,6 +92,10 @@ std::vector<Segment> CutIntoSegments(std::span<const StepUses> steps,
 // If the segment's copies would cost more than they are worth, the step that needs the largest.
 std::optional<size_t> StepThatCopiesTooMuch(const Segment& segment,
                                             std::span<const SlotFacts> slots);
+
+// If the results that wait in the arena would crowd it, the step at which to cut the segment.
+std::optional<size_t> StepThatHoldsTooMuch(const Segment& segment,
+                                           std::span<const SlotFacts> slots);
 
 // The step itself, or for a conform step the call that it belongs to.
 size_t OwnerOf(std::span<const StepUses> steps, size_t step);

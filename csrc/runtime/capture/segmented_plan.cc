@@ -115,7 +115,7 @@ bool SegmentedPlan::IsWithinLimits(const Segment& segment, PlanRun& run) const {
     if (step.layout) slots[step.slot].bytes = step.layout->With(run.registers, SpanOf);
     if (IsLarge(uses_, i, run.registers, bytes_in)) return false;
   }
-  return !StepThatCopiesTooMuch(segment, slots);
+  return !StepThatHoldsTooMuch(segment, slots) && !StepThatCopiesTooMuch(segment, slots);
 }
 
 void SegmentedPlan::Capture(const Segment& segment, std::span<const Step> steps, PlanRun& run,
