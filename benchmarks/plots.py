@@ -45,13 +45,14 @@ def by_op(rows: Rows, kind: str, title: str, x_label: str, relative: bool) -> An
 
 def by_task(rows: Rows) -> Any:
     """Generation is drawn at lengths that were seen before, where the stock model does best."""
+    rows = [row for row in rows if row[2] == "eager"]
     seen = {tuple(row[:3]): row[4] for row in rows if row[3] == "ms at seen lengths"}
     rows = [[*row[:4], seen.get(tuple(row[:3]), row[4])] for row in rows if row[3] in ("ms", "GB")]
     tasks = list(dict.fromkeys((row[0], row[3]) for row in rows))
-    figure, panels = plt.subplots(3, 2, figsize=(11, 9), layout="constrained")
+    figure, panels = plt.subplots(3, 2, figsize=(11, 6), layout="constrained")
     for (task, unit), panel in zip(tasks, panels.flat, strict=False):
         chosen = [row for row in rows if (row[0], row[3]) == (task, unit)][::-1]
-        labels = [f"{variant}, {execution}" for _, variant, execution, *_ in chosen]
+        labels = [variant for _, variant, *_ in chosen]
         bars = panel.barh(
             labels, [row[4] for row in chosen], color=[COLOURS[row[1]] for row in chosen]
         )
