@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_triton_ffi as tff
@@ -210,17 +211,94 @@ def test_a_checkpoint_recomputes_its_draws_and_only_its_body_is_native(graphs):
         return out, torch.autograd.grad(out.sum(), x), sum(map(torch.numel, saved))
 
     run, x = torch.compile(recomputed, backend="tff", fullgraph=True), leaf(64)
-    with pytest.warns(tff.FallbackWarning, match=r"graph \d+/\d+ runs as Python"):
+    with pytest.warns(tff.FallbackWarning, match=r"graph \d+/\d+ runs as Python.*checkpoint"):
         for _ in range(5):
             torch.testing.assert_close(seeded_step(run), seeded_step(recomputed))
     with natively(graphs()[0]):
         torch.testing.assert_close(seeded_step(run), seeded_step(recomputed))
 
 
+@pytest.mark.filterwarnings("ignore:.*runs as Python")
+class TestGraphsWithNoPlan:
+    def test_a_checkpoint_may_write_its_modules_buffers(self):
+        norms = [torch.nn.BatchNorm1d(4, device=DEVICE) for _ in range(2)]
+
+        def recomputed(norm, x):
+            return checkpoint(lambda x: norm(x).sin(), x, use_reentrant=False)
+
+        run = torch.compile(recomputed, backend="tff", fullgraph=True)
+        for _ in range(4):
+            x = leaf(5, 4)
+            found, expected = gradients(run, norms[0], x), gradients(recomputed, norms[1], x)
+            torch.testing.assert_close(found, expected)
+            torch.testing.assert_close(*(norm.state_dict() for norm in norms))
+
+    def test_grad_mode_stays_as_a_graph_has_left_it(self):
+        def partly_frozen(x, weight):
+            x = x * 2
+            torch.set_grad_enabled(False)
+            torch._dynamo.graph_break()
+            frozen = x * weight
+            torch.set_grad_enabled(True)
+            return frozen + weight
+
+        run, args = torch.compile(partly_frozen, backend="tff"), (randn(4), leaf(4))
+        for _ in range(5):
+            assert_identical(gradients(run, *args), gradients(partly_frozen, *args))
+
+    @pytest.mark.parametrize("dynamic", [False, True])
+    def test_a_failed_trace_leaves_no_transform_on(self, dynamic):
+        per_sample = torch.func.vmap(torch.func.grad(lambda x: x.sin().sum()))
+        run = torch.compile(lambda x: per_sample(x), backend="tff", dynamic=dynamic)
+        for _ in range(4):
+            x = randn(3, 4)
+            torch.testing.assert_close(run(x), x.cos())
+        assert torch._C._functorch.get_dynamic_layer_stack_depth() == 0
+        assert torch._C._autograd._saved_tensors_hooks_is_enabled()
+
+    def test_a_write_under_vmap(self):
+        doubled = torch.func.vmap(lambda row: row.sin().mul_(2))
+        run = torch.compile(lambda x: doubled(x), backend="tff")
+        for x in randn(4, 3, 5):
+            torch.testing.assert_close(run(x), x.sin() * 2)
+
+    def test_a_failed_trace_leaves_no_setting_changed(self):
+        def attend(x):
+            with torch.autocast(DEVICE, torch.bfloat16), sdpa_kernel(SDPBackend.MATH):
+                return F.scaled_dot_product_attention(x, x, x)
+
+        run, x = torch.compile(attend, backend="tff", fullgraph=True), randn(1, 2, 4, 8)
+        for _ in range(3):
+            assert_identical(run(x), attend(x))
+            assert torch.backends.cuda.flash_sdp_enabled()
+            assert not torch.is_autocast_enabled(DEVICE)
+
+
+def test_a_function_may_return_other_values_before_a_constant_tensor():
+    class WithIndices(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            indices = x.argsort()
+            ctx.mark_non_differentiable(indices)
+            return x * 2, None, indices
+
+        @staticmethod
+        def backward(ctx, grad, *others):
+            return grad * 2
+
+    def first(x):
+        doubled, _, indices = WithIndices.apply(x)
+        return doubled * indices
+
+    run, x = compiled(first), leaf(4)
+    for _ in range(4):
+        assert_identical(gradients(run, x), gradients(first, x))
+
+
 @pytest.mark.parametrize(
     "options, error",
     [
-        ({"mode": "max-autotune"}, "expected no 'mode'.* Leave it out"),
+        ({"mode": "max-autotune"}, "expected 'mode' to be None.* Leave it out"),
         (
             {"options": {"cpp_wrapper": True}},
             "only 'strict' and 'graphs', but it has 'cpp_wrapper'",

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import sys
 
 import pytest
@@ -29,6 +30,7 @@ import triton.language as tl
 import torch_triton_ffi as tff
 
 SLOPE = 2.0
+FINISH = torch.abs
 
 
 @triton.jit
@@ -62,7 +64,7 @@ def head(x: torch.Tensor) -> torch.Tensor:
 def scaled(grad):
     import imported_late
 
-    return grad * SLOPE * imported_late.FACTOR * package.inner.unit()
+    return FINISH(grad * SLOPE) * imported_late.FACTOR * package.inner.unit()
 
 
 head.register_autograd(lambda ctx, grad: scaled(grad.sum()).expand(6) - 0)
@@ -75,6 +77,7 @@ EDITS = {
     "backward": ("- 0", "- 1"),
     "backward's helper": ("grad * SLOPE", "grad / SLOPE"),
     "constant": ("SLOPE = 2.0", "SLOPE = 5.0"),
+    "torch function": ("torch.abs", "torch.neg"),
     "fake": ("def scaled", "head.register_fake(lambda x: x.new_empty(3))\ndef scaled"),
     "dotted name": ("lambda: 1", "lambda: 2"),
     "late import": ("FACTOR = 1", "FACTOR = 7"),
@@ -153,14 +156,9 @@ def step():
 
 
 def define_stretch(factor, name="reach::stretch"):
-    """An op that multiplies a matrix of ones by 2 ** `factor`. A compiled graph holds its body."""
-
-    @tff.op(name, mutates_args=(), inline=True)
+    @tff.op(name, mutates_args=())
     def stretch(x: Tensor) -> Tensor:
-        # Inductor generates no code for a matmul, which keeps these tests quick.
-        return x @ x if factor == 1 else x @ x @ x
-
-    return stretch
+        return x * 2**factor
 
 
 def key_of(fn):
@@ -213,3 +211,18 @@ def test_an_edit_to_an_op_that_only_a_backward_calls_takes_effect(step, make_op,
             define_stretch(factor)
         found, was_hit = step(lambda x: outer(x), x)
         assert (found[0, 0].item(), was_hit) == (gradient, is_hit)
+
+
+def test_an_inlined_body_is_traced_again_whatever_it_reads(step, monkeypatch):
+    @tff.op("reach::power", mutates_args=(), inline=True)
+    def power(x: Tensor) -> Tensor:
+        return x @ x if os.environ["TEST_POWER"] == "2" else x @ x @ x
+
+    power.register_autograd(
+        lambda ctx, grad: grad @ ctx.saved_tensors[0],
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output),
+    )
+    for exponent, gradient in (("2", 4), ("3", 8)):
+        monkeypatch.setenv("TEST_POWER", exponent)
+        found, _ = step(lambda x: power(x), torch.ones(2, 2, requires_grad=True))
+        assert found[0, 0].item() == gradient

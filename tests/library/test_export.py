@@ -82,9 +82,11 @@ def test_an_export_keeps_the_ops_of_our_modules(strict):
 
 
 def test_an_export_keeps_the_ops_of_a_patched_model():
-    stock, patched = stock_and_patched(num_hidden_layers=1)
+    stock, patched = stock_and_patched(num_hidden_layers=1, num_key_value_heads=4)
     inputs = batch() | {"use_cache": False}
-    program = torch.export.export(patched, (), inputs)
+    tokens = {1: torch.export.Dim("tokens", min=2, max=64)}
+    shapes = {"input_ids": tokens, "labels": tokens, "use_cache": None}
+    program = torch.export.export(patched, (), inputs, dynamic_shapes=shapes)
     assert our_ops_in(program) == {"_model_rms_norm", "rope", "swiglu", "cross_entropy"}
     found, expected = program.module()(**inputs), stock(**inputs)
     torch.testing.assert_close(

@@ -306,3 +306,29 @@ def test_inline_is_checked():
     function = tvm_ffi.convert(lambda: None)
     with pytest.raises(ValueError, match="expected a function in Python.*Drop inline=True"):
         tff.op("test::foreign", function, mutates_args=(), schema="() -> ()", inline=True)
+
+
+def test_redefining_an_op_that_only_an_inlined_body_calls(compiler):
+    def define_inner(factor):
+        @tff.op("test::inner_of_inlined", mutates_args=(), inline=True)
+        def inner(x: Tensor) -> Tensor:
+            return x * factor
+
+    @define(inline=True)
+    def outer(x: Tensor) -> Tensor:
+        return torch.ops.test.inner_of_inlined(x)
+
+    outer.register_fake(lambda x: torch.empty_like(x))
+    compiled, x = compiler(lambda x: outer(x)), randn(4)
+    for factor in (3, 6):
+        define_inner(factor)
+        assert_identical(compiled(x), x * factor)
+
+
+def test_an_op_that_is_tagged_as_random_stays_whole(compiler):
+    @define(inline=True, tags=[torch.Tag.nondeterministic_seeded])
+    def noisy(x: Tensor) -> Tensor:
+        return x + torch.rand_like(x)
+
+    compiler(lambda x: noisy(x))(randn(4))
+    assert any(noisy._name in graph for graph in compiler.graphs)

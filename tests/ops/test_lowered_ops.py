@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import torch_triton_ffi as tff
 
 from helpers import DEVICE, assert_identical, gradients, natively, randn, run_script
-from op_cases import CASES, Case, bf16, f32, f64, is_float, round_trip
+from op_cases import CASES, Case, bf16, f32, f64, in_float64, round_trip
 
 LOWERED = [
     *(case for case in CASES if case.op_name != "linear_cross_entropy"),
@@ -38,10 +38,6 @@ def lowered(fn, graphs, **options):
             return compile_fx(graph, inputs, inner_compile=keep)
 
     return torch.compile(lambda *args: fn(*args), backend=back_end, fullgraph=True, **options)
-
-
-def in_float64(args):
-    return [a.detach().double().requires_grad_(a.requires_grad) if is_float(a) else a for a in args]
 
 
 def assert_matches_reference(case, fn, args):

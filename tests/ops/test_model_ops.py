@@ -10,7 +10,17 @@ from torch.utils._pytree import tree_leaves
 import torch_triton_ffi as tff
 
 from helpers import DEVICE, HAS_GPU, assert_identical, natively, python_frames
-from op_cases import CASES, TYPICAL, bf16, f16, f32, f64, is_float, leaves_of, round_trip
+from op_cases import (
+    CASES,
+    TYPICAL,
+    bf16,
+    f16,
+    f32,
+    f64,
+    in_float64,
+    leaves_of,
+    round_trip,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -22,10 +32,6 @@ CALLS = [
     for case, turn in zip(CASES, itertools.cycle(DTYPES))
     for dtype in (DTYPES if EVERY_DTYPE or case in TYPICAL else [turn])
 ]
-
-
-def in_float64(args):
-    return [a.detach().to(f64).requires_grad_(a.requires_grad) if is_float(a) else a for a in args]
 
 
 def incoming(case, args):
@@ -83,7 +89,8 @@ def test_compiled(case):
     args = case.make(bf16)
     grads = incoming(case, args)
     compiled = torch.compile(lambda *args: case.op(*args), fullgraph=True, dynamic=True)
-    assert_identical(round_trip(compiled, args, grads), round_trip(case.op, args, grads))
+    theirs, exact = (round_trip(case.reference, a, grads) for a in (args, in_float64(args)))
+    assert_as_exact_as_torch(round_trip(compiled, args, grads), theirs, exact)
 
 
 @pytest.mark.parametrize("case", TYPICAL, ids=str)

@@ -64,6 +64,10 @@ def is_float(value):
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
+def in_float64(args):
+    return [a.detach().to(f64).requires_grad_(a.requires_grad) if is_float(a) else a for a in args]
+
+
 def leaves_of(args):
     return [arg for arg in args if is_float(arg) and arg.requires_grad]
 

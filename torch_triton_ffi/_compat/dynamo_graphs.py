@@ -15,6 +15,16 @@ def example_value_of(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def is_symbolic_example(node: torch.fx.Node) -> bool:
+    return isinstance(example_value_of(node), torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def example_number_of(node: torch.fx.Node) -> Any:
+    """The value that a node's number had in the call that Dynamo compiled."""
+    example = example_value_of(node)
+    return example.node.hint if is_symbolic_example(node) else example
+
+
 def is_wrapped_float(argument: torch.fx.Node) -> bool:
     """Whether this argument of Dynamo's graph is a tensor that stands for a Python float."""
     described = argument.meta.get("grapharg")

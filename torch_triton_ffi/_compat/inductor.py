@@ -79,7 +79,7 @@ def with_own_writes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_large(tensor: torch.Tensor, elements: int) -> bool:
-    """Whether the call being compiled has this many elements or more. This adds no guard."""
+    """Whether the tensor has this many elements or more in the compiled call. It adds no guard."""
     count: Any = tensor.numel()
     hint = count if isinstance(count, int) else count.node.hint
     return hint is None or hint >= elements  # A size that depends on data has no hint.

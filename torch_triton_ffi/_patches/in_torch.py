@@ -46,7 +46,7 @@ def compile_cache_keys(undo: ExitStack, digest: Callable[[Any, Any, bool], str |
 
 @patch("`AOTAutogradCache.save`", Lifetime.PROCESS)
 def autograd_cache_saves(undo: ExitStack, is_key_incomplete: Callable[[], bool]) -> None:
-    """Keeps a graph out of the cache if tracing it has called an op of ours that its key lacks."""
+    """Keeps a graph out of the cache if it inlines one of our ops, or uses one its key lacks."""
 
     def wrap(save: Callable[..., None]) -> Any:
         @functools.wraps(save)

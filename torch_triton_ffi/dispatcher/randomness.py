@@ -121,8 +121,12 @@ class Randomness:
         self._overloads += (new for new in overloads if new not in self._overloads)
         self._functions += functions
         self._has_read_code = False
-        if self.draws or any(torch.Tag.nondeterministic_seeded in op.tags for op in overloads):
+        if self.draws or self._is_tagged:
             self._note_draw()
+
+    @property
+    def _is_tagged(self) -> bool:
+        return any(torch.Tag.nondeterministic_seeded in op.tags for op in self._overloads)
 
     def check_before_compiling(self) -> bool:
         """Whether the op is known to draw. The code is read only while a graph is being built."""
@@ -139,6 +143,8 @@ class Randomness:
         """
         if not self.check_before_compiling():
             return True
+        if self._is_tagged:  # The user knows of a draw, which may be one that no name shows.
+            return False
         code = Reachable(*self._functions)
         has_torchs_draws = not code.names.isdisjoint(_compat.seeded_aten_names())
         may_have_others = code.names & _RANDOM_NAMES or any(map(_is_generator, code.objects))

@@ -45,8 +45,8 @@ def _launcher_of(module: torch.fx.GraphModule, name: str, options: RunOptions) -
     def launcher_of_checkpoint(inner: torch.fx.GraphModule) -> Launcher:
         return _launcher_of(inner, f"a checkpoint in {name}", options)
 
-    forward: Any = as_eager_function(module, launcher_of_checkpoint)
-    forward.__func__.__name__ = name
+    forward = as_eager_function(module, launcher_of_checkpoint)
+    forward.__name__ = name
     launcher: Launcher = Launcher(forward, options)
     # Dynamo knows which sizes can vary. With that, the first trace is quick and serves all of them.
     arguments = module.graph.find_nodes(op="placeholder")
@@ -63,8 +63,8 @@ def _checked_options(mode: str | None, options: dict[str, Any]) -> RunOptions:
     # The configs of libraries such as transformers ask for "reduce-overhead" by default.
     if mode not in (None, "default", "reduce-overhead"):
         raise TffValueError(
-            f"{_NAME}: expected no 'mode', because the modes are Inductor's, but got {mode!r}. "
-            "Leave it out."
+            f"{_NAME}: expected 'mode' to be None, 'default' or 'reduce-overhead', but got "
+            f"{mode!r}, which needs Inductor. Leave it out."
         )
     if unknown := options.keys() - _DEFAULT_OPTIONS.keys():
         raise TffValueError(

@@ -5,7 +5,6 @@ a checkpoint then saves every activation, or draws other random numbers when it 
 Function is a new class on each call, and a kernel is hidden from the launcher.
 """
 
-import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -15,9 +14,11 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import _compat
 from ..kernel.arguments import tensors_in
-from ..trace.current import apply_function
+from ..trace.current import apply_function, refuse_tracing
+from .contexts import function_of
 
 Function = Callable[..., Any]
+_IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "setitem")
 
 
 def take_floats(module: GraphModule) -> list[int]:
@@ -70,8 +71,9 @@ def as_eager_function(
     for node in module.graph.nodes:
         if _compat.is_checkpoint(node):
             body = take_subgraph(node)
+            written = _written_arguments(body)
             node.kwargs = {**node.kwargs, **_compat.checkpoint_options_of(body)}
-            node.target = _checkpoint_of(wrap_checkpointed(body), node.kwargs)
+            node.target = _checkpoint_of(wrap_checkpointed(body), written, node.kwargs)
         elif positions := _compat.function_positions_of(node):
             passes = [as_eager_function(take_subgraph(node), wrap_checkpointed) for _ in range(2)]
             node.target = _apply_of(passes[0], passes[1], *positions)
@@ -81,16 +83,39 @@ def as_eager_function(
         else:
             continue
         node.kwargs = {}
-    # A subgraph's own module would generate its `forward` only on the first call.
-    return GraphModule(module, module.graph).forward
+    return function_of(module)
 
 
-def _checkpoint_of(body: Function, options: dict[str, Any]) -> Function:
+def _written_arguments(body: GraphModule) -> set[int]:
+    """The positions of the arguments that the graph writes in place, such as buffers."""
+
+    def is_written_by(argument: Node, user: Node) -> bool:
+        name = str(getattr(user.target, "__name__", user.target))
+        return user.args[:1] == (argument,) and (name.endswith("_") or name in _IN_PLACE_OPERATORS)
+
+    arguments = enumerate(body.graph.find_nodes(op="placeholder"))
+    return {i for i, node in arguments if any(is_written_by(node, user) for user in node.users)}
+
+
+def _checkpoint_of(body: Function, written: Collection[int], options: dict[str, Any]) -> Function:
+    """Dynamo has made arguments of all that the body used from outside.
+
+    A checkpoint refuses a write to an argument, so the body gets the `written` ones by closure.
+    """
     # A reentrant checkpoint would give no gradient to the weights if no input needed one.
-    with_options = functools.partial(checkpoint, body, **options | {"use_reentrant": False})
+    options = options | {"use_reentrant": False}
 
     def recomputed(*args: Any) -> Any:
-        return with_options(*args)
+        if not torch.is_grad_enabled():
+            return body(*args)
+        refuse_tracing("it has a checkpoint, so only the checkpointed functions get plans")
+        closure = {position: args[position] for position in written}
+
+        def with_closure(*saved: Any) -> Any:
+            return body(*(closure.get(i, value) for i, value in enumerate(saved)))
+
+        saved = (None if i in written else value for i, value in enumerate(args))
+        return checkpoint(with_closure, *saved, **options)
 
     return recomputed
 
@@ -112,8 +137,11 @@ def _apply_of(
         def forward(ctx: Any, *args: Any) -> Any:
             output, values = forward_graph(*args)
             outputs = output if isinstance(output, tuple | list) else (output,)
-            ctx.mark_non_differentiable(*(outputs[i] for i in non_differentiable))
-            ctx.mark_dirty(*(outputs[i] for i in dirty))
+            # Dynamo's positions count the outputs that are no tensors, which its graph leaves out.
+            ctx.mark_non_differentiable(
+                *(t for i, t in enumerate(outputs) if i in non_differentiable)
+            )
+            ctx.mark_dirty(*(t for i, t in enumerate(outputs) if i in dirty))
             ctx.save_for_backward(*(value for i, value in enumerate(values) if i in saved))
             ctx.values = tuple(None if i in saved else value for i, value in enumerate(values))
             return output

@@ -78,5 +78,5 @@ def extend_compile_cache_keys() -> None:
     )
     when_imported(
         in_torch.AUTOGRAD_CACHE_MODULE,
-        lambda: in_torch.autograd_cache_saves.install(graph_uses.has_used_uncovered_op),
+        lambda: in_torch.autograd_cache_saves.install(graph_uses.is_key_incomplete),
     )

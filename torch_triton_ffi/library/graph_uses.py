@@ -1,7 +1,8 @@
-"""Which of our ops a compile has used, and which the key of its cache entry covers.
+"""Notices a compile that depends on more than its key in AOTAutograd's cache covers.
 
 compile_cache.py finds a graph's ops by reading code, which misses an op that is looked up by a
-computed name. The ops report their uses here, so that such a graph is kept out of the cache.
+computed name. Nor can a digest cover all that an inlined body may read. Such a graph is kept out of
+that cache. Inductor's own cache still serves it, because its key is made from the traced graph.
 """
 
 import weakref
@@ -15,7 +16,7 @@ from .. import _compat
 @dataclass
 class _Compile:
     covered: Collection[object]
-    has_used_others: bool = False
+    is_key_incomplete: bool = False
 
 
 # The key is the context that torch keeps for one compile.
@@ -30,12 +31,17 @@ def note_covered(ops: Collection[object]) -> None:
 
 def note_use_in_graph(op: object) -> None:
     if (current := _current()) and op not in current.covered:
-        current.has_used_others = True
+        current.is_key_incomplete = True
 
 
-def has_used_uncovered_op() -> bool:
+def note_inlined_body() -> None:
+    if current := _current():
+        current.is_key_incomplete = True
+
+
+def is_key_incomplete() -> bool:
     current = _current()
-    return current is not None and current.has_used_others
+    return current is not None and current.is_key_incomplete
 
 
 def _current() -> _Compile | None:

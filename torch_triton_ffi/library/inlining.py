@@ -17,6 +17,7 @@ from ..dispatcher.number_types import plain_isinstance
 from ..dispatcher.randomness import Randomness
 from ..kernel.arguments import tensors_in, with_tensors
 from ..kernel.intercept import CompiledLaunch, ForeignCall, LaunchHandler, LaunchRequest, intercept
+from .graph_uses import note_inlined_body
 
 
 class _HasKernels(BaseException):
@@ -102,6 +103,7 @@ class Inlining:
         """Returns NotImplemented if the call has to stay whole. `body` may return that too."""
         if not randomness.can_be_inlined() or _needs_cpu_kernel(body, args, kwargs):
             return NotImplemented
+        note_inlined_body()
         try:
             with intercept(_RecordLaunches()), plain_isinstance(body):
                 return body(*args, **kwargs)
@@ -111,8 +113,8 @@ class Inlining:
             first_line = str(error).partition("\n")[0]
             raise TffRuntimeError(
                 f"{self._op_name}: expected code that a compiler can trace, because the op has "
-                f"inline=True, but got {type(error).__name__}: {first_line}. Change that code, or "
-                "drop inline=True."
+                f"inline=True, but got {type(error).__name__}: {first_line}. Pass every tensor "
+                "as an argument and branch on no tensor's data, or drop inline=True."
             ) from error
 
 

@@ -310,12 +310,16 @@ class Op(_compat.CustomOp, Generic[P, R]):
         served = map(self._is_served_by_host_function, _device_types_of(args))
         return self in defined_ops and all(served)
 
-    def _may_inline(self, args: Any) -> bool:
+    def _note_if_compiling(self) -> None:
+        self._was_compiled |= _compat.is_building_graph()
         note_use_in_graph(self)
+
+    def _may_inline(self, args: Any) -> bool:
+        self._note_if_compiling()
         return self._runs_host_function(args)
 
     def _before_fake(self) -> None:
-        note_use_in_graph(self)
+        self._note_if_compiling()
         self._randomness.before_fake()
 
     def _call_body(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -325,8 +329,7 @@ class Op(_compat.CustomOp, Generic[P, R]):
 
     def _differentiate(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The Python kernel at the Autograd key."""
-        self._was_compiled |= _compat.is_building_graph()
-        note_use_in_graph(self)
+        self._note_if_compiling()
         self._randomness.check_before_compiling()
         below = functools.partial(self._twin.call_below_autograd, keys, args, kwargs)
         if not is_differentiated(tensors_in(args)):

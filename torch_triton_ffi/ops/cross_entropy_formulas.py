@@ -15,7 +15,7 @@ _FEWEST_LOGITS_FOR_KERNELS = 2**22
 
 
 def suit_inductor(logits: Tensor) -> bool:
-    """Our kernels are faster, unless Inductor could avoid writing the logits by fusing their op."""
+    """Whether these formulas beat our kernels: for few logits, or ones that Inductor can fuse."""
     is_small = not _compat.is_large(logits, _FEWEST_LOGITS_FOR_KERNELS)
     return logits.shape[-1] > 0 and (is_small or _compat.is_made_by_pointwise_op(logits))
 

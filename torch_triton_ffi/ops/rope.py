@@ -34,13 +34,13 @@ def _formula(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bool
 ) -> tuple[Tensor, Tensor]:
     cos, sin = cos.unsqueeze(-3), sin.unsqueeze(-3)
+    if transposed:  # The transposed rotation negates the sines, and swaps their two halves.
+        half = sin.shape[-1] // 2
+        sin = -torch.cat((sin[..., half:], sin[..., :half]), -1)
 
     def rotated(x: Tensor) -> Tensor:
         part, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
-        if transposed:
-            part = part * cos - _rotate_half(part * sin)
-        else:
-            part = part * cos + _rotate_half(part) * sin
+        part = part * cos + _rotate_half(part) * sin
         return torch.cat((part, rest), -1) if rest.shape[-1] else part
 
     return rotated(q), rotated(k)

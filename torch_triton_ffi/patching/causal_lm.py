@@ -74,7 +74,7 @@ def loss(
         options = (num_items_in_batch, ignore_index, shift_labels)
         return ForCausalLMLoss(logits, labels, vocab_size, *options, **kwargs)
     if shift_labels is None:
-        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        shift_labels = F.pad(labels, (-1, 1), value=ignore_index)
     target = shift_labels.to(logits.device).reshape(logits.shape[:-1])
     reduction = "mean" if num_items_in_batch is None else "sum"
     rest = (target, ignore_index, reduction, 0.0, torch.float32)

@@ -13,6 +13,7 @@ from .._native.miss import Miss, MissKind
 from ..kernel import frozen, hooks
 from ..kernel.counters import Counters
 from ..trace.inputs import Contract, PendingWrite
+from ..trace.pattern import current_modes
 from ..trace.real_run import RealRun
 from ..trace.recording import Recording
 from . import check
@@ -242,7 +243,15 @@ class MissHandler:
     def _record(self, call: MissedCall) -> tuple[Any, Recording]:
         """Runs the host function as Python, and notes each launch and torch call."""
         run = RealRun(self.contract, call.inputs, self.counters)
-        return run.record(under_default_device(self.fn), call.args, call.kwargs, observe_inner_call)
+        modes = current_modes()
+        result, real = run.record(
+            under_default_device(self.fn), call.args, call.kwargs, observe_inner_call
+        )
+        if changed := [name for name, value in current_modes().items() if value != modes[name]]:
+            real.obstacle = f"it leaves {changed[0]} changed; change that around the call"
+            # A function that makes a setting once has another key from its next call on.
+            real.unsettled = True
+        return result, real
 
     def _run_python(self, call: MissedCall, is_warm: bool = False) -> Any:
         """Runs the host function. `is_warm` says that the call's cache entry is a fall-back."""

@@ -95,7 +95,8 @@ class PlanBuilder:
         self._guards_autograd_settings = False
         # How often torch ops have written each slot, by its index.
         self.written: collections.Counter[int] = collections.Counter()
-        self.argument_writes: list[TensorInput] = []  # The argument of each such write to one.
+        # The argument that each of their writes to an argument went to, in order.
+        self.argument_writes: list[TensorInput] = []
         # The slots that must stay filled to the end, because their addresses have been taken.
         self.pinned_slots: set[Slot] = set()
         # The outside tensors whose addresses have been taken, by those addresses.

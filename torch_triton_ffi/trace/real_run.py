@@ -396,6 +396,7 @@ class RealRun(LaunchRouter):
     def _check_write(self, writer: str, target: Any) -> None:
         """Raises if `target` shares memory with a read-only argument."""
         for written in tensors_in(target):
+            written = torch.func.debug_unwrap(written)  # A transform's tensor has no storage.
             storage = _compat.storage_id(written) if written.layout == torch.strided else None
             if names := self._inputs.read_only_names(storage):
                 text = undeclared_write_text(self._op_name, writer, names[0])

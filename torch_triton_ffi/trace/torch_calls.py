@@ -121,7 +121,8 @@ class FunctionWatch(TorchFunctionMode):
         if name and (_compat.find_custom_op(name) or name.endswith("__backward")):
             return self._call_custom_op(func, args, kwargs)
         is_matmul = self.gradients and getattr(func, "__name__", "") in _MATMULS
-        if self.gradients and func is _compat.SDPA:  # Its math back end calls that C++ too.
+        # The math back end of SDPA calls the C++ `matmul`, which would fix every size.
+        if self.gradients and func is _compat.SDPA:
             func = _compat.attention_with_symbolic_sizes
         if getattr(func, "__name__", "") in _FROM_PYTHON_DATA:
             args, kwargs = map_leaves(self._builder.symbols.pin, (args, kwargs))

@@ -137,7 +137,9 @@ class Tracer(LaunchHandler):
         self._launches, self._warmups = iter(real.launches), iter(real.warmups)
         self._real = real
         autograd = contextlib.nullcontext if real.record_gradients else _compat.below_autograd
-        with contextlib.suppress(Exception), self.guarded(), autograd():
+        # A trace that fails midway may stop between two calls of `set_grad_enabled`.
+        grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
+        with grad_mode, contextlib.suppress(Exception), self.guarded(), autograd():
             results = self._run(fn)
             guards = builder.symbols.guards()
         self._gradients = None
@@ -258,6 +260,7 @@ class Tracer(LaunchHandler):
             stack.enter_context(_compat.only_function_mode(watch))
             with _interrupts.held():  # The function may never end, so a second Ctrl-C stops it.
                 returned = self._code_watch.call(fn, args, kwargs)
+            self._refuse_changed_state()
         if builder.inputs.contract.names is not None:
             self._records = ids_of_records(returned[0].original), ids_of_records((args, kwargs))
         with _compat.no_torch_function():
@@ -268,8 +271,11 @@ class Tracer(LaunchHandler):
         return stream, _numerics_settings()
 
     def _before_step(self) -> None:
-        """Ends the trace if the function has changed state that a plan's steps cannot reproduce."""
         self._code_watch.before_step()
+        self._refuse_changed_state()
+
+    def _refuse_changed_state(self) -> None:
+        """Ends the trace if the function has changed state that a plan's steps cannot reproduce."""
         stream, settings = self._state()
         if stream != self._entry_state[0]:
             raise Untraceable("it switches the CUDA stream or device; do that around the call")

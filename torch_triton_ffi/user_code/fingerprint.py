@@ -15,11 +15,23 @@ from typing import Any
 
 import torch
 
+from .. import _compat
 from .bytecode import imported_sources, is_user_function
 from .reach import attributes_of, contents_of, functions_in_closure, members_of, named_by
 from .walk import Walk
 
-_LITERALS = (int, float, complex, str, bytes, type(None), torch.dtype, enum.Enum)
+_LITERALS = (
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    type(None),
+    range,
+    torch.dtype,
+    torch.memory_format,
+    enum.Enum,
+)
 
 
 @functools.cache
@@ -52,6 +64,12 @@ def _parts(item: Any) -> Iterable[Any]:
         case types.FunctionType():
             wrapped = getattr(item, "__wrapped__", None)
             return item.__qualname__, *functions_in_closure(item), wrapped
+        case types.BuiltinFunctionType() | types.MethodDescriptorType():
+            return (item.__qualname__,)
+        case _compat.OpOverload():
+            return (str(item),)
+        case slice():
+            return item.start, item.stop, item.step
         case types.ModuleType() | torch.Tensor():
             return ()
     if (contents := contents_of(item)) is not None:
