@@ -7,8 +7,8 @@ with `inline=True` beside the same `triton_op`.
 
 import argparse
 import functools
-import importlib
 import os
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +27,7 @@ from ops import elapsed, gpu_time
 TURNS = 7
 # The rows and the width of each op's input.
 SHAPES = ((256, 1024), (8192, 4096), (512, 65536))
-BUILT_IN_VARIANTS = ("compiled", "our kernels", "PyTorch")
+BUILT_IN_VARIANTS = ("compiled", "PyTorch", "our kernels")
 INLINE_COUNTS = (2**12, 2**26)
 INLINE_OPTIONS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -37,13 +37,19 @@ INLINE_OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def forget_lowerings() -> None:
-    """Makes this process compile calls of our kernels, and keeps its graphs out of the caches."""
-    importlib.import_module("torch._inductor.compile_fx")
+    """Makes later graphs call our kernels, and keeps those graphs out of AOTAutograd's cache."""
     from torch._inductor import decomposition
 
     for op in [op for op in decomposition.decompositions if str(op).startswith("tff.")]:
         del decomposition.decompositions[op]
+    decomposition.fast_random_decomps.cache_clear()
     torch._functorch.config.enable_autograd_cache = False
+
+
+def compiled_alone(fn: Any, **options: Any) -> Any:
+    """Compiles a copy of `fn` that shares no graph and no guard with the other variants."""
+    twin = types.FunctionType(fn.__code__.replace(), fn.__globals__, closure=fn.__closure__)
+    return torch.compile(twin, dynamic=False, **options)
 
 
 def compiled_block(op: Callable[..., Any], is_alone: bool) -> Callable[..., list[Tensor]]:
@@ -52,7 +58,7 @@ def compiled_block(op: Callable[..., Any], is_alone: bool) -> Callable[..., list
             return tree_leaves(op(first, *others))
         return [result * 0.5 for result in tree_leaves(op(first * 1.5, *others))]
 
-    return torch.compile(block, dynamic=False, fullgraph=True)
+    return compiled_alone(block, fullgraph=True)
 
 
 def round_trip(block: Any, args: list[Tensor], grads: list[Tensor]) -> Any:
@@ -65,19 +71,21 @@ def cases_of(name: str) -> list[tuple[tuple[int, int], bool]]:
     return [*((shape, False) for shape in SHAPES), *alone]
 
 
-def prepare_built_in(name: str, variant: str) -> turns.Samplers:
-    if variant == "our kernels":
-        forget_lowerings()
+def prepare_built_in(name: str) -> turns.Samplers:
     memory, samplers = Memory(), {}
-    for (rows, width), is_alone in cases_of(name):
-        args = arguments(name, rows, width, memory)
-        memory.refill([arg for arg in args if arg.requires_grad])
-        op = implementations(name, width)["ATen" if variant == "PyTorch" else "ours"]
-        block = compiled_block(op, is_alone)
-        call = functools.partial(round_trip, block, args, list(map(torch.randn_like, block(*args))))
-        call()
-        key = (name, f"{rows} x {width}" + ", alone" * is_alone, variant)
-        samplers[(*key, "µs on the GPU")] = functools.partial(gpu_time, call, lambda: None, 5)
+    for variant in BUILT_IN_VARIANTS:
+        if variant == "our kernels":
+            forget_lowerings()
+        for (rows, width), is_alone in cases_of(name):
+            args = arguments(name, rows, width, memory)
+            memory.refill([arg for arg in args if arg.requires_grad])
+            op = implementations(name, width)["ATen" if variant == "PyTorch" else "ours"]
+            block = compiled_block(op, is_alone)
+            grads = list(map(torch.randn_like, block(*args)))
+            call = functools.partial(round_trip, block, args, grads)
+            call()
+            key = (name, f"{rows} x {width}" + ", alone" * is_alone, variant, "µs on the GPU")
+            samplers[key] = functools.partial(gpu_time, call, lambda: None, 5)
     return samplers
 
 
@@ -102,6 +110,10 @@ def users_op(variant: str) -> Callable[[Tensor], Tensor]:
     return tff.op(name, body, mutates_args=(), inline=variant == "inline")
 
 
+def between_sine_and_cosine(op: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: op(x.sin()).cos()
+
+
 def kernel_count(call: Callable[[], object]) -> float:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
@@ -111,19 +123,16 @@ def kernel_count(call: Callable[[], object]) -> float:
 
 def prepare_inline(mode: str) -> turns.Samplers:
     """The variants share a process, because processes differ by more than these variants do."""
-    torch._dynamo.config.recompile_limit = 64
     samplers: turns.Samplers = {}
     for variant in ("inline", "triton_op", "opaque"):
         op = users_op(variant)
         for count in INLINE_COUNTS:
-            # A code object of its own keeps the other variants' guards out of its time.
-            block = eval("lambda x: op(x.sin()).cos()", {"op": op})
-            compiled = torch.compile(block, dynamic=False, **INLINE_OPTIONS[mode])
+            compiled = compiled_alone(between_sine_and_cosine(op), **INLINE_OPTIONS[mode])
             call = functools.partial(compiled, torch.randn(count, device="cuda").bfloat16())
             for _ in range(5):
                 call()
             key = (mode, f"{count} elements", variant)
-            samplers[(*key, "µs")] = functools.partial(elapsed, call, lambda: None, 200)
+            samplers[(*key, "µs")] = functools.partial(elapsed, call, lambda: None, 100)
             samplers[(*key, "kernels")] = functools.partial(float, kernel_count(call))
     return samplers
 
@@ -143,8 +152,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The processes fill the cores already.
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    jobs = [(name, variant) for name in options.ops for variant in BUILT_IN_VARIANTS]
-    print_table(turns.medians(prepare_built_in, jobs, TURNS, frees_memory=True))
+    print_table(turns.medians(prepare_built_in, [(name,) for name in options.ops], TURNS))
     print_table(turns.medians(prepare_inline, [(mode,) for mode in INLINE_OPTIONS], 3 * TURNS))
 
 

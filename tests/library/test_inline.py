@@ -172,6 +172,15 @@ class TestKernels:
         torch.testing.assert_close(compiler(lambda x: double(x) + 1)(x), x * 2 + 1)
         assert compiler.kernel_counts == [1]
 
+    def test_a_compiled_kernel_is_an_error_that_names_the_op(self, compiler):
+        @define(inline=True)
+        def warms_up(x: Tensor) -> Tensor:
+            scale_kernel.warmup(x, x, 4, FACTOR=2.0, BLOCK=64, grid=(1,))
+            return x + 1
+
+        with pytest.raises(RuntimeError, match=r"warms_up_\d+: .* uses a compiled kernel. Drop"):
+            compiler(lambda x: warms_up(x))(randn(4))
+
     def test_code_that_a_graph_cannot_hold_is_an_error_that_names_the_op(self, compiler):
         @define(inline=True)
         def by_data(x: Tensor) -> Tensor:

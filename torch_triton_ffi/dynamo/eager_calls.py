@@ -108,7 +108,10 @@ def _checkpoint_of(body: Function, written: Collection[int], options: dict[str, 
     def recomputed(*args: Any) -> Any:
         if not torch.is_grad_enabled():
             return body(*args)
-        refuse_tracing("it has a checkpoint, so only the checkpointed functions get plans")
+        refuse_tracing(
+            "it has a checkpoint, so only the checkpointed functions get plans; "
+            "switch checkpointing off if the activations fit in memory"
+        )
         closure = {position: args[position] for position in written}
 
         def with_closure(*saved: Any) -> Any:

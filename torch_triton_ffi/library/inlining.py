@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from .. import _compat
-from .._errors import Error, TffRuntimeError
+from .._errors import Error, TffNotImplementedError, TffRuntimeError
 from ..dispatcher.number_types import plain_isinstance
 from ..dispatcher.randomness import Randomness
 from ..kernel.arguments import tensors_in, with_tensors
@@ -34,9 +34,12 @@ class _StopAtLaunch(LaunchHandler):
 class _RecordLaunches(LaunchHandler):
     """Adds each launch to the graph. Inductor does the tuning of an autotuned kernel."""
 
+    def __init__(self, op_name: str) -> None:
+        self._op_name = op_name
+
     def launch(self, request: LaunchRequest) -> None:
         if request.warmup:
-            self._refuse("uses a compiled kernel")
+            self._reject("uses a compiled kernel")
         self._record(request.kernel, request.grid, request.args, request.kwargs)
 
     def enters(self, wrapper: Any) -> bool:
@@ -47,13 +50,16 @@ class _RecordLaunches(LaunchHandler):
         self._record(tuner, kwargs["grid"], args, options)
 
     def launch_compiled(self, request: CompiledLaunch) -> NoReturn:
-        self._refuse("uses a compiled kernel")
+        self._reject("uses a compiled kernel")
 
     def call_foreign(self, request: ForeignCall) -> NoReturn:
-        self._refuse(f"calls {request.name}")
+        self._reject(f"calls {request.name}")
 
-    def _refuse(self, action: str) -> NoReturn:
-        raise NotImplementedError(f"it {action}, which a compiled graph cannot hold")
+    def _reject(self, action: str) -> NoReturn:
+        raise TffNotImplementedError(
+            f"{self._op_name}: expected only torch calls and launches such as kernel[grid](...), "
+            f"because the op has inline=True, but it {action}. Drop inline=True."
+        )
 
     def _record(self, kernel: Any, grid: Any, args: Any, kwargs: Any) -> None:
         with intercept(None):
@@ -105,7 +111,7 @@ class Inlining:
             return NotImplemented
         note_inlined_body()
         try:
-            with intercept(_RecordLaunches()), plain_isinstance(body):
+            with intercept(_RecordLaunches(self._op_name)), plain_isinstance(body):
                 return body(*args, **kwargs)
         except Error:
             raise
