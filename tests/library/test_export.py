@@ -82,8 +82,11 @@ def test_an_export_keeps_the_ops_of_our_modules(strict):
 
 
 def test_an_export_keeps_the_ops_of_a_patched_model():
-    stock, patched = stock_and_patched(num_hidden_layers=1, num_key_value_heads=4)
-    inputs = batch() | {"use_cache": False}
+    # A GPU's SDPA pads its mask, and adds a guard on the tokens that an export cannot prove.
+    stock, patched = (
+        m.cpu() for m in stock_and_patched(num_hidden_layers=1, num_key_value_heads=4)
+    )
+    inputs = {name: tensor.cpu() for name, tensor in batch().items()} | {"use_cache": False}
     tokens = {1: torch.export.Dim("tokens", min=2, max=64)}
     shapes = {"input_ids": tokens, "labels": tokens, "use_cache": None}
     program = torch.export.export(patched, (), inputs, dynamic_shapes=shapes)

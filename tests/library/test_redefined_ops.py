@@ -61,6 +61,14 @@ def test_a_plan_follows_a_new_schema_default_or_shape(wrap, ways):
         assert_identical(warm_call(outer, x), fn(x) * 2)
 
 
+def test_a_plan_never_takes_a_default_from_the_first_definition():
+    """The dispatcher keeps handing modes the first overload that they saw, so this name is new."""
+    outer, x = tff.launcher(lambda x: affine(torch.ops.redefined.fresh(x))), randn(4)
+    for fn in (scaled, scaled_more):
+        torch.library.custom_op("redefined::fresh", fn, mutates_args=()).register_fake(fn)
+        assert_identical(warm_call(outer, x), fn(x) * 2)
+
+
 @pytest.mark.parametrize("overload", ["", ".named"])
 def test_a_library_that_is_destroyed_or_collected(overload):
     def library_with(schema, fn):

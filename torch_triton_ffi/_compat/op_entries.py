@@ -30,6 +30,14 @@ def supersede_namesakes(overload: OpOverload) -> OpOverload:
     return overload
 
 
+def latest_namesake(overload: OpOverload) -> OpOverload:
+    """The overload that now has this one's name. A mode may be handed an earlier definition's."""
+    if overload.namespace in ("aten", "prim"):
+        return overload
+    packet = getattr(getattr(torch.ops, overload.namespace), overload._opname)
+    return getattr(packet, overload._overloadname)  # type: ignore[no-any-return]
+
+
 class _Rerouted:
     """Stands in for the function behind an overload or packet, and sends its calls to `entry`."""
 

@@ -56,6 +56,7 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
         if any(map(_compat.is_wrapper_class, types)):
             return NotImplemented
         with self._watch.guarded(), self._unwatched(), _compat.no_torch_function():
+            func = _compat.latest_namesake(func)
             result = self._dispatch(func, args, kwargs or {})
             if self._watch.gradients:
                 self._watch.gradients.after_op(func, args, kwargs or {}, result)
