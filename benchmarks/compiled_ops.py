@@ -8,7 +8,6 @@ with `inline=True` beside the same `triton_op`.
 import argparse
 import functools
 import os
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +20,8 @@ from torch.utils._pytree import tree_leaves
 import torch_triton_ffi as tff
 
 import turns
-from op_peers import OPS, Memory, arguments, implementations
-from ops import elapsed, gpu_time
+from op_peers import OPS, Memory, arguments, compiled_alone, implementations
+from ops import elapsed, gpu_time, round_trip
 
 TURNS = 7
 # The rows and the width of each op's input.
@@ -46,12 +45,6 @@ def forget_lowerings() -> None:
     torch._functorch.config.enable_autograd_cache = False
 
 
-def compiled_alone(fn: Any, **options: Any) -> Any:
-    """Compiles a copy of `fn` that shares no graph and no guard with the other variants."""
-    twin = types.FunctionType(fn.__code__.replace(), fn.__globals__, closure=fn.__closure__)
-    return torch.compile(twin, dynamic=False, **options)
-
-
 def compiled_block(op: Callable[..., Any], is_alone: bool) -> Callable[..., list[Tensor]]:
     def block(first: Tensor, *others: Tensor) -> list[Tensor]:
         if is_alone:
@@ -59,10 +52,6 @@ def compiled_block(op: Callable[..., Any], is_alone: bool) -> Callable[..., list
         return [result * 0.5 for result in tree_leaves(op(first * 1.5, *others))]
 
     return compiled_alone(block, fullgraph=True)
-
-
-def round_trip(block: Any, args: list[Tensor], grads: list[Tensor]) -> Any:
-    return torch.autograd.grad(block(*args), [arg for arg in args if arg.requires_grad], grads)
 
 
 def cases_of(name: str) -> list[tuple[tuple[int, int], bool]]:
@@ -78,11 +67,12 @@ def prepare_built_in(name: str) -> turns.Samplers:
             forget_lowerings()
         for (rows, width), is_alone in cases_of(name):
             args = arguments(name, rows, width, memory)
-            memory.refill([arg for arg in args if arg.requires_grad])
+            leaves = [arg for arg in args if arg.requires_grad]
+            memory.refill(leaves)
             op = implementations(name, width)["ATen" if variant == "PyTorch" else "ours"]
             block = compiled_block(op, is_alone)
             grads = list(map(torch.randn_like, block(*args)))
-            call = functools.partial(round_trip, block, args, grads)
+            call = functools.partial(round_trip, block, args, leaves, grads)
             call()
             key = (name, f"{rows} x {width}" + ", alone" * is_alone, variant, "µs on the GPU")
             samplers[key] = functools.partial(gpu_time, call, lambda: None, 5)

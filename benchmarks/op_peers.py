@@ -104,15 +104,19 @@ def _liger(name: str) -> Callable[..., Any]:
     }[name]
 
 
-def implementations(name: str, width: int) -> dict[str, Callable[..., Any]]:
-    aten: Any = _aten(name, width)
-    # A code object of its own, so that each shape gets its own static compilation and guards.
+def compiled_alone(fn: Any, **options: Any) -> Any:
+    """Compiles a copy of `fn` for fixed shapes. It shares no graph or guard with another copy."""
     twin = types.FunctionType(
-        aten.__code__.replace(), aten.__globals__, None, aten.__defaults__, aten.__closure__
+        fn.__code__.replace(), fn.__globals__, None, fn.__defaults__, fn.__closure__
     )
+    return torch.compile(twin, dynamic=False, **options)
+
+
+def implementations(name: str, width: int) -> dict[str, Callable[..., Any]]:
+    aten = _aten(name, width)
     found = {
         "ours": getattr(tff, name),
         "ATen": aten,
-        "Inductor": torch.compile(twin, dynamic=False),
+        "Inductor": compiled_alone(aten),
     }
     return found | ({"Liger": _liger(name)} if width <= LIGER_WIDEST.get(name, width) else {})

@@ -111,6 +111,11 @@ def is_ordinary_or_traced(value: object) -> bool:
     return False
 
 
+def is_traced_class(cls: type) -> bool:
+    """Whether this is the class of a plain tensor while AOTAutograd or `torch.export` traces."""
+    return cls is torch.Tensor or issubclass(cls, _TRACED_TENSORS)
+
+
 def is_building_graph() -> bool:
     """Whether torch.compile, torch.export or make_fx is tracing this thread's calls."""
     return is_recording_calls() or tracing_context() is not None

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .symbolic import hint_of
+
 
 def id_of_current_graph() -> str:
     """The id by which torch's logs name the graph that Dynamo is compiling, such as "0/1"."""
@@ -22,7 +24,7 @@ def is_symbolic_example(node: torch.fx.Node) -> bool:
 def example_number_of(node: torch.fx.Node) -> Any:
     """The value that a node's number had in the call that Dynamo compiled."""
     example = example_value_of(node)
-    return example.node.hint if is_symbolic_example(node) else example
+    return hint_of(example) if is_symbolic_example(node) else example
 
 
 def is_wrapped_float(argument: torch.fx.Node) -> bool:

@@ -1,4 +1,4 @@
-"""Showing Inductor the inside of an op: decompositions, functionalization and Triton kernels."""
+"""Showing Inductor the inside of an op: its decompositions, and rules for functionalization."""
 
 import importlib
 from collections.abc import Callable, Iterable
@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch._library import simple_registry
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._patches import when_imported
 from .dispatch import proxy_mode
+from .symbolic import hint_of
 
 
 def decompose_under_inductor(op: OpOverload, decomposition: Callable[..., Any]) -> None:
@@ -53,11 +53,6 @@ def export_keeps_ops() -> bool:
     return bool(custom_triton_ops_decomposition_disabled())
 
 
-def is_traced_class(cls: type) -> bool:
-    """Whether this is the class of a plain tensor while AOTAutograd traces."""
-    return cls in (torch.Tensor, FunctionalTensor) or issubclass(cls, FakeTensor)
-
-
 def subclass_rules_of(values: Iterable[Any]) -> list[Any]:
     """The `__torch_dispatch__` of each tensor subclass in `values`, and of those that it wraps."""
     rules = []
@@ -81,7 +76,7 @@ def with_own_writes(tensor: torch.Tensor) -> torch.Tensor:
 def is_large(tensor: torch.Tensor, elements: int) -> bool:
     """Whether the tensor has this many elements or more in the compiled call. It adds no guard."""
     count: Any = tensor.numel()
-    hint = count if isinstance(count, int) else count.node.hint
+    hint = count if isinstance(count, int) else hint_of(count)
     return hint is None or hint >= elements  # A size that depends on data has no hint.
 
 

@@ -25,8 +25,8 @@ def compile_cache_keys(undo: ExitStack, digest: Callable[[Any, Any, bool], str |
     """Adds the code of our ops that a graph can reach to its keys in torch.compile's caches, so
     that an edit takes effect.
 
-    `digest` takes the GraphModule, its inputs, and whether the key is AOTAutograd's. That and
-    Inductor both hash this class's attributes.
+    `digest` takes the GraphModule, its inputs, and whether the key is AOTAutograd's. Both
+    AOTAutograd and Inductor hash this class's attributes.
     """
 
     def wrap(init: Callable[..., None]) -> Callable[..., None]:

@@ -98,9 +98,10 @@ def _written_arguments(body: GraphModule) -> set[int]:
 
 
 def _checkpoint_of(body: Function, written: Collection[int], options: dict[str, Any]) -> Function:
-    """Dynamo has made arguments of all that the body used from outside.
+    """A function that calls `body` under `checkpoint`.
 
-    A checkpoint refuses a write to an argument, so the body gets the `written` ones by closure.
+    Dynamo passes the body even its module's buffers as arguments. A checkpoint's backward raises if
+    an argument has been written, so the body gets the `written` ones through a closure instead.
     """
     # A reentrant checkpoint would give no gradient to the weights if no input needed one.
     options = options | {"use_reentrant": False}
@@ -130,9 +131,10 @@ def _apply_of(
     non_differentiable: Collection[int],
     dirty: Collection[int],
 ) -> Function:
-    """`forward_graph` returns the outputs, and the values that `backward_graph` takes last.
+    """A function that applies the two graphs as one autograd.Function.
 
-    `saved` has positions among those values, and the other two have positions among the outputs.
+    `forward_graph` returns the outputs, and the values that `backward_graph` takes last. `saved`
+    has positions among those values. `non_differentiable` and `dirty` have positions of outputs.
     """
 
     class CompiledFunction(torch.autograd.Function):
@@ -140,7 +142,8 @@ def _apply_of(
         def forward(ctx: Any, *args: Any) -> Any:
             output, values = forward_graph(*args)
             outputs = output if isinstance(output, tuple | list) else (output,)
-            # Dynamo's positions count the outputs that are no tensors, which its graph leaves out.
+            # A position may be past the end, because Dynamo counts outputs that are no tensors and
+            # then leaves them out of its graph. Torch's own back ends ignore such a position too.
             ctx.mark_non_differentiable(
                 *(t for i, t in enumerate(outputs) if i in non_differentiable)
             )

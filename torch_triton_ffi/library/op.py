@@ -306,7 +306,7 @@ class Op(_compat.CustomOp, Generic[P, R]):
         return False
 
     def _runs_host_function(self, args: Any) -> bool:
-        """Whether this is still the op of its name, and `register_kernel` leaves it this call."""
+        """False if the op has been redefined, or if `register_kernel` serves this call's device."""
         served = map(self._is_served_by_host_function, _device_types_of(args))
         return self in defined_ops and all(served)
 

@@ -24,7 +24,7 @@ def _is_traced(tensor: Any) -> bool:
     return is_in_planned_layer() and isinstance(tensor, TracedTensor)
 
 
-def is_plain(tensor: Any) -> bool:
+def is_of_no_subclass(tensor: Any) -> bool:
     """Whether `tensor` is of no subclass, or stands for such a tensor in `torch.export`.
 
     An export for ONNX gets torch's ops, because ONNX has none of ours.
@@ -53,7 +53,7 @@ def are_ordinary(*tensors: Any) -> bool:
     may_save = torch.is_grad_enabled() and not torch.compiler.is_compiling()
     for tensor in tensors:
         if tensor is not None and not (
-            is_plain(tensor)
+            is_of_no_subclass(tensor)
             and (tensor.is_cuda or tensor.is_cpu)
             and tensor.dtype in FLOAT_DTYPES
             and tensor.layout == torch.strided

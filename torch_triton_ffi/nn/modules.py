@@ -16,7 +16,7 @@ from ..ops.layer_norm import layer_norm
 from ..ops.rms_norm import rms_norm
 from ..ops.rows import accumulator_dtype
 from ..ops.softmax import softmax
-from .eligibility import are_ordinary, is_plain
+from .eligibility import are_ordinary, is_of_no_subclass
 
 
 def _is_last_dimension(shape: tuple[int, ...], x: Tensor) -> bool:
@@ -82,7 +82,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         return (
             self.weight is None
             and are_ordinary(input)
-            and is_plain(target)
+            and is_of_no_subclass(target)
             and target.dtype == torch.int64
             and input.dim() == 2
             and target.shape == input.shape[:1]

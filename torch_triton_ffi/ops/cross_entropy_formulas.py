@@ -35,10 +35,11 @@ def forward(
     in_range = (label >= 0) & (label < logits.shape[-1])
     _compat.assert_on_device(in_range.all(), LossOptions("tff::cross_entropy").bad_label_error)
     peak = logits.amax(-1, keepdim=True)
-    log_total = (logits - peak).exp().sum(-1, keepdim=True).log()
+    shifted = logits - peak
+    log_total = shifted.exp().sum(-1, keepdim=True).log()
     chosen = logits.gather(-1, label.where(in_range, 0)[..., None]) - peak
     if smoothing != 0:
-        chosen = chosen * (1 - smoothing) + (logits - peak).mean(-1, keepdim=True) * smoothing
+        chosen = chosen * (1 - smoothing) + shifted.mean(-1, keepdim=True) * smoothing
     losses = (log_total - chosen).squeeze(-1).where(counted, 0)
     count = counted.sum()
     loss = losses if reduction == "none" else losses.sum()

@@ -95,7 +95,7 @@ class PlanBuilder:
         self._guards_autograd_settings = False
         # How often torch ops have written each slot, by its index.
         self.written: collections.Counter[int] = collections.Counter()
-        # The argument that each of their writes to an argument went to, in order.
+        # The arguments that torch ops have written, in order, with an item for each write.
         self.argument_writes: list[TensorInput] = []
         # The slots that must stay filled to the end, because their addresses have been taken.
         self.pinned_slots: set[Slot] = set()

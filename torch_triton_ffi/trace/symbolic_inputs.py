@@ -43,7 +43,7 @@ class SymbolicInputs:
         self.coincidences: set[expr.Expr] = set()  # The guards that sharing has added.
 
     def number(self, source: expr.Expr, hint: Any, is_size: bool = False) -> Any:
-        """A SymInt or SymFloat for `source`. A constant is `hint`, and gets a guard."""
+        """A SymInt or SymFloat for `source`. A number that is fixed gets `hint` and a guard."""
         if self._symbolic and source.name not in self._fixed:
             return self._symbols.define(source, hint, is_size=is_size)
         self._symbols.require_same(source, expr.const(hint))
