@@ -81,8 +81,11 @@ def test_fake_and_real_strides_agree(name):
         )
     # Inductor asserts the strides of each op's result.
     compiled = torch.compile(lambda x: op(x), fullgraph=True)(x)
-    torch.testing.assert_close(compiled, eager, check_stride=True)
-    torch.testing.assert_close(*(torch.autograd.grad(y, base, grad) for y in (compiled, eager)))
+    assert compiled.stride() == eager.stride()
+    # Inductor compiles softmax's formula, which rounds differently from our kernel.
+    compare = torch.testing.assert_close if name == "softmax" else assert_identical
+    compare(compiled, eager)
+    compare(*(torch.autograd.grad(y, base, grad) for y in (compiled, eager)))
 
 
 def scaling_in_place():

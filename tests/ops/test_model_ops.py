@@ -90,7 +90,10 @@ def test_compiled(case):
     grads = incoming(case, args)
     compiled = torch.compile(lambda *args: case.op(*args), fullgraph=True, dynamic=True)
     theirs, exact = (round_trip(case.reference, a, grads) for a in (args, in_float64(args)))
-    assert_as_exact_as_torch(round_trip(compiled, args, grads), theirs, exact)
+    found = round_trip(compiled, args, grads)
+    assert_as_exact_as_torch(found, theirs, exact)
+    if case.op is tff.linear_cross_entropy:  # Inductor calls this op's own kernels.
+        assert_identical(found, round_trip(case.op, args, grads))
 
 
 @pytest.mark.parametrize("case", TYPICAL, ids=str)
