@@ -19,6 +19,7 @@ import torch
 import timing
 import turns
 from backend_models import ARCHITECTURES
+from models import CPP_WRAPPER_OPTIONS
 
 TURNS = 7
 FIXED, NEW = "fixed shapes", "new lengths"
@@ -32,7 +33,7 @@ COMPILE_OPTIONS: dict[str, dict[str, Any] | None] = {
     "eager": None,
     "tff": {"backend": "tff", "options": {"strict": True}},
     "Inductor": {},
-    "cpp_wrapper": {"options": {"cpp_wrapper": True}},
+    "cpp_wrapper": {"options": CPP_WRAPPER_OPTIONS},
     "reduce-overhead": {"mode": "reduce-overhead"},
 }
 # The models and tasks of each table. The processes of one list run together.

@@ -54,11 +54,17 @@ TASKS = {
 }
 # The `graphs` option of each variant that is patched.
 PATCHED = {"patched": None, "graphs=True": True}
+# `cpp_wrapper` implies the other two options, but torch 2.11 drops them for a backward.
+CPP_WRAPPER_OPTIONS = {
+    "cpp_wrapper": True,
+    "triton.store_cubin": True,
+    "triton.autotune_at_compile_time": True,
+}
 # The arguments of `torch.compile` for each way to run a model compiled.
 COMPILE_MODES: dict[str, Mode] = {
     "compiled": {"mode": "default"},
     "CUDA graphs": {"mode": "reduce-overhead"},
-    "cpp_wrapper": {"mode": None, "options": {"cpp_wrapper": True}},
+    "cpp_wrapper": {"mode": None, "options": CPP_WRAPPER_OPTIONS},
 }
 SEEN_LENGTHS = "ms at seen lengths"
 
