@@ -15,6 +15,7 @@ import torch_triton_ffi as tff
 from helpers import DEVICE, assert_identical, gradients, natively, randn, run_script
 from op_cases import CASES, Case, bf16, f32, f64, in_float64, round_trip
 
+LOSSES = ("cross_entropy", "linear_cross_entropy")
 LOWERED = [
     *(case for case in CASES if case.op_name != "linear_cross_entropy"),
     Case("add", "broadcast", lambda m: (m(5, 1), m(7, 5, 3).permute(0, 2, 1)[..., None])),
@@ -123,6 +124,19 @@ def test_large_logits_keep_our_kernels_unless_a_pointwise_op_makes_them(needs_gr
 def test_a_lowered_loss_refuses_a_label_out_of_range(label):
     with pytest.raises(RuntimeError, match="tff::cross_entropy: expected each label"):
         lowered(tff.cross_entropy, [])(torch.randn(2, 40), torch.tensor([3, label]))
+
+
+def test_the_losses_train_under_the_cpp_wrapper():
+    def total(x, weight, target, losses=(tff.cross_entropy, tff.linear_cross_entropy)):
+        return losses[0](F.linear(x, weight), target) + losses[1](x, weight, target)
+
+    x, weight = randn(64, 4, requires_grad=True), randn(2**16, 4, requires_grad=True)
+    args = (x, weight, torch.randint(2**16, (64,), device=DEVICE))
+    references = [Case(name, "", None).reference for name in LOSSES]
+    with torch._inductor.config.patch(cpp_wrapper=True):
+        found = gradients(torch.compile(total, fullgraph=True), *args)
+    expected = gradients(functools.partial(total, losses=references), *args)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
 def test_other_back_ends_keep_the_op():

@@ -16,7 +16,7 @@ from helpers import (
     run_script,
     warm_call,
 )
-from op_cases import TYPICAL, Make, bf16, f16, f32
+from op_cases import TYPICAL, Make, bf16, f16, f32, in_float64
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -182,6 +182,25 @@ def test_uneven_chunks_for_the_weights_gradient_alone(monkeypatch):
     args = (m(2051, 64), m(200, 64, scale=0.3).requires_grad_(), m.labels(200, 2051))
     check_gradients(case.op, case.reference, *args)
     assert tff.explain(case.op, *args).count("loss_forward[") == 3
+
+
+@pytest.mark.parametrize(
+    "rows, trains_weight, chunks", [(64, True, 1), (64, False, 2), (127, True, 2), (4099, True, 6)]
+)
+def test_bfloat16_chunks_are_as_exact_as_torch(monkeypatch, rows, trains_weight, chunks):
+    monkeypatch.setattr("torch_triton_ffi.ops.linear_cross_entropy._CHUNK_LOGITS", 0)
+    case, target = CASE["linear_cross_entropy"], m.labels(200, rows)
+    hidden, weight = randn(rows, 32, dtype=bf16), randn(200, 32, dtype=bf16) * 0.3
+    args = (hidden.requires_grad_(), weight.requires_grad_(trains_weight), target)
+    _, exact = gradients(case.reference, *in_float64(args), grad=torch.ones((), device=DEVICE))
+    grad = torch.ones((), dtype=bf16, device=DEVICE)
+    gradients(case.op, *args, grad=grad)
+    with natively(case.op):
+        _, ours = gradients(case.op, *args, grad=grad)
+    _, torchs = gradients(case.reference, *args, grad=grad)
+    for found, peer, wanted in zip(ours, torchs, exact, strict=True):
+        assert (found - wanted).norm() < 1.5 * (peer - wanted).norm()
+    assert tff.explain(case.op, *args).count("loss_forward[") == chunks
 
 
 def test_a_loss_scale_keeps_small_float16_gradients():

@@ -33,6 +33,11 @@ def decompose_under_inductor(op: OpOverload, decomposition: Callable[..., Any]) 
     when_imported("torch._inductor.compile_fx", register)
 
 
+def inductor_writes_cpp_wrapper() -> bool:
+    """Whether the graph that is being compiled will be called from C++."""
+    return bool(importlib.import_module("torch._inductor.config").cpp_wrapper)
+
+
 def has_same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether the strides are equal for every value of their symbols. This adds no guard."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq

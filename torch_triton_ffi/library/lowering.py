@@ -35,12 +35,20 @@ def lower_to(op: Op, formula: Function, when: Condition = lambda *args, **kwargs
     _register(op, op._twin.overload, op._twin.under_autocast(conforming), when)
 
 
-def lower_to_body(op: Op, when: Condition) -> None:
-    """As `lower_to`, for an op that is made from a class and only calls other ops."""
+def lower_to_body(op: Op, when: Condition = lambda *args, **kwargs: False) -> None:
+    """As `lower_to`, for an op that is made from a class and only calls other ops.
+
+    The hidden forward is always lowered for Inductor's `cpp_wrapper`, which cannot call an op that
+    returns lists beside tensors.
+    """
+
+    def forward_is_lowered(*args: Any, **kwargs: Any) -> bool:
+        return _compat.inductor_writes_cpp_wrapper() or when(*args, **kwargs)
+
     assert op._gradient is not None
     _register(op, op._overload, op._host_function, when)
     _register(op, op._twin.overload, op._twin.under_autocast(op._host_function), when)
-    _register(op, op._gradient.forward, op._gradient.inline_forward, when)
+    _register(op, op._gradient.forward, op._gradient.inline_forward, forward_is_lowered)
 
 
 def _register(op: Op, overload: _compat.OpOverload, body: Function, when: Condition) -> None:

@@ -18,11 +18,12 @@ from torch import Tensor
 from .. import _compat
 from .._errors import TffRuntimeError
 from ..library.define import op
+from ..library.lowering import lower_to_body
 from . import cross_entropy, flops, losses, rules
 from .checks import check_floats, check_rank, check_shape
 from .losses import LossOptions
 from .products import multiply_into
-from .rows import accumulator_dtype, as_rows, cdiv, clamp, contiguous
+from .rows import as_rows, cdiv, clamp, contiguous
 from .rules import InDims, ShardingStrategies, VmapInfo
 
 _NAME = "tff::linear_cross_entropy"
@@ -34,6 +35,9 @@ _CHUNK_LOGITS = 2**25
 _CHUNK_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 # This many rows or fewer are not split. Such calls come from decoding, where launches dominate.
 _UNSPLIT_ROWS = 16
+# The weight's gradient is a sum over the chunks. In bfloat16 each term adds a rounding error, so a
+# sum of more terms than this is made in float32.
+_MOST_NARROW_TERMS = 2
 # The unscaled gradient of the logits is at most 1 in size. In float16 it is multiplied by this
 # factor so that small values do not underflow, and the backward divides the factor out again.
 _FLOAT16_GRADIENT_SCALE = 2.0**14
@@ -68,15 +72,19 @@ def _gradient_scale(dtype: torch.dtype) -> float:
     return _FLOAT16_GRADIENT_SCALE if dtype == torch.float16 else 1.0
 
 
-def _chunk_count(count: int, depth: int, classes: int) -> int:
+def _chunk_count(count: int, depth: int, classes: int, has_narrow_sum: bool) -> int:
     """How many chunks to split `count` rows into. `depth` is the width of `hidden`.
 
     Each chunk reads and writes the weight's whole gradient, so a chunk needs many rows to be worth
-    that traffic.
+    that traffic. `has_narrow_sum` says that this gradient is needed, and is in bfloat16.
     """
-    rows = torch.sym_max(clamp(2 * depth, 1024, 2048), _CHUNK_LOGITS // torch.sym_max(classes, 1))
+    # Few chunks need no float32 copy of that gradient. The copy would take as much memory as the
+    # logits of `2 * depth` rows, so chunks of that size cost nothing extra.
+    if has_narrow_sum and count <= _MOST_NARROW_TERMS * 2 * depth:
+        return 1 if count <= 2 * depth else _MOST_NARROW_TERMS
     if count <= _UNSPLIT_ROWS:
         return 1
+    rows = torch.sym_max(clamp(2 * depth, 1024, 2048), _CHUNK_LOGITS // torch.sym_max(classes, 1))
     return next((chunks for chunks in _CHUNK_COUNTS if count <= chunks * rows), _CHUNK_COUNTS[-1])
 
 
@@ -98,15 +106,13 @@ def _empty_results(
     check_shape(_NAME, "weight", weight, shape, "a row as wide as 'hidden' for each class")
     options.check("hidden", hidden, target)
     check_shape(_NAME, "row_grads", row_grads, target.shape, "that of 'target'")
-    wide = accumulator_dtype(logits_dtype)
-    # The weight's gradient is summed over the chunks, so it needs the accumulator's dtype. The
-    # gradient of `hidden` is not, and needs that dtype only in float16, whose range is too small.
-    dtypes = (wide if logits_dtype == torch.float16 else logits_dtype, wide)
-    gradients = zip((hidden, weight), dtypes, needs, strict=True)
+    # The range of float16 is too small for the unscaled gradients.
+    dtype = torch.float32 if logits_dtype == torch.float16 else logits_dtype
+    gradients = zip((hidden, weight), needs, strict=True)
     return [
         options.empty_loss(target, loss_dtype),
         *([] if reduction == "none" else [hidden.new_empty((), dtype=torch.float64)]),
-        *(tensor.new_empty(tensor.shape, dtype=dtype) for tensor, dtype, need in gradients if need),
+        *(tensor.new_empty(tensor.shape, dtype=dtype) for tensor, need in gradients if need),
     ]
 
 
@@ -144,7 +150,11 @@ def _through_chunks(
     all_losses = loss.view(-1) if reduction == "none" else None
     row_grads = None if row_grads is None else row_grads.contiguous().view(-1)
     (count, depth), classes = hidden.shape, weight.shape[0]
-    chunks = _chunk_count(count, depth, classes)
+    has_narrow_sum = needs[1] and logits_dtype == torch.bfloat16
+    chunks = _chunk_count(count, depth, classes, has_narrow_sum)
+    widens_sum = has_narrow_sum and chunks > _MOST_NARROW_TERMS
+    if widens_sum:
+        by_weight = results[-1] = torch.empty_like(results[-1], dtype=torch.float32)
     step = cdiv(count, chunks)
     # Pad the rows of the logits, because cuBLAS's fastest kernels need them aligned.
     scratch = hidden.new_empty((step, cdiv(classes, 16) * 16)).narrow(1, 0, classes)
@@ -167,6 +177,9 @@ def _through_chunks(
             multiply_into(by_weight, logits.t(), rows, adds=chunk > 0)
     if all_losses is None:
         options.reduce(torch.cat(parts) if chunks > 1 else parts[0], loss, divisor)
+    if widens_sum:
+        del scratch, logits  # The conversion can then take their memory.
+        results[-1] = results[-1].to(logits_dtype)
     return results
 
 
@@ -291,6 +304,7 @@ _rescaled.register_vmap(rules.vmap_by_loop(_rescaled))
 linear_cross_entropy = op(_NAME, _LinearCrossEntropy, mutates_args=())
 linear_cross_entropy.register_vmap(_vmap)
 linear_cross_entropy.register_sharding(_sharding)
+lower_to_body(linear_cross_entropy)
 _compat.count_flops_with(_NAME, flops.linear)
 _compat.count_flops_with(_CHUNKS, flops.unreduced_gradients)
 _compat.count_flops_with(_RESCALE, flops.reduced_gradients)
