@@ -22,10 +22,11 @@ from backend_models import ARCHITECTURES
 from models import CPP_WRAPPER_OPTIONS
 
 TURNS = 7
-FIXED, NEW = "fixed shapes", "new lengths"
-# The calls in each turn, and those that warm up. At a new length, cuDNN makes a call slow.
-CALLS = {FIXED: 10, NEW: 2}
-WARM_UP_CALLS = {FIXED: 20, NEW: 6}
+FIXED, NEW, NO_CUDNN = "fixed shapes", "new lengths", "new, no cuDNN"
+# The calls in each turn, and those that warm up. At a new length, cuDNN can take over a second.
+CALLS = {FIXED: 10, NEW: 1, NO_CUDNN: 4}
+WARM_UP_CALLS = {FIXED: 20, NEW: 6, NO_CUDNN: 12}
+CHANGING_LENGTHS = (("BERT", "inference"), ("BERT", "training"), ("Llama", "inference"))
 KEPT_RESULTS = 4
 LENGTH = 64
 BATCH = {"inference": 1, "training": 4}
@@ -40,7 +41,8 @@ COMPILE_OPTIONS: dict[str, dict[str, Any] | None] = {
 ROUNDS = {
     "inference": [(name, "inference", FIXED) for name in ARCHITECTURES],
     "training": [(name, "training", FIXED) for name in ARCHITECTURES],
-    "lengths": [("BERT", "inference", NEW), ("BERT", "training", NEW), ("Llama", "inference", NEW)],
+    "lengths": [(*case, NEW) for case in CHANGING_LENGTHS],
+    "lengths-without-cudnn": [(*case, NO_CUDNN) for case in CHANGING_LENGTHS],
 }
 
 
@@ -48,7 +50,7 @@ def lengths_for(shapes: str) -> Iterator[int]:
     """With new lengths, every variant gets the same shuffled ones, and none of them twice."""
     if shapes == FIXED:
         return itertools.repeat(LENGTH)
-    count = WARM_UP_CALLS[NEW] + CALLS[NEW] * (TURNS + 1)
+    count = WARM_UP_CALLS[shapes] + CALLS[shapes] * (TURNS + 1)
     return iter(random.Random(0).sample(range(16, 128), count))
 
 
@@ -77,6 +79,7 @@ def step_of(model: Any, variant: str) -> Callable[[dict[str, Any]], None]:
 def prepare(name: str, task: str, shapes: str, variant: str, caches: str) -> turns.Samplers:
     cache = tempfile.mkdtemp(dir=caches)
     os.environ |= {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": f"{cache}/triton"}
+    torch.backends.cuda.enable_cudnn_sdp(shapes != NO_CUDNN)
     architecture, lengths = ARCHITECTURES[name], lengths_for(shapes)
     model = architecture.model("cuda", torch.bfloat16).train(task == "training")
     # An eager call starts CUDA's libraries, which is no part of any variant's warm-up.

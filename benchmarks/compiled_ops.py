@@ -122,7 +122,8 @@ def prepare_inline(mode: str) -> turns.Samplers:
             for _ in range(5):
                 call()
             key = (mode, f"{count} elements", variant)
-            samplers[(*key, "µs")] = functools.partial(elapsed, call, lambda: None, 100)
+            sample = functools.partial(elapsed, call, lambda: None, 100)
+            samplers[(*key, "µs")] = functools.partial(turns.when_awake, sample)
             samplers[(*key, "kernels")] = functools.partial(float, kernel_count(call))
     return samplers
 

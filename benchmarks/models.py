@@ -203,14 +203,9 @@ def prepare_together(name: str, execution: str, *variants: str) -> turns.Sampler
     samplers: turns.Samplers = {}
     for variant in variants:
         samplers |= prepare(name, variant, execution)
-
-    def repeated(sample: Callable[[], float]) -> float:
-        sample()  # Otherwise the first variant would pay for the process having been asleep.
-        return sample()
-
     at_new_lengths = (key for key in samplers if TASKS[name].tokens is None and key[-1] == "ms")
     kept = {key: samplers.pop(key) for key in list(at_new_lengths)}
-    return {key: functools.partial(repeated, sample) for key, sample in samplers.items()} | kept
+    return {key: functools.partial(turns.when_awake, each) for key, each in samplers.items()} | kept
 
 
 def compiled_figures() -> dict[turns.Job, float]:

@@ -18,6 +18,12 @@ Samplers = dict[tuple[Any, ...], Callable[[], float]]
 Job = tuple[Any, ...]
 
 
+def when_awake(sample: Callable[[], float]) -> float:
+    """Samples twice. Otherwise a turn's first case pays for its process having been asleep."""
+    sample()
+    return sample()
+
+
 def _serve(
     prepare: Callable[..., Samplers], job: Job, frees_memory: bool, parent: Connection
 ) -> None:
