@@ -56,6 +56,11 @@ class Block:
         return named and named[1]
 
 
+def name_of(page):
+    """A guide and its reference page may share a stem."""
+    return page.stem if page.parent == ROOT else f"{page.parent.name}_{page.stem}"
+
+
 def blocks_of(page):
     text = page.read_text()
     assert not re.search("```|~~~", prose_of(page)), f"{page.name} has an indented or open fence"
@@ -130,11 +135,11 @@ def message_of(mistake):
     return str(raised.value)
 
 
-@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=name_of)
 @pytest.mark.usefixtures("quick_compiles")
 def test_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    module = sys.modules[f"docs_{page.stem}"] = types.ModuleType(f"docs_{page.stem}")
+    module = sys.modules[f"docs_{name_of(page)}"] = types.ModuleType(f"docs_{name_of(page)}")
     if quotes(CONTINUES, prose_of(page)):
         run_in(module, next(block for block in blocks_of(README) if block.language == "python"))
     outputs = list(map(message_of, symptoms.MISTAKES)) if page == TROUBLESHOOTING else []
@@ -183,7 +188,7 @@ def links_of(page):
             yield (page.parent / path).resolve() if path else page, anchor
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_resolve(page):
     broken = [
         f"{target.name}#{anchor}"
@@ -197,7 +202,7 @@ def source_named(path):
     return next((p for p in (ROOT / path, ROOT / "torch_triton_ffi" / path) if p.is_file()), None)
 
 
-@pytest.mark.parametrize("page", [CONTRIBUTING, ARCHITECTURE], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [CONTRIBUTING, ARCHITECTURE], ids=name_of)
 def test_the_code_that_a_page_points_to_is_there(page):
     source_path = r"`([\w/]+/\w+\.(?:py|cc|h))`"
     paths = re.findall(source_path, prose_of(page))
@@ -211,8 +216,10 @@ def test_the_code_that_a_page_points_to_is_there(page):
     assert places and missing == []
 
 
-def test_the_readme_links_to_every_page():
-    assert set(PAGES[1:]) <= {target for target, _ in links_of(README)}
+@pytest.mark.parametrize("page", PAGES[1:], ids=name_of)
+def test_every_page_is_listed(page):
+    index = CONTRIBUTING if page.parent == ARCHITECTURE.parent else README
+    assert page in {target for target, _ in links_of(index)}
 
 
 def api_entries():
