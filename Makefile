@@ -32,6 +32,7 @@ fuzz: native
 
 soak: native
 	$(BIN)/python tests/support/soak.py
+	$(BIN)/python tests/support/model_soak.py
 
 sanitize: $(VENV)/.installed
 	PYTHON=$(BIN)/python .ci/sanitize

@@ -1,4 +1,4 @@
-"""Many threads call ops over changing shapes, dtypes and streams, and memory must stay flat.
+"""Many threads call ops over changing shapes, dtypes, streams and globals. Memory must stay flat.
 
 `make soak` makes 10 million calls. A sample of them is checked against plain PyTorch.
 """
@@ -10,6 +10,7 @@ import gc
 import os
 import random
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -27,6 +28,20 @@ SLACK_BYTES = 4 * 2**20
 
 op, launcher = differentiable_affine(), tff.launcher(affine)
 captured = tff.launcher(lambda x, factor: affine(x.neg(), factor) - x, graphs=True)
+settings = {"factor": 0.5, "negates": False}
+settings_lock = threading.Lock()
+
+
+@tff.launcher
+def scheduled(x):
+    return affine(x.neg() if settings["negates"] else x, settings["factor"])
+
+
+def _after_changing_state(x, factor):
+    """Other threads go on with their calls while this one changes a number and a flag."""
+    with settings_lock:
+        settings.update(factor=factor, negates=factor < 0)
+        return scheduled(x)
 
 
 def _corner(x):
@@ -47,9 +62,10 @@ ROUTES = [
     (1, lambda x, _: tff.add(x, x[:1]), lambda x, _: x + x[:1]),
     (1, lambda x, _: tff.softmax(x), lambda x, _: x.softmax(-1)),
     (1, lambda x, f: captured(_corner(x), f), lambda x, f: -_corner(x) * f - _corner(x)),
+    (1, _after_changing_state, lambda x, factor: x * abs(factor)),
     (2, _gradient, lambda x, factor: x * factor),
 ]
-COUNTED = (op, launcher, captured, tff.add, tff.softmax)
+COUNTED = (op, launcher, captured, scheduled, tff.add, tff.softmax)
 
 
 def views_for(seed, dtypes):
@@ -102,7 +118,7 @@ def soak(calls, dtypes, check_one_in=1000, report=print):
     views = [views_for(seed, dtypes) for seed in range(THREADS)]
     streams = [torch.cuda.Stream() for _ in range(3 * HAS_GPU)]
     for x in (view for own in views for view in own):
-        for factor in (1.0, 2.0, 3.0):
+        for factor in (1.0, -1.5, 3.0, -2.5, 2.0):
             for _, call, _ in ROUTES:
                 call(x, factor)
     memory()  # other streams are about to read the views
