@@ -79,7 +79,7 @@ def sets_hooks(x):
         (uses_a_view_from_no_grad, "history a trace cannot follow"),
         (defines_its_function, "history a trace cannot follow"),
         (sets_hooks, "saved-tensor hooks"),
-        (lambda x: checkpoint(torch.sin, x, use_reentrant=False), ""),
+        (lambda x: checkpoint(torch.sin, x, use_reentrant=False), "calls checkpoint"),
         (lambda x: x * torch.ones_like(x, requires_grad=True), "history a trace cannot follow"),
     ],
 )

@@ -67,5 +67,5 @@ def _why_python(member: Launcher | DirectKernel) -> str | None:
         if reason := next(iter(handler.fallback_reasons), None):
             return f"{prefix}{reason}"
     if member._has_used_torchs_apply and not _native_calls(member):
-        return "it gets a tensor subclass, or a mode or transform is on"
+        return "it gets a sparse tensor or a tensor subclass, or a mode or transform is on"
     return None

@@ -135,7 +135,7 @@ class Launcher(Generic[P, R]):
         if route is NotImplemented:
             return Fallback(
                 Reason(
-                    "it gets a tensor subclass, or a mode or transform is on; "
+                    "it gets a sparse tensor or a tensor subclass, or a mode or transform is on; "
                     "pass plain tensors, outside any mode"
                 )
             )

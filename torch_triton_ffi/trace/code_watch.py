@@ -17,6 +17,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 
 from .. import _compat, _native
 from .._errors import TraceError, Untraceable, is_called_by_user, is_user_file, is_user_frame
@@ -38,6 +39,7 @@ _HANDLES_ERRORS = (
     "it launches a kernel or calls torch inside a `with` that may handle errors; put the `with` "
     "around the call instead"
 )
+_CHECKPOINTS = "it calls checkpoint; put that around the call"
 _MODE_OF_GETTER = {getattr(torch, name): mode for mode, name in GETTERS.items()}
 _ENTERS_INFERENCE_MODE = torch.inference_mode.__enter__.__code__
 # After either of these, an ExitStack may do one thing on an error and another without one.
@@ -198,7 +200,10 @@ class CodeWatch:
     def _on_frame(self, frame: FrameType) -> None:
         code = frame.f_code
         if why := _refused_functions().get(code):
-            refuse_tracing(why)
+            # A checkpoint saves the generator's state, although its function may draw nothing.
+            caller = frame.f_back
+            is_checkpoint = caller and caller.f_code.co_filename == torch.utils.checkpoint.__file__
+            refuse_tracing(_CHECKPOINTS if is_checkpoint else why)
         elif code is _ENTERS_INFERENCE_MODE:
             self._builder.note_read("inference mode")
         elif code.co_filename == random.__file__ and is_called_by_user(frame):
