@@ -27,6 +27,8 @@ TURNS = 7
 # The rows and the width of each op's input.
 SHAPES = ((256, 1024), (8192, 4096), (512, 65536))
 BUILT_IN_VARIANTS = ("compiled", "PyTorch", "our kernels")
+# Many short turns, because the host's speed drifts by more than these variants differ.
+INLINE_TURNS = 101
 INLINE_COUNTS = (2**12, 2**26)
 INLINE_OPTIONS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -122,7 +124,7 @@ def prepare_inline(mode: str) -> turns.Samplers:
             for _ in range(5):
                 call()
             key = (mode, f"{count} elements", variant)
-            sample = functools.partial(elapsed, call, lambda: None, 100)
+            sample = functools.partial(elapsed, call, lambda: None, 20)
             samplers[(*key, "µs")] = functools.partial(turns.when_awake, sample)
             samplers[(*key, "kernels")] = functools.partial(float, kernel_count(call))
     return samplers
@@ -144,7 +146,7 @@ def main() -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The processes fill the cores already.
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print_table(turns.medians(prepare_built_in, [(name,) for name in options.ops], TURNS))
-    print_table(turns.medians(prepare_inline, [(mode,) for mode in INLINE_OPTIONS], 3 * TURNS))
+    print_table(turns.medians(prepare_inline, [(mode,) for mode in INLINE_OPTIONS], INLINE_TURNS))
 
 
 if __name__ == "__main__":
