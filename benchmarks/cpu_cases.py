@@ -1,8 +1,11 @@
 """The benchmarks for the CPU back end."""
 
 import functools
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 import torch_triton_ffi as tff
 
@@ -20,6 +23,27 @@ from timing import (
 )
 
 SOFTMAX_SHAPE = (1823, 781)
+# Beside the first, attention scores, the hidden states of two models, and logits.
+ROW_SHAPES = (SOFTMAX_SHAPE, (8192, 128), (512, 2560), (256, 4096), (16, 50257))
+EPS = 1e-5
+
+RowOp = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+# Torch's way and ours, each as a function of the input, a residual, a weight and a bias.
+ROW_OPS: dict[str, tuple[RowOp, RowOp]] = {
+    "softmax": (lambda x, r, w, b: x.softmax(-1), lambda x, r, w, b: tff.softmax(x)),
+    "rms_norm": (
+        lambda x, r, w, b: functional.rms_norm(x, w.shape, w, EPS),
+        lambda x, r, w, b: tff.rms_norm(x, w, EPS),
+    ),
+    "layer_norm": (
+        lambda x, r, w, b: functional.layer_norm(x, w.shape, w, b, EPS),
+        lambda x, r, w, b: tff.layer_norm(x, w, b, EPS),
+    ),
+    "add_rms_norm": (
+        lambda x, r, w, b: functional.rms_norm(x + r, w.shape, w, EPS),
+        lambda x, r, w, b: tff.add_rms_norm(x, r, w, EPS)[0],
+    ),
+}
 
 
 def small_add() -> Figures:
@@ -57,6 +81,29 @@ def softmax() -> Figures:
     return {name: seconds * 1000 for name, seconds in times.items()}
 
 
+def _row_call(op: RowOp, inputs: list[Tensor], grad: Tensor | None) -> Callable[[], Tensor]:
+    """A call of the op's forward, or of its backward alone if there is a `grad`."""
+    if grad is None:
+        return lambda: op(*inputs)
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = op(*leaves)
+    return lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True, allow_unused=True)[0]
+
+
+def row_op(name: str, dtype: torch.dtype, is_backward: bool) -> Figures:
+    """Our time over torch's, for each shape."""
+    figures = {}
+    for shape in ROW_SHAPES:
+        inputs = [torch.randn(size, dtype=dtype) for size in (shape, shape, shape[1:], shape[1:])]
+        grad = torch.randn(shape, dtype=dtype) if is_backward else None
+        theirs, ours = (_row_call(op, inputs, grad) for op in ROW_OPS[name])
+        expected = theirs().float()
+        assert (ours() - expected).norm() <= 8 * torch.finfo(dtype).eps * expected.norm()
+        times = wall_seconds({"torch": theirs, "tff": ours})
+        figures["{} x {}".format(*shape)] = times["tff"] / times["torch"]
+    return figures
+
+
 BENCHMARKS: tuple[Benchmark, ...] = (
     ("First call, with no kernel cached, s", functools.partial(first_calls.measure, "cpu"), False),
     ("fp32 add of 16 elements, us", small_add, True),
@@ -65,6 +112,16 @@ BENCHMARKS: tuple[Benchmark, ...] = (
         for power in range(20, 28)
     ),
     ("fp32 softmax of {} x {}, ms".format(*SOFTMAX_SHAPE), softmax, True),
+    *(
+        (
+            f"{label} {name}, {direction}, times torch's time",
+            functools.partial(row_op, name, dtype, direction == "backward"),
+            False,
+        )
+        for direction in ("forward", "backward")
+        for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
+        for name in ROW_OPS
+    ),
     *state_cases.benchmarks("cpu"),
     *scale_cases.benchmarks("cpu"),
 )

@@ -49,7 +49,7 @@ class Program:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.dtype = rng.choice(INTEGERS + FLOATS)
-        self.shape = rng.choice([(1, 64), (1, 256), (4, 16), (16, 2), (32, 1), (8, 8)])
+        self.shape = rng.choice([(1, 64), (1, 256), (4, 16), (16, 2), (32, 1), (8, 8), (4, 64)])
         self.triton, self.numpy, self.tiles = [], [], []
         for _ in range(rng.randint(2, 3)):
             offsets, mask = self._offsets(rng.choice), self._mask()

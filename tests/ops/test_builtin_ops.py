@@ -102,7 +102,7 @@ def test_add_serves_a_thousand_lengths_with_few_traces():
     [
         *[((37, 781), -1), ((5, 1), 1), ((1, 9), 1), ((300, 3), -1), ((11,), 0), ((), 0), ((), -1)],
         *[((6, 5), 0), ((2, 70, 67), 1), ((2, 3, 4, 5), -3), ((3, 5, 1), 1)],
-        *[((2, 20_000), 1), ((2, 40_001), 1), ((0, 8), 1), ((4, 0), 1)],
+        *[((2, 20_000), 1), ((2, 40_001), 1), ((2, 270_001), 1), ((0, 8), 1), ((4, 0), 1)],
     ],
     ids=str,
 )
@@ -124,7 +124,7 @@ def test_softmax_dtypes(dtype, dim):
     torch.testing.assert_close(warm_call(tff.softmax, x, dim), x.softmax(dim), **tolerance)
 
 
-@pytest.mark.parametrize("width", [8, 100_000])
+@pytest.mark.parametrize("width", [8, 100_000, 300_000])
 def test_softmax_of_infinities_and_nans(width):
     x = torch.full((4, width), -torch.inf, device=DEVICE)
     x[0, width // 2], x[2, 1], x[3, 1], x[3, 2] = 3.0, torch.inf, torch.nan, 0.0

@@ -21,6 +21,9 @@ from .rules import (
     widened,
 )
 
+# The looped forward computes each `exp` twice. On a CPU that costs more than holding a long row in
+# the cache, up to this many bytes.
+_CPU_RESIDENT_BYTES = 2**20
 _LOOPED_TILE = 4096
 _WIDEST_INNER_BLOCK = 64
 
@@ -42,8 +45,8 @@ def _empty_result(
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def _launch(resident: Any, looped: Any, dim: int, *tensors: Tensor) -> None:
-    """Launches the `resident` kernel if a whole row fits in registers, or else the `looped` one.
+def _launch(resident: Any, looped: Any, limit: int, dim: int, *tensors: Tensor) -> None:
+    """Launches the `resident` kernel if a whole row fits in `limit` bytes, or else `looped`.
 
     The tensors are contiguous, and are seen as [outer, width, inner], where `width` is the size of
     `dim`. The last tensor is the output.
@@ -53,8 +56,8 @@ def _launch(resident: Any, looped: Any, dim: int, *tensors: Tensor) -> None:
     dim = int(dim) % len(shape)
     outer, width, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     held_bytes = width * accumulator_dtype(out.dtype).itemsize * (len(tensors) - 1)
-    if inner == 1 and held_bytes <= RESIDENT_BYTES:
-        tiles = whole_rows(width)
+    if inner == 1 and held_bytes <= limit:
+        tiles = whole_rows(width, limit)
         resident[(cdiv(outer, tiles["ROWS"]),)](*tensors, outer, width, **tiles)
     elif inner == 1:
         looped[(outer,)](*tensors, width, 1, 2**15 // out.element_size(), 1, num_warps=32)
@@ -72,7 +75,8 @@ def softmax(x: Tensor, dim: int = -1) -> Tensor:
     if out.numel() != 0:
         from .kernels import softmax as kernels
 
-        _launch(kernels.forward_resident, kernels.forward_looped, dim, x.contiguous(), out)
+        limit = _CPU_RESIDENT_BYTES if x.device.type == "cpu" else RESIDENT_BYTES
+        _launch(kernels.forward_resident, kernels.forward_looped, limit, dim, x.contiguous(), out)
     return out
 
 
@@ -83,7 +87,7 @@ def _softmax_backward(grad: Tensor, probs: Tensor, dim: int) -> Tensor:
         from .kernels import softmax as kernels
 
         tensors = (grad.contiguous(), probs.contiguous(), out)
-        _launch(kernels.backward_resident, kernels.backward_looped, dim, *tensors)
+        _launch(kernels.backward_resident, kernels.backward_looped, RESIDENT_BYTES, dim, *tensors)
     return out
 
 

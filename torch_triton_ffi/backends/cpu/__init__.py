@@ -8,9 +8,11 @@ The CUDA path never imports this package. A kernel goes through these stages, in
 4. fusion.py decides which values are materialized in arrays. The others stay formulas, which are
    computed inside the loops that use them.
 5. translate.py writes one C++ function that runs one program of the grid. It hands operations to
-   formulas.py (with elementwise.py and libdevice.py), collectives.py and atomics.py. The loops
-   come from loops.py and rows.py, and code.py and scalars.py are the vocabulary of them all.
-6. toolchain.py compiles the function after prelude.h, its helper library, and caches the result.
+   formulas.py (with elementwise.py and libdevice.py), collectives.py, reductions.py and
+   atomics.py. The loops come from loops.py and rows.py, and code.py and scalars.py are the
+   vocabulary of them all.
+6. toolchain.py compiles the function after its helper library, which is prelude.h and
+   elementary.h, and caches the result.
 7. The C++ runtime calls the function once for each program, on torch's threads if that pays.
 
 tuning.py makes `@triton.autotune` time its configs on the CPU.

@@ -27,6 +27,8 @@ class Node:
     kind: str | tuple[str, bool] = ""
     # The value of an integer constant, or the pointee's size in bytes for `tt.addptr`.
     number: int | None = None
+    # The variable or array that this node reads. An array's index is the node's operands.
+    variable: "Tensor | None" = None
 
 
 Index = tuple[Node, ...]
@@ -56,6 +58,9 @@ class Tensor:
         self.element = c_type(type_.element)
         self.at = functools.cache(at)
         self.name = name
+        # For an array that never changes, a C++ variable that holds a lane from which each row only
+        # repeats one value. `materialize` in loops.py sets it.
+        self.repeats_from: str | None = None
 
     @classmethod
     def named(cls, type_: Type, name: str) -> "Tensor":
@@ -63,7 +68,16 @@ class Tensor:
         shape = type_.shape
         terms = [f"{{{dim}}} * {math.prod(shape[dim + 1 :])}" for dim in range(len(shape))]
         template = f"{name}[{' + '.join(terms)}]" if shape else name
-        return cls(type_, lambda index: Node(c_type(type_.element), template, index), name)
+
+        def at(index: Index) -> Node:
+            return Node(tensor.element, template, index, variable=tensor)
+
+        tensor = cls(type_, at, name)
+        return tensor
+
+    def flat(self, position: str) -> str:
+        """The C++ text of a materialized tensor's element at a row-major position."""
+        return f"{self.name}[{position}]" if self.type.shape else str(self.name)
 
     @property
     def scalar(self) -> str:
@@ -82,6 +96,8 @@ class Code:
         # Variables are declared ahead of the body, because a `goto` may not skip an initialisation.
         self.declarations: list[str] = []
         self.body: list[str] = []
+        # The small functions that come before this one, by their element type and template.
+        self._functions: dict[tuple[str, str], str] = {}
         self.arena_bytes = 0
         # Roughly how many elements one program computes. It decides how many threads a launch uses.
         self.work = 1
@@ -89,6 +105,16 @@ class Code:
 
     def fresh(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
+
+    def binary_function(self, element: str, template: str) -> str:
+        """The name of a function of two elements, which computes `template`."""
+        return self._functions.setdefault((element, template), self.fresh("function"))
+
+    def function_definitions(self) -> list[str]:
+        return [
+            f"INLINE {type_} {name}({type_} a, {type_} b) {{ return {template.format('a', 'b')}; }}"
+            for (type_, template), name in self._functions.items()
+        ]
 
     def line(self, text: str) -> None:
         self.body.append(text)

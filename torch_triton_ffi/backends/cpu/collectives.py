@@ -1,19 +1,14 @@
-"""Translates operations that are not elementwise: rearrangements, `dot`, reductions and scans.
+"""Translates operations that are not elementwise: rearrangements, histograms and `dot`.
 
 An element of their result depends on other positions of the operands, so they emit their own loops.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
 from .code import ZERO, Code, Index, Node, Tensor
 from .ir import Operation, Type
 from .loops import copy, each_element, materialize
-from .scalars import FLOATS, HALVES, Unsupported, as_element, as_number, unsigned_type
-
-# Emits the combine function of a reduction or scan. It takes the C++ texts of the arguments, and
-# returns those of the results.
-Combine = Callable[[Sequence[str]], list[str]]
+from .scalars import FLOATS, HALVES, as_element, as_number, unsigned_type
 
 
 def _rearranged(
@@ -22,10 +17,6 @@ def _rearranged(
     """A new array whose element at `index` is the element of `source` at `place(index)`."""
     array = materialize(code, source)
     return copy(code, Tensor(type_, lambda index: array.at(tuple(place(index)))))
-
-
-def _flat(tensor: Tensor, position: str) -> str:
-    return f"{tensor.name}[{position}]" if tensor.type.shape else str(tensor.name)
 
 
 def reshape(code: Code, operation: Operation, source: Tensor) -> list[Tensor]:
@@ -53,7 +44,7 @@ def split(code: Code, operation: Operation, source: Tensor) -> list[Tensor]:
     halves = [code.variable(type_) for _ in range(2)]
     with code.loop(type_.size, independent=True) as i:
         for side, half in enumerate(halves):
-            code.line(f"{_flat(half, i)} = {array.name}[2 * {i} + {side}];")
+            code.line(f"{half.flat(i)} = {array.name}[2 * {i} + {side}];")
     return halves
 
 
@@ -64,7 +55,7 @@ def join(code: Code, operation: Operation, *sides: Tensor) -> list[Tensor]:
     with code.loop(size, independent=True) as i:
         for side, array in enumerate(arrays):
             place = f"2 * {i} + {side}" if operation.name == "tt.join" else f"{side * size} + {i}"
-            code.line(f"{result.name}[{place}] = {_flat(array, i)};")
+            code.line(f"{result.name}[{place}] = {array.flat(i)};")
     return [result]
 
 
@@ -122,80 +113,6 @@ def dot(code: Code, operation: Operation, *operands: Tensor) -> list[Tensor]:
     if wide == type_.element:
         return [total]
     return [copy(code, converted(total, type_.element, as_element(type_.element, "{0}")))]
-
-
-def _axis(operation: Operation) -> tuple[int, int]:
-    """The length of the axis to combine along, and its stride in elements."""
-    shape, axis = operation.operands[0].type.shape, operation.integer("axis")
-    if shape[axis] & (shape[axis] - 1):
-        raise Unsupported(f"over {shape[axis]} elements, which is no power of 2")
-    return shape[axis], math.prod(shape[axis + 1 :])
-
-
-def reduce(code: Code, operation: Operation, combine: Combine, *sources: Tensor) -> list[Tensor]:
-    """Reduces as a binary tree, combining neighbours level by level.
-
-    That is as accurate as a GPU's reduction, and keeps the operands in order, so the combine
-    function need not be commutative.
-    """
-    (length, inner), size = _axis(operation), sources[0].type.size
-    arrays = [materialize(code, source) for source in sources]
-    levels = [code.variable(source.type) for source in sources]
-    with code.braces():
-        below = [code.fresh("below") for _ in sources]
-        for name, array in zip(below, arrays, strict=True):
-            code.line(f"const {array.element}* {name} = {array.name};")
-        count = code.fresh("count")
-        halving = f"i64 {count} = {size // 2}; {count} >= {size // length}; {count} /= 2"
-        with code.braces(f"for ({halving})"):
-            # All levels of the tree share one array, each level after the one before.
-            start = code.define("i64", f"{size} - 2 * {count}")
-            with (
-                code.loop(f"{count} / {inner}", independent=True) as pair,
-                code.loop(inner, independent=True) as k,
-            ):
-                places = [f"(2 * {pair} + {side}) * {inner} + {k}" for side in range(2)]
-                results = combine([f"{name}[{place}]" for place in places for name in below])
-                for level, result in zip(levels, results, strict=True):
-                    code.line(f"{level.name}[{start} + {pair} * {inner} + {k}] = {result};")
-            for name, level in zip(below, levels, strict=True):
-                code.line(f"{name} = {level.name} + {start};")
-        totals = [code.variable(result.type) for result in operation.results]
-        with code.loop(size // length, independent=True) as i:
-            for total, name in zip(totals, below, strict=True):
-                code.line(f"{_flat(total, i)} = {name}[{i}];")
-    code.work += size
-    return totals
-
-
-def scan(code: Code, operation: Operation, combine: Combine, *sources: Tensor) -> list[Tensor]:
-    """Scans by merging runs that are already scanned in pairs, doubling their length each round.
-
-    A simple running total would stop growing in a 16-bit float, once it dwarfs each new element.
-    """
-    (length, inner), size = _axis(operation), sources[0].type.size
-    arrays = [copy(code, source) for source in sources]
-    run = code.fresh("run")
-    with (
-        code.braces(f"for (i64 {run} = 1; {run} < {length}; {run} *= 2)"),
-        code.loop(f"{size // inner // 2} / {run}") as pair,
-        code.loop(run, independent=True) as i,
-        code.loop(inner, independent=True) as k,
-    ):
-        middle = f"(2 * {pair} + 1) * {run}"
-        if operation.flag("reverse"):
-            total, member = middle, f"{middle} - {run} + {i}"
-        else:
-            total, member = f"{middle} - 1", f"{middle} + {i}"
-        places = [
-            f"{array.name}[({position}) * {inner} + {k}]"
-            for position in (total, member)
-            for array in arrays
-        ]
-        for place, result in zip(places[len(arrays) :], combine(places), strict=True):
-            code.line(f"{place} = {result};")
-    code.work += size * length.bit_length() // 2
-    return arrays
 
 
 BY_NAME: dict[str, Callable[..., list[Tensor]]] = {

@@ -62,8 +62,9 @@ _FLOAT = {
     "math.fma": "__builtin_fma$({0}, {1}, {2})",
     **{
         f"math.{name}": f"__builtin_{name}$({{0}})"
-        for name in ("ceil", "cos", "erf", "exp", "exp2", "floor", "log", "log2", "sin", "sqrt")
+        for name in ("ceil", "cos", "floor", "sin", "sqrt")
     },
+    **{f"math.{name}": template for name, template in libdevice.ELEMENTARY.items()},
 }
 # (relation, is_signed), in the order in which MLIR numbers its integer predicates.
 INTEGER_PREDICATES = (

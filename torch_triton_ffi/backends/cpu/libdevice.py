@@ -1,10 +1,11 @@
 """C++ expressions for CUDA's libdevice functions, in the notation of elementwise.py."""
 
+# The functions of elementary.h, which can be vectorised for float.
+ELEMENTARY = {name: f"{name}_of({{0}})" for name in ("erf", "exp", "exp2", "log", "log2", "tanh")}
 # Functions that libm has under the same name, grouped by their operands.
 _IN_LIBM = {
-    "{0}": "acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp10 exp2 expm1 fabs "
-    "floor ilogb j0 j1 lgamma log log10 log1p log2 logb nearbyint rint round sin "
-    "sinh sqrt tan tanh tgamma trunc y0 y1",
+    "{0}": "acos acosh asin asinh atan atanh cbrt ceil cos cosh erfc exp10 expm1 fabs floor ilogb "
+    "j0 j1 lgamma log10 log1p logb nearbyint rint round sin sinh sqrt tan tgamma trunc y0 y1",
     "{0}, {1}": "atan2 copysign fdim fmod hypot jn ldexp nextafter pow remainder scalbn yn",
     "{0}, {1}, {2}": "fma",
 }
@@ -14,6 +15,7 @@ _REAL = {
     for operands, names in _IN_LIBM.items()
     for name in names.split()
 } | {
+    **ELEMENTARY,
     "rsqrt": "1 / __builtin_sqrt$({0})",
     "rcbrt": "1 / __builtin_cbrt$({0})",
     "rhypot": "1 / __builtin_hypot$({0}, {1})",

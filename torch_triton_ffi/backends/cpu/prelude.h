@@ -19,6 +19,8 @@ using bf16 = u16;
 using ptr = char*;
 
 #define INLINE inline __attribute__((always_inline))
+// For a loop that a kernel needs in several places. One copy of it compiles sooner than many.
+#define SHARED static __attribute__((noinline, noclone))
 
 template <class To, class From>
 INLINE To bits(From value) {
@@ -174,6 +176,46 @@ inline f64 inverse_erf(f64 x) {
     y -= error * 0.886226925452758 * __builtin_exp(y * y);
   }
   return size < 1 ? __builtin_copysign(y, x) : __builtin_nan("");
+}
+
+// ---- Rows ----
+
+// Copies the last of a row's first `computed` lanes to the others.
+template <class T>
+SHARED void repeat_last(T* row, i64 computed, i64 lanes) {
+  const T last = row[computed - 1];
+  for (i64 lane = computed; lane < lanes; ++lane) row[lane] = last;
+}
+
+// Combines `kCount` elements that are `kStride` apart, as a binary tree.
+template <class T, T combine(T, T), i64 kCount, i64 kStride>
+INLINE T tree(const T* first) {
+  if constexpr (kCount == 1) {
+    return *first;
+  } else {
+    return combine(tree<T, combine, kCount / 2, 2 * kStride>(first),
+                   tree<T, combine, kCount / 2, 2 * kStride>(first + kStride));
+  }
+}
+
+// Folds a row of `kSize` elements onto itself until `kLeft` remain, and writes those to `result`.
+// Each pass keeps a whole vector of 16 for as long as it can.
+template <class T, T combine(T, T), i64 kSize, i64 kLeft>
+INLINE void fold(T* row, T* result) {
+  constexpr i64 kWanted = kSize > 128 ? kSize / 8 : kSize > 16 ? 16 : kSize / 4;
+  constexpr i64 kNext = kWanted > kLeft ? kWanted : kLeft;
+  T* const folded = kNext == kLeft ? result : row;
+#pragma GCC ivdep
+#pragma GCC unroll 1
+  for (i64 i = 0; i < kNext; ++i) folded[i] = tree<T, combine, kSize / kNext, kNext>(row + i);
+  if constexpr (kNext > kLeft) fold<T, combine, kNext, kLeft>(row, result);
+}
+
+template <class T, T combine(T, T), i64 kSize, i64 kLeft>
+SHARED void fold_rows(T* rows, i64 count, T* results) {
+  for (i64 i = 0; i < count; ++i) {
+    fold<T, combine, kSize, kLeft>(rows + i * kSize, results + i * kLeft);
+  }
 }
 
 // ---- Memory ----

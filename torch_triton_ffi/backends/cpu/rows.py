@@ -6,6 +6,9 @@ Addresses, and the offsets that masks compare, usually grow by a constant from l
 `tl.load(x + offsets, mask=offsets < n)`. A row then begins with a run of lanes whose masks are all
 true, and whose addresses are `first + step * lane`. The generated code checks every assumption
 behind this at run time, for example that an offset does not wrap around.
+
+Such a row also ends with a run of lanes whose masks are all false. They all load `other`, so
+whatever is computed from them has one value too, and needs computing only once.
 """
 
 import contextlib
@@ -18,6 +21,8 @@ from .code import ZERO, Code, Node, Scope, subexpressions
 from .scalars import unsigned_type
 
 _LARGEST_STEP = 2**31
+# Unrolling the loop over rows of this many lanes would only lengthen the compile.
+_LONG_ROW = 16
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
@@ -50,6 +55,15 @@ def conjuncts(mask: Node) -> list[Node]:
     return [part for part in parts if part.kind != "arith.andi"]
 
 
+def least(counts: Sequence[str]) -> str:
+    """The C++ expression for the least of `counts`."""
+    return functools.reduce("lesser<i64>({}, {})".format, dict.fromkeys(counts))
+
+
+def _row_dimension(shape: Sequence[int]) -> int | None:
+    return max((dim for dim, size in enumerate(shape) if size > 1), default=None)
+
+
 class Row:
     """The loops over a tensor of one shape, and the analysis of nodes along its rows.
 
@@ -61,7 +75,7 @@ class Row:
     def __init__(self, code: Code, shape: Sequence[int]) -> None:
         self._code = code
         self._shape = shape
-        self._dim = max((dim for dim, size in enumerate(shape) if size > 1), default=None)
+        self._dim = _row_dimension(shape)
         self.lanes = 1 if self._dim is None else shape[self._dim]
         self._lane = Node("i64", "")
         self._outer = {
@@ -74,6 +88,7 @@ class Row:
         self.is_only_row = not self._outer
         self._varies = functools.cache(self._find_varies)
         self.progression = functools.cache(self._find_progression)
+        self.repeats_from = functools.cache(self._find_repeats)
 
     @contextlib.contextmanager
     def each(self, nodes: Sequence[Node]) -> Iterator[None]:
@@ -81,6 +96,8 @@ class Row:
         # One loop for all outer dimensions. The compiler takes minutes to unroll a nest of small
         # ones, such as tl.sort has.
         rows = math.prod(self._shape) // self.lanes
+        if self.lanes >= _LONG_ROW:
+            self._code.line("#pragma GCC unroll 1")
         with self._code.loop(rows) as row:
             counters = {}
             for dim, node in self._outer.items():
@@ -105,12 +122,16 @@ class Row:
         known: dict[Node, str] | None = None,
         *,
         independent: bool = False,
+        is_rare: bool = False,
     ) -> Iterator[tuple[Scope, str]]:
         """Emits a loop over lanes `start` to `end`, and yields its scope and its counter.
 
-        `known` gives simpler texts for some nodes, in which `{}` stands for the lane.
+        `known` gives simpler texts for some nodes, in which `{}` stands for the lane. A loop that
+        `is_rare` is kept from the vectoriser, which would take long over it and gain nothing.
         """
         with self._code.loop(end or self.lanes, start, independent=independent) as lane:
+            if is_rare:
+                self._code.line('asm("");')
             texts = {node: text.format(lane) for node, text in (known or {}).items()}
             yield Scope(self._code, self._shared.known | texts | {self._lane: lane}), lane
 
@@ -183,3 +204,36 @@ class Row:
         bound = f"(__int128)({type_}){self.first(limit)} + {int(relation == '<=')}"
         arguments = f"({type_}){self.first(rising)}, {bound}, {progression.step}, {self.lanes}"
         return Prefix(f"lanes_below({arguments})", conditions, True)
+
+    def false_from(self, masks: Sequence[Node]) -> list[str]:
+        """C++ expressions for lanes. From each of them on, one of `masks` is known to be false."""
+        prefixes = (self.prefix(part) for mask in masks for part in conjuncts(mask))
+        return [
+            f"({' && '.join(prefix.conditions) or 'true'} ? {prefix.lanes} : {self.lanes})"
+            for prefix in prefixes
+            if prefix and prefix.false_after
+        ]
+
+    def _find_repeats(self, node: Node) -> tuple[str, ...] | None:
+        """C++ expressions for lanes. From the last of them on, all lanes of `node` are the same.
+
+        The result is None if no such lane is known.
+        """
+        if not self._varies(node):
+            return ()
+        if node is self._lane:
+            return None
+        if node.variable and node.variable.repeats_from:
+            moving = {dim: at for dim, at in enumerate(node.operands) if self._varies(at)}
+            if moving == {_row_dimension(node.variable.type.shape): self._lane}:
+                return (node.variable.repeats_from,)
+        lanes, operands = [], node.operands
+        if node.kind == "tt.load" and (ends := self.false_from(operands[1:2])):
+            lanes, operands = [least(ends)], operands[2:]
+        elif node.element == "i1" and (ends := self.false_from([node])):
+            lanes, operands = [least(ends)], ()
+        for operand in operands:
+            if (more := self.repeats_from(operand)) is None:
+                return None
+            lanes += more
+        return tuple(dict.fromkeys(lanes))

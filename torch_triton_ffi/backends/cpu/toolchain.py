@@ -15,6 +15,8 @@ _FLAGS = (
     *("-fno-strict-overflow", "-fno-strict-aliasing", "-fno-delete-null-pointer-checks"),
     # Floats round as written, and no kernel reads errno or the floating-point flags.
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    # A loop that loads a row stays a loop. As a call to memmove, it is slower at these lengths.
+    "-fno-builtin",
 )
 
 

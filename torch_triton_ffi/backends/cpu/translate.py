@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..._errors import KernelError, Reason
-from . import atomics, collectives, elementwise, formulas, loops
+from . import atomics, collectives, elementwise, formulas, loops, reductions
 from .code import Code, Tensor
 from .fusion import is_view, materialized_values
 from .ir import Module, Operation, Region, Value
 from .scalars import FLOATS, Unsupported, as_element, unsigned_type
 
 ENTRY = "run_program"
+_HEADERS = ("prelude.h", "elementary.h")
 # One thread runs a whole program, so barriers are needless. Compiler hints are ignored.
 _NO_EFFECT = {"gpu.barrier", "ttg.barrier", "ttg.local_barrier", "llvm.intr.assume"}
 _EXITS = {"scf.yield", "scf.condition", "tt.return", "tt.reduce.return", "tt.scan.return"}
@@ -66,24 +67,13 @@ class _Translator:
     def _variables(self, values: Sequence[Value]) -> list[Tensor]:
         return [self.code.variable(value.type) for value in values]
 
-    def _assign(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        """Emits a parallel assignment, like `a, b = b, a`: a source may read any target."""
-        names = {None, *(target.name for target in targets)}
-        pairs = [
-            (target, loops.copy(self.code, source) if source.name in names else source)
-            for target, source in zip(targets, sources, strict=True)
-            if source is not target
-        ]
-        for target, source in pairs:
-            loops.fill(self.code, target, source)
-
     def _region(self, region: Region, arguments: Sequence[Tensor], on_exit: Exit) -> None:
         """Emits the blocks of a region. Branches between them become `goto`s."""
         labels = {block.label: self.code.fresh("block") for block in region[1:]}
         inputs = {block.label: self._variables(block.arguments) for block in region[1:]}
 
         def jump(label: str, values: Sequence[Tensor]) -> None:
-            self._assign(inputs[label], values)
+            loops.assign(self.code, inputs[label], values)
             self.code.line(f"goto {labels[label]};")
 
         for block in region:
@@ -148,7 +138,7 @@ class _Translator:
                 code.line(f"{result.name} = {array}[{operation.integer('axis')}];")
                 return [result]
             case "tt.reduce" | "tt.scan":
-                write = collectives.reduce if name == "tt.reduce" else collectives.scan
+                write = reductions.reduce if name == "tt.reduce" else reductions.scan
                 combine = functools.partial(self._combine, operation.regions[0])
                 return write(code, operation, combine, *operands)
             case "tt.call":
@@ -180,7 +170,7 @@ class _Translator:
         results, end = self._variables(returns), self.code.fresh("end")
 
         def leave(values: list[Tensor]) -> None:
-            self._assign(results, values)
+            loops.assign(self.code, results, values)
             self.code.line(f"goto {end};")
 
         self._region(region, arguments, leave)
@@ -200,31 +190,33 @@ class _Translator:
             (f"if ({condition.scalar})", "else"), operation.regions, strict=True
         ):
             with self.code.braces(header):
-                self._region(region, [], functools.partial(self._assign, results))
+                self._region(region, [], functools.partial(loops.assign, self.code, results))
         return results
 
     def _for(self, operation: Operation, operands: list[Tensor]) -> list[Tensor]:
         counter, *carried = self._variables(operation.blocks()[0].arguments)
-        self._assign(carried, operands[3:])
+        loops.assign(self.code, carried, operands[3:])
         start, end, step = (operand.scalar for operand in operands[:3])
         i, type_ = counter.name, counter.element
         type_ = unsigned_type(type_) if operation.flag("unsignedCmp") else type_
         with self.code.braces(f"for ({i} = {start}; ({type_}){i} < ({type_}){end}; {i} += {step})"):
-            repeat = functools.partial(self._assign, carried)
+            repeat = functools.partial(loops.assign, self.code, carried)
             self._region(operation.regions[0], [counter, *carried], repeat)
         return carried
 
     def _while(self, operation: Operation, operands: list[Tensor]) -> list[Tensor]:
         carried, results = self._variables(operation.operands), self._variables(operation.results)
-        self._assign(carried, operands)
+        loops.assign(self.code, carried, operands)
 
         def test(values: list[Tensor]) -> None:
-            self._assign(results, values[1:])
+            loops.assign(self.code, results, values[1:])
             self.code.line(f"if (!{values[0].scalar}) break;")
 
         with self.code.braces("for (;;)"):
             self._region(operation.regions[0], carried, test)
-            self._region(operation.regions[1], results, functools.partial(self._assign, carried))
+            self._region(
+                operation.regions[1], results, functools.partial(loops.assign, self.code, carried)
+            )
         return results
 
 
@@ -234,7 +226,8 @@ def translate(module: Module, entry: str, kernel_name: str) -> Translation:
     translator.kernel(module.functions[entry])
     code = translator.code
     lines = [
-        importlib.resources.files(__package__).joinpath("prelude.h").read_text("utf-8"),
+        *(importlib.resources.files(__package__).joinpath(h).read_text("utf-8") for h in _HEADERS),
+        *code.function_definitions(),
         f'extern "C" int {ENTRY}(const i64* cells, const i64* program, const i64* grid,',
         "char* __restrict arena) {",
         *code.declarations,
