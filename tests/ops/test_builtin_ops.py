@@ -108,7 +108,7 @@ def test_add_serves_a_thousand_lengths_with_few_traces():
 )
 def test_softmax_shapes_and_gradients(shape, dim):
     x = (randn(*shape) * 4).requires_grad_()
-    ours, theirs = warm_call(tff.softmax, x, dim), softmax_reference(x, dim)
+    ours, theirs = warm_call(tff.softmax, x, dim), softmax_reference(x.double(), dim).float()
     torch.testing.assert_close(ours, theirs, atol=1e-9, rtol=1e-5)
     grad = torch.randn_like(x)
     torch.autograd.grad(ours, x, grad, retain_graph=True)
