@@ -10,6 +10,7 @@ from torch.nn import functional
 import torch_triton_ffi as tff
 
 import first_calls
+import launch_cases
 import scale_cases
 import state_cases
 from timing import (
@@ -122,6 +123,7 @@ BENCHMARKS: tuple[Benchmark, ...] = (
         for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
         for name in ROW_OPS
     ),
+    (launch_cases.WRAPPED_KERNELS, functools.partial(launch_cases.wrapped_kernels, "cpu"), True),
     *state_cases.benchmarks("cpu"),
     *scale_cases.benchmarks("cpu"),
 )

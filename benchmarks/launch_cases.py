@@ -1,4 +1,7 @@
-"""The benchmarks of autotuning, `tff.jit`, C++ hosts and fall-backs, for a GPU."""
+"""The benchmarks of autotuning, `tff.jit`, C++ hosts and fall-backs, for a GPU.
+
+`wrapped_kernels` runs on the CPU too.
+"""
 
 import functools
 import importlib
@@ -19,6 +22,7 @@ from timing import Benchmark, Figures, batch_of, host_microseconds
 
 T = tl.tensor
 DEVICE = "cuda"
+WRAPPED_KERNELS = "Host time, a C++ host's launch with heuristics or a pre_hook, us"
 
 tuned_kernel = triton.autotune(
     [triton.Config({"BLOCK": block}) for block in (256, 512, BLOCK, 2048)], key=["count"]
@@ -99,6 +103,39 @@ def cpp_hosts() -> Figures:
     return time_adds(**routes)
 
 
+_LAUNCH_IN_CPP = """
+#include <tff/launch.h>
+
+void Add(tff::TensorView x, tff::TensorView y, tff::TensorView out) {
+  const auto grid = [&](const tff::Meta& meta) {
+    return tff::GridSize{tff::CeilDiv(x.numel(), meta.Get("BLOCK"))};
+  };
+  TFF_KERNEL(add_kernel).Launch(grid, x, y, out, x.numel()%s);
+}
+TFF_HOST(Add);
+"""
+
+
+def wrapped_kernels(device: str) -> Figures:
+    """One launch from a C++ host. The hook zeroes the output, which is a second launch on a GPU."""
+    guessed = triton.heuristics({"BLOCK": lambda args: triton.next_power_of_2(args["count"])})
+    zeroing = triton.Config({"BLOCK": BLOCK}, pre_hook=lambda args: args["out"].zero_())
+    kernels = {
+        "plain kernel": (add_kernel, f', tff::Named("BLOCK", {BLOCK})'),
+        "heuristics": (guessed(add_kernel), ""),
+        "pre_hook": (triton.autotune([zeroing], key=["count"])(add_kernel), ""),
+    }
+    x, y, out = (torch.randn(BLOCK, device=device) for _ in range(3))
+    batches = {}
+    for name, (kernel, block) in kernels.items():
+        add = tff.wrap([kernel], _LAUNCH_IN_CPP % block)("add")
+        for _ in range(2):
+            add(x, y, out.zero_())
+            torch.testing.assert_close(out, x + y)
+        batches[name] = batch_of("add(x, y, out)", add=add, x=x, y=y, out=out)
+    return host_microseconds(batches)
+
+
 def launches(kernel: Any) -> Figures:
     outs = [torch.zeros(1, device=DEVICE) for _ in range(len(kernel.arg_names) // 4)]
     statement = f"kernel[(1,)]({', '.join(f'out{i}, 32, 7, 0.5' for i in range(len(outs)))})"
@@ -137,6 +174,7 @@ def op_fall_back() -> Figures:
 BENCHMARKS: tuple[Benchmark, ...] = (
     ("Host time, an autotuned add, us", autotuned, True),
     ("Host time, an add whose host is C++, us", cpp_hosts, True),
+    (WRAPPED_KERNELS, functools.partial(wrapped_kernels, DEVICE), True),
     ("Host time, a launch with 4 arguments, us", functools.partial(launches, four_kernel), True),
     ("Host time, a launch with 40 arguments, us", functools.partial(launches, forty_kernel), True),
     ("Host time, a launcher that falls back, us", launcher_fall_back, True),

@@ -184,7 +184,7 @@ def test_a_traceback_may_outlive_the_tensors_of_its_launch(as_view):
     with pytest.raises(triton.CompilationError) as caught:
         host("failing", x, as_view)
     host("scaled", x, 9.0, None)  # it would take the freed memory
-    launch = next(entry for entry in caught.traceback if entry.name == "_launch")
+    launch = next(entry for entry in caught.traceback if entry.name == "launch_in_python")
     assert_identical(launch.locals["args"][0], x * 2)
 
 

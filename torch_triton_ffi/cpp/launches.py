@@ -1,17 +1,18 @@
 """Handles the launches of a host function in C++ that miss the cache in host_launch.cc.
 
-It converts their arguments for Triton, and leaves the rest to direct/launch.py.
+It converts their arguments for Triton, and leaves the rest to direct/launch.py and wrappers.py.
 """
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from .. import _compat, _native
 from .._errors import TffRuntimeError, TffTypeError, TffValueError, our_class_of
+from .._native.miss import Miss
 from ..direct.arrays import ReadOnlyView, on_stream
 from ..direct.jit import direct_kernel_of
 from ..direct.launch import GridOfOptions, KnownLaunch
@@ -19,6 +20,7 @@ from ..kernel import dlpack, hooks
 from ..kernel.arguments import is_number, map_leaves, tensors_in, without_constexpr
 from ..kernel.intercept import intercept
 from ..kernel.parameters import Record
+from .wrappers import Choices, HostLaunch, planned_wrappers
 
 
 def _scalars_of(values: dict[str, Any]) -> dict[str, Any]:
@@ -45,10 +47,13 @@ class KernelForCpp:
         self._kept: list[Any] = []
         fields = direct.fields()
         self._name = fields["name"]
-        self._is_cacheable = direct.launches_all_of(kernel)
-        self.launch, self._forget = _native.bridge().host_kernel(
-            {**fields, "on_miss": self._on_miss, "is_cacheable": self._is_cacheable}
-        )
+        self._wrappers = planned_wrappers(kernel, direct)
+        handlers = {
+            "on_miss": self._on_miss,
+            "on_wrapper_miss": None if direct.launches_all_of(kernel) else self._on_wrapper_miss,
+            "wrapper_runner": self._wrappers and self._wrappers.runner,
+        }
+        self.launch, self._forget = _native.bridge().host_kernel({**fields, **handlers})
         hooks.watch_triton()
         hooks.caches.add(self)
 
@@ -59,34 +64,10 @@ class KernelForCpp:
     reset = forget_plans
 
     @_compat.never_compiled
-    def _on_miss(
-        self,
-        has_key: bool,
-        compute_grid: Callable[[Record], tuple[int, int, int]],
-        arguments: list[tuple[str, Any]],
-        read_only: list[tuple[torch.Tensor, str]],
-        device_id: int | None,
-        stream: int | None,
-    ) -> KnownLaunch | None:
-        """Has Triton make a launch, and returns how C++ can repeat it, if it can.
-
-        A positional argument has an empty name. `read_only` pairs each tensor that must not be
-        written with its description for an error message.
-        """
-        descriptions = {id(tensor): text for tensor, text in read_only}
-
-        def for_triton(value: Any) -> Any:
-            if id(value) in descriptions:
-                view = value.as_subclass(ReadOnlyView)
-                view.description = descriptions[id(value)]
-                return view
-            return dlpack.triton_dtype(value) if isinstance(value, torch.dtype) else value
-
-        with intercept(None), _compat.no_torch_function():
-            args, kwargs = map_leaves(for_triton, self._split(arguments))
-            grid = GridOfOptions(lambda values: compute_grid(_scalars_of(values)))
-            with self._placed(tensors_in((args, kwargs)), device_id, stream):
-                known = self._launch(has_key, grid, args, kwargs)
+    def _on_miss(self, has_key: bool, *described: Any) -> KnownLaunch | None:
+        """Has Triton launch the kernel beneath the wrappers. Returns how C++ can repeat that."""
+        with self._in_python(*described) as (grid, args, kwargs, _):
+            known = self._direct.launch_in_python(self._kept, has_key, grid, args, kwargs).known
         if known is None:
             return None
         given = {*self._kernel.arg_names[: len(args)], *kwargs}
@@ -94,14 +75,52 @@ class KernelForCpp:
         others = {name: value for name, value in values.items() if name not in given}
         return dataclasses.replace(known, grid_values=others)
 
-    def _launch(
-        self, has_key: bool, grid: GridOfOptions, args: Any, kwargs: Record
-    ) -> KnownLaunch | None:
-        try:
-            if self._is_cacheable:
-                return self._direct.launch_in_python(self._kept, has_key, grid, args, kwargs).known
-            self._kernel[grid](*args, **kwargs)
+    @_compat.never_compiled
+    def _on_wrapper_miss(self, miss: Miss, *described: Any) -> Choices | None:
+        """Runs the wrappers. Returns what they chose, or None if the launch has been made too."""
+        with self._in_python(*described) as launch:
+            if self._wrappers:
+                return self._wrappers.serve(miss, launch)
+            self._kernel[launch.grid](*launch.args, **launch.kwargs)
             return None
+
+    @contextlib.contextmanager
+    def _in_python(
+        self,
+        compute_grid: Callable[[Record], tuple[int, int, int]],
+        arguments: list[tuple[str, Any]],
+        read_only: list[tuple[torch.Tensor, str]],
+        device_id: int | None,
+        stream: int | None,
+    ) -> Iterator[HostLaunch]:
+        """Converts a launch that C++ has described, and sets the scene in which Python makes it.
+
+        A positional argument has an empty name. `read_only` pairs each tensor that must not be
+        written with its description for an error message.
+        """
+        descriptions = {id(tensor): text for tensor, text in read_only}
+
+        def with_tritons_dtype(value: Any) -> Any:
+            return dlpack.triton_dtype(value) if isinstance(value, torch.dtype) else value
+
+        def protected(value: Any) -> Any:
+            if id(value) not in descriptions:
+                return value
+            view = value.as_subclass(ReadOnlyView)
+            view.description = descriptions[id(value)]
+            return view
+
+        with intercept(None), _compat.no_torch_function():
+            plain = map_leaves(with_tritons_dtype, self._split(arguments))
+            args, kwargs = map_leaves(protected, plain)
+            grid = GridOfOptions(lambda values: compute_grid(_scalars_of(values)))
+            with self._placed(tensors_in(plain), device_id, stream), self._naming_the_kernel():
+                yield HostLaunch(grid, args, kwargs, plain)
+
+    @contextlib.contextmanager
+    def _naming_the_kernel(self) -> Iterator[None]:
+        try:
+            yield
         except (TypeError, KeyError) as error:
             if self._name in str(error):
                 raise

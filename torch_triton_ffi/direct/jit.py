@@ -14,7 +14,7 @@ from ..kernel.arguments import tensors_in
 from ..kernel.interpreted import undoing_writes
 from ..kernel.tuning import uses_tritons_run
 from .arrays import ReadOnlyView, check_not_read_only, has_arrays, launch_on_arrays
-from .launch import DirectKernel, GridOfOptions
+from .launch import DirectKernel, Diversion, GridOfOptions
 
 Kernel = TypeVar("Kernel")
 
@@ -114,6 +114,8 @@ def _launched_directly(kernel: Any) -> Any:
     def run(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if warmup:
             return kernel.run(*args, grid=grid, warmup=True, **kwargs)
+        if type(grid) is Diversion:
+            return grid.launch(args, kwargs)
         if type(grid) is GridOfOptions:
             grid.note_options(kernel, kwargs)
         return direct.entry(grid, *args, **kwargs)

@@ -84,6 +84,15 @@ class GridOfOptions:
         self.options = {k: v for k, v in kwargs.items() if k not in kernel.arg_names}
 
 
+class Diversion(NamedTuple):
+    """Passed as the grid to a wrapper from `tff.jit`, it catches the launches of that wrapper.
+
+    `launch(args, kwargs)` is called in place of the kernel beneath the wrapper.
+    """
+
+    launch: Callable[[tuple[Any, ...], Record], Any]
+
+
 class DirectKernel:
     """Handles the misses of one kernel's direct launches, and counts its calls.
 
@@ -145,7 +154,7 @@ class DirectKernel:
         return set(self._tuner.keys) if self._tuner else set()
 
     def launches_all_of(self, kernel: Any) -> bool:
-        """Whether `kernel` is this one, rather than a wrapper around it that must run as Python."""
+        """Whether `kernel` is this one, rather than a wrapper around it such as heuristics."""
         return vars(kernel) is vars(self._outer)
 
     def fields(self) -> KernelFields:

@@ -6,6 +6,7 @@
 #include <tvm/ffi/reflection/registry.h>
 
 #include "dispatch/dispatch.h"
+#include "ffi/wrapper_plans.h"
 #include "python/direct_launch.h"
 
 namespace tff {
@@ -71,11 +72,8 @@ Grid CheckedGrid(GridSize size, const Grid& limits, const std::string& kernel) {
   return grid;
 }
 
-// What a grid function sees besides the arguments: defaults, options and an autotuner's choice.
-using GridValues = std::vector<std::pair<std::string, ffi::Any>>;
-
-GridValues ReadGridValues(py::handle by_name) {
-  GridValues values;
+NamedValues ReadNamedValues(py::handle by_name) {
+  NamedValues values;
   for (const auto& [name, value] : by_name.cast<py::dict>()) {
     values.emplace_back(name.cast<std::string>(), FromPython(value));
   }
@@ -91,17 +89,46 @@ class HostKernel {
       : name_(fields["name"].cast<std::string>()),
         rules_(FromPython(fields["rules"]).cast<RuleRecords>()),
         on_miss_(fields["on_miss"]),
+        on_wrapper_miss_(fields["on_wrapper_miss"]),
         native_calls_(fields["native_calls"]),
         graph_calls_(fields["graph_calls"]),
-        is_cacheable_(fields["is_cacheable"].cast<bool>()) {
+        has_wrappers_(!on_wrapper_miss_.is_none()) {
+    if (const py::object runner = fields["wrapper_runner"]; !runner.is_none()) {
+      wrapper_runner_ = FromPython(runner).cast<ffi::Function>();
+    }
     for (py::handle name : fields["positions"]) names_.push_back(name.cast<std::string>());
     parameter_count_ = py::len(fields["names"]);
   }
 
   void Launch(const LaunchRequest& request) {
+    if (!has_wrappers_) return LaunchBeneathWrappers(request);
+    ChosenArguments chosen;
+    const std::optional<Miss> miss = wrapper_runner_ && !TritonMustLaunch()
+                                         ? RunWrapperPlan(*wrapper_runner_, request, chosen)
+                                         : Miss{Miss::kNotTried};
+    if (miss && !WrappersInPython(request, *miss, chosen)) return;
+    LaunchRequest completed = request;
+    completed.arguments = chosen.data();
+    completed.count = chosen.size();
+    LaunchBeneathWrappers(completed);
+  }
+
+  // Needs the GIL. The old cache is leaked, because another thread's launch may still be using it.
+  void Forget() {
+    if (std::exchange(has_cached_, false)) cache_ = new Cache(rules_);
+  }
+
+ private:
+  struct Cached : KnownLaunch {
+    // What a grid function sees besides the arguments: defaults, options and an autotuner's choice.
+    NamedValues grid_values;
+  };
+  using Cache = VariantCache<Cached>;
+
+  void LaunchBeneathWrappers(const LaunchRequest& request) {
     ValueReader reader;
     Cache& cache = *cache_.load();
-    const bool has_key = is_cacheable_ && !TritonMustLaunch() && Read(request, cache, reader);
+    const bool has_key = !TritonMustLaunch() && Read(request, cache, reader);
     const Cached* known = has_key ? cache.Find(reader.key.span()) : nullptr;
     if (known == nullptr) return InPython(request, has_key ? &reader.key : nullptr, cache);
 
@@ -116,17 +143,6 @@ class HostKernel {
     CountIn(native_calls_);
     if (known->Run(grid, reader, stream)) CountIn(graph_calls_);
   }
-
-  // Needs the GIL. The old cache is leaked, because another thread's launch may still be using it.
-  void Forget() {
-    if (std::exchange(has_cached_, false)) cache_ = new Cache(rules_);
-  }
-
- private:
-  struct Cached : KnownLaunch {
-    GridValues grid_values;
-  };
-  using Cache = VariantCache<Cached>;
 
   bool Read(const LaunchRequest& request, const Cache& cache, ValueReader& reader) const {
     const Meta::Item* items = request.arguments;
@@ -146,7 +162,7 @@ class HostKernel {
             *request.device_id == reader.device->device_id);
   }
 
-  Grid GridOf(const LaunchRequest& request, const GridValues& others, const Grid& limits) const {
+  Grid GridOf(const LaunchRequest& request, const NamedValues& others, const Grid& limits) const {
     GridSize size = request.grid;
     if (request.compute_grid != nullptr) {
       SmallVector<Meta::Item, 64> items;
@@ -191,9 +207,9 @@ class HostKernel {
     tensor.unsafeGetTensorImpl()->set_sizes_contiguous({0});
   }
 
-  // Has Triton make the launch. If there is a key, caches how to repeat the launch under it.
-  void InPython(const LaunchRequest& request, const VariantKey* key, Cache& cache) {
-    py::gil_scoped_acquire gil;
+  // Calls `handler(first, ...)` with a description of the launch. Needs the GIL.
+  py::object PassToPython(py::handle handler, py::handle first,
+                          const LaunchRequest& request) const {
     py::list arguments, read_only;
     std::vector<at::Tensor> unowned;
     for (const auto& [name, value] : std::span(request.arguments, request.count)) {
@@ -202,25 +218,42 @@ class HostKernel {
     }
     const py::cpp_function grid([&](py::dict others) {
       try {
-        const auto [x, y, z] = GridOf(request, ReadGridValues(others), kGridLimits);
+        const auto [x, y, z] = GridOf(request, ReadNamedValues(others), kGridLimits);
         return py::make_tuple(x, y, z);
       } catch (...) {
         RethrowForPython("kernel " + name_);
       }
     });
-    py::object known;
     try {
-      known =
-          on_miss_(key != nullptr, grid, arguments, read_only, request.device_id,
-                   request.stream ? py::object(py::int_(AddressOf(*request.stream))) : py::none());
+      return handler(
+          first, grid, arguments, read_only, request.device_id,
+          request.stream ? py::object(py::int_(AddressOf(*request.stream))) : py::none());
     } catch (const py::error_already_set&) {
       std::ranges::for_each(unowned, MoveToOwnMemory);
       throw;
     }
+  }
+
+  // Has Python run the wrappers. Returns true if it has filled `chosen` and left the launch to us.
+  bool WrappersInPython(const LaunchRequest& request, const Miss& miss,
+                        ChosenArguments& chosen) const {
+    py::gil_scoped_acquire gil;
+    const py::object returned = PassToPython(on_wrapper_miss_, ToPython(miss), request);
+    if (returned.is_none()) return false;
+    std::vector<ffi::Any> results;
+    for (py::handle number : returned) results.push_back(FromPython(number));
+    AddChoices(request, results, chosen);
+    return true;
+  }
+
+  // Has Triton make the launch. If there is a key, caches how to repeat the launch under it.
+  void InPython(const LaunchRequest& request, const VariantKey* key, Cache& cache) {
+    py::gil_scoped_acquire gil;
+    const py::object known = PassToPython(on_miss_, py::bool_(key != nullptr), request);
     if (known.is_none()) return;
     has_cached_ = true;
     cache.Insert(key->span(),
-                 {KnownLaunch::From(known), ReadGridValues(known.attr("grid_values"))});
+                 {KnownLaunch::From(known), ReadNamedValues(known.attr("grid_values"))});
   }
 
   std::string name_;
@@ -228,9 +261,11 @@ class HostKernel {
   std::vector<std::string> names_;
   size_t parameter_count_;
   RuleRecords rules_;
-  py::object on_miss_, native_calls_, graph_calls_;
-  // False if Python must run at every launch, as it must for `triton.heuristics`.
-  bool is_cacheable_;
+  py::object on_miss_, on_wrapper_miss_, native_calls_, graph_calls_;
+  // Whether the kernel has wrappers that the cache cannot stand for, such as `triton.heuristics`.
+  bool has_wrappers_;
+  // The plan runner for those wrappers, unless they are of a kind that always runs as Python.
+  std::optional<ffi::Function> wrapper_runner_;
   std::atomic<Cache*> cache_ = new Cache(rules_);
   bool has_cached_ = false;  // guarded by the GIL
 };
