@@ -182,3 +182,17 @@ def test_streams_graphs_and_compile():
         compiled = torch.compile(lambda x: scaled(kernel, x), fullgraph=True, backend=backend)
         assert_identical(compiled(x), x * 2)
         assert_identical(torch.compile(quadruple, backend=backend)(x), x * 4)
+
+
+def test_a_launcher_notices_that_a_heuristic_was_replaced():
+    kernel = tff.jit(triton.heuristics({"factor": lambda args: 2.0})(affine_kernel))
+
+    @tff.launcher
+    def scale(x):
+        kernel[(1,)](x, None, out := torch.empty_like(x), count=16, BLOCK=16)
+        return out
+
+    x = randn(16)
+    assert_identical(check(scale, x), x * 2)
+    kernel.values["factor"] = lambda args: 3.0
+    assert_identical(check(scale, x), x * 3)

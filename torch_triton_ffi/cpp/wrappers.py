@@ -113,7 +113,6 @@ class PlannedWrappers:
         """The function that is traced. It returns None if C++ cannot take what was chosen."""
         launch, real_keywords = _serving.get()
         handler, keywords = current_handler(), Record()
-        assert handler is not None
         if not current.is_tracing():
             args, kwargs, keywords = launch.args, launch.kwargs, real_keywords
 
@@ -126,8 +125,7 @@ class PlannedWrappers:
             if self._has_tuner:  # A trace learns an autotuner's choice from the launch it makes.
                 self._kernel.run(*args, grid=(0,), warmup=False, **kwargs)
 
-        handler.enters(self._outermost)  # A trace then guards the heuristics and the configs.
-        self._outermost.run(*args, grid=Diversion(beneath), warmup=False, **kwargs)
+        self._outermost[Diversion(beneath)](*args, **kwargs)
         replaced = {name for each in self._heuristics for name in each.values}
         return self._packed({k: v for k, v in keywords.items() if k in replaced or k not in kwargs})
 

@@ -11,6 +11,7 @@ from .. import _compat
 from .._errors import TffTypeError
 from ..backends.routing import launching_on_cpu
 from ..kernel.arguments import tensors_in
+from ..kernel.intercept import current_handler
 from ..kernel.interpreted import undoing_writes
 from ..kernel.tuning import uses_tritons_run
 from .arrays import ReadOnlyView, check_not_read_only, has_arrays, launch_on_arrays
@@ -132,8 +133,14 @@ def _over_native_kernel(wrapper: Any, inner: Any) -> Any:
     """
     twin = _twin_of(wrapper, vars(wrapper) | {"fn": inner})
     type(twin)._tff_direct = direct_kernel_of(inner)
-    run = launching_on_cpu(lambda self, /, *args, **kwargs: self.run(*args, **kwargs))
-    return _taking_arrays(twin, run)
+
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The twin's `__getitem__` hides the hook by which a trace guards heuristics and configs.
+        if handler := current_handler():
+            handler.enters(self)
+        return self.run(*args, **kwargs)
+
+    return _taking_arrays(twin, launching_on_cpu(run))
 
 
 def _interpreted(kernel: Any) -> Any:
