@@ -106,7 +106,13 @@ class Row:
                     "i64", f"(u64){row} / {rows} % {self._shape[dim]}"
                 )
             self._shared = Scope(self._code, counters)
-            inputs = [part for varying in self.varying(nodes) for part in varying.operands]
+            varying = self.varying(nodes)
+            self._ranges = [
+                node
+                for node in varying
+                if node.kind == "tt.make_range" and node.operands == (self._lane,)
+            ]
+            inputs = [part for node in varying for part in node.operands]
             for node in (*nodes, *inputs):
                 if not self._varies(node):
                     self._shared(node)
@@ -129,10 +135,16 @@ class Row:
         `known` gives simpler texts for some nodes, in which `{}` stands for the lane. A loop that
         `is_rare` is kept from the vectoriser, which would take long over it and gain nothing.
         """
+        # `tl.arange` gets a 32-bit counter. Narrowing a vector of 64-bit ones takes five shuffles.
+        counter = self._code.fresh("lane")
+        if self._ranges:
+            self._code.line(f"i32 {counter} = {start};")
         with self._code.loop(end or self.lanes, start, independent=independent) as lane:
             if is_rare:
                 self._code.line('asm("");')
-            texts = {node: text.format(lane) for node, text in (known or {}).items()}
+            narrow = self._code.define("i32", f"{counter}++") if self._ranges else ""
+            texts = {node: f"({node.template.format(narrow)})" for node in self._ranges}
+            texts |= {node: text.format(lane) for node, text in (known or {}).items()}
             yield Scope(self._code, self._shared.known | texts | {self._lane: lane}), lane
 
     def varying(self, nodes: Sequence[Node]) -> list[Node]:
