@@ -60,7 +60,7 @@ def normalise(
     strides = row_strides(x, residual)
     options = (eps, centered, adds_one)
     if width * accumulator_dtype(out.dtype).itemsize <= RESIDENT_BYTES:
-        tiles = whole_rows(width)
+        tiles = whole_rows(width, out.device)
         grid = (cdiv(count, tiles["ROWS"]),)
         kernels.norm_resident[grid](*tensors, strides, count, width, *options, **tiles)
     else:

@@ -77,9 +77,10 @@ def tiling(width: int, widest: int, smallest_tile: int, per_warp: int) -> Tiling
     return {"ROWS": rows, "BLOCK": block, "num_warps": warps}  # type: ignore[typeddict-item]
 
 
-def whole_rows(width: int, widest: int = RESIDENT_BYTES) -> Tiling:
+def whole_rows(width: int, device: torch.device, widest: int = RESIDENT_BYTES) -> Tiling:
     """The tiling for a kernel that holds whole rows in registers, and reduces over each row."""
-    tiles = tiling(width, widest, 2048, 512)
+    # On a CPU each intermediate result is an array, and together they should fit the nearest cache.
+    tiles = tiling(width, widest, 1024 if device.type == "cpu" else 2048, 512)
     warps = tiles["num_warps"]
     return tiles | {"num_warps": clamp(tiles["BLOCK"] // 1024, torch.sym_min(warps, 8), 32)}  # type: ignore[return-value, arg-type]
 

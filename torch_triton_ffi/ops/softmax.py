@@ -57,7 +57,7 @@ def _launch(resident: Any, looped: Any, limit: int, dim: int, *tensors: Tensor) 
     outer, width, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     held_bytes = width * accumulator_dtype(out.dtype).itemsize * (len(tensors) - 1)
     if inner == 1 and held_bytes <= limit:
-        tiles = whole_rows(width, limit)
+        tiles = whole_rows(width, out.device, limit)
         resident[(cdiv(outer, tiles["ROWS"]),)](*tensors, outer, width, **tiles)
     elif inner == 1:
         looped[(outer,)](*tensors, width, 1, 2**15 // out.element_size(), 1, num_warps=32)
