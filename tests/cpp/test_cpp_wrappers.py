@@ -1,5 +1,6 @@
 """Launches from C++ of kernels that have heuristics or a config's `pre_hook`."""
 
+import functools
 import itertools
 import threading
 
@@ -128,15 +129,28 @@ def test_a_heuristic_replaces_a_given_string():
 
 
 def test_a_heuristic_gives_a_dtype():
-    choose = {"TYPE": lambda args: tl.int32 if args["terms"][1] > 1 else tl.float32}
-    kernel = tff.jit(triton.heuristics(choose)(guessed_kernel))
+    def dtype_for(args):
+        return tl.int32 if args["terms"][1] > 1 else tl.float32
+
+    kernel = triton.heuristics({"TYPE": dtype_for})(guessed_kernel)
     host = wrapped(kernels=[affine, triton.jit(_tuned_kernel), kernel])
     out = torch.empty(4, device=DEVICE)
-    for start, expected in [(2, [2, 2, 3, 3]), (0, [0, 0.5, 1, 1.5])] * 2:
-        host("by macro", 2, None, (out, (0.5, start), 4), ())
-        assert out.tolist() == expected
-    rows = (row for name, row in tff.stats().items() if name.startswith("guessed_kernel.wrappers"))
-    assert sum(row["native_calls"] for row in rows) == 2
+    for is_warm in (False, True):
+        for start, expected in [(2, [2, 2, 3, 3]), (0, [0, 0.5, 1, 1.5])]:
+            launch = functools.partial(host, "by macro", 2, None, (out, (0.5, start), 4), ())
+            if is_warm:
+                assert "dtype_for" not in python_frames(launch)
+            else:
+                launch()
+            assert out.tolist() == expected
+
+
+def test_bundles_leave_these_plans_out(tmp_path):
+    add, kernel = hosted(guessing())
+    add(x := randn(8), total := randn(8))
+    assert_no_python(add, kernel, x, total)
+    with pytest.raises(ValueError, match="none has one"):
+        tff.save(tmp_path / "all.tff")
 
 
 def test_a_pre_hook_writes_once_before_each_launch(each_back_end):
@@ -174,6 +188,7 @@ def test_heuristics_above_an_autotuner():
 @pytest.mark.parametrize(
     "heuristic, reason",
     [
+        (lambda args: args["grid"]({"BLOCK": 70 // SETTINGS["extra"] + 1})[0], "calls the grid"),
         (lambda args: int(args["x"][0].item()), "reads a tensor's data"),
         (
             lambda args: tl.constexpr(SETTINGS["extra"]),

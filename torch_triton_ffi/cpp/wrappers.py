@@ -19,7 +19,7 @@ from ..kernel.arguments import is_number
 from ..kernel.intercept import current_handler
 from ..kernel.parameters import Record
 from ..kernel.tuning import uses_tritons_run
-from ..launchers.define import Launcher
+from ..launchers.define import Launcher, launchers
 from ..runtime.options import RunOptions
 from ..runtime.routes import MissedCall
 from ..trace import current
@@ -83,6 +83,8 @@ class PlannedWrappers:
         standing_for(choose, self._kernel.fn)
         choose.__name__ = f"{self._kernel.__name__}.wrappers"
         self._launcher: Launcher = Launcher(choose, RunOptions(graphs=False))
+        # `tff.save` must not find it, because its plans return addresses in this process.
+        launchers.discard(self._launcher)
         self._launcher._go_native()
         self.runner = self._launcher._handler.cache.runner_function
 
@@ -125,7 +127,11 @@ class PlannedWrappers:
             if self._has_tuner:  # A trace learns an autotuner's choice from the launch it makes.
                 self._kernel.run(*args, grid=(0,), warmup=False, **kwargs)
 
-        self._outermost[Diversion(beneath)](*args, **kwargs)
+        def grid(arguments: Record) -> Any:
+            current.refuse_tracing("it calls the grid function, which is in C++; use the arguments")
+            return launch.grid(arguments)
+
+        self._outermost[Diversion(beneath, grid)](*args, **kwargs)
         replaced = {name for each in self._heuristics for name in each.values}
         return self._packed({k: v for k, v in keywords.items() if k in replaced or k not in kwargs})
 

@@ -84,13 +84,19 @@ class GridOfOptions:
         self.options = {k: v for k, v in kwargs.items() if k not in kernel.arg_names}
 
 
-class Diversion(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Diversion:
     """Passed as the grid to a wrapper from `tff.jit`, it catches the launches of that wrapper.
 
-    `launch(args, kwargs)` is called in place of the kernel beneath the wrapper.
+    `launch(args, kwargs)` is called in place of the kernel beneath the wrapper. A function that
+    prunes configs is given the grid too, and may call it.
     """
 
     launch: Callable[[tuple[Any, ...], Record], Any]
+    grid: Callable[[Record], Any]
+
+    def __call__(self, arguments: Record) -> Any:
+        return self.grid(arguments)
 
 
 class DirectKernel:
