@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 import torch_triton_ffi as tff
+from torch_triton_ffi.launchers.define import launchers
 
 from cpp_hosts import affine, guessed_kernel, wrapped
 from helpers import DEVICE, assert_identical, define, natively, python_frames, randn
@@ -145,12 +146,11 @@ def test_a_heuristic_gives_a_dtype():
             assert out.tolist() == expected
 
 
-def test_bundles_leave_these_plans_out(tmp_path):
+def test_these_plans_are_not_among_those_that_a_bundle_saves():
     add, kernel = hosted(guessing())
     add(x := randn(8), total := randn(8))
     assert_no_python(add, kernel, x, total)
-    with pytest.raises(ValueError, match="none has one"):
-        tff.save(tmp_path / "all.tff")
+    assert not any("_tuned_kernel" in repr(launcher) for launcher in launchers)
 
 
 def test_a_pre_hook_writes_once_before_each_launch(each_back_end):
