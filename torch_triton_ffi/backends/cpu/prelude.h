@@ -180,6 +180,12 @@ inline f64 inverse_erf(f64 x) {
 
 // ---- Rows ----
 
+// Hides a loop's count from the compiler, which unrolls a short loop despite any pragma.
+INLINE i64 opaque(i64 count) {
+  asm("" : "+r"(count));
+  return count;
+}
+
 // Copies the last of a row's first `computed` lanes to the others.
 template <class T>
 SHARED void repeat_last(T* row, i64 computed, i64 lanes) {

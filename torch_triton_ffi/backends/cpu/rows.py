@@ -96,9 +96,9 @@ class Row:
         # One loop for all outer dimensions. The compiler takes minutes to unroll a nest of small
         # ones, such as tl.sort has.
         rows = math.prod(self._shape) // self.lanes
-        if self.lanes >= _LONG_ROW:
-            self._code.line("#pragma GCC unroll 1")
-        with self._code.loop(rows) as row:
+        hides_count = rows > 1 and self.lanes >= _LONG_ROW
+        count = self._code.define("i64", f"opaque({rows})") if hides_count else rows
+        with self._code.loop(count) as row:
             counters = {}
             for dim, node in self._outer.items():
                 rows //= self._shape[dim]
