@@ -218,8 +218,9 @@ def test_a_built_in_op_serves_any_number_of_rows(name, path):
 
 
 def test_a_product_into_a_wider_dtype_is_planned_for_an_absent_gpu(path):
-    hidden, weight = (meta(n, 32, dtype=torch.bfloat16, requires_grad=True) for n in (64, 100))
-    labels = meta(64, dtype=torch.long)
+    """Only a sum over more than two chunks is made in float32, so there are many rows."""
+    hidden, weight = (meta(n, 32, dtype=torch.bfloat16, requires_grad=True) for n in (2**20, 100))
+    labels = meta(2**20, dtype=torch.long)
     tff.precompile(tff.linear_cross_entropy, hidden, weight, labels, target="sm_80")
     tff.save(path, tff.linear_cross_entropy)
     tff.reset()
@@ -229,8 +230,8 @@ def test_a_product_into_a_wider_dtype_is_planned_for_an_absent_gpu(path):
 
 @pytest.mark.parametrize("dtype, target", [(torch.bfloat16, "sm_75"), (torch.float16, "sm_80")])
 def test_such_a_product_is_avoided_where_torch_refuses_it(dtype, target, path):
-    hidden, weight = (meta(n, 32, dtype=dtype, requires_grad=True) for n in (64, 100))
-    labels = meta(64, dtype=torch.long)
+    hidden, weight = (meta(n, 32, dtype=dtype, requires_grad=True) for n in (2**20, 100))
+    labels = meta(2**20, dtype=torch.long)
     with fp16_accumulation():
         tff.precompile(tff.linear_cross_entropy, hidden, weight, labels, target=target)
     tff.save(path, tff.linear_cross_entropy)
