@@ -22,8 +22,10 @@ from .functions import globals_of, is_from, names_in_body, with_name_replaced
 from .recipe import Recipe, Verdict
 
 _ATTENTIONS = "ALL_ATTENTION_FUNCTIONS"
-# The parameters of the `sdpa_attention_forward` that we reproduce. Early releases lack the last.
-_SDPA_PARAMETERS = "module query key value attention_mask dropout scaling is_causal position_bias"
+# The parameters of the `sdpa_attention_forward` that we reproduce, and the further ones that it has
+# in various releases of transformers.
+_SDPA_PARAMETERS = "module query key value attention_mask dropout scaling is_causal"
+_FURTHER_PARAMETERS = ("", "position_bias", "position_bias cache")
 
 
 def is_sdpa_replaced() -> bool:
@@ -50,6 +52,7 @@ def _short_attention_or_none(
         # checkpoint needs both forwards to agree, so in training only single tokens use ours.
         and (query.size(2) == 1 or not module.training)
         and position_bias is None
+        and kwargs.get("cache") is None  # Transformers' function would update this paged cache.
         and not is_sdpa_replaced()
         # Transformers warns or raises for these two, which SDPA cannot honour.
         and not kwargs.get("output_attentions")
@@ -107,8 +110,8 @@ def _is_sdpa_known() -> bool:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward as sdpa
 
     parameters = list(sdpa.__code__.co_varnames[: sdpa.__code__.co_argcount])
-    known = _SDPA_PARAMETERS.split()
-    return is_from(sdpa, "transformers") and parameters in (known, known[:-1])
+    known = [f"{_SDPA_PARAMETERS} {further}".split() for further in _FURTHER_PARAMETERS]
+    return is_from(sdpa, "transformers") and parameters in known
 
 
 @dataclasses.dataclass(frozen=True)
