@@ -15,8 +15,22 @@ log = logging.getLogger("torch_triton_ffi")
 open_blocks: list[bool] = []
 
 
-class FrozenError(TffRuntimeError):
+class Unserved(TffRuntimeError):
+    """A call has no plan or no kernel, and this process may not or cannot make one."""
+
+
+class FrozenError(Unserved):
     """A call inside `tff.frozen()` needed to trace, compile or tune."""
+
+
+def remedy_for_models(name: str) -> str:
+    """The user of a patched model has never called the built-in op that an error names."""
+    if "tff::" not in name:
+        return ""
+    return (
+        " If a model made the call, pass that model to tff.precompile, with dynamic_shapes that "
+        "include this input and in the same grad mode and autocast."
+    )
 
 
 def is_on() -> bool:
@@ -38,5 +52,6 @@ def check(name: str, work: str, why: str) -> None:
         return
     text = f"{name} would have to {work} inside tff.frozen(): {why}."
     if not all(warns):
-        raise FrozenError(f"{text} Precompile such a call first, or load a bundle that has it.")
+        remedy = "Precompile such a call first, or load a bundle that has it."
+        raise FrozenError(f"{text} {remedy}{remedy_for_models(name)}")
     log.warning(text.replace("would have", "has", 1))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch._library import custom_ops, utils
+from torch._library import custom_ops, simple_registry, utils
 from torch._ops import OpOverload, OpOverloadPacket
 
 from .._patches import when_imported
@@ -108,6 +108,11 @@ def custom_ops_named_in(names: Collection[object]) -> list[object]:
 
 def fake_of(op: OpOverload) -> Any:
     return custom_ops.OPDEFS[op._name]._abstract_fn
+
+
+def registered_fake_of(op: OpOverload) -> Any:
+    """What torch calls for fake tensors. Unlike `fake_of`, this takes an op from `define_op` too."""
+    return simple_registry.singleton.find(op._name).fake_impl.kernel
 
 
 def rules_of(op: CustomOp) -> list[Any]:

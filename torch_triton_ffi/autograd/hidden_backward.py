@@ -41,7 +41,7 @@ def _as_new_tensors(results: Grads, arguments: list[torch.Tensor]) -> list[torch
     return new
 
 
-def _with_plain_strides(tensor: torch.Tensor) -> torch.Tensor:
+def with_plain_strides(tensor: torch.Tensor) -> torch.Tensor:
     """Like `contiguous`, but it also corrects the strides of dimensions of size 1."""
     plain = tensor.new_empty(tensor.shape)
     return tensor if plain.stride() == tensor.stride() else plain.copy_(tensor)
@@ -134,7 +134,7 @@ class HiddenBackward:
         if layout != number:
             results = self.overload(grads, saved, numbers, number)
             return _as_new_tensors(results, tensors_in((grads, saved)))
-        packed = [None if grad is None else _with_plain_strides(grad) for grad in grads]
+        packed = [None if grad is None else with_plain_strides(grad) for grad in grads]
         if all(map(operator.is_, packed, grads)):
             return NotImplemented
         return self.overload(packed, saved, numbers, layout)

@@ -25,6 +25,7 @@ from ..runtime.miss_handler import MissHandler
 from ..runtime.observation import inlinable_ops, note_call_of
 from ..runtime.plan_cache import PrecompiledPlan, TracedCall
 from ..trace.inputs import UNEQUAL_SIZES, Inputs, ScalarInput, TensorInput
+from ..trace.op_recorder import keeps_strides
 from ..trace.pattern import current_modes
 from ..trace.planner import also_serves, make_entry
 from ..trace.real_run import RealRun
@@ -180,7 +181,10 @@ def _record_dry_run(
         if name in inlinable_ops:
             with _compat.unobserved(), intercept(None):
                 inner = _plan_inner_call(name, args, kwargs, job)
-        return function(*args, **kwargs), inner
+        result = function(*args, **kwargs)
+        if function is torch.empty_like and args and keeps_strides(args[0], kwargs):
+            result = result.new_empty_strided(args[0].shape, args[0].stride())
+        return result, inner
 
     mode, args, kwargs = _fake_arguments(example)
     inputs = Inputs(example.contract, tuple(args), kwargs)

@@ -1,7 +1,7 @@
 """Plans every pass of one `tff.precompile` example: with no gradient, forward and backward."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,27 +14,53 @@ from ..launchers import function as function_class
 from ..launchers.define import Launcher
 from ..library.gradients.request import GradRequest
 from ..library.op import Op
+from ..plan.loaded import LoadedEntry
 from ..runtime.miss_handler import MissHandler
 from ..trace.inputs import Inputs, PendingWrite
 from .dry_run import Job, plan_ahead
 from .examples import as_dispatched
 
 
-def plan_all_passes(function: Op | Launcher, args: Any, kwargs: Any, job: Job) -> None:
-    """Plans the calls that an example stands for. Its tensors must be fake."""
+# One incoming gradient for each tensor that a call returns, or None for a result that is not used.
+Gradients = list[torch.Tensor | None]
+
+
+class Pass(NamedTuple):
+    """One call that an example stands for, with the plan that serves it."""
+
+    loaded: LoadedEntry
+    inputs: Inputs
+    # For a backward, what its forward has left on `ctx`.
+    context: ContextLayout | None = None
+
+
+def plan_all_passes(
+    function: Op | Launcher, args: Any, kwargs: Any, job: Job, seen: Gradients | None = None
+) -> list[Pass]:
+    """Plans the calls that an example stands for, and returns an op's. Its tensors must be fake.
+
+    The result has the call with no gradient, and then the hidden forward and the backwards if a
+    gradient is needed. With `seen` there are two backwards: for those gradients, and for contiguous
+    copies of them.
+    """
     if isinstance(function, Launcher):
-        return _plan_launcher(function, args, kwargs, job)
+        _plan_launcher(function, args, kwargs, job)
+        return []
     with as_dispatched(function, args, kwargs, job.device) as (args, kwargs):
-        plan_ahead(function._handler, Inputs(function._contract, args, kwargs), job)
+        example = Inputs(function._contract, args, kwargs)
+        passes = [Pass(plan_ahead(function._handler, example, job)[0].loaded, example)]
         needs = tuple(tensor.requires_grad for tensor in tensors_in(args))
         gradient = function._gradient
         if not (gradient and any(needs) and torch.is_grad_enabled()):
-            return
+            return passes
         with torch.no_grad():
             request = GradRequest(needs).encode()
             example = Inputs(gradient.handler.contract, (request, *args), kwargs)
-            results, packed = split_results(plan_ahead(gradient.handler, example, job)[1])
-    _plan_backward(gradient.backward_handler, tensors_in(args), tensors_in(results), packed, job)
+            traced, returned = plan_ahead(gradient.handler, example, job)
+            results, packed = split_results(returned)
+    tensors = tensors_in(args), tensors_in(results)
+    backwards = _plan_backward(gradient.backward_handler, *tensors, packed, job, seen)
+    return [*passes, Pass(traced.loaded, example), *backwards]
 
 
 def _plan_launcher(launcher: Launcher, args: Any, kwargs: Any, job: Job) -> None:
@@ -76,36 +102,54 @@ def _usual_gradients(outputs: list[torch.Tensor], layout: ContextLayout) -> Iter
             yield [gradient(*pair, is_expanded) for pair in zip(outputs, used, strict=True)]
 
 
+def _seen_gradients(
+    outputs: list[torch.Tensor], layout: ContextLayout, seen: Gradients
+) -> Iterator[list[Any]]:
+    """Yields `seen`, and then the copies with which a backward retries any other layout."""
+    plain = [
+        out.new_empty(out.shape) if grad is not None or layout.materializes_grads else None
+        for out, grad in zip(outputs, seen, strict=True)
+    ]
+    yield [zeros if grad is None else grad for grad, zeros in zip(seen, plain, strict=True)]
+    yield plain
+
+
 def _plan_backward(
     handler: MissHandler,
     inputs: list[torch.Tensor],
     outputs: list[torch.Tensor],
     packed: PackedContext,
     job: Job,
-) -> None:
+    seen: Gradients | None = None,
+) -> list[Pass]:
     layout, intermediates, numbers = packed
-    layout_text = LayoutArgument(layout).encode()
+    layout_text, passes = LayoutArgument(layout).encode(), []
     with torch.no_grad(), _compat.without_autocast():
         flagged = zip(outputs, tensor_flags(layout.outputs), strict=True)
         outputs = [out.detach().requires_grad_(flag) for out, flag in flagged]
         saved = [[*inputs, *outputs, *intermediates][source] for source in layout.sources]
-        for position, grads in enumerate(_usual_gradients(outputs, layout)):
+        choices = (
+            _seen_gradients(outputs, layout, seen) if seen else _usual_gradients(outputs, layout)
+        )
+        for position, grads in enumerate(choices):
             example = Inputs(handler.contract, (grads, saved, numbers, layout_text), {})
             try:
-                _plan_until_writes_are_known(handler, example, layout, job)
+                loaded = _plan_until_writes_are_known(handler, example, layout, job)
             except Exception:
                 if position == 0:  # A formula may well reject the less usual gradients.
                     raise
+            else:
+                passes.append(Pass(loaded, example, layout))
+    return passes
 
 
 def _plan_until_writes_are_known(
     handler: MissHandler, example: Inputs, layout: ContextLayout, job: Job
-) -> None:
+) -> LoadedEntry:
     """Plans a backward, and starts again whenever it is found to write another argument."""
     while True:
         try:
-            plan_ahead(handler, example, job)
-            return
+            return plan_ahead(handler, example, job)[0].loaded
         except PendingWrite as write:
             if write.op_name != handler.name or layout.written.issuperset(write.arguments):
                 raise

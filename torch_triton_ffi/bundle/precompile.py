@@ -1,9 +1,10 @@
 """`tff.precompile`, which makes the plans and kernels for an example call ahead of time."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,26 +19,63 @@ from . import targets
 from .examples import as_fakes, as_real, devices_in
 from .functions import check_has_plans
 
+if TYPE_CHECKING:
+    from .passes import Gradients, Pass
+
+_NOT_GIVEN: Any = object()
+
 
 def precompile(
-    fn: object, /, *args: Any, target: str | None = None, config: Any = None, **kwargs: Any
+    fn: object,
+    /,
+    *args: Any,
+    target: str | None = None,
+    config: Any = None,
+    dynamic_shapes: Any = _NOT_GIVEN,
+    **kwargs: Any,
 ) -> None:
     """Builds the plan and the kernels for a call, and for its backward if it needs a gradient.
 
-    Calls add up. Your tensors are never written.
+    For a model, it builds those of every op that the model calls, on any input in the ranges of
+    `dynamic_shapes`. Calls add up. Your tensors are never written, and a model is left as it was.
 
     Args:
-        fn: An op or a launcher.
-        args: Example arguments. Tensors may be real or on the meta device.
+        fn: An op, a launcher, or a module that calls ops, as a patched model does.
+        args: Example arguments. Tensors may be real or, except for a model, on the meta device.
         target: A GPU architecture such as "sm_90", which need not be here, or "cpu". By default
             that of the tensors, or for meta tensors the current GPU if there is one.
         config: A `triton.Config` in place of tuning, or a dict that has one for each autotuned
             kernel, by that kernel or its name.
+        dynamic_shapes: For a model, the lowest and the highest value of each size that varies, as
+            in `{"input_ids": {0: (1, 8), 1: (1, 512)}}`. A `torch.export.Dim` may replace a pair.
+            An op or a launcher gets this keyword as an argument of its own.
     """
+    is_given = dynamic_shapes is not _NOT_GIVEN
+    if isinstance(fn, torch.nn.Module):
+        from .model import precompile_model  # Imported late, because it imports Triton.
+
+        _check_example(type(fn).__name__, (args, kwargs), config)
+        if target is not None:
+            targets.parse(target)  # A wrong name raises before the model has run.
+        plan = functools.partial(_precompile_call, config=config)
+        precompile_model(fn, args, kwargs, dynamic_shapes if is_given else None, target, plan)
+        return
+    own = {"dynamic_shapes": dynamic_shapes} if is_given else {}
+    _precompile_call(resolve("precompile", fn), (args, kwargs | own), target, config=config)
+
+
+def _precompile_call(
+    function: Op | Launcher,
+    example: Any,
+    target: str | None,
+    gradients: "Gradients | None" = None,
+    *,
+    config: Any,
+) -> "list[Pass]":
+    """Precompiles one example, which is `args` and `kwargs`. See `plan_all_passes`."""
     from .dry_run import Job, NeedsTuning  # Imported late, because they import Triton.
     from .passes import plan_all_passes
 
-    function, example = resolve("precompile", fn), (args, kwargs)
     name = function._handler.name
     _check_example(name, example, config)
     function._go_native()
@@ -49,16 +87,18 @@ def precompile(
     job = Job(chosen, local or torch.device("cuda", 0), local is not None, config)
     check_has_plans(function, job.device)
 
-    def plan() -> None:
+    def plan() -> "list[Pass]":
+        planned = []
         tensors = tensors_in(example)
         has_repeats = len(set(map(id, tensors))) < len(tensors)
         with targets.answering_for(chosen):
             # The plan for `f(x, x)` does not serve `f(x, y)`, so such an example gets both.
             for share in (True, False) if has_repeats else (False,):
-                fake_args, fake_kwargs = as_fakes(example, job.device, share)
-                plan_all_passes(function, fake_args, fake_kwargs, job)
+                fakes, seen = as_fakes((example, gradients), job.device, share)
+                planned.append(plan_all_passes(function, fakes[0], fakes[1], job, seen))
         if isinstance(config, Mapping):
             _warn_of_misspelt_kernels(name, config, job.keys_by_kernel)
+        return planned[0]
 
     # Where possible a real call comes first, so that any cache which the host function fills holds
     # real tensors and not fake ones.
@@ -69,7 +109,7 @@ def precompile(
                 return plan()
         if local:
             _call_for_real(function, example, local)
-        plan()
+        return plan()
     except NeedsTuning as untuned:
         raise TffRuntimeError(
             f"{name}: expected a config for the autotuned kernel {untuned}, which is not "
@@ -109,7 +149,7 @@ def _warn_of_misspelt_kernels(name: str, config: Mapping[Any, Any], used: dict[s
             f"{name}: 'config' has {unused}, which this call does not launch, and lacks {tuned}, "
             "which took a tuned config. If a name is misspelt, call tff.reset() and correct it.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -53,8 +53,8 @@ def save(path: str | os.PathLike[str], fns: object | Iterable[object] | None = N
 def _listed(fns: object) -> list[Op | Launcher]:
     if isinstance(fns, torch.nn.Module):
         raise TffTypeError(
-            f"tff.save: expected 'fns' to be ops or launchers, but got a {type(fns).__name__}. Run "
-            "the model, and then call tff.save(path) to save every op that it used."
+            f"tff.save: expected 'fns' to be ops or launchers, but got a {type(fns).__name__}. Pass "
+            "the model to tff.precompile, and then call tff.save(path) to save every op that it uses."
         )
     listed = fns.values() if isinstance(fns, dict) else fns
     is_many = isinstance(listed, Iterable) and not callable(listed) and not isinstance(listed, str)

@@ -38,6 +38,7 @@ from .gradients import kernels
 from .graph_uses import note_use_in_graph
 from .inlining import Inlining
 from .lazy_views import resolve_written_views
+from .plain_layouts import retry_with_plain_layouts
 from .schema import check_differentiable
 
 DeviceTypes = str | Sequence[str] | None
@@ -103,6 +104,7 @@ class Op(_compat.CustomOp, Generic[P, R]):
             options.has_source,
             go_native=self._go_native,
             check_real_run=randomness.check_real_run,
+            retry_normalized=functools.partial(retry_with_plain_layouts, self._overload),
         )
         self._takes_tensors = any("Tensor" in str(a.type) for a in self._contract.schema.arguments)
         # The op's own overload, and those of the hidden ops that are removed with it.

@@ -1,6 +1,6 @@
 """Subclasses of torch.nn's modules that call the built-in ops, and torch's where ours do not apply.
 
-`tff.patch` puts the forwards of the two norms into other classes. Those forwards therefore must not
+`tff.patch` calls the forwards of the two norms on torch's own classes. Those forwards therefore must not
 call any method that only the classes here have.
 """
 

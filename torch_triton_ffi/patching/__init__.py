@@ -10,5 +10,6 @@ user prints. The recipes are:
 - layers/, which runs a whole layer as one plan.
 
 functions.py has their tools for reading and copying a library's functions. bundles.py tells them
-when an op cannot run, because a deployment's bundle lacks it.
+when an op cannot run, because a deployment's bundle lacks it. usual_calls.py tells
+`tff.precompile` in which ways a model may be called.
 """

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import Error
 from .._patches.in_transformers import ATTENTIONS_NAME, ROPE_NAME, attentions_global, rope_global
 from ..nn.eligibility import are_ordinary
 from ..ops.short_attention import short_attention, suits_kernel
 from . import rotations
-from .bundles import are_missing_from_bundle, can_trace
+from .bundles import are_missing_from_bundle, if_served
 from .functions import globals_of, is_from, names_in_body, with_name_replaced
 from .recipe import Recipe, Verdict
 
@@ -66,14 +65,8 @@ def _short_attention_or_none(
         return None
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     is_causal = bool(is_causal and attention_mask is None and query.size(2) > 1)
-    try:
-        out = short_attention(query, key, value, attention_mask, is_causal, scaling)
-    except Error:
-        # A bundle may have no plan for this call, and SDPA needs none.
-        if can_trace():
-            raise
-        return None
-    return out.transpose(1, 2).contiguous()  # type: ignore[no-any-return]
+    out = if_served(None, short_attention, query, key, value, attention_mask, is_causal, scaling)
+    return None if out is None else out.transpose(1, 2).contiguous()
 
 
 class _AttentionFunctions:

@@ -20,13 +20,16 @@ from ..nn.recomputation import as_in_forward
 from ..ops.cross_entropy import cross_entropy
 from ..ops.linear_cross_entropy import linear_cross_entropy, logits_dtype_of
 from ..ops.products import has_wide_matmul
-from .bundles import are_missing_from_bundle
+from .bundles import are_missing_from_bundle, if_served
 from .deferred_logits import defer, take_operands
 from .functions import globals_of, instructions_of, is_from, names_in_body, with_name_replaced
 from .recipe import Recipe
 
 # The name of an attribute of the patched class, which an instance may override.
 DEFERS = "_tff_defers_logits"
+# With this value the model defers logits of any size. `tff.precompile` sets it for a moment, to see
+# in a small batch what a large one would call.
+AT_ANY_SIZE = "at any size"
 
 _SOFTCAP = "final_logit_softcapping"
 
@@ -62,23 +65,27 @@ def loss(
 ) -> Any:
     """Replaces `ForCausalLMLoss`, and falls back to it for inputs that our ops do not cover."""
     operands = None if type(logits) is Tensor else take_operands(logits)
+    op, total = linear_cross_entropy if operands else cross_entropy, None
     if (
-        not (operands or are_ordinary(logits))
-        or logits.shape[-1] != vocab_size
-        or are_missing_from_bundle(linear_cross_entropy if operands else cross_entropy)
+        (operands or are_ordinary(logits))
+        and logits.shape[-1] == vocab_size
+        and not are_missing_from_bundle(op)
         # Our ops take int32 labels, but the model must still raise torch's error for them.
-        or (labels if shift_labels is None else shift_labels).dtype != torch.int64
+        and (labels if shift_labels is None else shift_labels).dtype == torch.int64
     ):
+        target = (
+            F.pad(labels, (-1, 1), value=ignore_index) if shift_labels is None else shift_labels
+        )
+        target = target.to(logits.device).reshape(logits.shape[:-1])
+        reduction = "mean" if num_items_in_batch is None else "sum"
+        rest = (target, ignore_index, reduction, 0.0, torch.float32)
+        name = "tff::linear_cross_entropy" if operands else "tff::cross_entropy"
+        total = if_served(name, op, *(operands or (logits,)), *rest)
+    if total is None:
         from transformers.loss.loss_utils import ForCausalLMLoss
 
         options = (num_items_in_batch, ignore_index, shift_labels)
         return ForCausalLMLoss(logits, labels, vocab_size, *options, **kwargs)
-    if shift_labels is None:
-        shift_labels = F.pad(labels, (-1, 1), value=ignore_index)
-    target = shift_labels.to(logits.device).reshape(logits.shape[:-1])
-    reduction = "mean" if num_items_in_batch is None else "sum"
-    rest = (target, ignore_index, reduction, 0.0, torch.float32)
-    total = linear_cross_entropy(*operands, *rest) if operands else cross_entropy(logits, *rest)
     if isinstance(num_items_in_batch, Tensor):
         num_items_in_batch = num_items_in_batch.to(total.device)
     return total if num_items_in_batch is None else total / num_items_in_batch
@@ -90,7 +97,13 @@ def _is_worth_deferring(rows: int, width: int, classes: int) -> bool:
     Deferring has costs of its own: the fused loss holds a float32 gradient of the weight, and the
     deferred logits hold a copy of the weight.
     """
-    return rows >= 2 * width and rows * classes >= 2**27
+    return (rows >= 2 * width) & (rows * classes >= 2**27)
+
+
+def defers_at(model: Any, rows: Any) -> Any:
+    """Whether a batch of `rows` tokens is large enough. `rows` may be an array of such counts."""
+    classes, width = model.lm_head.weight.shape
+    return _is_worth_deferring(rows, width, classes)
 
 
 def _would_be_slow(hidden: Tensor, weight: Tensor) -> bool:
@@ -107,7 +120,7 @@ def _deferring_head(model: Any, hidden: Tensor) -> Any:
     defers = (
         is_bare_linear(head)
         and are_ordinary(hidden, head.weight)
-        and _is_worth_deferring(hidden.shape[:-1].numel(), hidden.shape[-1], len(head.weight))
+        and (getattr(model, DEFERS) == AT_ANY_SIZE or defers_at(model, hidden.shape[:-1].numel()))
         and model.loss_function is loss
         and getattr(model.config.get_text_config(), _SOFTCAP, None) is None
         and not _compat.is_transforming()

@@ -7,14 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
-from .._errors import Error
-from ..nn.gated_mlp import activate, gate_for, gate_to_fuse, project_down
+from ..nn.gated_mlp import Gate, activate, gate_for, gate_to_fuse, project_down
 from ..ops.gated_linear import gated_linear
 from ..ops.geglu import geglu
 from ..ops.swiglu import swiglu
-from .bundles import are_missing_from_bundle, can_trace
+from .bundles import are_missing_from_bundle, if_served
 from .expressions import expression_of
 from .recipe import Recipe
+
+
+def _activated(name: Gate, activation: Any, gate: Tensor, up: Tensor) -> Any:
+    out = if_served(f"tff::{name}", activate, name, activation, gate, up)
+    return activation(gate) * up if out is None else out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,14 +54,14 @@ class _MLP(_Gated):
                 return original.forward(self, *args, **kwargs)
             projected = getattr(self, gate)(*args)
             halves = (projected, getattr(self, up)(*args)) if up else projected.chunk(2, dim=-1)
-            try:
-                return project_down(self, name, activation, getattr(self, down), *halves)
-            except Error:
-                if can_trace():
-                    raise
+            out = if_served(
+                None, project_down, self, name, activation, getattr(self, down), *halves
+            )
+            if out is not None:
+                return out
             # Small layers do not fuse the gate with `down`. So after a warm-up with those, a frozen
             # model or a bundle has plans for the gate alone.
-            return getattr(self, down)(activate(name, activation, *halves))
+            return getattr(self, down)(_activated(name, activation, *halves))
 
         return {"forward": forward}
 
@@ -73,7 +77,7 @@ class _Experts(_Gated):
             activation = getattr(self, activation_name)
             name = gate_to_fuse(self, activation)
             if name is not None and not are_missing_from_bundle(swiglu, geglu):
-                return activate(name, activation, *gate_up.chunk(2, dim=-1))
+                return _activated(name, activation, *gate_up.chunk(2, dim=-1))
             return getattr(original, _APPLY_GATE)(self, gate_up)
 
         return {_APPLY_GATE: apply_gate}

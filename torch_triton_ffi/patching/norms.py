@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..nn import LayerNorm, RMSNorm
@@ -13,17 +14,36 @@ from ..nn.eligibility import are_ordinary
 from ..ops.add_rms_norm import add_rms_norm
 from ..ops.rms_norm import model_rms_norm, rms_norm
 from ..ops.rules import is_autocast_on
-from .bundles import are_missing_from_bundle
+from .bundles import are_missing_from_bundle, if_served
 from .expressions import expression_of
 from .recipe import Recipe
 
 # The method by which a patched norm offers to do the residual add that precedes it.
 NORM_OF_SUM = "_tff_norm_of_sum"
+_RMS_NORM = "tff::rms_norm"
+
+
+# TorchScript can compile these two forwards, because it skips a branch whose whole condition is
+# `is_scripting`.
+def _rms_norm_forward(self, x: Tensor) -> Tensor:  # type: ignore[no-untyped-def]  # noqa: ANN001
+    if not torch.jit.is_scripting():
+        out = if_served(_RMS_NORM, RMSNorm.forward, self, x)
+        if out is not None:
+            return out  # type: ignore[no-any-return]
+    return F.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+def _layer_norm_forward(self, input: Tensor) -> Tensor:  # type: ignore[no-untyped-def]  # noqa: ANN001
+    if not torch.jit.is_scripting():
+        out = if_served("tff::layer_norm", LayerNorm.forward, self, input)
+        if out is not None:
+            return out  # type: ignore[no-any-return]
+    return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 @dataclasses.dataclass(frozen=True)
 class TorchNorm(Recipe):
-    ours: Any
+    forward: Any
     op_name: str
 
     def ops(self, module: Any) -> str:
@@ -33,12 +53,12 @@ class TorchNorm(Recipe):
         return None if len(module.normalized_shape) == 1 else "it is over several dimensions"
 
     def members(self, original: Any) -> dict[str, Any]:
-        return {"forward": self.ours.forward}
+        return {"forward": self.forward}
 
 
 TORCH_NORMS: dict[type, Recipe] = {
-    torch.nn.RMSNorm: TorchNorm(RMSNorm, "rms_norm"),
-    torch.nn.LayerNorm: TorchNorm(LayerNorm, "layer_norm"),
+    torch.nn.RMSNorm: TorchNorm(_rms_norm_forward, "rms_norm"),
+    torch.nn.LayerNorm: TorchNorm(_layer_norm_forward, "layer_norm"),
 }
 
 
@@ -74,9 +94,11 @@ class ModelNorm(Recipe):
             if are_missing_from_bundle(rms_norm if weight is None else model_rms_norm):
                 return original.forward(self, x)
             if weight is None:
-                out = rms_norm(x, None, getattr(self, eps))
+                out = if_served(_RMS_NORM, rms_norm, x, None, getattr(self, eps))
             else:
-                out = model_rms_norm(x, weight, getattr(self, eps), adds_one)
+                out = if_served(_RMS_NORM, model_rms_norm, x, weight, getattr(self, eps), adds_one)
+            if out is None:
+                return original.forward(self, x)
             return out.to(x.dtype) if keeps_dtype and out.dtype != x.dtype else out
 
         def of_sum(self: Any, x: Any, residual: Any) -> Any:

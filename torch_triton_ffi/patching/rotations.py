@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..nn.eligibility import are_ordinary
 from ..ops.rope import reference, rope
-from .bundles import are_missing_from_bundle
+from .bundles import are_missing_from_bundle, if_served
 
 NAME = "apply_rotary_pos_emb"
 _HEADS_AFTER_TOKENS = {"unsqueeze_dim": 2}
@@ -50,7 +50,9 @@ class Rotation:
             q, k, cos, sin = args
             if has_half_angles:
                 cos, sin = torch.cat((cos, cos), -1), torch.cat((sin, sin), -1)
-            q_out, k_out = rope(q, k, cos, sin)
+            if (rotated := if_served("tff::rope", rope, q, k, cos, sin)) is None:
+                return namespace[NAME](*args)
+            q_out, k_out = rotated
             return (q_out.to(q.dtype), k_out.to(k.dtype)) if keeps_dtype else (q_out, k_out)
 
         return rotate
@@ -68,7 +70,10 @@ class SingleRotation:
             if (x.dim(), cos.dim()) != (4, 3) or cos.size(-1) != x.size(-1) or x.size(-1) % 2:
                 return namespace[NAME](*args, **kwargs)
             no_keys = x.new_empty(x.size(0), 0, x.size(1), x.size(3))
-            return rope(x.transpose(1, 2), no_keys, cos, sin)[0].transpose(1, 2)
+            rotated = if_served("tff::rope", rope, x.transpose(1, 2), no_keys, cos, sin)
+            if rotated is None:
+                return namespace[NAME](*args, **kwargs)
+            return rotated[0].transpose(1, 2)
 
         return rotate
 

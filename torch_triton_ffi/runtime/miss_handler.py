@@ -291,9 +291,9 @@ class MissHandler:
 
     def _unserved(self, miss_reason: str) -> RuntimeError:
         remedy = ", or install Triton" if self.has_source else ""
-        return TffRuntimeError(
+        return _frozen.Unserved(
             f"{self.name}: {miss_reason}. Precompile such a call, and save the bundle again"
-            f"{remedy}."
+            f"{remedy}.{_frozen.remedy_for_models(self.name)}"
         )
 
     def _error_of(self, miss: Miss) -> BaseException:

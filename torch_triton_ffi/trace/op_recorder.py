@@ -34,6 +34,12 @@ _LONGEST_SLICE_STEP = 2**31
 _CONSTANT_TYPES = (str, torch.device, torch.memory_format, type(None))
 
 
+def keeps_strides(like: torch.Tensor, kwargs: dict[str, Any]) -> bool:
+    """Eager `empty_like` copies a dense tensor's strides. The fake one rebuilds them."""
+    preserves = kwargs.get("memory_format") in (None, torch.preserve_format)
+    return preserves and _compat.is_dense(like)
+
+
 class OpRecorder(_compat.ThreadLocalDispatchMode):
     """Runs each dispatcher op on fake tensors, and adds its step to the plan.
 
@@ -137,7 +143,7 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
         return self._dispatch(aten.full.default, (list(tensor.shape), value), options)
 
     def _run_fake(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is aten.empty_like.default and self._keeps_strides(args[0], kwargs):
+        if func is aten.empty_like.default and keeps_strides(args[0], kwargs):
             options = {k: v for k, v in kwargs.items() if k != "memory_format"}
             return aten.new_empty_strided(args[0], args[0].shape, args[0].stride(), **options)
         try:
@@ -145,11 +151,6 @@ class OpRecorder(_compat.ThreadLocalDispatchMode):
                 return func(*args, **kwargs)
         except _compat.DATA_DEPENDENT_ERRORS:
             raise Untraceable(DEPENDS_ON_DATA) from None
-
-    def _keeps_strides(self, like: torch.Tensor, kwargs: dict[str, Any]) -> bool:
-        """Eager `empty_like` copies a dense tensor's strides. The fake one rebuilds them."""
-        preserves = kwargs.get("memory_format") in (None, torch.preserve_format)
-        return preserves and _compat.is_dense(like)
 
     def _record(self, func: Any, values: list[Any], result: Any, writes: bool, draws: bool) -> None:
         """Adds the step for an op that has just run, if the op needs one."""

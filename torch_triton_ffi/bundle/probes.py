@@ -1,0 +1,167 @@
+"""Runs a model to see which ops it calls, and with tensors of which layouts.
+
+Such a run is a *probe*. The built-in ops return zeros in it, so it traces and compiles nothing, and
+needs no device of the bundle's target. The model and the random generators are left as they were.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .. import _compat
+from ..kernel.arguments import tensors_in
+from ..library.autocast import AutocastState
+from ..library.op import Op
+from ..library.plain_layouts import is_built_in
+from ..patching.usual_calls import Scenario, Sizes, unfused
+from ..trace.inputs import Inputs, ScalarInput, TensorInput
+from ..trace.pattern import leaves_of_inputs, spelling
+from .passes import Gradients
+
+
+@dataclasses.dataclass
+class SeenCall:
+    """One call of an op, without its tensors."""
+
+    op: Op
+    inputs: Inputs
+    autocast: AutocastState
+    # The gradients that reached its results, as meta tensors. It is None if it needs no gradient.
+    gradients: Gradients | None = None
+
+    def kind(self) -> Hashable:
+        """Everything about the call that is not among its `numbers`."""
+        identities = [tensor.identity for tensor in self.inputs.tensors]
+
+        def spelled(value: Any) -> Hashable:
+            if isinstance(value, TensorInput):
+                needs_gradient = value.requires_grad and self.gradients is not None
+                return (
+                    spelling(value),
+                    value.device,
+                    needs_gradient,
+                    identities.index(value.identity),
+                )
+            is_float = isinstance(value, ScalarInput) and isinstance(value.value, float)
+            return repr(value.value) if is_float else spelling(value)
+
+        arguments = tuple(spelled(value) for _, value in leaves_of_inputs(self.inputs))
+        gradients = tuple(map(spelling, self.gradients or ()))
+        return self.op, self.autocast, arguments, gradients
+
+    def numbers(self) -> list[int]:
+        """The call's registers, followed by as many for each gradient as an argument has."""
+        numbers = list(self.inputs.registers)
+        for grad in tensors_in(self.gradients):
+            numbers += (*grad.shape, *grad.stride(), int(grad.storage_offset()) * grad.itemsize)
+        return numbers
+
+
+def meta_tensor(sizes: Any, strides: Any, offset: int, dtype: torch.dtype) -> torch.Tensor:
+    extent = offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(sizes, strides, strict=True))
+    return torch.empty(extent, dtype=dtype, device="meta").as_strided(sizes, strides, offset)
+
+
+class _Zeros(_compat.TorchDispatchMode):
+    """Answers each call of a built-in op with zeros, laid out as its results would be."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_built_in(func):
+            return func(*args, **kwargs or {})
+        with self:  # A fake may call other ops.
+            results = _compat.registered_fake_of(func)(*args, **kwargs or {})
+        for tensor in tensors_in(results):
+            tensor.zero_()
+        return results
+
+
+class _Recorder(TorchFunctionMode):
+    """Notes each call of an op. A patched layer runs op by op under any such mode."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[SeenCall] = []
+        # Each call that needs a gradient, with the tensors that it has returned.
+        self.results: list[tuple[SeenCall, list[torch.Tensor]]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = _compat.find_custom_op(_compat.op_name_of(func))
+        if not isinstance(op, Op):
+            return func(*args, **kwargs or {})
+        if other := unfused(op, args):
+            self._record(*other, {})
+        return self._record(op, args, kwargs or {})
+
+    def _record(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = SeenCall(op, Inputs(op._contract, args, kwargs), AutocastState.current())
+        self.calls.append(call)
+        with _Zeros():
+            returned = op._overload(*args, **kwargs)
+        if op._gradient and any(tensor.requires_grad for tensor in tensors_in(returned)):
+            self.results.append((call, tensors_in(returned)))
+        return returned
+
+    def note_gradients(self, output: Any) -> None:
+        """Runs a backward as far as the ops' results, so no parameter gets a gradient."""
+        roots = [t for t in tensors_in(output) if _compat.is_plain(t) and t.requires_grad]
+        roots = [root for root in roots if root.dim() == 0] or roots  # A loss, if there is one.
+        wanted = [t for _, results in self.results for t in results if t.requires_grad]
+        found: dict[int, torch.Tensor | None] = {}
+        if roots and wanted:
+            ones = [root.new_ones(root.shape) for root in roots]
+            with _Zeros(), _compat.without_autocast():
+                grads = torch.autograd.grad(roots, wanted, ones, allow_unused=True)
+            found = dict(zip(map(id, wanted), grads, strict=True))
+        for call, results in self.results:
+            seen = [found.get(id(result)) for result in results]
+            if not tensors_in(seen):  # Another loss than the model's own may use these results.
+                seen = [t.new_empty(t.shape) if t.requires_grad else None for t in results]
+            call.gradients = [
+                None if g is None else meta_tensor(g.shape, g.stride(), g.storage_offset(), g.dtype)
+                for g in seen
+            ]
+
+
+@contextlib.contextmanager
+def _attributes_restored(model: torch.nn.Module) -> Iterator[None]:
+    """Undoes assignments to the modules, such as those of a rotary embedding that grows."""
+    tables = [vars(module) for module in model.modules()]
+    tables += [table[name] for table in tables for name in _compat.MODULE_TENSORS]
+    contents = list(map(dict, tables))
+    try:
+        yield
+    finally:
+        for table, content in zip(tables, contents, strict=True):
+            for name in table.keys() - content.keys():
+                del table[name]
+            table.update(content)
+
+
+@contextlib.contextmanager
+def unchanged(model: torch.nn.Module) -> Iterator[None]:
+    """Lets the block probe `model`, whose buffers a forward may write, as a batch norm's does."""
+    gpus = {t.device.index for t in (*model.parameters(), *model.buffers()) if t.is_cuda}
+    with _attributes_restored(model), torch.random.fork_rng(sorted(gpus), device_type="cuda"):
+        copies = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
+        for module in model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                setattr(module, name, copies.get(id(buffer), buffer))
+        with torch.compiler.set_stance("force_eager"):
+            yield
+
+
+def probe(model: torch.nn.Module, scenario: Scenario, sizes: Sizes) -> list[SeenCall]:
+    """The calls of ops that the model makes in this scenario, in order."""
+    with _attributes_restored(model), torch.set_grad_enabled(scenario.has_gradient):
+        for module, name, value in scenario.settings:
+            setattr(module, name, value)
+        with _Recorder():  # Making the arguments may run the model, to fill a cache.
+            args, kwargs = scenario.arguments(sizes)
+        with _Recorder() as recorder:
+            output = model(*args, **kwargs)
+        recorder.note_gradients(output)
+    return recorder.calls

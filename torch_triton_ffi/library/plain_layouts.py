@@ -1,0 +1,41 @@
+"""Serves a built-in op's call from a plan for contiguous tensors, if no other plan can.
+
+A compiler chooses the strides in its graph, so they cannot be known when a bundle is made. A
+built-in op's values do not depend on its arguments' strides, whereas a user's op's may.
+"""
+
+import operator
+from typing import Any
+
+import torch
+
+from .. import _compat, _frozen
+from ..autograd.hidden_backward import with_plain_strides
+from ..kernel.arguments import tensors_in, with_tensors
+
+
+def is_built_in(op: _compat.OpOverload) -> bool:
+    return bool(op.namespace == "tff")
+
+
+def retry_with_plain_layouts(op: _compat.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `op` on contiguous copies, or returns NotImplemented if that could not help."""
+    # Under `tff.frozen(warn=True)` the call goes on to get a plan for its own layout.
+    may_trace = _compat.has_triton() and all(_frozen.open_blocks)
+    if may_trace or not is_built_in(op) or _compat.schema_of(op).is_mutable:
+        return NotImplemented
+    tensors = tensors_in(args)
+    plain = list(map(with_plain_strides, tensors))
+    if all(map(operator.is_, plain, tensors)):
+        return NotImplemented
+    results = op(*with_tensors(args, iter(plain)), **kwargs)
+    # The caller may rely on the strides that the op's fake gives for the original arguments.
+    metas = (t.new_empty_strided(t.shape, t.stride(), device="meta") for t in tensors)
+    expected = op(*with_tensors(args, metas), **kwargs)
+    return with_tensors(results, map(_with_strides_of, tensors_in(results), tensors_in(expected)))
+
+
+def _with_strides_of(result: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    if result.stride() == expected.stride():
+        return result
+    return result.new_empty_strided(result.shape, expected.stride()).copy_(result)
