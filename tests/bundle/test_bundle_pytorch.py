@@ -181,22 +181,39 @@ def test_each_built_in_op_ships_with_its_backward(case, path):
 
 
 @pytest.mark.usefixtures("quick_compiles")
-def test_a_compiled_backward_of_transposed_results_ships_after_a_warm_up(path):
+def test_a_compiled_backward_of_transposed_results_is_served_on_copies(path):
     (case,) = (case for case in FIRST_CASES if case.op_name == "rope")
     args = case.make(torch.float32)
     outcome = partial(round_trip, args=args, grads=contiguous_ones(case, args))
     compiled = torch.compile(case.op, backend="aot_eager", fullgraph=True)
     tff.precompile(case.op, *args)
-    with compiled_gradients(like_results=True):
-        with tff.frozen(), pytest.raises(RuntimeError, match=r"_rope_transposed .* `q\.stride"):
-            outcome(compiled)
-        outcome(compiled)
-        tff.save(path, case.op)
-        tff.reset()
-        tff.load(path)
-        with ready(case.op):
-            actual = outcome(compiled)
+    tff.save(path, case.op)
+    tff.reset()
+    tff.load(path)
+    with compiled_gradients(like_results=True), ready(case.op):
+        actual = outcome(compiled)
     torch.testing.assert_close(actual, outcome(case.reference), rtol=1e-3, atol=1e-3)
+
+
+def test_only_a_built_in_op_is_served_on_copies_and_its_results_keep_their_strides(path):
+    q, cos = randn(2, 5, 4, 16).transpose(1, 2), randn(2, 5, 16)
+    expected, own = tff.rope(q, q, cos, cos), define(row_sum)
+    tff.reset()
+    tff.precompile(tff.rope, q.contiguous(), q.contiguous(), cos, cos.clone())
+    tff.precompile(own, randn(4, 8))
+    with ready(tff.rope):
+        torch.testing.assert_close(tff.rope(q, q, cos, cos), expected, check_stride=True)
+        with pytest.raises(RuntimeError, match="row_sum.*would have to be traced"):
+            own(randn(8, 4).T)
+
+
+def test_a_precompiled_plan_keeps_the_strides_of_a_size_of_one(path):
+    q, cos = randn(2, 1, 4, 16).transpose(1, 2), randn(2, 1, 16)
+    expected = tff.rope(q, q, cos, cos)
+    tff.reset()
+    tff.precompile(tff.rope, q, q, cos, cos)
+    with ready(tff.rope):
+        torch.testing.assert_close(tff.rope(q, q, cos, cos), expected, check_stride=True)
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "swiglu"])

@@ -111,7 +111,7 @@ def fake_of(op: OpOverload) -> Any:
 
 
 def registered_fake_of(op: OpOverload) -> Any:
-    """What torch calls for fake tensors. Unlike `fake_of`, this takes an op from `define_op` too."""
+    """What torch calls for fake tensors. Unlike `fake_of`, it takes ops from `define_op` too."""
     return simple_registry.singleton.find(op._name).fake_impl.kernel
 
 

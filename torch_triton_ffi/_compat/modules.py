@@ -58,3 +58,8 @@ def new_bare_module(cls: type) -> Any:
 def is_dict_of_module(value: object) -> bool:
     """Whether `value` is the `__dict__` of a `torch.nn.Module`."""
     return type(value) is dict and "_forward_pre_hooks" in value
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` has wrapped to make `module`, or else `module` itself."""
+    return dict(module.named_children()).get("_orig_mod", module)

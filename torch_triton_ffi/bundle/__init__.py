@@ -4,7 +4,7 @@
 and `passes` lists the calls that they stand for, forward and backward. `dry_run` traces each call
 and compiles its kernels for one of the `targets`.
 
-Given a model, it goes on in `model`. `dynamic_shapes` reads the ranges, and `probes` shows which ops
+A model goes on to `model`. `dynamic_shapes` reads the ranges, and `probes` shows which ops
 the model calls at a few sizes. `families` turns those calls into polynomials of the sizes.
 `coverage` precompiles examples of each until the plans' guards and kernel variants, which
 `array_values` computes for all sizes at once, leave none out.

@@ -7,6 +7,7 @@ each range. Where a check fails, as it does at the edge of a sliding window, the
 and each part is fitted again.
 """
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -133,12 +134,25 @@ class _Fitter:
 
     def _first_to_surprise(self, ranges: Ranges) -> str | None:
         """Names a size at whose high end the model makes a call that no family predicts."""
-        lowest = _end(ranges, 0)
-        for name, values in ranges.items():
-            applies = self._applies(lowest | {name: np.array(values)})
-            for highest in np.array(values)[np.broadcast_to(applies, len(values))][-1:]:
-                sizes = lowest | {name: int(highest)}
-                known = {(f.kind, *f.numbers_at(sizes)) for f in self._families}
+        for name in ranges:
+            for sizes in self._high_ends(ranges, name):
+                known = {(family.kind, *family.numbers_at(sizes)) for family in self._families}
                 if any((kind, *row) not in known for kind, row, _ in self._calls_at(sizes)):
                     return name
         return None
+
+    def _high_ends(self, ranges: Ranges, name: str) -> Iterator[Sizes]:
+        """Yields the sizes at which the one called `name` is highest, and the others are lowest.
+
+        Some calls may have ceased by then, as attention's do. So their last sizes are yielded too.
+        """
+        lowest, values = _end(ranges, 0), np.array(ranges[name])
+        applies = np.broadcast_to(self._applies(lowest | {name: values}), len(values))
+        line = [lowest | {name: value} for value in values[applies].tolist()]
+
+        def lacks_calls(sizes: Sizes) -> bool:
+            return len(self._calls_at(sizes)) < len(self._calls_at(lowest))
+
+        yield from line[-1:]
+        if line and lacks_calls(line[-1]):
+            yield from line[: bisect.bisect_left(line, True, key=lacks_calls)][-1:]

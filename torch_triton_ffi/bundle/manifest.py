@@ -104,6 +104,17 @@ def has_plans(function: Op | Launcher) -> bool:
     return not isinstance(function, FunctionOp) and any(map(_plans_of, function._handlers))
 
 
+def _is_only_for_callers(traced: TracedCall) -> bool:
+    """A plan that was made only to be inlined must not make its op depend on torch."""
+    return traced.is_inner and bool(_ops_called_by(traced))
+
+
+def has_plans_to_list(function: Op | Launcher) -> bool:
+    """Whether `function` has a plan that is saved even if no other saved function calls it."""
+    plans = (traced for handler in function._handlers for traced in _plans_of(handler))
+    return has_plans(function) and not all(map(_is_only_for_callers, plans))
+
+
 class _Entry:
     """Builds `record`, the manifest's entry for one function.
 
@@ -121,8 +132,7 @@ class _Entry:
         inlined: set[str] = set()
         for role, handler in handlers_of(function).items():
             for traced in _plans_of(handler):
-                # A plan that was made only to be inlined must not make the op depend on torch.
-                if traced.is_inner and not is_called and _ops_called_by(traced):
+                if not is_called and _is_only_for_callers(traced):
                     continue
                 inlined |= traced.plan.provenance.inlined_ops
                 with frozen.on_behalf_of(handler.name):

@@ -20,7 +20,6 @@ from ..trace.inputs import Inputs, PendingWrite
 from .dry_run import Job, plan_ahead
 from .examples import as_dispatched
 
-
 # One incoming gradient for each tensor that a call returns, or None for a result that is not used.
 Gradients = list[torch.Tensor | None]
 

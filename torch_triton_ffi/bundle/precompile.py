@@ -22,17 +22,9 @@ from .functions import check_has_plans
 if TYPE_CHECKING:
     from .passes import Gradients, Pass
 
-_NOT_GIVEN: Any = object()
-
 
 def precompile(
-    fn: object,
-    /,
-    *args: Any,
-    target: str | None = None,
-    config: Any = None,
-    dynamic_shapes: Any = _NOT_GIVEN,
-    **kwargs: Any,
+    fn: object, /, *args: Any, target: str | None = None, config: Any = None, **kwargs: Any
 ) -> None:
     """Builds the plan and the kernels for a call, and for its backward if it needs a gradient.
 
@@ -46,22 +38,22 @@ def precompile(
             that of the tensors, or for meta tensors the current GPU if there is one.
         config: A `triton.Config` in place of tuning, or a dict that has one for each autotuned
             kernel, by that kernel or its name.
-        dynamic_shapes: For a model, the lowest and the highest value of each size that varies, as
-            in `{"input_ids": {0: (1, 8), 1: (1, 512)}}`. A `torch.export.Dim` may replace a pair.
-            An op or a launcher gets this keyword as an argument of its own.
+        kwargs: More example arguments. For a model, `dynamic_shapes` is no argument, but gives
+            the lowest and the highest value of each size that varies, as in
+            `{"input_ids": {0: (1, 8), 1: (1, 512)}}`. A `torch.export.Dim` may replace a pair.
     """
-    is_given = dynamic_shapes is not _NOT_GIVEN
-    if isinstance(fn, torch.nn.Module):
-        from .model import precompile_model  # Imported late, because it imports Triton.
-
-        _check_example(type(fn).__name__, (args, kwargs), config)
-        if target is not None:
-            targets.parse(target)  # A wrong name raises before the model has run.
-        plan = functools.partial(_precompile_call, config=config)
-        precompile_model(fn, args, kwargs, dynamic_shapes if is_given else None, target, plan)
+    if not isinstance(fn, torch.nn.Module):
+        _precompile_call(resolve("precompile", fn), (args, kwargs), target, config=config)
         return
-    own = {"dynamic_shapes": dynamic_shapes} if is_given else {}
-    _precompile_call(resolve("precompile", fn), (args, kwargs | own), target, config=config)
+    from .model import precompile_model  # Imported late, because it imports Triton.
+
+    # This is no parameter, because an op may have an argument of that name.
+    dynamic_shapes = kwargs.pop("dynamic_shapes", None)
+    _check_example(type(fn).__name__, (args, kwargs), config)
+    if target is not None:
+        targets.parse(target)  # A wrong name raises before the model has run.
+    plan = functools.partial(_precompile_call, config=config)
+    precompile_model(_compat.uncompiled(fn), args, kwargs, dynamic_shapes, target, plan)
 
 
 def _precompile_call(

@@ -6,9 +6,11 @@ needs no device of the bundle's target. The model and the random generators are 
 
 import contextlib
 import dataclasses
+import random
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -142,10 +144,21 @@ def _attributes_restored(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _generators_restored(model: torch.nn.Module) -> Iterator[None]:
+    gpus = {t.device.index for t in (*model.parameters(), *model.buffers()) if t.is_cuda}
+    pythons, numpys = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(sorted(gpus), device_type="cuda"):
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+
+
+@contextlib.contextmanager
 def unchanged(model: torch.nn.Module) -> Iterator[None]:
     """Lets the block probe `model`, whose buffers a forward may write, as a batch norm's does."""
-    gpus = {t.device.index for t in (*model.parameters(), *model.buffers()) if t.is_cuda}
-    with _attributes_restored(model), torch.random.fork_rng(sorted(gpus), device_type="cuda"):
+    with _attributes_restored(model), _generators_restored(model):
         copies = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
         for module in model.modules():
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):

@@ -53,8 +53,8 @@ def save(path: str | os.PathLike[str], fns: object | Iterable[object] | None = N
 def _listed(fns: object) -> list[Op | Launcher]:
     if isinstance(fns, torch.nn.Module):
         raise TffTypeError(
-            f"tff.save: expected 'fns' to be ops or launchers, but got a {type(fns).__name__}. Pass "
-            "the model to tff.precompile, and then call tff.save(path) to save every op that it uses."
+            f"tff.save: expected 'fns' to be ops or launchers, but got a {type(fns).__name__}. Run "
+            "the model or tff.precompile it, and then call tff.save(path) to save all of its ops."
         )
     listed = fns.values() if isinstance(fns, dict) else fns
     is_many = isinstance(listed, Iterable) and not callable(listed) and not isinstance(listed, str)
@@ -67,10 +67,10 @@ def _listed(fns: object) -> list[Op | Launcher]:
 
 
 def _all_with_plans() -> list[Op | Launcher]:
-    from .manifest import has_plans
+    from .manifest import has_plans_to_list
 
     known: list[Op | Launcher] = [*defined_ops, *launchers]
-    functions = list(filter(has_plans, known))
+    functions = list(filter(has_plans_to_list, known))
     if not functions:
         raise TffValueError(
             "tff.save: expected an op or a launcher with a plan, but none has one. Call them, or "

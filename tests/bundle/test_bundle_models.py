@@ -1,0 +1,348 @@
+"""`tff.precompile` of a model, and what a patched model does when its bundle lacks a call."""
+
+import copy
+import itertools
+import random
+import re
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from serve_model import Comparison, in_two_parts, inputs_of, serve, trained, without_misses
+from torch import Tensor, nn
+from torch.export import Dim
+from torch.utils.checkpoint import checkpoint
+
+import torch_triton_ffi as tff
+from torch_triton_ffi.bundle import array_values, coverage
+from torch_triton_ffi.bundle import model as bundled_model
+from torch_triton_ffi.patching import causal_lm
+from torch_triton_ffi.plan import expr
+from torch_triton_ffi.plan.entry import CacheEntry
+from torch_triton_ffi.plan.loaded import LoadedEntry
+from torch_triton_ffi.plan.steps import Plan
+from torch_triton_ffi.trace.inputs import Contract, Inputs
+
+from bundles import block_size_kernel, parts_of, ready
+from helpers import DEVICE, HAS_GPU, ROOT, define, gradients, leaf, randn
+from sample_kernels import affine
+from tiny_models import assert_close, batch, generate, step, stock_and_patched
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+@pytest.fixture
+def ship(tmp_path):
+    """Leaves this process with nothing but a bundle of the plans that it has."""
+
+    def ship():
+        tff.save(tmp_path / "model.tff")
+        tff.reset()
+        return tff.load(tmp_path / "model.tff")
+
+    return ship
+
+
+class Calls(nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x, y=None):
+        return self.fn(x) if y is None else self.fn(x, y)
+
+
+def patched_norm():
+    tff.patch(norm := nn.LayerNorm(8, device=DEVICE))
+    return norm
+
+
+def ranges(batches, lengths):
+    return {"input_ids": {0: (batches[0], batches[-1]), 1: (lengths[0], lengths[-1])}}
+
+
+ON_GPU = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "autocast", "settings"),
+    [
+        ("Llama", torch.float32, False, {"num_hidden_layers": 1}),
+        pytest.param("Llama", torch.bfloat16, False, {}, marks=ON_GPU),
+        pytest.param("Qwen3", torch.float32, True, {"num_hidden_layers": 1}, marks=ON_GPU),
+        pytest.param("Mistral", torch.bfloat16, False, {"sliding_window": 9}, marks=ON_GPU),
+    ],
+    ids=["float32", "bfloat16", "autocast", "sliding window"],
+)
+def test_a_new_process_serves_every_call_in_the_ranges(family, dtype, autocast, settings, tmp_path):
+    """Our attention takes up to 16 queries, and Triton specialises on multiples of 16."""
+    stock, patched = (model.to(dtype) for model in stock_and_patched(family, **settings))
+    batches, lengths = range(1, 4), range(1, 19)
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+        tff.precompile(patched, **batch(), dynamic_shapes=ranges(batches, lengths))
+    backends = ["aot_eager"] * (family != "Mistral") + ["inductor"] * (HAS_GPU and not settings)
+    serve(tmp_path, stock, batches, lengths, backends=backends, autocast=autocast)
+
+
+@pytest.mark.usefixtures("small_products")
+def test_long_prompts_and_caches_use_our_attention_as_on_a_gpu(ship):
+    """In 16 bits a GPU uses it for whole prompts, and splits the keys if there are over 512."""
+    stock, _ = stock_and_patched(num_hidden_layers=1)
+    models = Comparison(stock.bfloat16().requires_grad_(False), autocast=False)
+    lengths = {"input_ids": {1: (20, 600)}}
+    tff.precompile(models.patched, batch()["input_ids"], dynamic_shapes=lengths)
+    attention = ship()["_short_attention"]
+    with tff.frozen(), without_misses(), torch.no_grad():
+        for length, is_padded in itertools.product((21, 512, 513, 596), (False, True)):
+            inputs = inputs_of(2, length, is_padded)
+            ids, mask = inputs["input_ids"], inputs.get("attention_mask", torch.ones(2, length))
+            before = tff.stats(attention).native_calls
+            generate(models.patched, ids, attention_mask=mask.flip(1).to(ids))
+            assert tff.stats(attention).native_calls == before + 4
+        models.check(in_two_parts, inputs_of(2, 60, True), ops=[attention])
+
+
+def test_large_batches_get_the_fused_loss(ship, monkeypatch):
+    monkeypatch.setattr(causal_lm, "_is_worth_deferring", lambda rows, *sizes: rows >= 28)
+    stock, _ = stock_and_patched(num_hidden_layers=0)
+    models, batches, lengths = Comparison(stock, autocast=False), range(2, 4), range(9, 12)
+    tff.precompile(models.patched, **batch(), dynamic_shapes=ranges(batches, lengths))
+    ship()
+    with tff.frozen(), without_misses():
+        for rows, length, is_padded in itertools.product(batches, lengths, (False, True)):
+            loss = tff.linear_cross_entropy if rows * length >= 28 else tff.cross_entropy
+            models.check(trained, inputs_of(rows, length, is_padded), ops=[loss], use_cache=False)
+
+
+def test_a_branch_at_one_size_is_found_in_either_pass_and_so_is_each_block_size(ship, monkeypatch):
+    import triton
+
+    monkeypatch.setattr(coverage, "_BLOCK", 64)
+
+    @define
+    def padded(x: Tensor) -> Tensor:
+        out, count = torch.empty_like(x), x.numel()
+        block_size_kernel[(1,)](x, out, count, triton.next_power_of_2(count + 31))
+        return affine(out, -1.0) if count == 77 else out
+
+    def backward(ctx, grad):
+        return affine(grad, 5.0 if grad.numel() == 141 else 2.0)
+
+    padded.register_autograd(backward)
+    tff.precompile(Calls(padded), leaf(5), dynamic_shapes={"x": {0: (1, 200)}})
+    ship()
+    for count in range(1, 201):
+        x, grad = leaf(count), randn(count)
+        out = (x + triton.next_power_of_2(count + 31)) * (-1 if count == 77 else 1)
+        with ready(padded):
+            actual = gradients(padded, x, grad=grad)
+        torch.testing.assert_close(actual, (out, (grad * (5 if count == 141 else 2),)))
+
+
+def test_the_process_that_precompiles_has_each_variant_of_a_kernel():
+    op = define(affine)
+    tff.precompile(Calls(op), randn(5), dynamic_shapes={0: {-1: (1, 40)}})
+    with ready(op):
+        for count in range(1, 41):
+            op(randn(count))
+
+
+@pytest.mark.parametrize(
+    "rows_of",
+    [lambda x: x if len(x) < 50 else x[None], lambda x: x[: len(x) // 30 + 1], lambda x: x[:4]],
+    ids=["branch", "quotient", "window"],
+)
+def test_a_model_may_choose_its_calls_by_size(rows_of, ship):
+    model = Calls(lambda x: tff.rms_norm(rows_of(x)))
+    tff.precompile(model, randn(5, 8), dynamic_shapes={"x": {0: (2, 99)}})
+    ship()
+    with ready(tff.rms_norm), without_misses():
+        for x in map(randn, range(2, 100), itertools.repeat(8)):
+            torch.testing.assert_close(model(x), nn.functional.rms_norm(rows_of(x), [8], eps=1e-6))
+
+
+def test_a_call_may_change_and_then_cease_within_the_range(ship):
+    def normed_while_short(x):
+        return x if len(x) > 30 else tff.rms_norm(x if len(x) < 20 else x[None])
+
+    tff.precompile(Calls(normed_while_short), randn(5, 8), dynamic_shapes={"x": {0: (2, 99)}})
+    ship()
+    with ready(tff.rms_norm):
+        for count in range(2, 100):
+            normed_while_short(randn(count, 8))
+
+
+def test_a_dim_ties_sizes_and_a_compiled_model_stands_for_its_own():
+    model = Calls(lambda x, y: tff.rms_norm(torch.cat((x, y), 1)))
+    x, y, rows = randn(3, 2), randn(3, 6), Dim("rows", max=20)
+    with pytest.raises(
+        RuntimeError, match=r"at x.size\(0\) = 1, y.size\(0\) = 2 it raised.*\n.*Dim"
+    ):
+        tff.precompile(model, x, y, dynamic_shapes={"x": {0: (1, 20)}, "y": {0: (1, 20)}})
+    with torch.inference_mode():
+        tff.precompile(torch.compile(model), x, y, dynamic_shapes={"x": {0: rows}, "y": {0: rows}})
+    with ready(tff.rms_norm):
+        for count in range(1, 21):
+            model(randn(count, 2), randn(count, 6))
+
+
+def test_a_model_is_built_for_an_absent_gpu(tmp_path):
+    with torch.no_grad():
+        tff.precompile(patched_norm(), randn(3, 8), target="sm_80", dynamic_shapes={0: {0: (1, 9)}})
+    tff.save(tmp_path / "model.tff")
+    manifest, _ = parts_of(tmp_path / "model.tff")
+    assert manifest["targets"] == ["sm_80"] and len(manifest["functions"][0]["plans"]) == 2
+
+
+def test_the_model_and_the_generators_are_left_as_they_were():
+    class Restless(nn.Module):
+        def forward(self, x):
+            self.last = random.random(), np.random.rand()
+            return x.mul_(2)
+
+    layers = Restless(), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), patched_norm()
+    model, x = nn.Sequential(*layers).to(DEVICE), randn(3, 8)
+    model[1].eval()
+    model[1].bias.grad = randn(8)
+
+    def state():
+        generators = torch.get_rng_state(), torch.cuda.get_rng_state() if HAS_GPU else None
+        grads = [parameter.grad for parameter in model.parameters()]
+        flags = [(module.training, len(vars(module))) for module in model.modules()]
+        others = hash(random.getstate()), np.random.get_state()[1:3], list(map(id, model.buffers()))
+        return copy.deepcopy((x, model.state_dict(), grads, flags, generators, others))
+
+    before = state()
+    tff.precompile(model, x, dynamic_shapes={"input": {0: (2, 9)}})
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="more than 1 value per channel"):
+        tff.precompile(model, x, dynamic_shapes={"input": {0: (1, 9)}})
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "error", "message"),
+    [
+        ([(1, 8)], TypeError, "dynamic_shapes to be a dict"),
+        ({"input": (1, 8)}, TypeError, r"dynamic_shapes\['input'\] to be a dict"),
+        ({"ids": {0: (1, 8)}}, ValueError, r"tensors, \['input'\], but got 'ids'"),
+        ({"input": {2: (1, 8)}}, ValueError, r"\[2\] to name a dimension.*\[3, 8\]"),
+        ({"input": {0: (0, 8)}}, ValueError, "1 <= lowest <= highest"),
+        ({"input": {0: (9, 8)}}, ValueError, "1 <= lowest <= highest"),
+        ({"input": {0: 8}}, ValueError, r"to be \(lowest, highest\)"),
+        ({"input": {0: Dim("rows")}}, ValueError, "Dim with a max"),
+        ({"input": {0: Dim.AUTO}}, ValueError, "Dim with a max"),
+        ({"input": {0: 2 * Dim("half", max=4)}}, ValueError, "plain torch.export.Dim"),
+        ({"input": {0: Dim("n", max=4), 1: Dim("n", max=8)}}, ValueError, "one range for"),
+    ],
+)
+def test_wrong_ranges_are_explained(shapes, error, message):
+    with pytest.raises(error, match=f"LayerNorm: expected .*{message}"):
+        tff.precompile(patched_norm(), randn(3, 8), dynamic_shapes=shapes)
+
+
+def test_wrong_models_and_examples_are_explained():
+    with pytest.raises(TypeError, match=r"calls none. Call tff.patch\(model\)"):
+        tff.precompile(nn.LayerNorm(8, device=DEVICE), randn(3, 8))
+    with pytest.raises(TypeError, match="expected real tensors"):
+        tff.precompile(patched_norm(), randn(3, 8).to("meta"))
+    with pytest.raises(TypeError, match="one value for 'input'"):
+        tff.precompile(patched_norm(), randn(3, 8), input=randn(3, 8))
+    stock, patched = stock_and_patched()
+    with pytest.raises(TypeError, match="an example with no cache"):
+        tff.precompile(patched, **batch(), past_key_values=stock(**batch()).past_key_values)
+
+
+@pytest.mark.filterwarnings("ignore:.*traced again and again")
+def test_ranges_that_no_bundle_could_cover_are_refused(monkeypatch):
+    monkeypatch.setattr(coverage, "_MOST_EXAMPLES", 3)
+    monkeypatch.setattr(bundled_model, "_MOST_PROBES", 20)
+
+    @define
+    def exact(x: Tensor) -> Tensor:
+        return affine(x, float(len(range(len(x)))))
+
+    shapes = {"x": {0: (2, 500)}}
+    with pytest.raises(ValueError, match="exact.* needs another plan or kernel"):
+        tff.precompile(Calls(exact), randn(3), dynamic_shapes=shapes)
+    irregular = Calls(lambda x: tff.rms_norm(x[: len(x) // 2]))
+    with pytest.raises(ValueError, match="20 runs have shown no such rule"):
+        tff.precompile(irregular, randn(3), dynamic_shapes=shapes)
+
+
+def test_an_op_still_gets_an_argument_called_dynamic_shapes():
+    @tff.launcher
+    def scaled(x, dynamic_shapes):
+        return affine(x, dynamic_shapes)
+
+    tff.precompile(scaled, x := randn(5), dynamic_shapes=3.0)
+    with ready(scaled):
+        torch.testing.assert_close(scaled(x, dynamic_shapes=2.0), x * 2)
+
+
+def test_arrays_compute_every_operation_as_the_runtime_does():
+    source = (ROOT / "csrc/runtime/plan/program.cc").read_text()
+    names = set(re.findall(r'\{"(\w+)", Op::', source))
+    names -= {"const", "variable", "data_ptr", "shares_storage", "require"}
+    of_floats = {name for name in names if name.startswith("f")} - {"float", "floordiv"}
+    of_floats |= {*expr.MATH_FUNCTIONS, "ceil", "trunc", "round"}
+    unary = {"next_power_of_2", "bit_length", "not", "float", "fneg", "fabs", "floor"}
+    unary |= {*expr.MATH_FUNCTIONS, "ceil", "trunc", "round"}
+    calls = list(itertools.product((-7, -1, 0, 1, 2, 6, 10, 16, 17), (-3, 0, 1, 4)))
+    inputs, ints = Inputs(Contract.of_launcher("f"), (), {}), [expr.input_(i, "") for i in (0, 1)]
+    floats = [expr.apply("fdiv", expr.as_float(number), 4.0) for number in ints]
+    for name in sorted(names):
+        operands = (floats if name in of_floats else ints)[: 1 if name in unary else 2]
+        root = expr.apply(name, *operands, *[5] * (name == "select"))
+        loaded = LoadedEntry(CacheEntry(2, plan=Plan(), evaluated=(root,)), lambda: None)
+        ours = array_values.PlanValues(loaded, inputs, list(np.array(calls).T)).of(root)
+        pairs = [(a, of(root)) for a, call in zip(ours, calls) if (of := loaded.evaluate(call))]  # noqa: B905
+        assert pairs and all(a == pytest.approx(float(b)) for a, b in pairs), name
+
+
+def test_a_bundle_that_generate_has_warmed_serves_other_calls_and_says_how_to_speed_them_up(ship):
+    stock, patched = stock_and_patched(num_hidden_layers=1)
+    inputs = batch()
+    generate(patched, inputs["input_ids"])
+    with tff.frozen(), pytest.raises(RuntimeError, match="pass that model to tff.precompile"):
+        patched(**inputs)
+    norm = ship()["_model_rms_norm"]
+    with tff.frozen():
+        remedy = "tff::rope.*the model to tff.precompile"
+        with pytest.warns(tff.FallbackWarning, match=remedy), ready(norm), torch.no_grad():
+            assert_close(patched(**inputs).logits, stock(**inputs).logits)
+        with pytest.warns(tff.FallbackWarning) as caught:
+            assert_close(step(patched, inputs), step(stock, inputs))
+    warned = {str(warning.message).partition(": ")[0] for warning in caught}
+    assert warned == {"tff::rms_norm", "tff::rope", "tff::swiglu"}
+
+
+def test_a_loss_that_the_bundle_lacks_is_the_models_own(ship):
+    stock, patched = stock_and_patched(num_hidden_layers=0)
+    inputs = batch() | {"use_cache": False}
+    step(patched, inputs)
+    ship()
+    inputs["num_items_in_batch"] = 5
+    with tff.frozen(), pytest.warns(tff.FallbackWarning, match="tff::cross_entropy"):
+        assert_close(step(patched, inputs), step(stock, inputs))
+
+
+def test_a_recomputation_skips_the_op_that_its_forward_has_skipped(ship):
+    norm, x = patched_norm(), leaf(3, 8)
+    with torch.no_grad():
+        norm(x)
+    ship()
+    with tff.frozen(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", tff.FallbackWarning)
+        out = checkpoint(norm, x, use_reentrant=False)
+    expected = gradients(nn.LayerNorm(8, device=DEVICE), x)
+    torch.testing.assert_close(gradients(lambda x: out, x), expected)
+
+
+def test_a_backward_that_the_bundle_lacks_says_what_to_do(ship):
+    norm, x = patched_norm(), leaf(3, 8)
+    norm(x)
+    ship()
+    with tff.frozen(), pytest.raises(RuntimeError, match="backward of.*that model to tff.precomp"):
+        norm(x).sum().backward()
