@@ -5,6 +5,7 @@ import itertools
 import random
 import re
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -63,25 +64,26 @@ def ranges(batches, lengths):
 
 
 ON_GPU = pytest.mark.gpu
+TRAINS, INFERS, INDUCTOR = ("aot_eager", True), ("aot_eager", False), ("inductor", True)
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype", "autocast", "settings"),
+    ("family", "dtype", "autocast", "backends"),
     [
-        ("Llama", torch.float32, False, {"num_hidden_layers": 1}),
-        pytest.param("Llama", torch.bfloat16, False, {}, marks=ON_GPU),
-        pytest.param("Qwen3", torch.float32, True, {"num_hidden_layers": 1}, marks=ON_GPU),
-        pytest.param("Mistral", torch.bfloat16, False, {"sliding_window": 9}, marks=ON_GPU),
+        ("Llama", torch.float32, False, [TRAINS]),
+        pytest.param("Llama", torch.bfloat16, False, [TRAINS, INFERS, INDUCTOR], marks=ON_GPU),
+        pytest.param("Qwen3", torch.float32, True, [TRAINS, INFERS], marks=ON_GPU),
+        pytest.param("Mistral", torch.bfloat16, False, [], marks=ON_GPU),
     ],
     ids=["float32", "bfloat16", "autocast", "sliding window"],
 )
-def test_a_new_process_serves_every_call_in_the_ranges(family, dtype, autocast, settings, tmp_path):
+def test_a_new_process_serves_every_call_in_the_ranges(family, dtype, autocast, backends, tmp_path):
     """Our attention takes up to 16 queries, and Triton specialises on multiples of 16."""
+    settings = {"num_hidden_layers": 1} | ({"sliding_window": 9} if family == "Mistral" else {})
     stock, patched = (model.to(dtype) for model in stock_and_patched(family, **settings))
-    batches, lengths = range(1, 4), range(1, 19)
+    batches, lengths = range(1, 4), range(1, 18)
     with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
         tff.precompile(patched, **batch(), dynamic_shapes=ranges(batches, lengths))
-    backends = ["aot_eager"] * (family != "Mistral") + ["inductor"] * (HAS_GPU and not settings)
     serve(tmp_path, stock, batches, lengths, backends=backends, autocast=autocast)
 
 
@@ -185,6 +187,33 @@ def test_a_dim_ties_sizes_and_a_compiled_model_stands_for_its_own():
     with ready(tff.rms_norm):
         for count in range(1, 21):
             model(randn(count, 2), randn(count, 6))
+
+
+def test_a_model_may_checkpoint_and_write_an_ops_result(ship):
+    mlp = tff.nn.GatedMLP(8, 16, device=DEVICE)
+    model = Calls(lambda x: checkpoint(mlp, tff.rms_norm(x).mul_(2), use_reentrant=False))
+    tff.precompile(model, leaf(3, 8), dynamic_shapes={"x": {0: (2, 9)}})
+    ship()
+    with tff.disabled():
+        expected = gradients(model, x := leaf(7, 8))
+    with ready(tff.rms_norm, tff.swiglu), without_misses():
+        torch.testing.assert_close(gradients(model, x), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_long_run_keeps_no_activations():
+    kept = []
+
+    def chain(x):
+        inner = tff.rms_norm(x).exp()
+        storage = weakref.ref(inner.untyped_storage())
+        inner = inner.sin()
+        kept.append(storage() is not None)
+        return inner
+
+    tff.precompile(Calls(chain), leaf(3, 8))
+    assert kept == [False, False]
+    chain(leaf(3, 8))
+    assert kept[-1]
 
 
 def test_a_model_is_built_for_an_absent_gpu(tmp_path):

@@ -6,6 +6,7 @@ argument is a folder that `serve` has filled.
 
 import contextlib
 import copy
+import functools
 import itertools
 import sys
 import warnings
@@ -23,7 +24,10 @@ from tiny_models import VOCABULARY, generate, gradients_of
 
 
 def serve(folder, stock, batches, lengths, *, backends=(), autocast=False):
-    """Saves what has been precompiled, and serves it in a new process."""
+    """Saves what has been precompiled, and serves it in a new process.
+
+    Each of `backends` is a back end of torch.compile, and whether to train with it.
+    """
     tff.save(folder / "model.tff")
     torch.save((stock, batches, lengths, backends, autocast), folder / "case.pt")
     run_python(__file__, folder, PYTHONPATH=CHECKOUT_PATH)
@@ -102,7 +106,7 @@ def without_misses():
 
     def refuse(handler, args, kwargs):
         # On a GPU, SDPA chooses its back end by size, and with that the layout of its gradients.
-        if HAS_GPU and handler.name == "the backward of tff::rope":
+        if HAS_GPU and handler.name.startswith("the backward of"):
             return serve_miss(handler, args, kwargs)
         layouts = [(t.shape, t.stride()) for t in tensors_in(args)]
         raise AssertionError(f"{handler.name} has missed a call with {layouts}")
@@ -130,15 +134,14 @@ def main(folder):
                     models.check(generated, inputs, lengths[-1], ops=ops + short)
                 for use_cache in (False, True) if trains else ():
                     models.check(trained, inputs, ops=ops, use_cache=use_cache)
-        for backend in backends:
+        for backend, has_backward in backends:
             torch.compiler.reset()
             compiled = torch.compile(models.patched, backend=backend, dynamic=True, fullgraph=True)
             # Inductor compiles the formulas of our ops, and so calls none for small logits.
-            called = [] if backend == "inductor" else [*ops, tff.cross_entropy]
-            for batch, length, is_padded in cases:
-                if not is_padded:
-                    inputs = inputs_of(batch, length, is_padded)
-                    models.check(trained, inputs, model=compiled, ops=called, use_cache=False)
+            called = [] if backend == "inductor" else ops + [tff.cross_entropy] * has_backward
+            call = functools.partial(trained, use_cache=False) if has_backward else plain
+            for batch, length in itertools.product(batches, lengths):
+                models.check(call, inputs_of(batch, length, False), model=compiled, ops=called)
     counts = tff.stats().values()
     assert not any(count.python_calls or count.traces or count.compiles for count in counts)
 

@@ -64,7 +64,7 @@ class DynamicExample:
         return value.items()
 
     def _tensor_called(self, key: Any) -> torch.Tensor:
-        given = {**dict(enumerate(self.args)), **self.kwargs}
+        given: dict[Any, Any] = {**dict(enumerate(self.args)), **self.kwargs}
         tensors = {key: value for key, value in given.items() if isinstance(value, torch.Tensor)}
         for name, position in self._positions.items():
             if key in (name, position) and key not in tensors:

@@ -7,7 +7,7 @@ needs no device of the bundle's target. The model and the random generators are 
 import contextlib
 import dataclasses
 import random
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
-from ..kernel.arguments import tensors_in
+from ..kernel.arguments import tensors_in, with_tensors
 from ..library.autocast import AutocastState
 from ..library.op import Op
 from ..library.plain_layouts import is_built_in
@@ -63,7 +63,7 @@ class SeenCall:
         return numbers
 
 
-def meta_tensor(sizes: Any, strides: Any, offset: int, dtype: torch.dtype) -> torch.Tensor:
+def meta_tensor(sizes: Any, strides: Any, offset: Any, dtype: torch.dtype) -> torch.Tensor:
     extent = offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(sizes, strides, strict=True))
     return torch.empty(extent, dtype=dtype, device="meta").as_strided(sizes, strides, offset)
 
@@ -81,21 +81,60 @@ class _Zeros(_compat.TorchDispatchMode):
         return results
 
 
+def _without_saved_values() -> Any:
+    """Lets a backward compute on zeros, so that a long probe need not keep its activations."""
+
+    def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        is_activation = _compat.is_plain(tensor) and tensor.is_floating_point()
+        if not (is_activation and tensor.layout == torch.strided and _compat.is_dense(tensor)):
+            kept = tensor.detach()
+            return lambda: kept
+        layout, dtype, device = (tensor.shape, tensor.stride()), tensor.dtype, tensor.device
+        return lambda: torch.empty_strided(*layout, dtype=dtype, device=device).zero_()
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
+
+
+class _NoteGradients(torch.autograd.Function):
+    """Passes a call's results on, and gives the call the layouts of their gradients.
+
+    A backward that asks only for the gradient of `anchor` runs all such nodes, and computes no
+    parameter's gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: SeenCall, anchor: torch.Tensor, *results: torch.Tensor) -> Any:
+        ctx.call, aliases = call, tuple(result.detach() for result in results)
+        ctx.set_materialize_grads(False)
+        pairs = zip(aliases, results, strict=True)
+        ctx.mark_non_differentiable(*(alias for alias, t in pairs if not t.requires_grad))
+        return aliases
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
+        if tensors_in(grads):
+            ctx.call.gradients = [
+                None if g is None else meta_tensor(g.shape, g.stride(), g.storage_offset(), g.dtype)
+                for g in grads
+            ]
+        return None, None, *grads
+
+
 class _Recorder(TorchFunctionMode):
     """Notes each call of an op. A patched layer runs op by op under any such mode."""
 
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[SeenCall] = []
-        # Each call that needs a gradient, with the tensors that it has returned.
-        self.results: list[tuple[SeenCall, list[torch.Tensor]]] = []
+        self._anchor = torch.zeros((), device="cpu", requires_grad=True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = _compat.find_custom_op(_compat.op_name_of(func))
         if not isinstance(op, Op):
             return func(*args, **kwargs or {})
         if other := unfused(op, args):
-            self._record(*other, {})
+            with _without_saved_values():  # A checkpoint must not count what this call saves.
+                self._record(*other, {})
         return self._record(op, args, kwargs or {})
 
     def _record(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -103,29 +142,22 @@ class _Recorder(TorchFunctionMode):
         self.calls.append(call)
         with _Zeros():
             returned = op._overload(*args, **kwargs)
-        if op._gradient and any(tensor.requires_grad for tensor in tensors_in(returned)):
-            self.results.append((call, tensors_in(returned)))
-        return returned
+        results = tensors_in(returned)
+        if not (op._gradient and any(result.requires_grad for result in results)):
+            return returned
+        # These stay if the model's own loss does not use the results, as another loss may.
+        call.gradients = [
+            t.new_empty(t.shape, device="meta") if t.requires_grad else None for t in results
+        ]
+        return with_tensors(returned, iter(_NoteGradients.apply(call, self._anchor, *results)))
 
-    def note_gradients(self, output: Any) -> None:
-        """Runs a backward as far as the ops' results, so no parameter gets a gradient."""
+    def run_backward(self, output: Any) -> None:
         roots = [t for t in tensors_in(output) if _compat.is_plain(t) and t.requires_grad]
         roots = [root for root in roots if root.dim() == 0] or roots  # A loss, if there is one.
-        wanted = [t for _, results in self.results for t in results if t.requires_grad]
-        found: dict[int, torch.Tensor | None] = {}
-        if roots and wanted:
+        if roots:
             ones = [root.new_ones(root.shape) for root in roots]
             with _Zeros(), _compat.without_autocast():
-                grads = torch.autograd.grad(roots, wanted, ones, allow_unused=True)
-            found = dict(zip(map(id, wanted), grads, strict=True))
-        for call, results in self.results:
-            seen = [found.get(id(result)) for result in results]
-            if not tensors_in(seen):  # Another loss than the model's own may use these results.
-                seen = [t.new_empty(t.shape) if t.requires_grad else None for t in results]
-            call.gradients = [
-                None if g is None else meta_tensor(g.shape, g.stride(), g.storage_offset(), g.dtype)
-                for g in seen
-            ]
+                torch.autograd.grad(roots, self._anchor, ones, allow_unused=True)
 
 
 @contextlib.contextmanager
@@ -174,7 +206,8 @@ def probe(model: torch.nn.Module, scenario: Scenario, sizes: Sizes) -> list[Seen
             setattr(module, name, value)
         with _Recorder():  # Making the arguments may run the model, to fill a cache.
             args, kwargs = scenario.arguments(sizes)
-        with _Recorder() as recorder:
+        recorder = _Recorder()
+        with _without_saved_values(), recorder:
             output = model(*args, **kwargs)
-        recorder.note_gradients(output)
+        recorder.run_backward(output)
     return recorder.calls
