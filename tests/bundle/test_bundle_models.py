@@ -200,6 +200,20 @@ def test_a_model_may_checkpoint_and_write_an_ops_result(ship):
         torch.testing.assert_close(gradients(model, x), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_under_autocast_a_backward_may_run_with_it_or_without_and_a_graph_runs_without(ship):
+    model, autocast = patched_norm(), torch.autocast(DEVICE, torch.bfloat16)
+    gated = Calls(lambda x: tff.swiglu(model(x), x))
+    with autocast:
+        tff.precompile(gated, leaf(3, 8), dynamic_shapes={"x": {0: (2, 9)}})
+    ship()
+    x, compiled = leaf(5, 8), torch.compile(gated, backend="aot_eager", fullgraph=True)
+    expected = gradients(lambda x: nn.functional.silu(nn.functional.layer_norm(x, [8])) * x, x)
+    for fn in (gated, compiled):
+        with ready(tff.layer_norm, tff.swiglu):
+            assert_close(gradients(autocast(fn), x), expected)
+            assert_close(autocast(gradients)(fn, x), expected)
+
+
 def test_a_long_run_keeps_no_activations():
     kept = []
 

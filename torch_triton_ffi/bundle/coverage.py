@@ -199,7 +199,6 @@ class _Served:
                 values = forward = PlanValues(one.loaded, one.inputs, registers)
             else:
                 values = PlanValues(one.loaded, one.inputs, _backward_registers(one, forward, seen))
-                seen = [None] * len(seen)  # The second backward is for contiguous gradients.
             self._holds = self._holds & values.guards_hold()
             if not self._holds.any():
                 return
@@ -228,6 +227,10 @@ def _backward_registers(
     )
     sources = [*forward.arguments, *outputs, *others]
     given = zip(backward.inputs.args[0], seen, outputs, strict=True)
-    tensors = [layout or out.plain() for grad, layout, out in given if grad is not None]
+    tensors = [
+        layout if layout and backward.has_seen_gradients else out.plain()
+        for grad, layout, out in given
+        if grad is not None
+    ]
     tensors += [sources[source] for source in backward.context.sources]
     return [*(n for tensor in tensors for n in tensor.registers()), *map(forward.of, numbers)]

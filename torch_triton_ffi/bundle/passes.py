@@ -12,6 +12,7 @@ from ..autograd.layout import ContextLayout, PackedContext, split_results
 from ..kernel.arguments import tensors_in
 from ..launchers import function as function_class
 from ..launchers.define import Launcher
+from ..library.autocast import AutocastState
 from ..library.gradients.request import GradRequest
 from ..library.op import Op
 from ..plan.loaded import LoadedEntry
@@ -31,6 +32,8 @@ class Pass(NamedTuple):
     inputs: Inputs
     # For a backward, what its forward has left on `ctx`.
     context: ContextLayout | None = None
+    # Whether it is a backward for the gradients that were seen, and not for contiguous ones.
+    has_seen_gradients: bool = False
 
 
 def plan_all_passes(
@@ -39,8 +42,8 @@ def plan_all_passes(
     """Plans the calls that an example stands for, and returns an op's. Its tensors must be fake.
 
     The result has the call with no gradient, and then the hidden forward and the backwards if a
-    gradient is needed. With `seen` there are two backwards: for those gradients, and for contiguous
-    copies of them.
+    gradient is needed. With `seen`, the backwards are for those gradients and for contiguous copies
+    of them. Under autocast they are then planned with it too, as torch.compile runs them.
     """
     if isinstance(function, Launcher):
         _plan_launcher(function, args, kwargs, job)
@@ -58,8 +61,12 @@ def plan_all_passes(
             traced, returned = plan_ahead(gradient.handler, example, job)
             results, packed = split_results(returned)
     tensors = tensors_in(args), tensors_in(results)
-    backwards = _plan_backward(gradient.backward_handler, *tensors, packed, job, seen)
-    return [*passes, Pass(traced.loaded, example), *backwards]
+    passes.append(Pass(traced.loaded, example))
+    with _compat.without_autocast():
+        passes += _plan_backward(gradient.backward_handler, *tensors, packed, job, seen)
+    if seen and AutocastState.current():
+        passes += _plan_backward(gradient.backward_handler, *tensors, packed, job, seen)
+    return passes
 
 
 def _plan_launcher(launcher: Launcher, args: Any, kwargs: Any, job: Job) -> None:
@@ -79,7 +86,8 @@ def _plan_launcher(launcher: Launcher, args: Any, kwargs: Any, job: Job) -> None
     if needs_gradient:
         results = flat.original if isinstance(flat.original, tuple) else [flat.original]
         outputs = [value for value in results if isinstance(value, torch.Tensor)]
-        _plan_backward(launcher._backward, inputs, outputs, packed, job)
+        with _compat.without_autocast():
+            _plan_backward(launcher._backward, inputs, outputs, packed, job)
 
 
 def _usual_gradients(outputs: list[torch.Tensor], layout: ContextLayout) -> Iterator[list[Any]]:
@@ -123,7 +131,7 @@ def _plan_backward(
 ) -> list[Pass]:
     layout, intermediates, numbers = packed
     layout_text, passes = LayoutArgument(layout).encode(), []
-    with torch.no_grad(), _compat.without_autocast():
+    with torch.no_grad():
         flagged = zip(outputs, tensor_flags(layout.outputs), strict=True)
         outputs = [out.detach().requires_grad_(flag) for out, flag in flagged]
         saved = [[*inputs, *outputs, *intermediates][source] for source in layout.sources]
@@ -138,7 +146,7 @@ def _plan_backward(
                 if position == 0:  # A formula may well reject the less usual gradients.
                     raise
             else:
-                passes.append(Pass(loaded, example, layout))
+                passes.append(Pass(loaded, example, layout, bool(seen) and position == 0))
     return passes
 
 
