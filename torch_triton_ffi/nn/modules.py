@@ -1,6 +1,6 @@
 """Subclasses of torch.nn's modules that call the built-in ops, and torch's where ours do not apply.
 
-`tff.patch` uses the forwards of the two norms for other classes. Those forwards therefore must not
+`tff.patch` puts the forwards of the two norms into other classes. Those forwards therefore must not
 call any method that only the classes here have.
 """
 

@@ -23,27 +23,29 @@ NORM_OF_SUM = "_tff_norm_of_sum"
 _RMS_NORM = "tff::rms_norm"
 
 
-# TorchScript can compile these two forwards, because it skips a branch whose whole condition is
-# `is_scripting`.
-def _rms_norm_forward(self, x: Tensor) -> Tensor:  # type: ignore[no-untyped-def]  # noqa: ANN001
-    if not torch.jit.is_scripting():
-        out = if_served(_RMS_NORM, RMSNorm.forward, self, x)
-        if out is not None:
-            return out  # type: ignore[no-any-return]
-    return F.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+# Patched classes borrow these two forwards. TorchScript can compile them, because it skips a branch
+# whose whole condition is `is_scripting`.
+class _RMSNorm(torch.nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            out: Tensor | None = if_served(_RMS_NORM, RMSNorm.forward, self, x)
+            if out is not None:
+                return out
+        return F.rms_norm(x, list(self.normalized_shape), self.weight, self.eps)
 
 
-def _layer_norm_forward(self, input: Tensor) -> Tensor:  # type: ignore[no-untyped-def]  # noqa: ANN001
-    if not torch.jit.is_scripting():
-        out = if_served("tff::layer_norm", LayerNorm.forward, self, input)
-        if out is not None:
-            return out  # type: ignore[no-any-return]
-    return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+class _LayerNorm(torch.nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            out: Tensor | None = if_served("tff::layer_norm", LayerNorm.forward, self, input)
+            if out is not None:
+                return out
+        return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 @dataclasses.dataclass(frozen=True)
 class TorchNorm(Recipe):
-    forward: Any
+    ours: Any
     op_name: str
 
     def ops(self, module: Any) -> str:
@@ -53,12 +55,12 @@ class TorchNorm(Recipe):
         return None if len(module.normalized_shape) == 1 else "it is over several dimensions"
 
     def members(self, original: Any) -> dict[str, Any]:
-        return {"forward": self.forward}
+        return {"forward": self.ours.forward}
 
 
 TORCH_NORMS: dict[type, Recipe] = {
-    torch.nn.RMSNorm: TorchNorm(_rms_norm_forward, "rms_norm"),
-    torch.nn.LayerNorm: TorchNorm(_layer_norm_forward, "layer_norm"),
+    torch.nn.RMSNorm: TorchNorm(_RMSNorm, "rms_norm"),
+    torch.nn.LayerNorm: TorchNorm(_LayerNorm, "layer_norm"),
 }
 
 
