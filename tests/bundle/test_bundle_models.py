@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_triton_ffi as tff
 from torch_triton_ffi.bundle import array_values, coverage
 from torch_triton_ffi.bundle import model as bundled_model
-from torch_triton_ffi.patching import causal_lm
+from torch_triton_ffi.patching import bundles, causal_lm
 from torch_triton_ffi.plan import expr
 from torch_triton_ffi.plan.entry import CacheEntry
 from torch_triton_ffi.plan.loaded import LoadedEntry
@@ -344,7 +344,10 @@ def test_arrays_compute_every_operation_as_the_runtime_does():
         assert pairs and all(a == pytest.approx(float(b)) for a, b in pairs), name
 
 
-def test_a_bundle_that_generate_has_warmed_serves_other_calls_and_says_how_to_speed_them_up(ship):
+def test_a_bundle_that_generate_has_warmed_serves_other_calls_with_advice(ship, monkeypatch):
+    # An op that another test has loaded with no source keeps its bundle for good.
+    with_source = weakref.WeakSet(op for op in bundles.defined_ops if op._handler.has_source)
+    monkeypatch.setattr(bundles, "defined_ops", with_source)
     stock, patched = stock_and_patched(num_hidden_layers=1)
     inputs = batch()
     generate(patched, inputs["input_ids"])
