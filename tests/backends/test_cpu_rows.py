@@ -124,3 +124,17 @@ def test_a_loop_reads_the_old_values_of_all_that_it_carries():
     for _ in range(5):
         a, b, c, step = a + b, b - a, c * 3 + step, step * 2
     assert_identical(run(recur, x, 5)[0], a + 5 * b + 7 * c)
+
+
+@pytest.mark.parametrize("skips", [0, 1])
+def test_a_branch_may_store_rows_and_return(skips):
+    @triton.jit
+    def zero_or_increment(x, skip):
+        place = tl.arange(0, 4)[:, None] * 16 + tl.arange(0, 16)[None, :]
+        if tl.load(skip) != 0:
+            tl.store(x + place, 0.0)
+            return
+        tl.store(x + place, tl.load(x + place) + 1)
+
+    out = run(zero_or_increment, torch.ones(64), torch.tensor([skips]))[0]
+    assert_identical(out, torch.full((64,), 0.0 if skips else 2.0))

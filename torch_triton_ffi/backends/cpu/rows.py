@@ -90,15 +90,19 @@ class Row:
         self.progression = functools.cache(self._find_progression)
         self.repeats_from = functools.cache(self._find_repeats)
 
+    def _count_of(self, rows: int) -> int | str:
+        """The bound of the loop over the rows. Hiding it keeps long rows from being unrolled."""
+        hides_count = rows > 1 and self.lanes >= _LONG_ROW
+        return self._code.define("i64", f"opaque({rows})") if hides_count else rows
+
     @contextlib.contextmanager
     def each(self, nodes: Sequence[Node]) -> Iterator[None]:
         """Emits the loop over the rows, and hoists the parts of `nodes` that all lanes share."""
         # One loop for all outer dimensions. The compiler takes minutes to unroll a nest of small
         # ones, such as tl.sort has.
         rows = math.prod(self._shape) // self.lanes
-        hides_count = rows > 1 and self.lanes >= _LONG_ROW
-        count = self._code.define("i64", f"opaque({rows})") if hides_count else rows
-        with self._code.loop(count) as row:
+        # A `goto` may not skip the definition of the count, so that gets a block of its own.
+        with self._code.braces(), self._code.loop(self._count_of(rows)) as row:
             counters = {}
             for dim, node in self._outer.items():
                 rows //= self._shape[dim]
