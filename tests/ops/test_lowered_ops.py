@@ -128,7 +128,11 @@ def test_a_lowered_loss_refuses_a_label_out_of_range(label):
 
 def test_the_losses_train_under_the_cpp_wrapper():
     def total(x, weight, target, losses=(tff.cross_entropy, tff.linear_cross_entropy)):
-        return losses[0](F.linear(x, weight), target) + losses[1](x, weight, target)
+        plain, fused = losses
+        # One of these calls needs a single gradient, and the other saves none.
+        terms = (plain(F.linear(x, weight), target), fused(x, weight, target))
+        terms += (fused(x, weight.detach(), target), fused(x, weight, target, -100, "none").mean())
+        return sum(terms)
 
     x, weight = randn(64, 4, requires_grad=True), randn(2**16, 4, requires_grad=True)
     args = (x, weight, torch.randint(2**16, (64,), device=DEVICE))

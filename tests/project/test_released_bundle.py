@@ -14,11 +14,15 @@ DATA = ROOT / "tests/data"
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86-64")
 
 
+def unpacked(name, folder):
+    path = folder / name
+    path.write_bytes(lzma.decompress((DATA / f"{name}.xz").read_bytes()))
+    return path
+
+
 @pytest.fixture
 def path(tmp_path):
-    path = tmp_path / "training.tff"
-    path.write_bytes(lzma.decompress((DATA / "training.tff.xz").read_bytes()))
-    return path
+    return unpacked("training.tff", tmp_path)
 
 
 def run(script, path):
@@ -45,6 +49,22 @@ functions = released_bundle.check(sys.argv[1], has_source=True)
 assert functions["gate"] is training_ops.Gate and functions["Product"] is training_ops.Product
 """
     run(script, path)
+
+
+def test_a_compiled_graph_never_gets_a_private_ops_earlier_results(tmp_path):
+    """Inductor trusts today's fake, and would read a float32 gradient as bfloat16."""
+    script = """
+import sys, torch, torch.nn.functional as F, torch_triton_ffi as tff
+
+tff.load(sys.argv[1])
+hidden, weight = (torch.randn(rows, 16).bfloat16().requires_grad_() for rows in (24, 40))
+target, grad = torch.randint(40, (24,)), torch.rand(24).bfloat16()
+ours = torch.compile(lambda w: tff.linear_cross_entropy(hidden, w * 0.5, target, reduction="none"))
+theirs = F.cross_entropy(F.linear(hidden, weight * 0.5), target, reduction="none")
+found, expected = (torch.autograd.grad(out, weight, grad)[0] for out in (ours(weight), theirs))
+assert (found - expected).norm() < 0.02 * expected.norm()
+"""
+    run(script, unpacked("chunked_loss.tff", tmp_path))
 
 
 def test_inspect_lists_it(path):

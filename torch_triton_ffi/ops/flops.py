@@ -25,11 +25,9 @@ def unreduced_gradients(hidden: Shape, weight: Shape, *rest: Any, **named: Any) 
     return linear(hidden, weight) * int(sum(rest[-1]))
 
 
-def reduced_gradients(
-    grad: Shape, hidden: Shape, weight: Shape, *rest: Any, out_shape: list[Shape]
-) -> int:
-    """The backward of `linear_cross_entropy` with a reduction: one matmul for each gradient."""
-    return linear(hidden, weight) * len(out_shape)
+def reduced_gradient(grad: Shape, hidden: Shape, weight: Shape, *rest: Any, **named: Any) -> int:
+    """One gradient of `linear_cross_entropy` with a reduction, which takes one matmul."""
+    return linear(hidden, weight)
 
 
 def gated_linear(gate: Shape, up: Shape, weight: Shape, *rest: Any, **named: Any) -> int:

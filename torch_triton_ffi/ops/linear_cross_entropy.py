@@ -23,12 +23,12 @@ from . import cross_entropy, flops, losses, rules
 from .checks import check_floats, check_rank, check_shape
 from .losses import LossOptions
 from .products import multiply_into
-from .rows import as_rows, cdiv, clamp, contiguous
+from .rows import as_rows, cdiv, clamp
 from .rules import InDims, ShardingStrategies, VmapInfo
 
 _NAME = "tff::linear_cross_entropy"
-_CHUNKS = "tff::_linear_cross_entropy_chunks"
-_RESCALE = "tff::_linear_cross_entropy_rescale"
+_CHUNKS = "tff::_linear_cross_entropy_in_chunks"
+_RESCALE = "tff::_linear_cross_entropy_gradient"
 # The number of logits to aim for in one chunk.
 _CHUNK_LOGITS = 2**25
 # The number of chunks is rounded up to one of these, because each count needs a plan of its own.
@@ -111,7 +111,7 @@ def _empty_results(
     gradients = zip((hidden, weight), needs, strict=True)
     return [
         options.empty_loss(target, loss_dtype),
-        *([] if reduction == "none" else [hidden.new_empty((), dtype=torch.float64)]),
+        hidden.new_empty((), dtype=torch.float64),
         *(tensor.new_empty(tensor.shape, dtype=dtype) for tensor, need in gradients if need),
     ]
 
@@ -131,8 +131,9 @@ def _through_chunks(
 ) -> list[Tensor]:
     """Computes the loss and its gradients, chunk by chunk.
 
-    Returns the loss, then its divisor unless `reduction` is "none", and then the gradients of
-    `hidden` and `weight` for which `needs` is true.
+    Returns the loss, its divisor, and the gradients of `hidden` and `weight` for which `needs` is
+    true. With no reduction the divisor is 1. It is there because torch 2.11's `cpp_wrapper` cannot
+    take a list of one tensor.
 
     The gradients are those of a weighted sum of the rows' losses. The weights are `row_grads`, or
     `_gradient_scale` for every row if `row_grads` is None.
@@ -142,8 +143,7 @@ def _through_chunks(
         hidden, weight, target, row_grads, ignore_index, reduction, smoothing,
         logits_dtype, loss_dtype, needs,
     )  # fmt: skip
-    present = (True, reduction != "none", *needs)
-    loss, divisor, by_hidden, by_weight = rules.with_gaps(results, present)
+    loss, divisor, by_hidden, by_weight = rules.with_gaps(results, (True, True, *needs))
     by_hidden = None if by_hidden is None else as_rows(by_hidden)
     hidden, weight = as_rows(hidden.to(logits_dtype)), weight.to(logits_dtype)
     target = target.contiguous().view(-1)
@@ -177,29 +177,31 @@ def _through_chunks(
             multiply_into(by_weight, logits.t(), rows, adds=chunk > 0)
     if all_losses is None:
         options.reduce(torch.cat(parts) if chunks > 1 else parts[0], loss, divisor)
+    else:
+        divisor.fill_(1)
     if widens_sum:
         del scratch, logits  # The conversion can then take their memory.
         results[-1] = results[-1].to(logits_dtype)
     return results
 
 
-def _empty_gradients(
+def _empty_gradient(
     grad: Tensor,
     hidden: Tensor,
     weight: Tensor,
     target: Tensor,
     divisor: Tensor,
-    by_hidden: Tensor | None,
-    by_weight: Tensor | None,
-    *options: Any,
-) -> list[Tensor]:
+    ignore_index: int,
+    logits_dtype: torch.dtype,
+    unscaled: Tensor,
+    is_of_weight: bool,
+) -> Tensor:
     for name, scalar in (("grad", grad), ("divisor", divisor)):
         check_shape(_RESCALE, name, scalar, (), "one number")
     check_shape(_RESCALE, "target", target, hidden.shape[:-1], "one label for each row")
-    check_shape(_RESCALE, "by_hidden", by_hidden, hidden.shape, "that of 'hidden'")
-    check_shape(_RESCALE, "by_weight", by_weight, weight.shape, "that of 'weight'")
-    pairs = ((hidden, by_hidden), (weight, by_weight))
-    return [tensor.new_empty(tensor.shape) for tensor, unscaled in pairs if unscaled is not None]
+    name, operand = ("weight", weight) if is_of_weight else ("hidden", hidden)
+    check_shape(_RESCALE, "unscaled", unscaled, operand.shape, f"that of '{name}'")
+    return operand.new_empty(operand.shape)
 
 
 @op(_RESCALE, mutates_args=())
@@ -209,23 +211,23 @@ def _rescaled(
     weight: Tensor,
     target: Tensor,
     divisor: Tensor,
-    by_hidden: Tensor | None,
-    by_weight: Tensor | None,
     ignore_index: int,
     logits_dtype: torch.dtype,
-) -> list[Tensor]:
-    """The gradients of a reduced loss, from the unscaled gradients that the forward saved."""
+    unscaled: Tensor,
+    is_of_weight: bool,
+) -> Tensor:
+    """One gradient of a reduced loss, from the unscaled gradient that the forward saved."""
     from .kernels import cross_entropy as kernels
 
-    results = _empty_gradients(grad, hidden, weight, target, divisor, by_hidden, by_weight)
-    outs, factor = iter(results), 1 / _gradient_scale(logits_dtype)
-    for unscaled, labels in ((by_hidden, target), (by_weight, None)):
-        if unscaled is not None:
-            kernels.loss_rescale[(cdiv(unscaled.numel(), 2048),)](
-                unscaled.contiguous(), grad, divisor, contiguous(labels), next(outs),
-                unscaled.numel(), hidden.shape[-1], ignore_index, factor, 2048,
-            )  # fmt: skip
-    return results
+    out = _empty_gradient(
+        grad, hidden, weight, target, divisor, ignore_index, logits_dtype, unscaled, is_of_weight
+    )
+    labels = None if is_of_weight else target.contiguous()
+    kernels.loss_rescale[(cdiv(unscaled.numel(), 2048),)](
+        unscaled.contiguous(), grad, divisor, labels, out, unscaled.numel(), hidden.shape[-1],
+        ignore_index, 1 / _gradient_scale(logits_dtype), 2048,
+    )  # fmt: skip
+    return out
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -255,7 +257,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         needs = [need and reduction != "none" for need in ctx.needs_input_grad[:2]]
         settings: tuple[Any, ...] = (*ctx.options, *ctx.dtypes, needs)
         loss, *saved = _through_chunks(hidden, weight, target, None, *settings)
-        ctx.save_for_backward(hidden, weight, target, *saved)
+        ctx.save_for_backward(hidden, weight, target, *([] if reduction == "none" else saved))
         return loss
 
     @staticmethod
@@ -273,11 +275,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
             return [*rules.differentiable_gradients(formula, operands, needs, grad), None]
         if saved:
             divisor, *unscaled = saved
-            rest = (*rules.with_gaps(unscaled, needs), ctx.options[0], logits_dtype)
-            gradients = _rescaled(grad, hidden, weight, target, divisor, *rest)
+            pairs = zip(rules.with_gaps(unscaled, needs), (False, True), strict=True)
+            shared = (grad, hidden, weight, target, divisor, ctx.options[0], logits_dtype)
+            gradients = [_rescaled(*shared, *pair) for pair in pairs if pair[0] is not None]
         else:
             settings = (*ctx.options, *ctx.dtypes, needs)
-            _, *gradients = _through_chunks(*inputs, target, grad, *settings)
+            _, _, *gradients = _through_chunks(*inputs, target, grad, *settings)
         return rules.with_gaps(gradients, (*needs, False))
 
 
@@ -299,7 +302,7 @@ def _sharding(hidden: Any, weight: Any, target: Any, *rest: Any) -> ShardingStra
 
 
 _through_chunks.register_fake(_empty_results)
-_rescaled.register_fake(_empty_gradients)
+_rescaled.register_fake(_empty_gradient)
 _rescaled.register_vmap(rules.vmap_by_loop(_rescaled))
 linear_cross_entropy = op(_NAME, _LinearCrossEntropy, mutates_args=())
 linear_cross_entropy.register_vmap(_vmap)
@@ -307,4 +310,4 @@ linear_cross_entropy.register_sharding(_sharding)
 lower_to_body(linear_cross_entropy)
 _compat.count_flops_with(_NAME, flops.linear)
 _compat.count_flops_with(_CHUNKS, flops.unreduced_gradients)
-_compat.count_flops_with(_RESCALE, flops.reduced_gradients)
+_compat.count_flops_with(_RESCALE, flops.reduced_gradient)
