@@ -225,7 +225,7 @@ def test_a_long_run_keeps_no_activations():
         return inner
 
     tff.precompile(Calls(chain), leaf(3, 8))
-    assert kept == [False, False]
+    assert kept and not any(kept)
     chain(leaf(3, 8))
     assert kept[-1]
 
@@ -264,6 +264,61 @@ def test_the_model_and_the_generators_are_left_as_they_were():
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
 
 
+def test_nothing_that_a_model_keeps_from_a_probe_stays():
+    class Keeping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(4, 8, max_norm=0.1)
+            self.scale, self.shift = nn.Parameter(torch.ones(8)), nn.Parameter(torch.ones(8))
+            self.memo, self.rows = {"seen": []}, torch.ones(4, 8, device=DEVICE)
+
+        def forward(self, ids):
+            out = tff.rms_norm(self.table(ids)).detach()
+            self.scale.data.copy_(out[0])
+            self.shift.data = out[0]
+            self.rows[: len(ids)] = out
+            self.memo["seen"].append(out)
+            return self.memo.setdefault(len(ids), out)
+
+    model = Keeping().to(DEVICE)
+    before = copy.deepcopy((model.state_dict(), model.rows))
+    tff.precompile(model, torch.arange(3, device=DEVICE), dynamic_shapes={"ids": {0: (1, 4)}})
+    torch.testing.assert_close((model.state_dict(), model.rows), before, rtol=0, atol=0)
+    assert model.memo == {"seen": []}
+
+
+def test_the_examples_memory_format_and_training_mode_are_served():
+    op, model = define(affine), Calls(lambda x: op(x) if model.training else tff.softmax(x))
+    x = randn(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    tff.precompile(model, x, dynamic_shapes={"x": {0: (1, 4), 1: None}})
+    with ready(op):
+        torch.testing.assert_close(model(x), x * 2)
+
+
+def test_a_mask_with_ranges_of_its_own_follows_the_tokens():
+    _, patched = stock_and_patched(num_hidden_layers=0)
+    ids, sizes = batch()["input_ids"], {0: (2, 128), 1: (2, 128)}
+    shapes = {"input_ids": sizes, "attention_mask": sizes}
+    with torch.no_grad():
+        tff.precompile(
+            patched.model, ids, torch.ones_like(ids), use_cache=False, dynamic_shapes=shapes
+        )
+        with ready(tff.rms_norm):
+            patched.model(ids.repeat(9, 9), use_cache=False)
+
+
+def test_a_strided_call_under_autocast_is_served_on_copies():
+    hidden, weight = randn(8, 6, dtype=torch.bfloat16).t(), randn(5, 8)
+    rest = (weight, torch.arange(6, device=DEVICE) % 5, -100, "none")
+    with torch.autocast(DEVICE, torch.bfloat16):
+        tff.precompile(tff.linear_cross_entropy, hidden.contiguous(), *rest)
+        with tff.frozen():
+            found, expected = (
+                tff.linear_cross_entropy(h, *rest) for h in (hidden, hidden.contiguous())
+            )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("shapes", "error", "message"),
     [
@@ -273,6 +328,7 @@ def test_the_model_and_the_generators_are_left_as_they_were():
         ({"input": {2: (1, 8)}}, ValueError, r"\[2\] to name a dimension.*\[3, 8\]"),
         ({"input": {0: (0, 8)}}, ValueError, "1 <= lowest <= highest"),
         ({"input": {0: (9, 8)}}, ValueError, "1 <= lowest <= highest"),
+        ({"input": {0: (1, 2**62)}}, ValueError, "combinations of sizes"),
         ({"input": {0: 8}}, ValueError, r"to be \(lowest, highest\)"),
         ({"input": {0: Dim("rows")}}, ValueError, "Dim with a max"),
         ({"input": {0: Dim.AUTO}}, ValueError, "Dim with a max"),
@@ -285,6 +341,7 @@ def test_wrong_ranges_are_explained(shapes, error, message):
         tff.precompile(patched_norm(), randn(3, 8), dynamic_shapes=shapes)
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_wrong_models_and_examples_are_explained():
     with pytest.raises(TypeError, match=r"calls none. Call tff.patch\(model\)"):
         tff.precompile(nn.LayerNorm(8, device=DEVICE), randn(3, 8))
@@ -292,6 +349,13 @@ def test_wrong_models_and_examples_are_explained():
         tff.precompile(patched_norm(), randn(3, 8).to("meta"))
     with pytest.raises(TypeError, match="one value for 'input'"):
         tff.precompile(patched_norm(), randn(3, 8), input=randn(3, 8))
+    with pytest.raises(RuntimeError, match="accept the example.*'dynamic_shape'"):
+        tff.precompile(patched_norm(), randn(3, 8), dynamic_shape={})
+    with pytest.raises(TypeError, match="Call the model once first"):
+        tff.precompile(nn.LazyLinear(8, device=DEVICE), randn(3, 8))
+    reentrant = Calls(lambda x: checkpoint(torch.sin, tff.rms_norm(x), use_reentrant=True))
+    with pytest.raises(RuntimeError, match="Pass use_reentrant=False"):
+        tff.precompile(reentrant, leaf(3, 8))
     stock, patched = stock_and_patched()
     with pytest.raises(TypeError, match="an example with no cache"):
         tff.precompile(patched, **batch(), past_key_values=stock(**batch()).past_key_values)

@@ -5,9 +5,9 @@ and `passes` lists the calls that they stand for, forward and backward. `dry_run
 and compiles its kernels for one of the `targets`.
 
 A model goes on to `model`. `dynamic_shapes` reads the ranges, and `probes` shows which ops the
-model calls at a few sizes. `families` turns those calls into polynomials of the sizes. `coverage`
-precompiles examples of each until the plans' guards and kernel variants, which
-`array_values` computes for all sizes at once, leave none out.
+model calls at a few sizes, after which `preservation` restores the model. `families` turns those
+calls into polynomials of the sizes. `coverage` precompiles examples of each until the plans' guards
+and kernel variants, which `array_values` computes for all sizes at once, leave none out.
 
 `tff.save` starts in `save`. `manifest` collects each function's plans through `stored_plan`, their
 kernel variants through `kernels`, and digests of the source through `sources`. `file` writes them.

@@ -101,10 +101,10 @@ class Coverage:
         while (positions := np.flatnonzero(left)).size:
             if sum(len(examples.choices) for examples in known.values()) >= _MOST_EXAMPLES:
                 raise TooManyExamples(call.op._handler.name)
-            # Sizes at the ends tend to equal a model's other sizes, and so give narrower plans.
-            index = np.unravel_index(positions[len(positions) * 5 // 8], shape or (1,))[
-                : len(shape)
-            ]
+            # A plan that is traced with two equal sizes may require them to be equal. The ends and
+            # the middle of a range are often a model's other sizes, so the example avoids those.
+            position = positions[len(positions) * 5 // 8]
+            index = np.unravel_index(position, shape or (1,))[: len(shape)]
             passes = self._precompile(call, _at(numbers, shape, index), form)
             key = tuple(one.loaded.id for one in passes)
             examples = known.setdefault(key, _Examples(passes))

@@ -1,7 +1,8 @@
 """Reads the `dynamic_shapes` of `tff.precompile`, and makes a model's example at other sizes."""
 
 import inspect
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from ..kernel.arguments import leaves, map_leaves, tensors_in
 from ..patching.usual_calls import Arguments, Sizes
 
 _FORM = "Write dynamic_shapes={'input_ids': {0: (1, 8), 1: (1, 512)}}."
+# The guards are computed for every combination of sizes, and more than this would take hours.
+_MOST_COMBINATIONS = 2**26
 
 
 class DynamicExample:
@@ -61,7 +64,8 @@ class DynamicExample:
             raise TffTypeError(
                 f"{self._name}: expected {label} to be a dict, but got {value!r}. {_FORM}"
             )
-        return value.items()
+        # As in `torch.export`, None says that an argument or a dimension does not vary.
+        return [(key, item) for key, item in value.items() if item is not None]
 
     def _tensor_called(self, key: Any) -> torch.Tensor:
         given: dict[Any, Any] = {**dict(enumerate(self.args)), **self.kwargs}
@@ -111,24 +115,52 @@ class DynamicExample:
             self._add(tensor, key, dim, (tensor.size(dim), tensor.size(dim)))
         return self._dims[id(tensor)][dim]
 
+    def tie(self, keys: Iterable[str], to: str) -> None:
+        """Makes those of the arguments `keys` that have the shape of `to` vary with that one."""
+        leader = self.kwargs[to]
+        for tensor in map(self.kwargs.get, keys):
+            if isinstance(tensor, torch.Tensor) and tensor.shape == leader.shape:
+                self._dims[id(tensor)] = self._dims[id(leader)]
+        used = {name for dims in self._dims.values() for name in dims.values()}
+        self.ranges = {name: values for name, values in self.ranges.items() if name in used}
+
+    def check_combinations(self) -> None:
+        count = math.prod(values.stop - values.start for values in self.ranges.values())
+        if count > _MOST_COMBINATIONS:
+            raise TffValueError(
+                f"{self._name}: expected dynamic_shapes with at most {_MOST_COMBINATIONS:,} "
+                f"combinations of sizes, but {list(self.ranges)} have {count:,}. Narrow the "
+                "ranges, or give the sizes that are always equal one torch.export.Dim."
+            )
+
     def _dims_of(self, tensor: torch.Tensor) -> dict[int, str]:
         """A tensor that is not named follows a named one of its shape, as labels follow tokens."""
         alike = (named for named in self._named if named.shape == tensor.shape)
         return self._dims.get(id(tensor)) or self._dims.get(id(next(alike, None)), {})
 
-    def at(self, sizes: Sizes) -> Arguments:
-        """Copies of the arguments, whose values are repeated or cut off to give these sizes."""
+    def at(self, sizes: Sizes | None) -> Arguments:
+        """Copies of the arguments, whose values are repeated or cut off to give any `sizes`."""
 
         def resized(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
             copy = value.detach().clone()
-            for dim, name in self._dims_of(value).items():
-                indices = torch.arange(sizes[name], device=value.device) % value.size(dim)
-                copy = copy.index_select(dim, indices)
+            if sizes is not None and (dims := self._dims_of(value)):
+                for dim, name in dims.items():
+                    indices = torch.arange(sizes[name], device=value.device) % value.size(dim)
+                    copy = copy.index_select(dim, indices)
+                copy = _in_dim_order_of(value, copy)
             return copy.requires_grad_(value.requires_grad)
 
         return map_leaves(resized, self.args), map_leaves(resized, self.kwargs)
+
+
+def _in_dim_order_of(example: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` with its dimensions in the example's order in memory, such as channels last."""
+    if example.is_contiguous():
+        return tensor
+    options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+    return torch.empty_permuted(tensor.shape, example.dim_order(), **options).copy_(tensor)
 
 
 def _positions_of(model: torch.nn.Module) -> dict[str, int]:

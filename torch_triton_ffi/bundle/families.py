@@ -55,8 +55,8 @@ def families_of(
     scenario: Scenario, probe: Callable[[Sizes], list[SeenCall]]
 ) -> Iterator[tuple[Family, Ranges]]:
     """Yields the families of a scenario, each with the ranges in which it may be called."""
-    # Torch chooses strides differently around a size of 1, so that has polynomials of its own. The
-    # cached tokens are never a size alone, but only together with new ones.
+    # Torch chooses strides differently around a size of 1, so that has polynomials of its own. One
+    # cached token is not special, because ops only see that count added to the new tokens'.
     parts = [
         [values[:1], values[1:]] if values[0] == 1 and name != CACHED else [values]
         for name, values in scenario.ranges.items()
@@ -85,7 +85,7 @@ class _Fitter:
             ranges = pending.pop()
             if name := self._fit(ranges):
                 cut = 1
-            elif name := self._first_to_surprise(ranges):
+            elif name := self._size_with_unpredicted_call(ranges):
                 cut = len(ranges[name]) // 2
             else:
                 continue
@@ -132,7 +132,7 @@ class _Fitter:
             self._families.setdefault(Family(call, kind, origin, tuple(coefficients), own))
         return None
 
-    def _first_to_surprise(self, ranges: Ranges) -> str | None:
+    def _size_with_unpredicted_call(self, ranges: Ranges) -> str | None:
         """Names a size at whose high end the model makes a call that no family predicts."""
         for name in ranges:
             for sizes in self._high_ends(ranges, name):
@@ -144,7 +144,8 @@ class _Fitter:
     def _high_ends(self, ranges: Ranges, name: str) -> Iterator[Sizes]:
         """Yields the sizes at which the one called `name` is highest, and the others are lowest.
 
-        Some calls may have ceased by then, as attention's do. So their last sizes are yielded too.
+        A model stops calling some ops at large sizes, as it does our attention. In that case the
+        largest sizes at which it still makes all of its calls are yielded too.
         """
         lowest, values = _end(ranges, 0), np.array(ranges[name])
         applies = np.broadcast_to(self._applies(lowest | {name: values}), len(values))

@@ -10,8 +10,15 @@ import torch
 from .. import _frozen
 from .._errors import Error, TffRuntimeError, TffTypeError, TffValueError
 from ..kernel.arguments import tensors_in
-from ..patching.usual_calls import Scenario, Sizes, TokenSizes, scenarios_of, token_input_of
-from . import probes
+from ..patching.usual_calls import (
+    PER_TOKEN,
+    Scenario,
+    Sizes,
+    TokenSizes,
+    scenarios_of,
+    token_input_of,
+)
+from . import preservation, probes
 from .coverage import Coverage, PrecompileCall, TooManyExamples
 from .dynamic_shapes import DynamicExample
 from .families import families_of
@@ -30,8 +37,14 @@ def precompile_model(
 ) -> None:
     name, example = type(model).__name__, DynamicExample(model, args, kwargs, dynamic_shapes)
     _frozen.check(name, "be traced", "tff.precompile was called")
+    if any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise TffTypeError(
+            f"{name}: expected initialised parameters, but it has a lazy module that has never "
+            "run. Call the model once first."
+        )
     scenarios, found = _scenarios(model, example), []
-    with probes.unchanged(model):
+    with preservation.unchanged(model):
+        _check_that_example_runs(model, example)
         for scenario in scenarios:
             probe = functools.partial(_probe, model, scenario, itertools.count())
             found += [(*pair, scenario.applies) for pair in families_of(scenario, probe)]
@@ -56,9 +69,28 @@ def _scenarios(model: torch.nn.Module, example: DynamicExample) -> list[Scenario
     names = None
     if key := token_input_of(model, example.kwargs):
         names = TokenSizes(example.name_of_size(key, 0), example.name_of_size(key, 1))
+        example.tie(PER_TOKEN, to=key)
+    example.check_combinations()
+    return list(scenarios_of(model, _scenario_of(model, example), names))
+
+
+def _scenario_of(model: torch.nn.Module, example: DynamicExample) -> Scenario:
     tensors = (*model.parameters(), *tensors_in((example.args, example.kwargs)))
     has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return list(scenarios_of(model, Scenario(example.ranges, example.at, has_gradient), names))
+    return Scenario(example.ranges, example.at, has_gradient)
+
+
+def _check_that_example_runs(model: torch.nn.Module, example: DynamicExample) -> None:
+    """After this check, an error in a probe can be blamed on its sizes."""
+    try:
+        probes.probe(model, Scenario({}, lambda _: example.at(None)), {})
+    except (Error, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise TffRuntimeError(
+            f"{type(model).__name__}: expected it to accept the example, but it raised "
+            f"{type(error).__name__}: {error}\nCheck the example's arguments."
+        ) from error
 
 
 def _probe(
@@ -76,6 +108,11 @@ def _probe(
     except (Error, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if "use_reentrant" in str(error):
+            raise TffRuntimeError(
+                f"{name}: expected a backward that torch.autograd.grad can run, but it has a "
+                "reentrant checkpoint. Pass use_reentrant=False to checkpoint."
+            ) from error
         where = ", ".join(f"{size} = {value}" for size, value in sizes.items()) or "its example"
         raise TffRuntimeError(
             f"{name}: expected it to accept every size in dynamic_shapes, but at {where} it raised "

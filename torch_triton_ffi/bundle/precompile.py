@@ -38,7 +38,7 @@ def precompile(
             that of the tensors, or for meta tensors the current GPU if there is one.
         config: A `triton.Config` in place of tuning, or a dict that has one for each autotuned
             kernel, by that kernel or its name.
-        kwargs: More example arguments. For a model, `dynamic_shapes` is no argument, but gives
+        kwargs: More example arguments. `dynamic_shapes` is not passed to a model. It gives
             the lowest and the highest value of each size that varies, as in
             `{"input_ids": {0: (1, 8), 1: (1, 512)}}`. A `torch.export.Dim` may replace a pair.
     """
@@ -47,7 +47,7 @@ def precompile(
         return
     from .model import precompile_model  # Imported late, because it imports Triton.
 
-    # This is no parameter, because an op may have an argument of that name.
+    # The option is read from `kwargs`, because an op may have an argument of that name.
     dynamic_shapes = kwargs.pop("dynamic_shapes", None)
     _check_example(type(fn).__name__, (args, kwargs), config)
     if target is not None:

@@ -1,16 +1,13 @@
 """Runs a model to see which ops it calls, and with tensors of which layouts.
 
 Such a run is a *probe*. The built-in ops return zeros in it, so it traces and compiles nothing, and
-needs no device of the bundle's target. The model and the random generators are left as they were.
+needs no device of the bundle's target. preservation.py undoes its effects on the model.
 """
 
-import contextlib
 import dataclasses
-import random
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -23,6 +20,7 @@ from ..patching.usual_calls import Scenario, Sizes, unfused
 from ..trace.inputs import Inputs, ScalarInput, TensorInput
 from ..trace.pattern import leaves_of_inputs, spelling
 from .passes import Gradients
+from .preservation import attributes_restored
 
 
 @dataclasses.dataclass
@@ -56,7 +54,7 @@ class SeenCall:
         return self.op, self.autocast, arguments, gradients
 
     def numbers(self) -> list[int]:
-        """The call's registers, followed by as many for each gradient as an argument has."""
+        """The call's registers, followed by the sizes, strides and offset of each gradient."""
         numbers = list(self.inputs.registers)
         for grad in tensors_in(self.gradients):
             numbers += (*grad.shape, *grad.stride(), int(grad.storage_offset()) * grad.itemsize)
@@ -160,48 +158,9 @@ class _Recorder(TorchFunctionMode):
                 torch.autograd.grad(roots, self._anchor, ones, allow_unused=True)
 
 
-@contextlib.contextmanager
-def _attributes_restored(model: torch.nn.Module) -> Iterator[None]:
-    """Undoes assignments to the modules, such as those of a rotary embedding that grows."""
-    tables = [vars(module) for module in model.modules()]
-    tables += [table[name] for table in tables for name in _compat.MODULE_TENSORS]
-    contents = list(map(dict, tables))
-    try:
-        yield
-    finally:
-        for table, content in zip(tables, contents, strict=True):
-            for name in table.keys() - content.keys():
-                del table[name]
-            table.update(content)
-
-
-@contextlib.contextmanager
-def _generators_restored(model: torch.nn.Module) -> Iterator[None]:
-    gpus = {t.device.index for t in (*model.parameters(), *model.buffers()) if t.is_cuda}
-    pythons, numpys = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(sorted(gpus), device_type="cuda"):
-            yield
-    finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-
-
-@contextlib.contextmanager
-def unchanged(model: torch.nn.Module) -> Iterator[None]:
-    """Lets the block probe `model`, whose buffers a forward may write, as a batch norm's does."""
-    with _attributes_restored(model), _generators_restored(model):
-        copies = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
-        for module in model.modules():
-            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-                setattr(module, name, copies.get(id(buffer), buffer))
-        with torch.compiler.set_stance("force_eager"):
-            yield
-
-
 def probe(model: torch.nn.Module, scenario: Scenario, sizes: Sizes) -> list[SeenCall]:
     """The calls of ops that the model makes in this scenario, in order."""
-    with _attributes_restored(model), torch.set_grad_enabled(scenario.has_gradient):
+    with attributes_restored(model), torch.set_grad_enabled(scenario.has_gradient):
         for module, name, value in scenario.settings:
             setattr(module, name, value)
         with _Recorder():  # Making the arguments may run the model, to fill a cache.

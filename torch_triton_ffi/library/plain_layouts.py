@@ -30,9 +30,14 @@ def retry_with_plain_layouts(op: _compat.OpOverload, /, *args: Any, **kwargs: An
         return NotImplemented
     results = op(*with_tensors(args, iter(plain)), **kwargs)
     # The caller may rely on the strides that the op's fake gives for the original arguments.
-    metas = (t.new_empty_strided(t.shape, t.stride(), device="meta") for t in tensors)
-    expected = op(*with_tensors(args, metas), **kwargs)
+    expected = op(*with_tensors(args, map(_meta_of, tensors)), **kwargs)
     return with_tensors(results, map(_with_strides_of, tensors_in(results), tensors_in(expected)))
+
+
+def _meta_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Floats all get one dtype, because autocast does not reconcile those of meta tensors."""
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.new_empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
 
 
 def _with_strides_of(result: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -35,12 +35,13 @@ def are_missing_from_bundle(*ops: Op) -> bool:
 def if_served(name: str | None, call: Callable[..., Any], *args: Any) -> Any:
     """The result of `call(*args)`, or None if its op has no plan for it and cannot get one.
 
-    `name` is the op's name for the warning. With None a miss is expected, and is not reported.
-    Otherwise it raises if no bundle is loaded, as `tff.frozen` promises after a warm-up.
+    If `name` is None, a miss is expected and is not reported. Otherwise a miss gives a warning
+    about the op of that name. With no bundle loaded, such a miss raises as `tff.frozen` promises.
     """
     if torch.compiler.is_compiling():
         return call(*args)
     # A checkpoint's recomputation must skip the op too, even if it could be traced by then.
+    # The recomputation gets the forward's list, which has an item if the forward missed.
     misses: list[None] = as_in_forward("misses", [])
     if misses:
         return None

@@ -31,6 +31,8 @@ _INPUTS = ("input_ids", "inputs_embeds")
 _PADDING = ("attention_mask", "position_ids")
 _COUNT = "num_items_in_batch"
 _LABELS = ("labels", "shift_labels")
+# The arguments that have a value for each token, and so always vary with the tokens.
+PER_TOKEN = (*_PADDING, *_LABELS, "token_type_ids")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +74,8 @@ def scenarios_of(model: Any, example: Scenario, names: TokenSizes | None) -> Ite
     for call in (*calls, *continued):
         yield dataclasses.replace(call, settings=evaluating, has_gradient=False)
     if not example.has_gradient:
+        if any(module.training for module in modules):
+            yield example
         return
     # A reentrant checkpoint would hide the calls that need a gradient in its backward.
     flag = "gradient_checkpointing"
@@ -80,8 +84,8 @@ def scenarios_of(model: Any, example: Scenario, names: TokenSizes | None) -> Ite
     heads = [head for head in heads if getattr(head, DEFERS) and is_bare_linear(head.lm_head)]
     undeferred = tuple((head, DEFERS, False) for head in heads)
     if names:
-        # The mask decides the layout of the gradients that reach a rotation, and the positions that
-        # of its angles. So only a backward needs each of them alone.
+        # The mask changes the strides of rope's gradients, and `position_ids` changes those of its
+        # cosines and sines. So training is also probed with each of the two alone.
         calls += _variations(model, example, [(name,) for name in _PADDING])
     for call in calls:
         yield dataclasses.replace(call, settings=settings + undeferred, has_gradient=True)
