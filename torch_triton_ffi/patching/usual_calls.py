@@ -94,7 +94,12 @@ def scenarios_of(model: Any, example: Scenario, names: TokenSizes | None) -> Ite
 
 
 def _is_causal(model: Any) -> bool:
-    return bool(model.can_generate()) and _takes(model, "past_key_values")
+    return bool(model.can_generate()) and _cache_name_of(model) is not None
+
+
+def _cache_name_of(model: Any) -> str | None:
+    """What the model calls its cache, as an argument and in its output. Releases differ in this."""
+    return next((name for name in ("past_key_values", "cache") if _takes(model, name)), None)
 
 
 def _takes(model: Any, name: str) -> bool:
@@ -150,7 +155,7 @@ def _variations(model: Any, example: Scenario, choices: list[tuple[str, ...]]) -
 
 def _on_top_of_cache(model: Any, example: Scenario, tokens: str, is_padded: bool) -> Scenario:
     """A call that continues an earlier one. The range of `tokens` bounds the two together."""
-    most = max(example.ranges[tokens][-1], 2)
+    most, name = max(example.ranges[tokens][-1], 2), _cache_name_of(model) or ""
 
     def call_of(count: int, cached: int, sizes: Sizes) -> Arguments:
         args, kwargs = example.arguments({**sizes, tokens: count})
@@ -160,9 +165,9 @@ def _on_top_of_cache(model: Any, example: Scenario, tokens: str, is_padded: bool
 
     def arguments(sizes: Sizes) -> Arguments:
         args, kwargs = call_of(sizes[CACHED], 0, sizes)
-        cache = model(*args, **kwargs).past_key_values
+        cache = getattr(model(*args, **kwargs), name)
         args, kwargs = call_of(sizes[tokens], sizes[CACHED], sizes)
-        return args, kwargs | {"past_key_values": cache}
+        return args, kwargs | {name: cache}
 
     new = range(1, min(most, _MOST_NEW_TOKENS + 1))
     ranges = example.ranges | {tokens: new, CACHED: range(1, most)}
