@@ -1,6 +1,7 @@
 """Measures the GPU time and the memory of `tff.linear_cross_entropy` beside Inductor's."""
 
 import functools
+import gc
 import os
 
 import torch
@@ -24,6 +25,7 @@ def prepare(rows: int, classes: int) -> turns.Samplers:
     for variant in VARIANTS:
         call = functools.partial(round_trip, functions[variant], args, leaves, [None])
         call()
+        gc.collect()  # Otherwise `held` could count tensors that the first call left as garbage.
         held = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         call()
