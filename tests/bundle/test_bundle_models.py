@@ -1,10 +1,9 @@
-"""`tff.precompile` of a model, and what a patched model does when its bundle lacks a call."""
+"""`tff.precompile` of a model: which calls it covers, what it leaves alone, and its errors."""
 
 import copy
 import itertools
 import random
 import re
-import warnings
 import weakref
 
 import numpy as np
@@ -18,31 +17,19 @@ from torch.utils.checkpoint import checkpoint
 import torch_triton_ffi as tff
 from torch_triton_ffi.bundle import array_values, coverage
 from torch_triton_ffi.bundle import model as bundled_model
-from torch_triton_ffi.patching import bundles, causal_lm
+from torch_triton_ffi.patching import causal_lm
 from torch_triton_ffi.plan import expr
 from torch_triton_ffi.plan.entry import CacheEntry
 from torch_triton_ffi.plan.loaded import LoadedEntry
 from torch_triton_ffi.plan.steps import Plan
 from torch_triton_ffi.trace.inputs import Contract, Inputs
 
-from bundles import block_size_kernel, parts_of, ready
+from bundles import block_size_kernel, parts_of, patched_norm, ready
 from helpers import DEVICE, HAS_GPU, ROOT, define, gradients, leaf, randn
 from sample_kernels import affine
-from tiny_models import assert_close, batch, generate, step, stock_and_patched
+from tiny_models import assert_close, batch, generate, stock_and_patched
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
-
-
-@pytest.fixture
-def ship(tmp_path):
-    """Leaves this process with nothing but a bundle of the plans that it has."""
-
-    def ship():
-        tff.save(tmp_path / "model.tff")
-        tff.reset()
-        return tff.load(tmp_path / "model.tff")
-
-    return ship
 
 
 class Calls(nn.Module):
@@ -52,11 +39,6 @@ class Calls(nn.Module):
 
     def forward(self, x, y=None):
         return self.fn(x) if y is None else self.fn(x, y)
-
-
-def patched_norm():
-    tff.patch(norm := nn.LayerNorm(8, device=DEVICE))
-    return norm
 
 
 def ranges(batches, lengths):
@@ -307,18 +289,6 @@ def test_a_mask_with_ranges_of_its_own_follows_the_tokens():
             patched.model(ids.repeat(9, 9), use_cache=False)
 
 
-def test_a_strided_call_under_autocast_is_served_on_copies():
-    hidden, weight = randn(8, 6, dtype=torch.bfloat16).t(), randn(5, 8)
-    rest = (weight, torch.arange(6, device=DEVICE) % 5, -100, "none")
-    with torch.autocast(DEVICE, torch.bfloat16):
-        tff.precompile(tff.linear_cross_entropy, hidden.contiguous(), *rest)
-        with tff.frozen():
-            found, expected = (
-                tff.linear_cross_entropy(h, *rest) for h in (hidden, hidden.contiguous())
-            )
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
-
-
 @pytest.mark.parametrize(
     ("shapes", "error", "message"),
     [
@@ -406,53 +376,3 @@ def test_arrays_compute_every_operation_as_the_runtime_does():
         ours = array_values.PlanValues(loaded, inputs, list(np.array(calls).T)).of(root)
         pairs = [(a, of(root)) for a, call in zip(ours, calls) if (of := loaded.evaluate(call))]  # noqa: B905
         assert pairs and all(a == pytest.approx(float(b)) for a, b in pairs), name
-
-
-def test_a_bundle_that_generate_has_warmed_serves_other_calls_with_advice(ship, monkeypatch):
-    # An op that another test has loaded with no source keeps its bundle for good.
-    with_source = weakref.WeakSet(op for op in bundles.defined_ops if op._handler.has_source)
-    monkeypatch.setattr(bundles, "defined_ops", with_source)
-    stock, patched = stock_and_patched(num_hidden_layers=1)
-    inputs = batch()
-    generate(patched, inputs["input_ids"])
-    with tff.frozen(), pytest.raises(RuntimeError, match="pass that model to tff.precompile"):
-        patched(**inputs)
-    norm = ship()["_model_rms_norm"]
-    with tff.frozen():
-        remedy = "tff::rope.*the model to tff.precompile"
-        with pytest.warns(tff.FallbackWarning, match=remedy), ready(norm), torch.no_grad():
-            assert_close(patched(**inputs).logits, stock(**inputs).logits)
-        with pytest.warns(tff.FallbackWarning) as caught:
-            assert_close(step(patched, inputs), step(stock, inputs))
-    warned = {str(warning.message).partition(": ")[0] for warning in caught}
-    assert warned == {"tff::rms_norm", "tff::rope", "tff::swiglu"}
-
-
-def test_a_loss_that_the_bundle_lacks_is_the_models_own(ship):
-    stock, patched = stock_and_patched(num_hidden_layers=0)
-    inputs = batch() | {"use_cache": False}
-    step(patched, inputs)
-    ship()
-    inputs["num_items_in_batch"] = 5
-    with tff.frozen(), pytest.warns(tff.FallbackWarning, match="tff::cross_entropy"):
-        assert_close(step(patched, inputs), step(stock, inputs))
-
-
-def test_a_recomputation_skips_the_op_that_its_forward_has_skipped(ship):
-    norm, x = patched_norm(), leaf(3, 8)
-    with torch.no_grad():
-        norm(x)
-    ship()
-    with tff.frozen(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", tff.FallbackWarning)
-        out = checkpoint(norm, x, use_reentrant=False)
-    expected = gradients(nn.LayerNorm(8, device=DEVICE), x)
-    torch.testing.assert_close(gradients(lambda x: out, x), expected)
-
-
-def test_a_backward_that_the_bundle_lacks_says_what_to_do(ship):
-    norm, x = patched_norm(), leaf(3, 8)
-    norm(x)
-    ship()
-    with tff.frozen(), pytest.raises(RuntimeError, match="backward of.*that model to tff.precomp"):
-        norm(x).sum().backward()

@@ -13,7 +13,7 @@ import torch_triton_ffi as tff
 from torch_triton_ffi import _compat
 from torch_triton_ffi.bundle import file
 
-from helpers import natively
+from helpers import DEVICE, natively
 
 # Stands where Triton would be in a process that lacks it.
 NO_TRITON = "import sys; sys.modules['triton'] = None\n"
@@ -71,3 +71,8 @@ def tuned_host(**options):
         return out
 
     return add_block_size, kernel
+
+
+def patched_norm():
+    tff.patch(norm := torch.nn.LayerNorm(8, device=DEVICE))
+    return norm
