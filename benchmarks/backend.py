@@ -23,7 +23,7 @@ from models import CPP_WRAPPER_OPTIONS
 
 TURNS = 7
 FIXED, NEW, NO_CUDNN = "fixed shapes", "new lengths", "new, no cuDNN"
-# The calls in each turn, and those that warm up. At a new length, cuDNN can take over a second.
+# The calls in each turn, and those that warm up. At a new length, cuDNN makes a call slow.
 CALLS = {FIXED: 10, NEW: 1, NO_CUDNN: 4}
 WARM_UP_CALLS = {FIXED: 20, NEW: 6, NO_CUDNN: 12}
 CHANGING_LENGTHS = (("BERT", "inference"), ("BERT", "training"), ("Llama", "inference"))

@@ -125,7 +125,7 @@ def prepare_inline(mode: str) -> turns.Samplers:
                 call()
             key = (mode, f"{count} elements", variant)
             sample = functools.partial(elapsed, call, lambda: None, 20)
-            samplers[(*key, "µs")] = functools.partial(turns.when_awake, sample)
+            samplers[(*key, "µs")] = functools.partial(turns.second_sample, sample)
             samplers[(*key, "kernels")] = functools.partial(float, kernel_count(call))
     return samplers
 

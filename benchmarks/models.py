@@ -190,12 +190,8 @@ def prepare(name: str, variant: str, execution: str) -> turns.Samplers:
     three_steps = samplers[(*key, "ms")]
     peak = peak_gigabytes(three_steps)
     torch.cuda.empty_cache()
-
-    def after_refilling_the_allocator() -> float:
-        three_steps()
-        return three_steps()
-
-    return {(*key, "ms"): after_refilling_the_allocator, (*key, "GB"): lambda: peak}
+    sample = functools.partial(turns.second_sample, three_steps)
+    return {(*key, "ms"): sample, (*key, "GB"): lambda: peak}
 
 
 def prepare_together(name: str, execution: str, *variants: str) -> turns.Samplers:
@@ -205,7 +201,9 @@ def prepare_together(name: str, execution: str, *variants: str) -> turns.Sampler
         samplers |= prepare(name, variant, execution)
     at_new_lengths = (key for key in samplers if TASKS[name].tokens is None and key[-1] == "ms")
     kept = {key: samplers.pop(key) for key in list(at_new_lengths)}
-    return {key: functools.partial(turns.when_awake, each) for key, each in samplers.items()} | kept
+    return {
+        key: functools.partial(turns.second_sample, each) for key, each in samplers.items()
+    } | kept
 
 
 def compiled_figures() -> dict[turns.Job, float]:

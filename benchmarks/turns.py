@@ -18,8 +18,8 @@ Samplers = dict[tuple[Any, ...], Callable[[], float]]
 Job = tuple[Any, ...]
 
 
-def when_awake(sample: Callable[[], float]) -> float:
-    """Samples twice. Otherwise a turn's first case pays for its process having been asleep."""
+def second_sample(sample: Callable[[], float]) -> float:
+    """Samples twice. The first sample pays for waking the process and refilling its allocator."""
     sample()
     return sample()
 

@@ -71,13 +71,9 @@ def _scenarios(model: torch.nn.Module, example: DynamicExample) -> list[Scenario
         names = TokenSizes(example.name_of_size(key, 0), example.name_of_size(key, 1))
         example.tie(PER_TOKEN, to=key)
     example.check_combinations()
-    return list(scenarios_of(model, _scenario_of(model, example), names))
-
-
-def _scenario_of(model: torch.nn.Module, example: DynamicExample) -> Scenario:
     tensors = (*model.parameters(), *tensors_in((example.args, example.kwargs)))
     has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return Scenario(example.ranges, example.at, has_gradient)
+    return list(scenarios_of(model, Scenario(example.ranges, example.at, has_gradient), names))
 
 
 def _check_that_example_runs(model: torch.nn.Module, example: DynamicExample) -> None:

@@ -94,8 +94,8 @@ def loss(
 def _is_worth_deferring(rows: int, width: int, classes: int) -> bool:
     """Whether the logits are large enough that deferring them saves memory.
 
-    Deferring has costs of its own: the fused loss holds a float32 gradient of the weight, and the
-    deferred logits hold a copy of the weight.
+    Deferring has costs of its own: the fused loss holds a second gradient of the weight, and the
+    deferred logits hold a copy of the weight. `&` is used so that `rows` may be an array.
     """
     return (rows >= 2 * width) & (rows * classes >= 2**27)
 
